@@ -1,0 +1,36 @@
+"""Affine transforms y = A f + b of Gaussian-process priors, for GPyTorch."""
+
+from . import maps, settings
+from ._fit.exact import ConvergenceWarning, FitResult, fit
+from ._grid import Grid
+from ._map import AffineMap, stack
+from ._matrices.convert import check_adjoint
+from ._models.exact import ExactAffineGP
+from ._operators.affine import AffineCovariance
+from ._priors.block import Block
+from ._priors.kernel import AffineKernel
+from ._priors.mean import AffineMean
+from ._priors.transform import Pointwise
+from ._vectors import condition, transform
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AffineCovariance",
+    "AffineKernel",
+    "AffineMap",
+    "AffineMean",
+    "Block",
+    "ConvergenceWarning",
+    "ExactAffineGP",
+    "FitResult",
+    "Grid",
+    "Pointwise",
+    "check_adjoint",
+    "condition",
+    "fit",
+    "maps",
+    "settings",
+    "stack",
+    "transform",
+]

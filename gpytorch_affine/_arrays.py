@@ -1,0 +1,78 @@
+"""Users' arrays, converted and checked once, at the edge."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A real floating tensor. Gaps become NaN, float32 stays float32, and integers become float64."""
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(_as_floats(values, name))
+    if values.is_complex():
+        raise TypeError(f"{name} is complex; expected real numbers. Pass real and imaginary parts as separate rows.")
+    if values.dtype in (torch.float32, torch.float64):
+        return values
+    return values.float() if values.is_floating_point() else values.double()
+
+
+def as_finite(values: Any, name: str) -> Tensor:
+    """Like ``as_tensor``, refusing gaps and infinities."""
+    tensor = as_tensor(values, name)
+    refuse_entries(~tensor.isfinite(), name, "NaN or infinite", "Expected finite numbers: remove or fill them")
+    return tensor
+
+
+def as_points(values: Any, name: str = "points") -> Tensor:
+    """Finite coordinates of shape (..., N, D); a vector is N points on a line."""
+    points = as_finite(values, name)
+    if points.dim() == 0:
+        raise ValueError(f"{name} is a single number; expected shape (N,) or (N, D). Pass [x] for one point.")
+    return points.unsqueeze(-1) if points.dim() == 1 else points
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    """A NumPy view of a tensor, or of anything that NumPy reads."""
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asanyarray(values)
+
+
+def refuse_entries(bad: Tensor, name: str, problem: str, advice: str) -> None:
+    """Raise an error that says where ``bad`` is true, if it is anywhere."""
+    if bad.any():
+        places = torch.atleast_1d(bad).nonzero().squeeze(-1)
+        raise ValueError(f"{name} is {problem} at index {listing(places[:9].tolist(), len(places))}. {advice}.")
+
+
+def listing(items: Sequence[Any], total: int | None = None) -> str:
+    """The first few items, for a message."""
+    hidden = (len(items) if total is None else total) - 8
+    return ", ".join(map(repr, items[:8])) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def is_missing(value: Any) -> bool:
+    """Whether one Python object is None, NaN, NaT or pandas' NA."""
+    same = value == value
+    return value is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def _as_floats(values: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asanyarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of unequal length; expected a rectangular array of numbers.") from error
+    if array.dtype.kind in "mM":
+        raise TypeError(
+            f"{name} holds dates or durations ({array.dtype}); expected numbers. Choose a unit, for example "
+            "`(times - times.min()) / np.timedelta64(1, 'D')`."
+        )
+    if array.dtype.kind == "O" and array.ndim:
+        gaps = np.array([is_missing(item) for item in array.flat], dtype=bool).reshape(array.shape)
+        array = np.array(np.where(gaps, np.nan, array).tolist())
+    if array.dtype.kind not in "biuf":
+        first = next(iter(array.flat), None)
+        raise TypeError(f"{name} holds {type(first).__name__} values; expected real numbers. Convert it first.")
+    single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    return np.asarray(np.ma.filled(array.astype(np.float32 if single else np.float64, order="C"), np.nan))

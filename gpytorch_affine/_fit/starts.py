@@ -1,0 +1,164 @@
+"""Starting values on the scale of the data, so that a fit does not depend on its units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from gpytorch import kernels
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
+from gpytorch.means import ConstantMean, LinearMean
+from gpytorch.models import ExactGP
+from torch import Tensor, nn
+
+from .._map import AffineMap
+from .._models.defaults import extent, positive_or
+from .._operators.covariance import precise
+from .._priors.moments import Component, components
+from .._rows import Rows
+from .coordinates import Coordinates, Limits, group_of, linear_group
+
+# The kernels whose lengthscale is a distance.
+_SPATIAL = (
+    kernels.RBFKernel,
+    kernels.MaternKernel,
+    kernels.RQKernel,
+    kernels.PiecewisePolynomialKernel,
+    kernels.RFFKernel,
+)
+# Lengthscales as a share of the points' range, with noise as a share of the variance.
+_GUESSES = ((0.2, 0.01), (0.05, 0.01), (0.2, 0.3), (0.01, 0.1), (1.0, 0.01))
+_LENGTHSCALE_LIMITS = (1e-6, 1e4)
+_NOISE_LIMITS = (1e-10, 1e4)
+_SAMPLED_ROWS = 64
+
+
+class Starts:
+    """What the data say about a float64 model's parameters. Frozen ones are never changed."""
+
+    def __init__(self, model: ExactGP) -> None:
+        self._model = model
+        self._constraints = {p: c for _, p, c in model.named_parameters_and_constraints() if p.requires_grad}
+        self._parts = list(_components(model))
+        self._noises = [part for part in model.likelihood.modules() if isinstance(part, HomoskedasticNoise)]
+        means = [part for part in model.modules() if type(part) in (ConstantMean, LinearMean)]
+        free = [p for mean in means for p in mean.parameters() if self._constraints.get(p, True) is None]
+        self._coefficients = list(dict.fromkeys(free)) if model.train_targets.dim() == 1 else []
+        self._basis, self._coefficient_guess, self._variance = self._least_squares()
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the guesses cover every parameter of a one-term kernel, so that none depends on its start."""
+        covered = {*self._coefficients, *(noise.raw_noise for noise in self._noises), *self._ranges()}
+        covered.update(scale.raw_outputscale for part in self._parts for scale in part.scales)
+        return len(self._parts) == 1 and covered.issuperset(self._constraints)
+
+    def guesses(self) -> Iterator[None]:
+        """Set the model to one guess after another. The first keeps the current lengthscales."""
+        for share, noise_share in ((None, 0.1), *_GUESSES):
+            for index, (parameter, ranges) in enumerate(self._ranges().items() if share else ()):
+                self._set(parameter, ranges * share / 4**index)  # Equal terms of a sum would stay equal.
+            for noise in self._noises:
+                self._set(noise.raw_noise, noise_share * self._variance)
+            values = self._coefficient_guess.split([parameter.numel() for parameter in self._coefficients])
+            for parameter, value in zip(self._coefficients, values, strict=False):
+                parameter.data.copy_(value.view(parameter.shape))
+            self._match_variance()
+            yield
+
+    def coordinates(self) -> Coordinates:
+        """Coordinates around the model's current parameters."""
+        limits = {p: Limits(*(ranges * limit for limit in _LENGTHSCALE_LIMITS)) for p, ranges in self._ranges().items()}
+        for noise in self._noises:
+            limits[noise.raw_noise] = Limits(*(self._variance * limit for limit in _NOISE_LIMITS))
+        others = [p for p in self._constraints if p not in set(self._coefficients)]
+        groups = [group_of(parameter, self._constraints[parameter], limits.get(parameter)) for parameter in others]
+        return Coordinates([*groups, *([linear_group(self._coefficients, self._basis)] if self._coefficients else [])])
+
+    def _ranges(self) -> dict[nn.Parameter, Tensor]:
+        """For each learned lengthscale, the range of the coordinates that it scales."""
+        found = {}
+        for part in self._parts:
+            for kernel, ranges in _spatial_kernels(part.kernel, extent(part.left)):
+                if kernel.raw_lengthscale in self._constraints:
+                    found[kernel.raw_lengthscale] = ranges if kernel.lengthscale.shape[-1] > 1 else ranges.max()
+        return found
+
+    def _set(self, parameter: nn.Parameter, value: Tensor) -> None:
+        constraint = self._constraints.get(parameter)
+        if constraint is not None:
+            lower, upper = constraint.lower_bound, constraint.upper_bound
+            margin = 0.01 * torch.minimum(upper - lower, torch.maximum(lower.abs(), value))
+            inside = torch.minimum(torch.maximum(value, lower + margin), upper - margin)
+            parameter.data.copy_(constraint.inverse_transform(inside))
+
+    def _prior(self) -> torch.distributions.Distribution:
+        return self._model(*self._model.train_inputs)
+
+    def _match_variance(self) -> None:
+        scales = dict.fromkeys(part.scales[-1] for part in self._parts if part.scales)
+        covariance = precise(self._prior().lazy_covariance_matrix)
+        sample = slice(0, None, max(1, covariance.shape[-1] // _SAMPLED_ROWS))
+        ratio = self._variance / positive_or(covariance[..., sample, sample].diagonal().mean(), self._variance)
+        for scale in scales:
+            self._set(scale.raw_outputscale, scale.outputscale * ratio)
+
+    def _least_squares(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Steps for the mean's coefficients, their least-squares values, and the variance that those leave."""
+        targets = self._model.train_targets
+        saved = [parameter.data.clone() for parameter in self._coefficients]
+        for parameter in self._coefficients:
+            parameter.data.zero_()
+        offset, columns = self._prior().mean, []
+        step = positive_or(offset.abs().max(), 1.0)
+        for flat in (parameter.data.view(-1) for parameter in self._coefficients):
+            for index in range(len(flat)):
+                flat[index] = step
+                columns.append((self._prior().mean - offset) / step)
+                flat[index] = 0
+        for parameter, values in zip(self._coefficients, saved, strict=True):
+            parameter.data.copy_(values)
+
+        residuals = (targets - offset).flatten()
+        design = torch.stack(columns, -1) if columns else residuals.new_zeros(len(residuals), 0)
+        sizes = design.norm(dim=0)
+        # A column that is only rounding error, as a constant's is under differences, says nothing.
+        sizes = torch.where(sizes > 1e-9 * self._gain(), sizes, torch.inf)
+        left, singular, right = torch.linalg.svd(design / sizes, full_matrices=False)
+        kept = singular > 1e-10
+        basis = right[kept].mT / singular[kept] / sizes.unsqueeze(-1)
+        weights = left[:, kept].mT @ residuals
+        size = positive_or(residuals.square().mean(), 1.0)
+        variance = (residuals - left[:, kept] @ weights).square().mean()
+        variance = torch.where(variance > 1e-24 * size, variance, size)
+        return basis * (variance * len(residuals)).sqrt(), basis @ weights, variance
+
+    def _gain(self) -> Tensor | float:
+        """The size of A times a rough field of unit size."""
+        if not self._parts:
+            return 0.0
+        rows = self._parts[0].left
+        rough = rows.evaluate(lambda term: torch.arange(term.matrix.shape[-1]).to(rows.offset).square().cos())
+        return (rough - rows.offset).norm()
+
+
+def _components(model: ExactGP) -> Iterator[Component]:
+    inputs = model.train_inputs[0]
+    if isinstance(inputs, AffineMap):
+        rows = inputs.rows(model.train_targets.device)
+        return components(model.covar_module, rows, rows)
+    lazy = model(*model.train_inputs).lazy_covariance_matrix
+    if not hasattr(lazy, "kernel"):
+        return iter(())
+    rows = Rows.at(lazy.x1)
+    return components(lazy.kernel, rows, rows, selected=True)
+
+
+def _spatial_kernels(kernel: kernels.Kernel, ranges: Tensor) -> Iterator[tuple[kernels.Kernel, Tensor]]:
+    if isinstance(kernel, _SPATIAL):
+        yield kernel, ranges
+    elif isinstance(kernel, kernels.ScaleKernel):
+        yield from _spatial_kernels(kernel.base_kernel, ranges)
+    elif isinstance(kernel, kernels.ProductKernel | kernels.AdditiveKernel | kernels.InducingPointKernel):
+        for child in getattr(kernel, "kernels", None) or [kernel.base_kernel]:
+            yield from _spatial_kernels(child, ranges if child.active_dims is None else ranges[child.active_dims])

@@ -1,0 +1,291 @@
+"""``AffineMap`` and its algebra."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor, nn
+
+from ._arrays import as_finite, as_numpy, as_points, as_tensor
+from ._grid import Grid
+from ._matrices.algebra import scale_rows, take_rows
+from ._matrices.base import as_positions, multiply, normal_index
+from ._matrices.convert import as_matrix, is_operator
+from ._matrices.sparse import Identity
+from ._rows import Rows, Support, joined, points_of, stacked, total
+
+
+class AffineMap(nn.Module):
+    """The R numbers A f(points) + b: what is observed, or what is asked.
+
+    Maps combine as vectors do: ``B @ m``, ``2 * m + 1``, ``m1 + m2``, ``m1 - m2``, ``m[rows]`` and ``stack``.
+    Any input may be a ``Parameter``. It is then read anew at each use, also through derived maps, and is learned
+    with the model. Other inputs are copied, and keep their precision when a model is cast to float32.
+
+    Args:
+        points: Where f is read: (N, D) coordinates, N coordinates on a line, or a ``Grid``.
+        matrix: A, of shape (R, N). A dense or sparse tensor or array, a ``LinearOperator``, or an object with
+            ``shape``, ``matvec`` and ``rmatvec``. None means f at the points.
+        offset: b, a number or R numbers.
+
+    Attributes:
+        labels: What each row stands for, if the map was built from labels; otherwise None.
+        shape: The layout of the rows: that of a raster for a map on a lattice, and otherwise (R,).
+
+    >>> slope = AffineMap([0.0, 0.5], [[-2.0, 2.0]])
+    >>> (2 * slope + 1).apply([1.0, 4.0])
+    tensor([13.], dtype=torch.float64)
+    """
+
+    __array_ufunc__ = None  # NumPy then leaves `array @ map` and `array * map` to this class.
+
+    def __init__(self, points: Any, matrix: Any = None, offset: Any = None) -> None:
+        super().__init__()
+        self._define(_given, None, points=points, matrix=matrix, offset=offset)
+        if isinstance(points, Grid) and matrix is None:
+            self.shape = points.shape
+
+    @classmethod
+    def _built_by(cls, build: Callable[..., Rows], labels: Any = None, /, **inputs: Any) -> AffineMap:
+        """The map whose rows are ``build(**inputs)``. Inputs that are maps are passed as their rows."""
+        result = cls.__new__(cls)
+        nn.Module.__init__(result)
+        result._define(build, labels, **inputs)
+        return result
+
+    def _row_for_row(self, build: Callable[..., Rows], **inputs: Any) -> AffineMap:
+        """A map derived from this one that keeps its labels and its shape."""
+        result = self._built_by(build, self.labels, source=self, **inputs)
+        result.shape = self.shape
+        return result
+
+    def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
+        self.labels = labels
+        definition = _Definition(build, inputs)
+        rows = definition()
+        self.shape, self.dimension = torch.Size([len(rows)]), rows.dimension
+        self._fixed = None if definition.is_learned else rows
+        self.definition = definition if definition.is_learned else None
+
+    def rows(self, device: torch.device | None = None) -> Rows:
+        """The map's current value."""
+        if self._fixed is None:
+            assert self.definition is not None
+            rows = self.definition()
+        else:
+            rows = self._fixed
+        return rows if device is None else rows.to(device)
+
+    @property
+    def points(self) -> Tensor:
+        """The (N, D) points that the map reads, in the order that ``apply`` expects."""
+        return points_of(joined(self.rows().terms).support)
+
+    @property
+    def matrix(self) -> LinearOperator:
+        """A, as a float64 ``LinearOperator`` of shape (R, N)."""
+        return joined(self.rows().terms).matrix
+
+    @property
+    def offset(self) -> Tensor:
+        """b, of shape (R,)."""
+        return self.rows().offset
+
+    def apply(self, values: Any) -> Any:
+        """A values + b, for values of f at ``points``: shape (..., N), or (..., *grid.shape) on a grid."""
+        if callable(values):
+            return super().apply(values)  # What `model.apply(function)` expects of its submodules.
+        rows = self.rows()
+        term, values = joined(rows.terms), as_tensor(values, "values").to(rows.offset.device)
+        shape = term.support.shape if isinstance(term.support, Grid) else term.matrix.shape[-1:]
+        if values.shape[-len(shape) :] == shape:
+            values = values.flatten(-len(shape))
+        if values.shape[-1:] != term.matrix.shape[-1:]:
+            raise ValueError(f"values has shape {tuple(values.shape)}; expected it to end in {tuple(shape)}.")
+        return (multiply(term.matrix, values.double().unsqueeze(-1)).squeeze(-1) + rows.offset).to(values.dtype)
+
+    def then(self, matrix: Any) -> AffineMap:
+        """``matrix @ self``, also for the operators whose own ``@`` rejects a map."""
+        return self._built_by(_multiplied, source=self, matrix=matrix)
+
+    __rmatmul__ = then
+
+    def __len__(self) -> int:
+        return self.shape.numel()
+
+    def __getitem__(self, index: Any) -> AffineMap:
+        if isinstance(index, tuple):
+            raise TypeError(f"Got {len(index)} indices for a map; expected one, for its rows.")
+        rows = normal_index(index, len(self))
+        rows = slice(rows, rows + 1) if isinstance(rows, int) else rows
+        positions = as_positions(rows, len(self), torch.device("cpu")).flatten()
+        labels = self.labels
+        if labels is not None:
+            labels = labels[positions] if isinstance(labels, Tensor) else labels[as_numpy(positions)]
+        return self._built_by(_selected, labels, source=self, positions=positions)
+
+    def __add__(self, other: Any) -> AffineMap:
+        if not isinstance(other, AffineMap):
+            return self._row_for_row(_shifted, shift=other)
+        if len(other) != len(self):
+            raise ValueError(f"Cannot add maps of {len(self)} and {len(other)} rows; to join their rows, use `stack`.")
+        if self.labels is None or other.labels is None or self.labels.tolist() == other.labels.tolist():
+            return self._row_for_row(_added, other=other)
+        return self._built_by(_added, source=self, other=other)
+
+    __radd__ = __add__
+
+    def __mul__(self, scale: Any) -> AffineMap:
+        if isinstance(scale, AffineMap):
+            raise TypeError("The product of two maps is not affine; expected a number, or one for each row.")
+        return self._row_for_row(_scaled, scale=scale, power=1)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scale: Any) -> AffineMap:
+        return self._row_for_row(_scaled, scale=scale, power=-1)
+
+    def __neg__(self) -> AffineMap:
+        return self * -1
+
+    def __sub__(self, other: Any) -> AffineMap:
+        return self + -other if isinstance(other, AffineMap) else -(-self + other)
+
+    def __rsub__(self, other: Any) -> AffineMap:
+        return -self + other
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        # SciPy leaves `sparse @ map` to this class only if NumPy sees one opaque object, and not a sequence.
+        wrapped = np.empty((), dtype=object)
+        wrapped[()] = self
+        return wrapped
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> AffineMap:
+        if self._fixed is not None:
+            self._fixed = self._fixed.to(fn(self._fixed.offset[..., :0]).device)
+        return super()._apply(fn, recurse)
+
+    def __repr__(self) -> str:
+        supports = (
+            t.support if isinstance(t.support, Grid) else f"{t.matrix.shape[-1]} points" for t in self.rows().terms
+        )
+        return f"AffineMap({len(self)} rows on {' and '.join(map(str, supports))})"
+
+
+def stack(maps: Iterable[Any]) -> AffineMap:
+    """One map with the rows of these maps, grids or points, in order.
+
+    >>> len(stack([AffineMap([0.0, 1.0]), AffineMap([0.0, 1.0], [[0.5, 0.5]])]))
+    3
+    """
+    parts = [] if isinstance(maps, AffineMap) else [as_map(part) for part in maps]
+    if not parts:
+        raise ValueError(f"stack got {maps!r}; expected a list of at least one map.")
+    return AffineMap._built_by(_stacked, **{f"part{index}": part for index, part in enumerate(parts)})
+
+
+def as_map(query: Any) -> AffineMap:
+    """A map as it is, and a grid or points as f there."""
+    return query if isinstance(query, AffineMap) else AffineMap(query)
+
+
+def as_support(points: Any) -> Support:
+    if isinstance(points, Grid):
+        return points
+    if isinstance(points, AffineMap):
+        raise TypeError("points is an AffineMap; expected coordinates or a Grid. To combine its rows, use `B @ map`.")
+    return as_points(points).clone()
+
+
+def per_row(values: Any, name: str, rows: int, device: torch.device) -> Tensor:
+    """A number, or one for each row, as a float64 vector."""
+    tensor = as_finite(values, name)
+    if tensor.shape not in ((), (1,), (rows,)):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected a number, or {rows}, one for each row.")
+    return tensor.to(device, torch.float64, copy=True).expand(rows)
+
+
+class _Definition(nn.Module):
+    """How a map is computed from its inputs. Parameters and maps among them are registered under their names."""
+
+    def __init__(self, build: Callable[..., Rows], inputs: dict[str, Any]) -> None:
+        super().__init__()
+        self._build, self._names = build, tuple(inputs)
+        self.is_learned = any(map(_is_learned, inputs.values()))
+        for name, value in inputs.items():
+            fixed_array = self.is_learned and isinstance(value, Tensor | np.ndarray | list) and not _is_learned(value)
+            setattr(self, name, copy.deepcopy(value) if fixed_array else value)
+            if isinstance(value, LinearOperator) and value.requires_grad:
+                held = [part for part in value.representation() if isinstance(part, nn.Parameter)]
+                setattr(self, f"{name}_parameters", nn.ParameterList(held))
+
+    def forward(self) -> Rows:
+        inputs = {name: getattr(self, name) for name in self._names}
+        device = next((parameter.device for parameter in self.parameters()), None)
+        for name, value in inputs.items():
+            if isinstance(value, AffineMap):
+                inputs[name] = value.rows(device)
+            elif isinstance(value, LinearOperator) and value.requires_grad:
+                inputs[name] = value.representation_tree()(*value.representation())  # Without its stale caches.
+            elif isinstance(value, Tensor | Grid) and device is not None:
+                inputs[name] = value.to(device)
+        return self._build(**inputs)
+
+
+def _is_learned(value: Any) -> bool:
+    if isinstance(value, AffineMap):
+        return value.definition is not None
+    return isinstance(value, nn.Parameter) or (isinstance(value, Tensor | LinearOperator) and value.requires_grad)
+
+
+def _given(points: Any, matrix: Any, offset: Any) -> Rows:
+    rows = Rows.at(as_support(points))
+    if matrix is not None:
+        rows = _multiplied(rows, matrix, "point")
+    return rows if offset is None else _shifted(rows, offset, "offset")
+
+
+def _multiplied(source: Rows, matrix: Any, unit: str = "row of the map") -> Rows:
+    if not is_operator(matrix):
+        matrix = as_tensor(matrix, "matrix")
+        matrix = (matrix.unsqueeze(0) if matrix.dim() == 1 else matrix).to(torch.float64, copy=True)
+    operator = as_matrix(matrix, "matrix", torch.float64, source.offset.device)
+    if operator.shape[-1] != len(source):
+        hint = "Transpose it" if operator.shape[-2] == len(source) else "Check that they belong together"
+        raise ValueError(
+            f"matrix has shape {tuple(operator.shape)}; expected {len(source)} columns, one for each {unit}. {hint}."
+        )
+    return source.after(operator)
+
+
+def _shifted(source: Rows, shift: Any, name: str = "The shift") -> Rows:
+    return source.shifted(per_row(shift, name, len(source), source.offset.device))
+
+
+def _scaled(source: Rows, scale: Any, power: int) -> Rows:
+    factors = as_finite(per_row(scale, "The scale", len(source), source.offset.device) ** power, "The scale")
+    return source.after(scale_rows(Identity.of(len(source), factors), factors))
+
+
+def _selected(source: Rows, positions: Tensor) -> Rows:
+    return source.after(take_rows(Identity.of(len(source), source.offset), positions))
+
+
+def _added(source: Rows, other: Rows) -> Rows:
+    return total(_of_one_dimension(source, other))
+
+
+def _stacked(**parts: Rows) -> Rows:
+    return stacked(_of_one_dimension(*parts.values()))
+
+
+def _of_one_dimension(*parts: Rows) -> list[Rows]:
+    dimensions = sorted({part.dimension for part in parts})
+    if len(dimensions) > 1:
+        raise ValueError(f"Cannot combine maps whose points have {dimensions} coordinates; expected one number.")
+    return [part.to(parts[0].offset.device) for part in parts]

@@ -1,0 +1,135 @@
+"""Products, sums and rows of matrices, simplified where that is cheap and lazy where it is not."""
+
+from functools import reduce, singledispatch
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
+from torch import Tensor
+
+from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
+from .sparse import Identity, Sparse
+
+
+class Product(Matrix):
+    """``outer @ inner``."""
+
+    def __init__(self, outer: LinearOperator, inner: LinearOperator) -> None:
+        super().__init__(outer, inner)
+        self.outer = outer
+        self.inner = inner
+
+    def _size(self) -> torch.Size:
+        batch_shape = broadcast_batches(self.outer.batch_shape, self.inner.batch_shape)
+        return torch.Size((*batch_shape, self.outer.shape[-2], self.inner.shape[-1]))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return multiply(self.outer, multiply(self.inner, rhs))
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return multiply_transposed(self.inner, multiply_transposed(self.outer, rhs))
+
+
+class MatrixSum(Matrix):
+    """The sum of matrices of one shape."""
+
+    def __init__(self, *terms: LinearOperator) -> None:
+        super().__init__(*terms)
+        self.terms = terms
+
+    def _size(self) -> torch.Size:
+        return broadcast_batches(*(term.shape for term in self.terms))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return reduce(torch.add, (multiply(term, rhs) for term in self.terms))
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return reduce(torch.add, (multiply_transposed(term, rhs) for term in self.terms))
+
+
+def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
+    """``outer @ inner``, multiplied out only if the result is about as small as its factors."""
+    rows, middle, columns = outer.shape[-2], inner.shape[-2], inner.shape[-1]
+    match outer, inner:
+        case Identity(), _:
+            return inner
+        case _, Identity():
+            return outer
+        case Sparse(), Sparse() if outer.pattern.is_selection or inner.pattern.is_selection:
+            return outer.times_sparse(inner)
+        case Sparse(), Product() if outer.pattern.is_selection:
+            return Product(compose(outer, inner.outer), inner.inner)
+        case Sparse(), MatrixSum() if outer.pattern.is_selection:
+            return reduce(add, (compose(outer, term) for term in inner.terms))
+        case Sparse() | DenseLinearOperator(), DenseLinearOperator() if rows <= middle:
+            return DenseLinearOperator(multiply(outer, inner.tensor))
+        case DenseLinearOperator(), Sparse() if columns <= middle:
+            return DenseLinearOperator(inner._t_matmul(outer.tensor.mT).mT)
+        case Product(), _:
+            return Product(outer.outer, compose(outer.inner, inner))
+    return Product(outer, inner)
+
+
+def add(first: LinearOperator, second: LinearOperator) -> LinearOperator:
+    """``first + second``."""
+    if isinstance(first, Sparse | Identity) and isinstance(second, Sparse | Identity):
+        return explicit(first).plus_sparse(explicit(second))
+    if isinstance(first, DenseLinearOperator) and isinstance(second, DenseLinearOperator):
+        return first + second
+    return MatrixSum(first, second)
+
+
+def take_rows(matrix: LinearOperator, rows: Index) -> LinearOperator:
+    """``matrix[..., rows, :]``, keeping the matrix's structure."""
+    if is_everything(rows, matrix.shape[-2]):
+        return matrix
+    if isinstance(matrix, DenseLinearOperator):
+        return DenseLinearOperator(matrix.tensor[..., rows, :])
+    positions = as_positions(rows, matrix.shape[-2], matrix.device)
+    return compose(Sparse.selection(positions, matrix.shape[-2], matrix.dtype), matrix)
+
+
+def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
+    """``diag(scale) @ matrix`` for a scale of shape (..., rows) or (..., 1)."""
+    return compose(Sparse.diagonal_of(scale.expand(*scale.shape[:-1], matrix.shape[-2])), matrix)
+
+
+@singledispatch
+def explicit(matrix: LinearOperator) -> Sparse | DenseLinearOperator:
+    """The matrix written out entry by entry, sparse if it can be."""
+    return DenseLinearOperator(matrix.to_dense())
+
+
+@explicit.register
+def _(matrix: Sparse) -> Sparse:
+    return matrix
+
+
+@explicit.register
+def _(matrix: Identity) -> Sparse:
+    return Sparse.diagonal_of(torch.ones(matrix.length, dtype=matrix.dtype, device=matrix.device))
+
+
+@explicit.register(DiagLinearOperator)
+def _(matrix: DiagLinearOperator) -> Sparse:
+    return Sparse.diagonal_of(matrix.diagonal())
+
+
+@explicit.register
+def _(matrix: Product) -> Sparse | DenseLinearOperator:
+    if is_sparse(matrix):
+        return explicit(matrix.outer).times_sparse(explicit(matrix.inner))
+    return DenseLinearOperator(matrix.to_dense())
+
+
+@explicit.register
+def _(matrix: MatrixSum) -> Sparse | DenseLinearOperator:
+    return reduce(add, map(explicit, matrix.terms)) if is_sparse(matrix) else DenseLinearOperator(matrix.to_dense())
+
+
+@singledispatch
+def is_sparse(matrix: LinearOperator) -> bool:
+    """Whether ``explicit`` gives a sparse matrix."""
+    if isinstance(matrix, Product | MatrixSum):
+        return all(map(is_sparse, matrix._args))
+    return isinstance(matrix, Sparse | Identity | DiagLinearOperator)

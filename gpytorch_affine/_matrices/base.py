@@ -1,0 +1,223 @@
+"""The ``LinearOperator`` protocol, implemented once for all of this package's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .. import _memory
+
+Index = slice | Tensor
+EVERYTHING = slice(None)
+
+# Takes a tensor or operator and its number of non-batch dimensions, and returns it with other batch dimensions.
+BatchChange = Callable[[Any, int], Any]
+
+
+def is_everything(index: Index, length: int) -> bool:
+    return isinstance(index, slice) and index.indices(length) == (0, length, 1)
+
+
+def as_positions(index: Index, length: int, device: torch.device) -> Tensor:
+    if isinstance(index, Tensor):
+        return index.to(device)
+    positions = range(length)[index]
+    return positions.start + positions.step * torch.arange(len(positions), device=device)
+
+
+def batch_change(batch_shape: torch.Size, change: BatchChange) -> BatchChange:
+    """``change`` for parts that only broadcast to ``batch_shape``."""
+
+    def apply(part: Any, event_dims: int) -> Any:
+        full_shape = (*batch_shape, *part.shape[part.dim() - event_dims :])
+        return change(part if part.shape == full_shape else part.expand(torch.Size(full_shape)), event_dims)
+
+    return apply
+
+
+def broadcast_batches(*shapes: torch.Size) -> torch.Size:
+    # torch.broadcast_shapes takes longer than a small matrix product.
+    return torch.Size(np.broadcast_shapes(*shapes)) if any(shapes) else torch.Size()
+
+
+def fold_batch(multiply: Callable[[Tensor], Tensor], rhs: Tensor) -> Tensor:
+    """Apply an unbatched matrix to a batch of right-hand sides by treating them all as columns."""
+    if rhs.dim() == 2:
+        return multiply(rhs)
+    columns = rhs.movedim(-2, 0)
+    product = multiply(columns.flatten(1))
+    return product.reshape(len(product), *columns.shape[1:]).movedim(0, -2)
+
+
+class Operator(LinearOperator):
+    """An operator that is differentiated by plain autograd and indexed like a tensor.
+
+    Besides ``_matmul``, ``_size`` and ``_transpose_nonbatch``, subclasses give ``_select`` and ``_rebatch``.
+    """
+
+    def _select(self, rows: Index, columns: Index) -> LinearOperator:
+        """The submatrix of these rows and columns."""
+        raise NotImplementedError
+
+    def _rebatch(self, change: BatchChange) -> LinearOperator:
+        """This operator with ``change`` applied to the batch dimensions of its parts."""
+        raise NotImplementedError
+
+    def evaluate_kernel(self) -> LinearOperator:
+        return self
+
+    def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
+        if not isinstance(other, Tensor) or other.shape[max(0, other.dim() - 2)] != self.shape[-1]:
+            return super().matmul(other)
+        return self._matmul(other.unsqueeze(-1)).squeeze(-1) if other.dim() == 1 else self._matmul(other)
+
+    def __getitem__(self, index: Any) -> Tensor | LinearOperator:
+        parts = list(index) if isinstance(index, tuple) else [index]
+        ellipsis = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))
+        del parts[ellipsis : ellipsis + 1]
+        parts[ellipsis:ellipsis] = [EVERYTHING] * (self.dim() - len(parts))
+        if len(parts) != self.dim():
+            raise IndexError(f"Got {len(parts)} indices for an operator of shape {tuple(self.shape)}.")
+        *batch, rows, columns = (normal_index(part, length) for part, length in zip(parts, self.shape, strict=True))
+        if not isinstance(rows, int) and not isinstance(columns, int):
+            return LinearOperator.__getitem__(self, (*batch, rows, columns))
+        # linear_operator misplaces the axis of an integer that comes with index tensors.
+        narrow = [slice(part, part + 1) if isinstance(part, int) else EVERYTHING for part in (rows, columns)]
+        rest = [0 if isinstance(part, int) else part for part in (rows, columns)]
+        return self._select(*narrow).to_dense()[(*batch, *rest)]
+
+    def _getitem(self, row_index: Index, col_index: Index, *batch_indices: Any) -> LinearOperator:
+        result = self
+        if not all(isinstance(part, slice) and part == EVERYTHING for part in batch_indices):
+            result = self._changed(lambda part, event_dims: part[(*batch_indices, *[EVERYTHING] * event_dims)])
+        if is_everything(row_index, self.shape[-2]) and is_everything(col_index, self.shape[-1]):
+            return result
+        same = torch.equal(*(as_positions(part, self.shape[-1], self.device) for part in (row_index, col_index)))
+        # One index object for both sides tells `_select` that a symmetric operator stays symmetric.
+        return result._select(row_index, row_index if same and self.is_square else col_index)
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        indices = torch.broadcast_tensors(*batch_indices, row_index, col_index)
+        *batch, rows, columns = (index.flatten() for index in indices)
+
+        def entries(chunk: slice) -> Tensor:
+            distinct_rows, row_places = rows[chunk].unique(return_inverse=True)
+            distinct_columns, column_places = columns[chunk].unique(return_inverse=True)
+            block = self._select(distinct_rows, distinct_columns).to_dense()
+            return block[(*(index[chunk] for index in batch), row_places, column_places)]
+
+        fills_a_block = len(rows.unique()) * len(columns.unique()) <= 4 * len(rows)
+        chunks = _memory.spans(len(rows), max(1, len(rows)) if fills_a_block else _memory.tile_size(self.device))
+        return _memory.in_chunks(entries, chunks, dim=0, requires_grad=self.requires_grad).view(indices[0].shape)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
+        if tuple(batch_shape) == self.batch_shape:
+            return self
+        return self._rebatch(batch_change(torch.Size(batch_shape), lambda part, event_dims: part))
+
+    def _unsqueeze_batch(self, dim: int) -> LinearOperator:
+        return self._changed(lambda part, event_dims: part.unsqueeze(dim))
+
+    def _permute_batch(self, *dims: int) -> LinearOperator:
+        return self._changed(lambda part, event_dims: part.permute(*dims, *range(len(dims), part.dim())))
+
+    def _changed(self, change: BatchChange) -> Operator:
+        return self._rebatch(batch_change(self.batch_shape, change))
+
+    def _require_dense(self) -> None:
+        _memory.require(
+            *self.shape,
+            what=f"A dense matrix of shape {tuple(self.shape)}",
+            advice="Use `.variance`, `.rsample()` or products with it, ask for fewer rows",
+        )
+
+
+def normal_index(index: Any, length: int) -> int | Index:
+    """An index along one axis as a non-negative integer, a forward slice or a tensor of non-negative positions."""
+    if isinstance(index, slice):
+        positions = range(length)[index]
+        if positions.step < 0:
+            return torch.tensor(positions, dtype=torch.long)
+        return EVERYTHING if len(positions) == length else slice(positions.start, positions.stop, index.step)
+    tensor = index if isinstance(index, Tensor) else torch.from_numpy(np.array(index))
+    if tensor.dtype == torch.bool:
+        if tensor.shape != (length,):
+            raise IndexError(
+                f"Got a mask of shape {tuple(tensor.shape)}; expected one entry for each of {length} rows."
+            )
+        return tensor.nonzero().squeeze(-1)
+    if tensor.is_floating_point() and tensor.numel():
+        raise TypeError(f"Got an index of type {tensor.dtype}; expected integers, a slice or a boolean mask.")
+    tensor = tensor.long()
+    outside = (tensor < -length) | (tensor >= length)
+    if outside.any():
+        raise IndexError(f"Index {int(tensor[outside][0])} is out of range for an axis of length {length}.")
+    tensor = torch.where(tensor < 0, tensor + length, tensor)
+    return tensor if tensor.dim() else int(tensor)
+
+
+class Matrix(Operator):
+    """A rectangular matrix with structure. Subclasses give ``_matmul``, ``_t_matmul`` and ``_size``."""
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return Transposed(self)
+
+    # These operators are sliced through `algebra.take_rows`; foreign callers get linear_operator's general ways.
+    _getitem = LinearOperator._getitem
+    _get_indices = LinearOperator._get_indices
+    __getitem__ = LinearOperator.__getitem__
+
+    def _rebatch(self, change: BatchChange) -> LinearOperator:
+        parts = [change(part, 2) if part.batch_shape else part for part in self._args]
+        return type(self)(*parts, **self._kwargs)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
+        if self.batch_shape or not batch_shape:
+            return super()._expand_batch(batch_shape)
+        return LinearOperator._expand_batch(self, batch_shape)
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        rows, columns = self.shape[-2:]
+        identity = torch.eye(min(rows, columns), dtype=self.dtype, device=self.device)
+        return self._t_matmul(identity).mT if rows < columns else self._matmul(identity)
+
+
+class Transposed(Matrix):
+    """Aᵀ."""
+
+    def __init__(self, matrix: LinearOperator) -> None:
+        super().__init__(matrix)
+        self.matrix = matrix
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*self.matrix.batch_shape, *self.matrix.shape[:-3:-1]))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.matrix._t_matmul(rhs)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return self.matrix._matmul(rhs)
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self.matrix
+
+
+def multiply(operator: LinearOperator, rhs: Tensor) -> Tensor:
+    """``operator @ rhs`` for a matrix ``rhs``, skipping the checks that this package's operators do not need."""
+    return operator._matmul(rhs) if isinstance(operator, Operator) else operator @ rhs
+
+
+def multiply_transposed(operator: LinearOperator, rhs: Tensor) -> Tensor:
+    """``operator.mT @ rhs`` for a matrix ``rhs``."""
+    return operator._t_matmul(rhs) if isinstance(operator, Operator) else operator.mT @ rhs
+
+
+def times_vector(operator: LinearOperator, vector: Tensor) -> Tensor:
+    """``operator @ vector`` for a vector with batch dimensions."""
+    return multiply(operator, vector.unsqueeze(-1)).squeeze(-1)

@@ -1,0 +1,199 @@
+"""Sparse matrices, stored as a fixed pattern and differentiable values."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _memory
+from .base import BatchChange, Matrix, broadcast_batches, fold_batch
+
+
+class Pattern:
+    """Where a sparse matrix has entries: distinct (row, column) pairs in row-major order."""
+
+    def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
+        self.rows = rows.contiguous()
+        self.columns = columns.contiguous()
+        self.shape = shape
+        self.plans: dict[Any, Any] = {}  # What routes derive from the pattern alone.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pattern, (self.rows, self.columns, self.shape)
+
+    def on(self, device: torch.device) -> Pattern:
+        if self.rows.device == device:
+            return self
+        return Pattern(self.rows.to(device), self.columns.to(device), self.shape)
+
+    @cached_property
+    def row_starts(self) -> Tensor:
+        return torch.searchsorted(self.rows, torch.arange(self.shape[0] + 1, device=self.rows.device))
+
+    @cached_property
+    def transposed(self) -> tuple[Pattern, Tensor]:
+        """The pattern of the transpose, and the order in which it takes the values."""
+        columns, order = self.columns.sort(stable=True)
+        return Pattern(columns, self.rows[order], self.shape[::-1]), order
+
+    @cached_property
+    def is_selection(self) -> bool:
+        """Whether no row has more than one entry."""
+        return bool((self.rows.diff() > 0).all())
+
+    @cached_property
+    def is_diagonal(self) -> bool:
+        return self.shape[0] == self.shape[1] == len(self.rows) and torch.equal(self.rows, self.columns)
+
+    @cached_property
+    def _compressed_indices(self) -> tuple[Tensor, Tensor]:
+        # MKL takes 32-bit indices, and torch would convert them in every product.
+        dtype = torch.int32 if max(*self.shape, len(self.rows)) < 2**31 else torch.int64
+        return self.row_starts.to(dtype), self.columns.to(dtype)
+
+    def csr(self, values: Tensor) -> Tensor:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+            return torch.sparse_csr_tensor(
+                *self._compressed_indices, values.contiguous(), self.shape, device=values.device, check_invariants=False
+            )
+
+    def sample_product(self, left: Tensor, right: Tensor) -> Tensor:
+        """The entries of ``left @ right.mT`` that lie on this pattern."""
+        chunks = _memory.spans(len(self.rows), _memory.chunk_length(left.shape[-1], left.device))
+        return _memory.in_chunks(
+            lambda chunk: (left[..., self.rows[chunk], :] * right[..., self.columns[chunk], :]).sum(-1),
+            chunks,
+            dim=-1,
+            requires_grad=left.requires_grad or right.requires_grad,
+        )
+
+
+class Sparse(Matrix):
+    """A sparse matrix, or a batch of them on one pattern. ``values`` has shape (..., entries)."""
+
+    def __init__(self, values: Tensor, *, pattern: Pattern) -> None:
+        self.values = values
+        self.pattern = pattern.on(values.device)
+        super().__init__(values, pattern=self.pattern)
+
+    @staticmethod
+    def from_entries(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Sparse:
+        """From entries in any order. Repeated entries add up."""
+        keys = rows * shape[1] + columns
+        if not (keys.diff() > 0).all():
+            keys, places = keys.unique(return_inverse=True)
+            values = values.new_zeros(*values.shape[:-1], len(keys)).index_add(-1, places, values)
+            rows, columns = keys // shape[1], keys % shape[1]
+        return Sparse(values, pattern=Pattern(rows, columns, shape))
+
+    @staticmethod
+    def selection(positions: Tensor, length: int, dtype: torch.dtype = torch.float64) -> Sparse:
+        """The matrix that picks these positions from a vector."""
+        rows = torch.arange(len(positions), device=positions.device)
+        return Sparse(torch.ones_like(rows, dtype=dtype), pattern=Pattern(rows, positions, (len(rows), length)))
+
+    @staticmethod
+    def diagonal_of(values: Tensor) -> Sparse:
+        positions = torch.arange(values.shape[-1], device=values.device)
+        return Sparse(values, pattern=Pattern(positions, positions, (len(positions), len(positions))))
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*self.values.shape[:-1], *self.pattern.shape))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        if self.pattern.is_diagonal:
+            return self.values.unsqueeze(-1) * rhs
+        if self.values.dim() == 1 and rhs.numel():
+            return fold_batch(lambda columns: _SparseProduct.apply(self.pattern, self.values, columns), rhs)
+        shape = (*broadcast_batches(self.batch_shape, rhs.shape[:-2]), self.shape[-2], rhs.shape[-1])
+        terms = self.values.unsqueeze(-1) * rhs[..., self.pattern.columns, :]
+        return rhs.new_zeros(shape).index_add(-2, self.pattern.rows, terms)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return self._transpose_nonbatch()._matmul(rhs)
+
+    def _transpose_nonbatch(self) -> Sparse:
+        pattern, order = self.pattern.transposed
+        return Sparse(self.values.index_select(-1, order), pattern=pattern)
+
+    def _rebatch(self, change: BatchChange) -> Sparse:
+        return Sparse(change(self.values, 1), pattern=self.pattern)
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        dense = self.values.new_zeros(self.shape)
+        dense[..., self.pattern.rows, self.pattern.columns] = self.values
+        return dense
+
+    def times_sparse(self, other: Sparse) -> Sparse:
+        """The product of two sparse matrices, differentiable in both."""
+        starts = other.pattern.row_starts[self.pattern.columns]
+        counts = other.pattern.row_starts[self.pattern.columns + 1] - starts
+        _memory.require(int(counts.sum()), 8, what="This product of sparse matrices", advice="Use fewer rows")
+        mine, theirs = ranges(starts, counts)
+        values = self.values[..., mine] * other.values[..., theirs]
+        shape = (self.shape[-2], other.shape[-1])
+        return Sparse.from_entries(self.pattern.rows[mine], other.pattern.columns[theirs], values, shape)
+
+    def plus_sparse(self, other: Sparse) -> Sparse:
+        batch_shape = broadcast_batches(self.batch_shape, other.batch_shape)
+        return Sparse.from_entries(
+            torch.cat([self.pattern.rows, other.pattern.rows]),
+            torch.cat([self.pattern.columns, other.pattern.columns]),
+            torch.cat([part.values.expand(*batch_shape, -1) for part in (self, other)], -1),
+            self.pattern.shape,
+        )
+
+
+class Identity(Matrix):
+    """The identity. ``like`` is an empty tensor that carries its dtype and device."""
+
+    def __init__(self, like: Tensor, *, length: int) -> None:
+        super().__init__(like, length=length)
+        self.length = length
+
+    @staticmethod
+    def of(length: int, like: Any) -> Identity:
+        return Identity(torch.empty(0, dtype=like.dtype, device=like.device), length=length)
+
+    def _size(self) -> torch.Size:
+        return torch.Size((self.length, self.length))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return rhs
+
+    _t_matmul = _matmul
+
+    def _transpose_nonbatch(self) -> Identity:
+        return self
+
+
+def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """All of ``range(starts[i], starts[i] + counts[i])`` end to end, as (i, position)."""
+    owners = torch.repeat_interleave(counts)
+    shifts = starts - (counts.cumsum(0) - counts)
+    return owners, torch.arange(len(owners), device=starts.device) + shifts[owners]
+
+
+class _SparseProduct(torch.autograd.Function):
+    """A sparse product whose gradient to the values is never dense, as torch's own is."""
+
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, values: Tensor, rhs: Tensor) -> Tensor:
+        ctx.pattern = pattern
+        ctx.save_for_backward(values, rhs if ctx.needs_input_grad[1] else None)
+        return pattern.csr(values) @ rhs.contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, rhs = ctx.saved_tensors
+        return (
+            None,
+            ctx.pattern.sample_product(grad, rhs) if ctx.needs_input_grad[1] else None,
+            Sparse(values, pattern=ctx.pattern)._t_matmul(grad) if ctx.needs_input_grad[2] else None,
+        )

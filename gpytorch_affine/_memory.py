@@ -1,0 +1,56 @@
+"""How much may be allocated, and how work is cut to stay below that."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from . import settings
+
+
+def fits(*shape: int) -> bool:
+    """Whether a float64 array of this shape is within the memory limit."""
+    return 8 * math.prod(shape) <= settings.memory_limit.value()
+
+
+def require(*shape: int, what: str, advice: str) -> None:
+    """Refuse a float64 array of this shape if it is past the memory limit."""
+    if not fits(*shape):
+        raise ValueError(
+            f"{what} needs {8 * math.prod(shape) / 2**30:.3g} GiB, but the memory limit is "
+            f"{settings.memory_limit.value() / 2**30:.3g} GiB. {advice}, or raise the limit with "
+            "`with gpytorch_affine.settings.memory_limit(bytes)`."
+        )
+
+
+def tile_size(device: torch.device) -> int:
+    """Side of a kernel tile: in cache on a CPU, and large enough to hide launch costs elsewhere."""
+    return 512 if device.type == "cpu" else 4096
+
+
+def chunk_length(width: int, device: torch.device) -> int:
+    """How many vectors of this width to process at once."""
+    elements = min(8 * tile_size(device) ** 2, int(settings.memory_limit.value()) // 64)
+    return max(1, elements // max(1, width))
+
+
+def spans(length: int, step: int) -> list[slice]:
+    """Consecutive slices that cover ``range(length)``; one empty slice if that is empty."""
+    return [slice(start, min(start + step, length)) for start in range(0, max(1, length), step)]
+
+
+def in_chunks(compute: Callable[[slice], Tensor], chunks: list[slice], *, dim: int, requires_grad: bool) -> Tensor:
+    """Concatenate ``compute(chunk)``. Chunks are recomputed for gradients, so that only one is held at a time."""
+    if len(chunks) == 1:
+        return compute(chunks[0])
+    if requires_grad and torch.is_grad_enabled():
+        return torch.cat([checkpoint(compute, chunk, use_reentrant=False) for chunk in chunks], dim)
+    # Small results kept between large temporaries would fragment the heap, so they go straight into one array.
+    first = compute(chunks[0]).movedim(dim, 0)
+    result = first.new_empty(chunks[-1].stop, *first.shape[1:])
+    result[chunks[0]] = first
+    for chunk in chunks[1:]:
+        result[chunk] = compute(chunk).movedim(dim, 0)
+    return result.movedim(0, dim)

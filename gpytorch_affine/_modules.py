@@ -1,0 +1,65 @@
+"""Copies of kernels and means that hold other tensors: in float64, frozen in time, or with another batch shape."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ._matrices.base import BatchChange
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None) -> M:
+    """A structural copy with ``convert`` applied to each floating tensor. Gradients flow back to the original.
+
+    Unlike ``torch.func.functional_call`` it outlives one call, which lazy operators need.
+    """
+    memo = {} if memo is None else memo
+
+    def converted(value: Any) -> Any:
+        if id(value) not in memo and isinstance(value, nn.Module):
+            twin(value, convert, memo)
+        elif id(value) not in memo and isinstance(value, Tensor) and value.is_floating_point():
+            memo[id(value)] = convert(value)
+        return memo.get(id(value), value)
+
+    copy = memo[id(module)] = object.__new__(type(module))  # `copy.copy` would share a Kernel's __dict__.
+    state = {name: converted(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
+    for store in ("_parameters", "_buffers", "_modules"):
+        state[store] = {name: converted(value) for name, value in state[store].items()}
+    copy.__dict__.update(state)
+    return copy
+
+
+def in_float64(module: M) -> M:
+    return twin(module, Tensor.double)
+
+
+def with_parameters(module: M, replacements: Mapping[Tensor, Tensor], like: Tensor) -> M:
+    """A twin with these tensors replaced, and its others moved to the dtype and device of ``like``."""
+    return twin(module, lambda tensor: replacements[tensor] if tensor in replacements else tensor.to(like))
+
+
+def rebatch_(module: M, change: BatchChange, batch_shape: torch.Size) -> M:
+    """Change the batch dimensions of a kernel and its parts in place, to ``batch_shape``.
+
+    GPyTorch's own indexing takes every buffer for a batched one, and so corrupts ``active_dims``.
+    """
+    batched = [(part, part.batch_shape) for part in module.modules() if getattr(part, "batch_shape", None)]
+    for part, old_shape in batched:
+        for store in (part._parameters, part._buffers):
+            for name, tensor in store.items():
+                if tensor is not None and tensor.is_floating_point() and tensor.shape[: len(old_shape)] == old_shape:
+                    changed = change(tensor, tensor.dim() - len(old_shape))
+                    learned = isinstance(tensor, nn.Parameter)
+                    store[name] = nn.Parameter(changed.detach().clone(), tensor.requires_grad) if learned else changed
+        part.batch_shape = batch_shape
+    module.batch_shape = batch_shape
+    return module
+
+
+def stock_forward(kernel: nn.Module) -> Callable:
+    """The ``forward`` that defines what a kernel computes, which tells a stock kernel from a subclass's variation."""
+    return getattr(type(kernel), "stock_forward", type(kernel).forward)

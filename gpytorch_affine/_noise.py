@@ -1,0 +1,51 @@
+"""Known noise, as users give it."""
+
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from ._arrays import as_finite, refuse_entries
+from ._matrices.convert import as_matrix, is_operator
+from ._operators.covariance import Covariance, Diagonal, Plain
+
+
+def as_noise(noise: Any, rows: int, name: str = "noise") -> Tensor:
+    """A checked variance (), variances (rows,) or covariance (rows, rows)."""
+    if is_operator(noise):
+        noise = (noise if isinstance(noise, LinearOperator) else as_matrix(noise, name, torch.float64)).to_dense()
+    values = as_finite(noise, name)
+    if values.numel() == 1 and values.dim() <= 2:
+        values = values.reshape(())
+    if values.shape not in ((), (rows,), (rows, rows)):
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}; expected one variance, {rows} variances or a "
+            f"({rows}, {rows}) covariance matrix, to match the observed rows."
+        )
+    variances = values.diagonal() if values.dim() == 2 else values
+    refuse_entries(variances < 0, name, "negative", "Expected variances of at least 0; use 0 for an exact row")
+    if values.dim() == 2:
+        if values.count_nonzero() == variances.count_nonzero() and not values.requires_grad:
+            return variances
+        _check_covariance(values.detach(), name)
+    return values
+
+
+def noise_covariance(noise: Tensor, rows: int) -> Covariance:
+    """The operator for a result of ``as_noise``."""
+    return Plain(noise.double()) if noise.dim() == 2 else Diagonal(noise.double().expand(rows))
+
+
+def _check_covariance(matrix: Tensor, name: str) -> None:
+    tolerance = 100 * torch.finfo(matrix.dtype).eps * len(matrix) ** 0.5
+    deviations = matrix.diagonal().double().sqrt().clamp_min(1e-100)
+    correlations = matrix / deviations / deviations.unsqueeze(-1)
+    asymmetric = (correlations - correlations.mT).abs() > max(tolerance, 1e-8)
+    refuse_entries(asymmetric, name, "not symmetric", "Expected a covariance matrix, not a root of one")
+    correlations.diagonal().add_(tolerance)
+    if torch.linalg.cholesky_ex(correlations).info:
+        raise ValueError(
+            f"{name} has a negative eigenvalue; expected a positive semi-definite covariance matrix. "
+            "Check that its correlations are consistent."
+        )

@@ -1,0 +1,1 @@
+"""Lazy covariances whose solves are exact. They know nothing of kernels, maps or models."""

@@ -1,0 +1,223 @@
+"""``AffineCovariance``, the lazy A C Bᵀ."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator import operators as stock
+from torch import Tensor
+
+from .._arrays import as_finite
+from .._matrices.algebra import compose, take_rows
+from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
+from .._matrices.convert import as_matrix, is_operator
+from .._matrices.sparse import Identity, Pattern, Sparse
+from .covariance import Covariance, Diagonal, ExactOperator, as_covariance, precise, presented
+
+
+class AffineCovariance(Covariance):
+    """The ``LinearOperator`` A C Bᵀ: the covariance of A x with B x, where x has covariance C.
+
+    Products, diagonals, slices and gradients never form C or another matrix of its size. Solves, determinants and
+    draws are exact at every size, and stay so when noise or another operator is added.
+
+    Args:
+        left: A, of shape (..., R, N). A dense or sparse tensor or array, a ``LinearOperator``, or an object with
+            ``shape``, ``matvec`` and ``rmatvec``.
+        covariance: C, of shape (..., N, M). A tensor, an array or a ``LinearOperator``, such as ``kernel(x)``.
+            It sets the dtype and the device.
+        right: B, of shape (..., Q, M). None gives the symmetric A C Aᵀ.
+
+    >>> AffineCovariance([[1.0, 1.0]], [[2.0, 1.0], [1.0, 2.0]]).to_dense()
+    tensor([[6.]], dtype=torch.float64)
+    """
+
+    def __init__(self, left: Any, covariance: Any, right: Any = None) -> None:
+        self.covariance = _unevaluated(covariance)
+        self.left = self._side(left, "left", -2)
+        self.right = self.left if right is None or right is left else self._side(right, "right", -1)
+        if self.right is self.left and not self.covariance.is_square:
+            raise ValueError(
+                f"covariance has shape {tuple(self.covariance.shape)}; A C Aᵀ needs a square C. "
+                "For a cross-covariance, pass `right` too."
+            )
+        super().__init__(self.left, self.covariance, *([] if self.right is self.left else [self.right]))
+        try:
+            batch_shape = broadcast_batches(*(part.batch_shape for part in self._args))
+        except ValueError as error:
+            shapes = ", ".join(str(tuple(part.shape)) for part in self._args)
+            raise ValueError(f"Got matrices of shapes {shapes}; expected batch dimensions that broadcast.") from error
+        self._shape = torch.Size((*batch_shape, self.left.shape[-2], self.right.shape[-2]))
+
+    def _side(self, matrix: Any, name: str, dim: int) -> LinearOperator:
+        operator = as_matrix(matrix, name, self.covariance.dtype, self.covariance.device)
+        if operator.shape[-1] != self.covariance.shape[dim]:
+            raise ValueError(
+                f"{name} has shape {tuple(operator.shape)}, but the covariance has shape "
+                f"{tuple(self.covariance.shape)}; expected {self.covariance.shape[dim]} columns. Is it transposed?"
+            )
+        return operator
+
+    @cached_property
+    def _middle(self) -> Covariance:
+        """C in the class that knows its structure."""
+        return precise(self.covariance)
+
+    @property
+    def is_psd(self) -> bool:  # type: ignore[override]
+        return self.right is self.left and self._middle.is_psd
+
+    @property
+    def is_fast(self) -> bool:  # type: ignore[override]
+        return self._middle.is_fast
+
+    def _size(self) -> torch.Size:
+        return self._shape
+
+    def _transpose_nonbatch(self) -> AffineCovariance:
+        return AffineCovariance(self.right, self.covariance.mT, self.left)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return multiply(self.left, multiply(self.covariance, multiply_transposed(self.right, rhs)))
+
+    def _composed(self, left: LinearOperator, right: LinearOperator) -> tuple[LinearOperator, LinearOperator]:
+        first = compose(left, self.left)
+        return first, first if right is left and self.right is self.left else compose(right, self.right)
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self._middle.project(*self._composed(left, right))
+
+    def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self._middle.project_diagonal(*self._composed(left, right))
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        exact = self.precise()
+        return exact._middle.project(exact.left, exact.right).expand(self.shape).to(self.dtype)
+
+    def _diagonal(self) -> Tensor:
+        exact = self.precise()
+        return exact._middle.project_diagonal(exact.left, exact.right).expand(self.shape[:-1]).to(self.dtype)
+
+    def _select(self, rows: Index, columns: Index) -> AffineCovariance:
+        left = take_rows(self.left, rows)
+        symmetric = rows is columns and self.right is self.left
+        return AffineCovariance(left, self.covariance, left if symmetric else take_rows(self.right, columns))
+
+    def _rebatch(self, change: BatchChange) -> AffineCovariance:
+        left, _, *right = (
+            change(part, 2) if part.batch_shape and part is not self.covariance else part for part in self._args
+        )
+        return AffineCovariance(left, change(self.covariance, 2), *right)
+
+    def routes(self) -> set[str]:
+        return self._middle.routes()
+
+    def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
+        # A C Aᵀ keeps C's diagonal part diagonal if no two rows of A share a column.
+        if self.right is self.left and _has_disjoint_rows(self.left):
+            signal, noise = self._middle.split_noise()
+            if noise is not None:
+                squares = self.left if isinstance(self.left, Identity) else _squared(self.left)
+                noise = multiply(squares, noise.unsqueeze(-1)).squeeze(-1)
+                return None if signal is None else AffineCovariance(self.left, signal), noise
+        return self, None
+
+    def latent_size(self) -> int | None:
+        if self.right is not self.left:
+            return None
+        return min(self._middle.latent_size() or self.left.shape[-1], self.left.shape[-1])
+
+    def latent_form(self) -> tuple[LinearOperator, Tensor]:
+        if self.latent_size() == self.left.shape[-1]:
+            return self.left, self._middle.to_dense()
+        factor, core = self._middle.latent_form()
+        return compose(self.left, factor), core
+
+    def draw(self, count: int) -> Tensor:
+        rows, columns = self.left.shape[-2:]
+        if self.is_psd and (self.is_fast or rows >= columns):
+            return multiply(self.left, self._middle._expand_batch(self.batch_shape).draw(count))
+        return super().draw(count)
+
+
+def transformed(left: LinearOperator, covariance: Covariance, right: LinearOperator) -> Covariance:
+    """L C Rᵀ, with no wrapper if L and R are identities."""
+    if isinstance(left, Identity) and isinstance(right, Identity):
+        return covariance
+    return AffineCovariance(left, covariance, right)
+
+
+def low_rank(left: LinearOperator, right: LinearOperator) -> AffineCovariance:
+    """L Rᵀ."""
+    return AffineCovariance(left, Diagonal(torch.ones(left.shape[-1], dtype=left.dtype, device=left.device)), right)
+
+
+def _unevaluated(covariance: Any) -> LinearOperator:
+    """C as an operator. A lazy kernel is converted now, since linear_operator would evaluate all of it."""
+    if not is_operator(covariance):
+        covariance = as_finite(covariance, "covariance")
+        if covariance.dim() < 2:
+            raise ValueError(f"covariance has shape {tuple(covariance.shape)}; expected a matrix. Use `torch.diag`.")
+        return stock.DenseLinearOperator(covariance)
+    if not isinstance(covariance, LinearOperator):
+        return as_matrix(
+            covariance, "covariance", covariance.dtype if isinstance(covariance, Tensor) else torch.float64
+        )
+    return as_covariance(covariance) if _holds_a_kernel(covariance) else covariance
+
+
+def _holds_a_kernel(operator: Any) -> bool:
+    if isinstance(operator, Covariance) or not isinstance(operator, LinearOperator):
+        return False
+    return "kernel" in operator._kwargs or any(map(_holds_a_kernel, operator._args))
+
+
+def _has_disjoint_rows(matrix: LinearOperator) -> bool:
+    return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.transposed[0].is_selection)
+
+
+def _squared(matrix: Sparse) -> Sparse:
+    return Sparse(matrix.values.square(), pattern=matrix.pattern)
+
+
+@as_covariance.register(stock.RootLinearOperator)
+def _(operator: stock.RootLinearOperator) -> ExactOperator:
+    if isinstance(operator, stock.CholLinearOperator):  # Its `root` may be the transpose of one.
+        root = operator.root.to_dense()
+        root = stock.DenseLinearOperator(root.mT if operator.upper else root).double()
+    else:
+        root = operator.root.double()
+    return presented(low_rank(root, root), operator.dtype)
+
+
+@as_covariance.register(stock.MatmulLinearOperator)
+def _(operator: stock.MatmulLinearOperator) -> ExactOperator:
+    return presented(low_rank(operator.left_linear_op.double(), operator.right_linear_op.mT.double()), operator.dtype)
+
+
+@as_covariance.register(stock.InterpolatedLinearOperator)
+def _(operator: stock.InterpolatedLinearOperator) -> ExactOperator:
+    base = precise(operator.base_linear_op)
+    sides = [
+        (operator.left_interp_indices, operator.left_interp_values),
+        (operator.right_interp_indices, operator.right_interp_values),
+    ]
+    left = _interpolation(*sides[0], base.shape[-2])
+    same = base.is_square and all(
+        first is second or torch.equal(first, second) for first, second in zip(*sides, strict=True)
+    )
+    right = left if same else _interpolation(*sides[1], base.shape[-1])
+    return presented(AffineCovariance(left, base, right), operator.dtype)
+
+
+def _interpolation(indices: Tensor, values: Tensor, columns: int) -> Sparse:
+    """Interpolation weights of shape (..., rows, neighbours) on the union of their batch's patterns."""
+    rows = indices.shape[-2]
+    keys = (indices + columns * torch.arange(rows, device=indices.device).unsqueeze(-1)).flatten(-2)
+    keys, places = keys.unique(return_inverse=True)
+    entries = values.new_zeros(*places.shape[:-1], len(keys)).scatter_add(-1, places, values.flatten(-2))
+    return Sparse(entries.double(), pattern=Pattern(keys // columns, keys % columns, (rows, columns)))

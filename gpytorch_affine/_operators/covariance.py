@@ -1,0 +1,472 @@
+"""``Covariance`` and the sums, multiples and casts that keep its solves exact.
+
+linear_operator switches to loosely converged iterative methods above 800 rows, and its arithmetic returns its own
+types. The classes here are closed under that arithmetic, so that adding noise or a kernel does not lose the solver.
+"""
+
+from __future__ import annotations
+
+from functools import reduce, singledispatch
+from numbers import Number
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator import operators as stock
+from linear_operator.utils.generic import _to_helper
+from linear_operator.utils.memoize import cached
+from torch import Tensor
+
+from .. import _memory
+from .._matrices.algebra import add, compose, explicit, take_rows
+from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
+from .._matrices.convert import cast
+from .._matrices.sparse import Identity, Sparse
+from .._solvers.base import Solver
+from .._solvers.choose import choose_solver
+from .._solvers.factor import clear_cholesky, singular_root
+from . import projection
+from .exact import ExactSolves
+
+
+class ExactOperator(ExactSolves):
+    """An operator whose sums and multiples have exact solves too."""
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, stock.ZeroLinearOperator) or (isinstance(other, Number) and other == 0):
+            return self
+        addend = as_covariance(other if isinstance(other, LinearOperator) else self._broadcast(other))
+        return presented(Sum.of(self.precise(), addend.precise()), torch.promote_types(self.dtype, addend.dtype))
+
+    def add_diagonal(self, diag: Tensor) -> LinearOperator:
+        if not self.is_square:
+            raise ValueError(f"Cannot add a diagonal to an operator of shape {tuple(self.shape)}; expected a square.")
+        return self + Diagonal(diag.to(self.dtype).expand(self.shape[:-1]))
+
+    def _mul_constant(self, other: Tensor) -> LinearOperator:
+        return presented(Scaled(self.precise(), other.double()), self.dtype)
+
+    def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
+        return presented(Plain(self.precise().to_dense() * as_covariance(other).precise().to_dense()), self.dtype)
+
+    def _broadcast(self, other: Any) -> Tensor:
+        tensor = other if isinstance(other, Tensor) else torch.tensor(other, dtype=self.dtype, device=self.device)
+        return tensor.expand(*tensor.shape[:-2], *self.shape[-2:])
+
+
+class Covariance(ExactOperator):
+    """A covariance or cross-covariance C that can form L C Rᵀ without forming itself.
+
+    A subclass gives ``_size``, ``_transpose_nonbatch``, ``_project``, ``_select`` and ``_rebatch``, and overrides
+    whichever of the other methods its structure makes cheaper.
+    """
+
+    is_psd = False
+    """Whether C is known to be symmetric and positive semi-definite."""
+
+    is_fast = False
+    """Whether products and draws cost far less than C has entries."""
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return projection.by_products(self, left, right)
+
+    def project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        """L C Rᵀ, dense. Passing one object twice lets a symmetric C do half the work."""
+        return projection.peeled(self._project, left, right)
+
+    def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        """The diagonal of L C Rᵀ."""
+        return projection.diagonal(self, left, right)
+
+    def routes(self) -> set[str]:
+        """The names of the routes by which this operator's kernels are evaluated."""
+        return set().union(*(part.routes() for part in self._args if isinstance(part, Covariance)))
+
+    def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
+        """C as the sum of an operator and a diagonal, either of which may be absent."""
+        return self, None
+
+    def latent_size(self) -> int | None:
+        """The number of columns of U in ``latent_form``, if there is one."""
+        return None
+
+    def latent_form(self) -> tuple[LinearOperator, Tensor]:
+        """A tall U and a dense M with C = U M Uᵀ."""
+        raise NotImplementedError
+
+    def row_chunks(self) -> list[slice]:
+        """Ranges of rows that ``dense_rows`` forms efficiently and in little memory."""
+        width = self.batch_shape.numel() * self.shape[-1]
+        return _memory.spans(self.shape[-2], max(256, _memory.chunk_length(width, self.device)))
+
+    def dense_rows(self, rows: slice) -> Tensor:
+        return self._getitem(rows, slice(None)).to_dense()
+
+    def rounding_scale(self, dense: Tensor) -> Tensor:
+        """The variances that set the size of the rounding error in ``dense``, this operator's entries."""
+        return dense.detach().diagonal(dim1=-2, dim2=-1)
+
+    def dense_root(self) -> tuple[Tensor, bool]:
+        """A square R with C = R Rᵀ, and whether it is lower triangular."""
+        what = f"Factorising the covariance of {self.shape[-1]:,} values"
+        _memory.require(3, *self.shape, what=what, advice="Ask for fewer points, or for a Grid")
+        dense = self.to_dense()
+        scale = self.rounding_scale(dense)
+        factor = clear_cholesky(dense, scale)
+        return (singular_root(dense, scale), False) if factor is None else (factor, True)
+
+    def draw(self, count: int) -> Tensor:
+        """Draws from N(0, C), one in each column."""
+        root = self.root_decomposition().root.to_dense()
+        return root @ self.white_noise(self.shape[-1], count)
+
+    def white_noise(self, *shape: int) -> Tensor:
+        return torch.randn(*self.batch_shape, *shape, dtype=self.dtype, device=self.device)
+
+    def precise(self) -> Covariance:
+        return self if self.dtype == torch.float64 else self._in_float64()
+
+    @cached(name="float64")
+    def _in_float64(self) -> Covariance:
+        return self.to(torch.float64)
+
+    def solver(self) -> Solver:
+        return self._solver(torch.is_grad_enabled() and self.requires_grad)
+
+    @cached(name="solver")
+    def _solver(self, with_gradients: bool) -> Solver:
+        # The solver holds a twin, since a cycle through this cache would keep large factors alive.
+        _, build = choose_solver(type(self)(*self._args, **self._kwargs))
+        return build()
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        left = Identity.of(self.shape[-2], self)
+        return self._project(left, left if self.is_square else Identity.of(self.shape[-1], self))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self._project(Identity.of(self.shape[-2], self), stock.DenseLinearOperator(rhs.mT))
+
+    def _diagonal(self) -> Tensor:
+        positions = torch.arange(self.shape[-1], device=self.device)
+        return self[..., positions, positions]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_memoize_cache"}
+
+
+class Plain(Covariance):
+    """A dense tensor or a foreign operator, used through its products."""
+
+    def __init__(self, operator: Tensor | LinearOperator) -> None:
+        self.operator = stock.to_linear_operator(operator)
+        super().__init__(self.operator)
+
+    def _size(self) -> torch.Size:
+        return self.operator.shape
+
+    def _transpose_nonbatch(self) -> Plain:
+        return Plain(self.operator.mT)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return multiply(self.operator, rhs)
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        if isinstance(self.operator, stock.DenseLinearOperator):
+            return multiply(right, multiply(left, self.operator.tensor).mT).mT
+        return super()._project(left, right)
+
+    def _select(self, rows: Index, columns: Index) -> Plain:
+        return Plain(self.operator[..., rows, :][..., columns])
+
+    def _rebatch(self, change: BatchChange) -> Plain:
+        return Plain(change(self.operator, 2))
+
+    def _diagonal(self) -> Tensor:
+        return self.operator.diagonal(dim1=-2, dim2=-1)
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        return self.operator.to_dense()
+
+
+class Diagonal(Covariance):
+    """Independent variances."""
+
+    is_fast = True
+
+    def __init__(self, variances: Tensor) -> None:
+        super().__init__(variances)
+        self.variances = variances
+
+    @property
+    def is_psd(self) -> bool:  # type: ignore[override]
+        return bool((self.variances >= 0).all())
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*self.variances.shape, self.variances.shape[-1]))
+
+    def _transpose_nonbatch(self) -> Diagonal:
+        return self
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.variances.unsqueeze(-1) * rhs
+
+    def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        if isinstance(left, stock.DenseLinearOperator) and isinstance(right, stock.DenseLinearOperator):
+            return (left.tensor * right.tensor * self.variances.unsqueeze(-2)).sum(-1)
+        return super().project_diagonal(left, right)
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        if rows is columns and (isinstance(rows, slice) or len(rows.unique()) == len(rows)):
+            return Diagonal(self.variances[..., rows])
+        selected = explicit(take_rows(Sparse.diagonal_of(self.variances), rows))
+        return Plain(take_rows(selected.mT, columns).mT)
+
+    def _rebatch(self, change: BatchChange) -> Diagonal:
+        return Diagonal(change(self.variances, 1))
+
+    def _diagonal(self) -> Tensor:
+        return self.variances
+
+    def split_noise(self) -> tuple[None, Tensor]:
+        return None, self.variances
+
+    def draw(self, count: int) -> Tensor:
+        return self.variances.sqrt().unsqueeze(-1) * self.white_noise(self.shape[-1], count)
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        return torch.diag_embed(self.variances)
+
+
+class Scaled(Covariance):
+    """c C, with one c for each batch element."""
+
+    def __init__(self, inner: Covariance, factor: Tensor) -> None:
+        super().__init__(inner, factor)
+        self.inner = inner
+        self.factor = factor
+        self.is_fast = inner.is_fast
+
+    @property
+    def is_psd(self) -> bool:  # type: ignore[override]
+        return self.inner.is_psd and bool((self.factor >= 0).all())
+
+    def _scale(self, matrix: Tensor) -> Tensor:
+        return matrix * self.factor[..., None, None]
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*broadcast_batches(self.inner.batch_shape, self.factor.shape), *self.inner.shape[-2:]))
+
+    def _transpose_nonbatch(self) -> Scaled:
+        return Scaled(self.inner.mT, self.factor)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self._scale(self.inner._matmul(rhs))
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self._scale(self.inner.project(left, right))
+
+    def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self.factor.unsqueeze(-1) * self.inner.project_diagonal(left, right)
+
+    def _select(self, rows: Index, columns: Index) -> Scaled:
+        return Scaled(self.inner._select(rows, columns), self.factor)
+
+    def _rebatch(self, change: BatchChange) -> Scaled:
+        return Scaled(change(self.inner, 2), change(self.factor, 0))
+
+    def _diagonal(self) -> Tensor:
+        return self.factor.unsqueeze(-1) * self.inner._diagonal()
+
+    def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
+        signal, noise = self.inner.split_noise()
+        return (
+            None if signal is None else Scaled(signal, self.factor),
+            None if noise is None else self.factor.unsqueeze(-1) * noise,
+        )
+
+    def latent_size(self) -> int | None:
+        return self.inner.latent_size()
+
+    def latent_form(self) -> tuple[LinearOperator, Tensor]:
+        factor, core = self.inner.latent_form()
+        return factor, self._scale(core)
+
+    def draw(self, count: int) -> Tensor:
+        if not self.is_psd:
+            return super().draw(count)
+        return self.factor.sqrt()[..., None, None] * self.inner._expand_batch(self.batch_shape).draw(count)
+
+
+class Sum(Covariance):
+    """C₁ + C₂ + …"""
+
+    def __init__(self, *terms: Covariance) -> None:
+        super().__init__(*terms)
+        self.terms = terms
+        self.is_fast = all(term.is_fast for term in terms)
+
+    @staticmethod
+    def of(*terms: Covariance) -> Covariance:
+        flat = [part for term in terms for part in (term.terms if isinstance(term, Sum) else [term])]
+        return flat[0] if len(flat) == 1 else Sum(*flat)
+
+    @property
+    def is_psd(self) -> bool:  # type: ignore[override]
+        return all(term.is_psd for term in self.terms)
+
+    def _size(self) -> torch.Size:
+        return broadcast_batches(*(term.shape for term in self.terms))
+
+    def _transpose_nonbatch(self) -> Sum:
+        return Sum(*(term.mT for term in self.terms))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return reduce(torch.add, (term._matmul(rhs) for term in self.terms))
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return reduce(torch.add, (term.project(left, right) for term in self.terms))
+
+    def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return reduce(torch.add, (term.project_diagonal(left, right) for term in self.terms))
+
+    def _select(self, rows: Index, columns: Index) -> Sum:
+        return Sum(*(term._select(rows, columns) for term in self.terms))
+
+    def _rebatch(self, change: BatchChange) -> Sum:
+        return Sum(*(change(term, 2) for term in self.terms))
+
+    def _diagonal(self) -> Tensor:
+        return reduce(torch.add, (term._diagonal() for term in self.terms))
+
+    def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
+        parts = [term.split_noise() for term in self.terms]
+        signals = [signal for signal, _ in parts if signal is not None]
+        noises = [noise for _, noise in parts if noise is not None]
+        return Sum.of(*signals) if signals else None, reduce(torch.add, noises) if noises else None
+
+    def latent_size(self) -> int | None:
+        sizes = [term.latent_size() for term in self.terms]
+        return None if None in sizes else sum(size or 0 for size in sizes)
+
+    def latent_form(self) -> tuple[LinearOperator, Tensor]:
+        factors, cores = zip(*(term.latent_form() for term in self.terms), strict=True)
+        if all(factor is factors[0] for factor in factors):
+            return factors[0], reduce(torch.add, cores)
+        size, start = sum(core.shape[-1] for core in cores), 0
+        placed_factors, placed_cores = [], []
+        for factor, core in zip(factors, cores, strict=True):
+            stop = start + core.shape[-1]
+            placed_factors.append(compose(factor, take_rows(Identity.of(size, core), slice(start, stop))))
+            placed_cores.append(torch.nn.functional.pad(core, (start, size - stop) * 2))
+            start = stop
+        return reduce(add, placed_factors), reduce(torch.add, placed_cores)
+
+    def draw(self, count: int) -> Tensor:
+        if not self.is_psd:
+            return super().draw(count)
+        return reduce(torch.add, (term._expand_batch(self.batch_shape).draw(count) for term in self.terms))
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        signal, noise = self.split_noise()
+        if signal is None or noise is None:
+            return reduce(torch.add, (term.to_dense() for term in self.terms))
+        return _PlusDiagonal.apply(signal.to_dense().expand(self.shape), noise.expand(self.shape[:-1]))
+
+
+class Cast(ExactOperator):
+    """A float64 operator presented in a lower precision. Only its results are rounded."""
+
+    def __init__(self, inner: Covariance, *, precision: torch.dtype) -> None:
+        super().__init__(inner, precision=precision)
+        self.inner = inner
+        self.precision = precision
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.precision
+
+    def precise(self) -> Covariance:
+        return self.inner
+
+    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
+        device, dtype = _to_helper(*args, **kwargs)
+        return presented(cast(self.inner, torch.float64, device), dtype or self.precision)
+
+    def type(self, dtype: torch.dtype) -> LinearOperator:
+        return self.to(dtype)
+
+    def _size(self) -> torch.Size:
+        return self.inner.shape
+
+    def _transpose_nonbatch(self) -> Cast:
+        return Cast(self.inner.mT, precision=self.precision)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.inner._matmul(rhs.double()).to(self.precision)
+
+    def _select(self, rows: Index, columns: Index) -> Cast:
+        return Cast(self.inner._select(rows, columns), precision=self.precision)
+
+    def _rebatch(self, change: BatchChange) -> Cast:
+        return Cast(change(self.inner, 2), precision=self.precision)
+
+    def _diagonal(self) -> Tensor:
+        return self.inner._diagonal().to(self.precision)
+
+    def to_dense(self) -> Tensor:
+        return self.inner.to_dense().to(self.precision)
+
+
+def presented(covariance: Covariance, dtype: torch.dtype) -> ExactOperator:
+    """A float64 covariance with results in ``dtype``."""
+    return covariance if dtype == torch.float64 else Cast(covariance, precision=dtype)
+
+
+def precise(operator: Tensor | LinearOperator) -> Covariance:
+    """Any tensor or operator as a float64 ``Covariance``."""
+    return as_covariance(operator).precise()
+
+
+@singledispatch
+def as_covariance(operator: Tensor | LinearOperator) -> ExactOperator:
+    """The same matrix in the class that knows its structure. Other modules register the structures they know."""
+    return operator if isinstance(operator, ExactOperator) else Plain(operator)
+
+
+@as_covariance.register(stock.DiagLinearOperator)
+def _(operator: stock.DiagLinearOperator) -> Diagonal:
+    return Diagonal(operator.diagonal(dim1=-2, dim2=-1))
+
+
+@as_covariance.register(stock.SumLinearOperator)
+def _(operator: stock.SumLinearOperator) -> ExactOperator:
+    return presented(Sum.of(*map(precise, operator.linear_ops)), operator.dtype)
+
+
+@as_covariance.register(stock.ConstantMulLinearOperator)
+def _(operator: stock.ConstantMulLinearOperator) -> ExactOperator:
+    factor = operator.expanded_constant[..., 0, 0].double()
+    return presented(Scaled(precise(operator.base_linear_op), factor), operator.dtype)
+
+
+@as_covariance.register(stock.ZeroLinearOperator)
+def _(operator: stock.ZeroLinearOperator) -> Diagonal:
+    return Diagonal(torch.zeros(operator.shape[:-1], dtype=operator.dtype, device=operator.device))
+
+
+class _PlusDiagonal(torch.autograd.Function):
+    """matrix + diag(diagonal) in one pass over the matrix, and none for the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, diagonal: Tensor) -> Tensor:
+        result = matrix.clone()
+        result.diagonal(dim1=-2, dim2=-1).add_(diagonal)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.diagonal(dim1=-2, dim2=-1)

@@ -1,0 +1,86 @@
+"""Solves, determinants and roots that are exact at every size."""
+
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator import operators as stock
+from linear_operator.utils.memoize import cached
+from torch import Tensor
+
+from .. import _memory
+from .._arrays import refuse_entries
+from .._matrices.base import Operator
+from .._solvers.base import Solver
+
+
+class ExactSolves(Operator):
+    """linear_operator's solves and roots, answered in float64 by this package's solvers under any settings."""
+
+    def precise(self) -> Any:
+        """This operator as a float64 ``Covariance``."""
+        raise NotImplementedError
+
+    def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
+        solution = self._solver_for(right_tensor).solve(_as_columns(right_tensor))
+        solution = solution.squeeze(-1) if right_tensor.dim() == 1 else solution
+        return (solution if left_tensor is None else left_tensor.double() @ solution).to(self.dtype)
+
+    def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int = 0) -> Tensor:
+        return super()._solve(rhs, preconditioner, num_tridiag) if num_tridiag else self.solve(rhs)
+
+    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor:
+        return self.inv_quad_logdet(inv_quad_rhs, reduce_inv_quad=reduce_inv_quad)[0]
+
+    def inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
+    ) -> tuple[Any, Any]:
+        solver = self._solver_for(inv_quad_rhs)
+        if inv_quad_rhs is None:
+            return None, solver.logdet().to(self.dtype)
+        rhs = _as_columns(inv_quad_rhs)
+        refuse_entries(~inv_quad_rhs.isfinite(), "The target", "NaN or infinite", "Expected finite numbers: drop them")
+        solver.check_consistent(rhs, 4 * torch.finfo(inv_quad_rhs.dtype).eps * rhs.abs())
+        quadratic, determinant = solver.inv_quad_logdet(rhs) if logdet else (solver.inv_quad(rhs), None)
+        quadratic = quadratic.sum(-1) if reduce_inv_quad else quadratic
+        return quadratic.to(self.dtype), None if determinant is None else determinant.to(self.dtype)
+
+    def _solver_for(self, rhs: Tensor | None) -> Solver:
+        if not self.is_square or (rhs is not None and rhs.shape[max(0, rhs.dim() - 2)] != self.shape[-1]):
+            raise ValueError(
+                f"Cannot solve an operator of shape {tuple(self.shape)} with a right-hand side of shape "
+                f"{None if rhs is None else tuple(rhs.shape)}; expected a square operator and one value for each row."
+            )
+        return self.precise().solver()
+
+    def _choose_root_method(self) -> str:
+        return "cholesky"
+
+    def diagonalization(self, method: str | None = None) -> tuple[Tensor, LinearOperator]:
+        return super().diagonalization(method or "symeig")
+
+    @cached(name="cholesky")
+    def _cholesky(self, upper: bool = False) -> LinearOperator:
+        dense = self.precise().to_dense()
+        factor, info = torch.linalg.cholesky_ex(dense)
+        if info.any():  # A triangular factor must exist, so rounding error is outweighed on each row's own scale.
+            scale = self.precise().rounding_scale(dense)
+            factor = torch.linalg.cholesky(dense + torch.diag_embed(1e-14 * dense.shape[-1] * scale + 1e-300))
+        return stock.TriangularLinearOperator((factor.mT if upper else factor).to(self.dtype), upper=upper)
+
+    @cached(name="root_decomposition")
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        if method not in (None, "cholesky"):
+            return super().root_decomposition(method)
+        root, triangular = self.precise().dense_root()
+        if triangular:
+            return stock.CholLinearOperator(stock.TriangularLinearOperator(root.to(self.dtype)))
+        return stock.RootLinearOperator(root.to(self.dtype))
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        _memory.require(2, num_samples, *self.shape[:-1], what=f"Taking {num_samples:,} draws", advice="Take fewer")
+        return self.precise().draw(num_samples).movedim(-1, 0).to(self.dtype).contiguous()
+
+
+def _as_columns(rhs: Tensor) -> Tensor:
+    return (rhs.unsqueeze(-1) if rhs.dim() == 1 else rhs).double()

@@ -1,0 +1,147 @@
+"""Conditioning on observed rows: the weights, and the lazy posterior covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.utils.generic import _to_helper
+from torch import Tensor
+
+from .._matrices.base import BatchChange, Index, as_positions, broadcast_batches, multiply, times_vector
+from .._matrices.convert import cast
+from .._matrices.sparse import Identity
+from .._solvers.base import Solver
+from .affine import transformed
+from .covariance import Covariance, presented
+
+# Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
+JointDraws = Callable[[int], tuple[Tensor, Tensor]]
+
+# Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
+_FEW_VALUES = 1024
+
+
+class Conditioning:
+    """Observations with covariance S, solved once for any number of queries.
+
+    Args:
+        marginal: S, the prior covariance of the observed rows plus their noise.
+        targets: Their values, in the precision that the user gave them.
+        mean: Their prior mean.
+    """
+
+    def __init__(self, marginal: Covariance, targets: Tensor, mean: Tensor) -> None:
+        self.marginal = marginal
+        self.solver = marginal.solver()
+        self.weights = self.solver.solve(checked_residuals(self.solver, targets, mean)).squeeze(-1)
+
+    def mean(self, prior_mean: Tensor, cross: Covariance) -> Tensor:
+        return prior_mean + times_vector(cross, self.weights)
+
+    def covariance(self, prior: Covariance, cross: Covariance, draws: JointDraws | None = None) -> Covariance:
+        return PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
+
+
+def checked_residuals(solver: Solver, targets: Tensor, mean: Tensor) -> Tensor:
+    """``targets - mean`` as a float64 column, refused if noise-free rows contradict each other."""
+    residuals = (targets.double() - mean.double()).unsqueeze(-1)
+    rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
+    solver.check_consistent(residuals, rounding.unsqueeze(-1))
+    return residuals
+
+
+class PosteriorCovariance(Covariance):
+    """P − X S⁻¹ Yᵀ, for a prior covariance P and cross-covariances X and Y with the observations (Y = X if omitted)."""
+
+    def __init__(
+        self,
+        prior: Covariance,
+        marginal: Covariance,
+        left: Covariance,
+        right: Covariance | None = None,
+        *,
+        solver: Solver | None,
+        draws: JointDraws | None = None,
+    ) -> None:
+        self.prior, self.marginal, self.left = prior, marginal, left
+        self.right = left if right is None else right
+        self.is_psd = self.right is left
+        self._draws = draws
+        if solver is None or solver.operator.device != marginal.device:
+            solver = marginal.solver()
+        self._observed = solver if solver.operator is marginal else solver.rebound(marginal)
+        super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solver=solver, draws=draws)
+
+    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
+        device, dtype = _to_helper(*args, **kwargs)
+        parts = [cast(part, torch.float64, device) for part in self._args]
+        moved = self if device in (None, self.device) else PosteriorCovariance(*parts, solver=None)
+        return presented(moved, dtype or self.dtype)
+
+    def type(self, dtype: torch.dtype) -> LinearOperator:
+        return self.to(dtype)
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*broadcast_batches(*(part.batch_shape for part in self._args)), *self.prior.shape[-2:]))
+
+    def _transpose_nonbatch(self) -> Covariance:
+        if self.is_psd:
+            return self
+        return PosteriorCovariance(self.prior.mT, self.marginal, self.right, self.left, solver=self._observed)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.prior._matmul(rhs) - multiply(self.left, self._observed.solve(multiply(self.right.mT, rhs)))
+
+    def _crosses(self, left: LinearOperator, right: LinearOperator) -> tuple[Covariance, Covariance]:
+        observed = Identity.of(self.marginal.shape[-1], self)
+        first = transformed(left, self.left, observed)
+        return first, first if right is left and self.is_psd else transformed(right, self.right, observed)
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self.prior.project(left, right) - self._observed.explained(*self._crosses(left, right))
+
+    def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        explained = self._observed.explained_diagonal(*self._crosses(left, right))
+        diagonal = self.prior.project_diagonal(left, right) - explained
+        # Where the data leave no variance, rounding error has either sign.
+        return diagonal.clamp_min(0) if right is left and self.is_psd else diagonal
+
+    def _diagonal(self) -> Tensor:
+        everything = Identity.of(self.shape[-1], self)
+        return self.project_diagonal(everything, everything)
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        prior, left = self.prior._getitem(rows, columns), self.left._getitem(rows, slice(None))
+        if rows is not columns or not self.is_psd:
+            right = self.right._getitem(columns, slice(None))
+            return PosteriorCovariance(prior, self.marginal, left, right, solver=self._observed)
+        draws = self._draws and _SelectedDraws(self._draws, as_positions(rows, self.shape[-1], self.device))
+        return PosteriorCovariance(prior, self.marginal, left, solver=self._observed, draws=draws)
+
+    def _rebatch(self, change: BatchChange) -> Covariance:
+        prior, *crosses = (change(part, 2) for part in (self.prior, *self._args[2:]))
+        if self.marginal.batch_shape:
+            return PosteriorCovariance(prior, change(self.marginal, 2), *crosses, solver=None)
+        return PosteriorCovariance(prior, self.marginal, *crosses, solver=self._observed)
+
+    def rounding_scale(self, dense: Tensor) -> Tensor:
+        return self.prior._diagonal().detach()
+
+    def draw(self, count: int) -> Tensor:
+        if self._draws is None or self.shape[-1] <= _FEW_VALUES or self.batch_shape:
+            return super().draw(count)
+        # Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data.
+        query, observed = self._draws(count)
+        return query - multiply(self.left, self._observed.solve(observed))
+
+
+class _SelectedDraws:
+    def __init__(self, draws: JointDraws, positions: Tensor) -> None:
+        self._draws, self._positions = draws, positions
+
+    def __call__(self, count: int) -> tuple[Tensor, Tensor]:
+        query, observed = self._draws(count)
+        return query[self._positions], observed

@@ -1,0 +1,86 @@
+"""The parts of forming L C Rᵀ that do not depend on what C is."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor
+
+from .. import _memory
+from .._matrices.algebra import MatrixSum, Product, explicit, is_sparse, take_rows
+from .._matrices.base import multiply
+from .._matrices.sparse import Identity, Sparse
+
+Project = Callable[[LinearOperator, LinearOperator], Tensor]
+
+# Up to this many inner rows, their covariance is cheaper than pushing a dense outer factor through C.
+_FEW_ROWS = 4096
+
+
+def peeled(project: Project, left: LinearOperator, right: LinearOperator) -> Tensor:
+    """L C Rᵀ, with the factors of L and R that do not shrink the problem applied afterwards."""
+    if isinstance(left, MatrixSum) and not is_sparse(left):
+        return reduce(torch.add, (peeled(project, term, right) for term in left.terms))
+    if isinstance(right, MatrixSum) and not is_sparse(right):
+        return reduce(torch.add, (peeled(project, left, term) for term in right.terms))
+    left_outer, left_inner = _split(left)
+    right_outer, right_inner = (left_outer, left_inner) if right is left else _split(right)
+    if left_outer is None and right_outer is None:
+        return project(left, right)
+    result = peeled(project, left_inner, right_inner)
+    result = result if right_outer is None else multiply(right_outer, result.mT).mT
+    return result if left_outer is None else multiply(left_outer, result)
+
+
+def _split(matrix: LinearOperator) -> tuple[LinearOperator | None, LinearOperator]:
+    rows, columns = matrix.shape[-2:]
+    if isinstance(matrix, Product):
+        middle = matrix.inner.shape[-2]
+        if middle <= rows or (middle <= _FEW_ROWS and isinstance(matrix.outer, DenseLinearOperator)):
+            return matrix.outer, matrix.inner
+    return (matrix, Identity.of(columns, matrix)) if rows > columns else (None, matrix)
+
+
+def by_products(covariance: LinearOperator, left: LinearOperator, right: LinearOperator) -> Tensor:
+    """L C Rᵀ from products with C, for a few rows of the shorter side at a time."""
+    if left.shape[-2] < right.shape[-2]:
+        return by_products(covariance.mT, right, left).mT
+    width = covariance.batch_shape.numel() * max(covariance.shape[-2:])
+    return _memory.in_chunks(
+        lambda rows: multiply(left, multiply(covariance, take_rows(right, rows).to_dense().mT)),
+        _memory.spans(right.shape[-2], _memory.chunk_length(width, covariance.device)),
+        dim=-1,
+        requires_grad=covariance.requires_grad or left.requires_grad or right.requires_grad,
+    )
+
+
+def diagonal(covariance: LinearOperator, left: LinearOperator, right: LinearOperator) -> Tensor:
+    """The diagonal of L C Rᵀ, from small blocks along it."""
+    symmetric = left is right
+    if is_sparse(left) and is_sparse(right):
+        left = explicit(left)
+        right = left if symmetric else explicit(right)
+        if symmetric and left.pattern.is_selection:
+            terms = left.values.square() * covariance.diagonal()[..., left.pattern.columns]
+            return terms.new_zeros(*terms.shape[:-1], left.shape[-2]).index_add(-1, left.pattern.rows, terms)
+        chunks = _chunks_by_entries(left)
+    else:
+        chunks = _memory.spans(left.shape[-2], 2 * _memory.tile_size(left.device))
+
+    def block_diagonal(rows: slice) -> Tensor:
+        block = take_rows(left, rows)
+        return covariance.project(block, block if symmetric else take_rows(right, rows)).diagonal(dim1=-2, dim2=-1)
+
+    requires_grad = covariance.requires_grad or left.requires_grad or right.requires_grad
+    return _memory.in_chunks(block_diagonal, chunks, dim=-1, requires_grad=requires_grad)
+
+
+def _chunks_by_entries(matrix: Sparse) -> list[slice]:
+    """Ranges of rows that touch about a tile's worth of columns."""
+    rows = matrix.shape[-2]
+    work = matrix.pattern.row_starts[:-1] + torch.arange(rows, device=matrix.device) // 2
+    _, counts = (work // _memory.tile_size(matrix.device)).unique_consecutive(return_counts=True)
+    stops = counts.cumsum(0).tolist() or [0]
+    return [slice(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]

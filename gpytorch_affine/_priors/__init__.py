@@ -1,0 +1,1 @@
+"""Transformed priors: the transforms, and the mean and kernel that carry them into GPyTorch."""

@@ -1,0 +1,110 @@
+"""The block transform, and the plain tensors that stand for its rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._map import AffineMap, as_support
+from .._matrices.sparse import Identity, Pattern, Sparse
+from .._rows import Rows, points_of, total
+from .transform import Transform
+
+
+class Block(Transform):
+    """The process whose values are the rows of some maps, and f itself at any points.
+
+    GPyTorch concatenates and slices its inputs, so each input must say for itself what it stands for.
+    ``inputs`` adds a last column to the coordinates: 0 for f at that point, or the number of a map's row.
+
+    Args:
+        maps: The maps to be observed or asked. ``inputs`` adds any other that it is given.
+
+    >>> block = Block(AffineMap([0.0, 1.0], [[0.5, 0.5]]))
+    >>> block.inputs(block.maps[0]), block.inputs([0.25])
+    (tensor([[0., 1.]], dtype=torch.float64), tensor([[0.2500, 0.0000]], dtype=torch.float64))
+    """
+
+    def __init__(self, *maps: AffineMap) -> None:
+        super().__init__()
+        self.maps = nn.ModuleList()
+        for each in maps:
+            if not isinstance(each, AffineMap):
+                raise TypeError(f"Block got a {type(each).__name__}; expected maps, as in `Block(AffineMap(x, A))`.")
+            self._first_number(each)
+
+    def inputs(self, query: Any) -> Tensor:
+        """The tensor that stands for a map's rows, a grid or points, as train, test or inducing inputs."""
+        if not isinstance(query, AffineMap):
+            points = points_of(as_support(query))
+            self._check_dimension(points.shape[-1])
+            return torch.nn.functional.pad(points, (0, 1))
+        points = points_of(query.rows().terms[0].support)
+        first = self._first_number(query)
+        if first + len(query) > 2 / torch.finfo(points.dtype).eps:
+            raise ValueError(f"{points.dtype} cannot number {first + len(query):,} rows; use float64 points.")
+        inputs = points.new_zeros(len(query), query.dimension + 1)
+        inputs[:, -1] = torch.arange(first, first + len(query), device=points.device)
+        return inputs
+
+    def _first_number(self, query: AffineMap) -> int:
+        first = 1
+        for known in self.maps:
+            if known is query:
+                return first
+            first += len(known)
+        self._check_dimension(query.dimension)
+        self.maps.append(query)
+        return first
+
+    def _check_dimension(self, dimension: int) -> None:
+        if self.maps and dimension != self.maps[0].dimension:
+            raise ValueError(
+                f"Got points with {dimension} coordinates; expected {self.maps[0].dimension}, as in this Block's maps. "
+                "Pass inputs made by `block.inputs(...)`, once."
+            )
+
+    def pull_back(self, rows: Rows) -> Rows:
+        parts = [self._decoded(points_of(term.support)).after(term.matrix) for term in rows.terms]
+        return total(parts).shifted(rows.offset)
+
+    def _decoded(self, inputs: Tensor) -> Rows:
+        if self.maps and inputs.shape[-1] != self.maps[0].dimension + 1:
+            raise ValueError(
+                f"Got inputs with {inputs.shape[-1]} columns; expected {self.maps[0].dimension + 1}. "
+                "Make train, test and inducing inputs with `block.inputs(map_or_points)`."
+            )
+        marks, count = inputs.detach()[..., -1], sum(map(len, self.maps))
+        numbers = marks.long()
+        if ((numbers != marks) | (numbers < 0) | (numbers > count)).any():
+            raise ValueError(
+                f"The inputs' last column must hold whole numbers from 0 to {count}. Make them with this Block's "
+                "`inputs`, and do not rescale them."
+            )
+        parts, first = [], 1
+        for each in self.maps:
+            chosen = (numbers >= first) & (numbers < first + len(each))
+            if chosen.any():
+                parts.append(each.rows(inputs.device).after(_selection(numbers - first, chosen, len(each))))
+            first += len(each)
+        is_point = numbers == 0
+        if is_point.any() or not parts:
+            anywhere = is_point.reshape(marks.shape[:-1].numel(), marks.shape[-1]).any(0)
+            places = (anywhere.cumsum(0) - 1).expand_as(numbers)
+            points = inputs[..., anywhere, :-1]
+            parts.append(Rows.at(points).after(_selection(places, is_point, points.shape[-2])))
+        return total(parts)
+
+
+def _selection(columns: Tensor, chosen: Tensor, width: int) -> Sparse | Identity:
+    """The matrices, one for each batch element, whose chosen rows pick these columns."""
+    length = columns.shape[-1]
+    rows = torch.arange(length, device=columns.device)
+    like = torch.empty(0, dtype=torch.float64, device=columns.device)
+    if length == width and bool((chosen & (columns == rows)).all()):
+        return Identity.of(length, like)
+    keys = torch.where(chosen, rows * width + columns, -1)
+    distinct = keys[chosen].unique()
+    present = keys[..., distinct // width] == distinct
+    values = like.new_ones(len(distinct)) if present.all() else present.double()
+    return Sparse(values, pattern=Pattern(distinct // width, distinct % width, (length, width)))

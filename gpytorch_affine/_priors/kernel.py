@@ -1,0 +1,178 @@
+"""``AffineKernel``, and what keeps it exact inside GPyTorch's own kernels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator import LinearOperator
+from torch import Tensor, nn
+
+from .._arrays import as_finite
+from .._matrices.base import BatchChange, Index, batch_change, broadcast_batches
+from .._modules import rebatch_
+from .._operators.covariance import Covariance, ExactOperator, as_covariance, presented
+from .._rows import Rows
+from .moments import Component, components, prior_covariance, rows_at, take_apart
+from .strategy import ExactPredictionStrategy
+from .transform import Transform, check_parts
+
+
+class _ExactKernel(Kernel):
+    """A kernel whose matrices are this package's operators, with exact solves at every size."""
+
+    prediction_strategy = ExactPredictionStrategy
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        if last_dim_is_batch or params:
+            raise TypeError(
+                f"{type(self).__name__} got the arguments {[*params] or ['last_dim_is_batch']}; expected only inputs "
+                "and `diag`. Make them attributes of the base kernel."
+            )
+        first = as_finite(x1, "The kernel's input")
+        second = first if x2 is x1 else as_finite(x2, "The kernel's input")
+        covariance = prior_covariance(self, *rows_at(first, second), selected=True)
+        batch_shape = broadcast_batches(covariance.batch_shape, self.batch_shape, x1.shape[:-2], x2.shape[:-2])
+        covariance = presented(covariance._expand_batch(batch_shape), first.dtype)
+        return covariance.diagonal().contiguous() if diag else covariance
+
+    def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
+        if diag:  # Kernel.__call__ would take a batch of n diagonals of length n for a matrix.
+            return self(x1, x2, **params).diagonal()
+        result = super().__call__(x1, x2, **params)
+        if not isinstance(result, LazyEvaluatedKernelTensor):
+            return result
+        second = result.x1 if x2 is None else result.x2
+        return _LazyKernel(result.x1, second, kernel=self, last_dim_is_batch=result.last_dim_is_batch, **result.params)
+
+    def __getitem__(self, index: Any) -> Kernel:
+        parts = index if isinstance(index, tuple) else (index,)
+        return (
+            self._rebatched(batch_change(self.batch_shape, lambda tensor, _: tensor[parts]))
+            if self.batch_shape
+            else self
+        )
+
+    def expand_batch(self, *sizes: Any) -> Kernel:
+        batch_shape = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])
+        if batch_shape == self.batch_shape:
+            return self
+        return self._rebatched(batch_change(batch_shape, lambda tensor, _: tensor))
+
+    def _rebatched(self, change: BatchChange) -> Kernel:
+        return rebatch_(copy.deepcopy(self), change, change(torch.empty(self.batch_shape), 0).shape)
+
+
+class AffineKernel(_ExactKernel):
+    """The covariance A K Aᵀ of a transformed prior. It nests, scales, adds and multiplies like any kernel.
+
+    Args:
+        base: The kernel of f.
+        transform: A ``Pointwise`` or a ``Block``: the same object as in the ``AffineMean``.
+        kwargs: ``active_dims`` and ``batch_shape``, as for any ``Kernel``.
+
+    >>> import gpytorch
+    >>> from gpytorch_affine import Pointwise
+    >>> AffineKernel(gpytorch.kernels.RBFKernel(), Pointwise(scale=3.0))(torch.zeros(1, 1)).to_dense().item()
+    9.0
+    """
+
+    def __init__(self, base: Kernel, transform: Transform, **kwargs: Any) -> None:
+        check_parts("AffineKernel", base, Kernel, transform)
+        super().__init__(**kwargs)
+        transform.check_base(broadcast_batches(base.batch_shape, self.batch_shape))
+        self.batch_shape = broadcast_batches(self.batch_shape, transform.batch_shape)
+        self.base_kernel = base
+        self.transform = transform
+
+
+@take_apart.register(AffineKernel)
+def _(kernel: AffineKernel, left: Rows, right: Rows) -> Iterator[Component]:
+    first = kernel.transform.pull_back(left)
+    return components(kernel.base_kernel, first, first if right is left else kernel.transform.pull_back(right))
+
+
+class _LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
+    """What calling these kernels returns. ``ExactGP`` asks only this type for a prediction strategy."""
+
+    evaluate_kernel = LazyEvaluatedKernelTensor.evaluate_kernel
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x1.dtype if self.x1.is_floating_point() else torch.float64
+
+    def precise(self) -> Covariance:
+        return self.evaluate_kernel().precise()
+
+    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
+        return self.evaluate_kernel().to(*args, **kwargs)
+
+    def type(self, dtype: torch.dtype) -> LinearOperator:
+        return self.to(dtype)
+
+    def detach(self) -> LinearOperator:
+        return self.evaluate_kernel().detach()
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.evaluate_kernel()._matmul(rhs)
+
+    def _diagonal(self) -> Tensor:
+        return self.evaluate_kernel()._diagonal()
+
+    def _select(self, rows: Index, columns: Index) -> LinearOperator:
+        first = self.x1[..., rows, :]
+        second = first if columns is rows and self.x2 is self.x1 else self.x2[..., columns, :]
+        with torch.set_grad_enabled(self._is_grad_enabled):
+            return _LazyKernel(first, second, **self._kwargs)
+
+    def _rebatch(self, change: BatchChange) -> LinearOperator:
+        return self.evaluate_kernel()._rebatch(change)
+
+    repeat = LinearOperator.repeat
+
+
+@as_covariance.register(_LazyKernel)
+def _(operator: _LazyKernel) -> ExactOperator:
+    return operator.evaluate_kernel()
+
+
+class AffineScaleKernel(_ExactKernel, ScaleKernel):
+    stock_forward = ScaleKernel.forward
+
+
+class AffineAdditiveKernel(_ExactKernel, AdditiveKernel):
+    stock_forward = AdditiveKernel.forward
+
+
+class AffineProductKernel(_ExactKernel, ProductKernel):
+    stock_forward = ProductKernel.forward
+
+
+_EXACT_VERSIONS = {
+    ScaleKernel: AffineScaleKernel,
+    AdditiveKernel: AffineAdditiveKernel,
+    ProductKernel: AffineProductKernel,
+}
+
+
+def _keep_exact(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Make a stock kernel exact when it is given an ``AffineKernel`` to hold.
+
+    GPyTorch asks only the outermost kernel how to solve, and tells a kernel nothing of what wraps it. Without this,
+    ``RBFKernel() + AffineKernel(...)`` would silently fall back to loose iterative solves above 800 rows. As with
+    ``torch.nn.utils.parametrize``, that one object becomes an instance of a subclass; no other is touched.
+    """
+    if isinstance(parent, Kernel) and child is not None and any(isinstance(m, AffineKernel) for m in child.modules()):
+        if type(parent) in _EXACT_VERSIONS:
+            parent.__class__ = _EXACT_VERSIONS[type(parent)]
+        elif type(parent).prediction_strategy is Kernel.prediction_strategy:
+            parent.prediction_strategy = ExactPredictionStrategy
+
+
+nn.modules.module.register_module_module_registration_hook(_keep_exact)

@@ -1,0 +1,109 @@
+"""What a transform is, and the pointwise one."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._arrays import as_finite
+from .._matrices.algebra import compose
+from .._matrices.base import broadcast_batches, times_vector
+from .._matrices.sparse import Sparse
+from .._rows import Rows, Term, points_of
+
+
+class Transform(nn.Module):
+    """An affine map from a process f to a process g, shared by an ``AffineMean`` and an ``AffineKernel``."""
+
+    batch_shape = torch.Size()
+
+    def pull_back(self, rows: Rows) -> Rows:
+        """Rows that read g, rewritten to read f. The mean and every covariance follow from this."""
+        raise NotImplementedError
+
+    def check_base(self, batch_shape: torch.Size) -> None:
+        """Raise if this transform does not suit a base kernel of this batch shape."""
+
+
+def check_parts(owner: str, base: Any, kind: type, transform: Any) -> None:
+    if not isinstance(base, kind) or not isinstance(transform, Transform):
+        raise TypeError(
+            f"{owner} got a {type(base).__name__} and a {type(transform).__name__}; expected a GPyTorch "
+            f"{kind.__name__} and a transform, as in `{owner}(base, Pointwise(2.0))` or `{owner}(base, Block(map))`."
+        )
+
+
+class Pointwise(Transform):
+    """g(x) = α(x) f(x) + β(x).
+
+    Args:
+        scale: α. It may be zero or negative.
+        shift: β.
+
+    Each is a number, a tensor or ``Parameter`` (one value, or one for each element of the base kernel's batch),
+    or a function or module from inputs (..., n, D) to values (..., n).
+
+    >>> amplitude = Pointwise(scale=lambda x: x[..., 0].sin(), shift=nn.Parameter(torch.tensor(0.0)))
+    """
+
+    def __init__(self, scale: Any = 1.0, shift: Any = 0.0) -> None:
+        super().__init__()
+        for name, value in (("scale", scale), ("shift", shift)):
+            if callable(value):
+                setattr(self, name, value)
+            elif isinstance(value, Real):
+                setattr(self, name, as_finite(value, name).item())  # A Python float survives `.float()` unrounded.
+            elif isinstance(value, nn.Parameter):
+                as_finite(value, name)
+                self.register_parameter(name, value)
+            else:
+                self.register_buffer(name, as_finite(value, name))
+        self.batch_shape = broadcast_batches(*(_batch_values(value).shape for value in self._tensors()))
+
+    def _tensors(self) -> list[Tensor]:
+        return [value for value in (self.scale, self.shift) if isinstance(value, Tensor)]
+
+    def check_base(self, batch_shape: torch.Size) -> None:
+        for value in self._tensors():
+            if value.dim() and value.shape[-1] > 1 and value.shape != batch_shape[-value.dim() :]:
+                raise ValueError(
+                    f"Pointwise got a tensor of shape {tuple(value.shape)} for a kernel of batch shape "
+                    f"{tuple(batch_shape)}; expected one value, or one for each batch element. For a value at each "
+                    "input, pass a function of the inputs, so that it is defined at new inputs too."
+                )
+
+    def pull_back(self, rows: Rows) -> Rows:
+        terms, offset = [], rows.offset
+        for term in rows.terms:
+            scale, shift = (self._at(name, term) for name in ("scale", "shift"))
+            terms.append(Term(term.support, compose(term.matrix, Sparse.diagonal_of(scale))))
+            offset = offset + times_vector(term.matrix, shift)
+        return Rows(tuple(terms), offset)
+
+    def _at(self, name: str, term: Term) -> Tensor:
+        value, length = getattr(self, name), term.matrix.shape[-1]
+        if callable(value):
+            return _evaluated(value, name, term)
+        values = _batch_values(torch.as_tensor(value, dtype=torch.float64, device=term.support.device))
+        return values.unsqueeze(-1).expand(*values.shape, length)
+
+
+def _batch_values(value: Tensor) -> Tensor:
+    return value.squeeze(-1) if value.dim() else value
+
+
+def _evaluated(function: Callable[[Tensor], Any], name: str, term: Term) -> Tensor:
+    points = points_of(term.support)
+    if isinstance(function, nn.Module):
+        points = points.to(next((p.dtype for p in function.parameters() if p.is_floating_point()), points.dtype))
+    values = as_finite(function(points), f"The {name} function's result").to(points.device, torch.float64)
+    if values.shape == (*points.shape[:-1], 1):  # As from a network that ends in nn.Linear(..., 1).
+        values = values.squeeze(-1)
+    if values.dim() and values.shape[-1] != points.shape[-2]:
+        raise ValueError(
+            f"The {name} function returned shape {tuple(values.shape)} for inputs of shape {tuple(points.shape)}; "
+            f"expected {tuple(points.shape[:-1])}, one value for each input."
+        )
+    return values.expand(*values.shape[:-1], points.shape[-2])

@@ -1,0 +1,1 @@
+"""Ways to form A K Bᵀ from a GPyTorch kernel. Routes know nothing of maps or models."""

@@ -1,0 +1,186 @@
+"""RBF and Matérn kernels by tiles, with the value and its derivatives from one exponential and no allocation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
+from torch import Tensor
+
+from .. import _memory
+from .._matrices.base import BatchChange
+from . import tiling
+from .tiles import Formula
+
+_LN2 = math.log(2)
+_TINY = 1e-280  # Added to squared distances, so that their inverse root is finite.
+
+# Up to this many lengthscales, reducing one derivative for each costs less than a second pass over the tiles.
+_TABLE_LIMIT = 3
+# |u|² + |v|² − 2 u·v is one matrix product, but its rounding error grows with |u|².
+_EXPANSION_LIMIT = 1e3
+
+
+def smoothness(kernel: Kernel) -> float | None:
+    """ν of a stock Matérn, infinity for a stock RBF, and None for all else, subclasses included."""
+    if type(kernel) is RBFKernel:
+        return math.inf
+    return kernel.nu if type(kernel) is MaternKernel else None
+
+
+class Radial(Formula):
+    """k as a function of q, the squared distance between scaled points. Its one tensor is the lengthscale.
+
+    Points are scaled so that the exponential is a power of two, which is the cheaper one: 2^−q for the RBF, and
+    2^−√q = exp(−r) for a Matérn, with r = √(2ν) distance / lengthscale.
+    """
+
+    name = "radial"
+
+    def __init__(self, nu: float, batch_shape: torch.Size) -> None:
+        self.nu = nu
+        self.batch_shape = batch_shape
+
+    def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        unit = math.sqrt(0.5 / _LN2) if self.nu == math.inf else math.sqrt(2 * self.nu) / _LN2
+        centre, scale = first.detach().mean(-2, keepdim=True), unit / tensors[0]
+        return (first - centre) * scale, (second - centre) * scale
+
+    def _profile(self, squares: Tensor, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
+        """k, and −2 dk/dq divided by ``_slope_factor``, computed in the two spare tensors from ±q."""
+        if self.nu == math.inf:
+            return torch.exp2(squares, out=first), first
+        # −q / √q takes half the time of torch's square root.
+        exponent = torch.addcmul(first.new_zeros(()), squares, torch.rsqrt(squares, out=second), value=-1, out=second)
+        decay = torch.exp2(exponent, out=first)
+        if self.nu == 0.5:
+            return decay, torch.div(decay, exponent, out=second) if slope else second
+        linear = torch.addcmul(decay, exponent, decay, value=-_LN2, out=second)
+        if self.nu == 1.5:
+            return linear, decay
+        return torch.addcmul(linear, squares, decay, value=_LN2**2 / 3, out=first), linear
+
+    @property
+    def _slope_factor(self) -> float:
+        return {0.5: -_LN2, 1.5: _LN2**2, 2.5: _LN2**2 / 3, math.inf: 2 * _LN2}[self.nu]
+
+    @property
+    def _sign(self) -> int:
+        """The RBF wants −q, and negating would take one more pass over each tile."""
+        return -1 if self.nu == math.inf else 1
+
+    def _evaluator(
+        self, first: Tensor, second: Tensor, slope: bool, by_dimension: bool = False
+    ) -> Callable[[slice, slice], tuple[Tensor, Tensor, list[Tensor]]]:
+        """A function from a tile to its value, its slope and ±q, which is valid until the next call.
+
+        With ``by_dimension``, ±q comes as its running sums over the coordinates.
+        """
+        batch_shape, dimension = self.like(first, second).shape, first.shape[-1]
+        first, second = (points.detach().expand(*batch_shape, -1, -1) for points in (first, second))
+        size = _memory.tile_size(first.device)
+        largest = batch_shape.numel() * min(size, first.shape[-2]) * min(size, second.shape[-2])
+        buffers = first.new_empty(2 + (dimension if by_dimension else 1), largest)
+        expand = not by_dimension and dimension > (4 if self.nu == 0.5 else 1) and _is_near_origin(first, second)
+        measure = (_by_expansion if expand else _by_differences)(first, second, self._sign)
+
+        def evaluate(rows: slice, columns: slice) -> tuple[Tensor, Tensor, list[Tensor]]:
+            shape = (*batch_shape, rows.stop - rows.start, columns.stop - columns.start)
+            spare, other, *squares = buffers[:, : math.prod(shape)].unflatten(1, shape)
+            measure(rows, columns, squares, spare)
+            return *self._profile(squares[-1], spare, other, slope), squares
+
+        return evaluate
+
+    def tiles(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tiling.Tiles:
+        evaluate = self._evaluator(first, second, slope=False)
+        return lambda rows, columns: evaluate(rows, columns)[:1]
+
+    def gradients(self, *arguments: Tensor) -> Callable[[slice, slice, Tensor], Sequence[Tensor | None]]:
+        first, second = (torch.nn.functional.pad(points.detach(), (0, 1), value=1.0) for points in arguments)
+        evaluate = self._evaluator(*arguments, slope=True)
+
+        def pulled(own: Tensor, sums: Tensor) -> Tensor:
+            """Σⱼ wⱼ (vⱼ − u), from Σⱼ wⱼ [vⱼ, 1]."""
+            return self._slope_factor * (sums[..., :-1] - own[..., :-1] * sums[..., -1:])
+
+        def gradients(rows: slice, columns: slice, tile_grad: Tensor) -> Sequence[Tensor | None]:
+            _, weights, (squares,) = evaluate(rows, columns)
+            if self.nu == 0.5:  # The cusp at zero distance has no slope.
+                weights.masked_fill_(squares <= _TINY, 0)
+            weights.mul_(tile_grad)
+            u, v = first[..., rows, :], second[..., columns, :]
+            return pulled(u, weights @ v), pulled(v, (u.mT @ weights).mT)
+
+        return gradients
+
+    def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
+        first, second, lengthscale = arguments
+        count = lengthscale.shape[-1]
+        only_lengthscale = not any(
+            t is not None and t.requires_grad for t in (first, second, left.values, right.values)
+        )
+        shrinks = 4 * left.rows * right.rows <= left.columns * right.columns
+        one_pass = symmetric and only_lengthscale and shrinks and count <= _TABLE_LIMIT
+        if not (one_pass and lengthscale.requires_grad and torch.is_grad_enabled()):
+            return super().project(left, right, symmetric, *arguments)
+
+        with torch.no_grad():
+            evaluate = self._evaluator(*self.prepare(*arguments), slope=True, by_dimension=count > 1)
+
+            def tiles(rows: slice, columns: slice) -> list[Tensor]:
+                value, slope, squares = evaluate(rows, columns)
+                return [value, *(running.mul_(slope) for running in squares)]
+
+            value, *tables = tiling.project(tiles, 1 + count, left, right, self.like(first, second), symmetric)
+        # dk/d(log lengthscale) is the slope times that coordinate's share of q; the tables hold running sums.
+        logs = self._sign * self._slope_factor * lengthscale.log()
+        steps = (logs - torch.nn.functional.pad(logs[..., 1:], (0, 1))).unsqueeze(-1).unbind(-2)
+        for table, step in zip(tables, steps, strict=True):
+            value = torch.addcmul(value, table, step - step.detach())
+        return value
+
+    def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
+        return points.new_ones(points.shape[:-1])
+
+    def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[Formula, Sequence[Tensor]]:
+        lengthscale = change(tensors[0], 2)
+        return Radial(self.nu, lengthscale.shape[:-2]), [lengthscale]
+
+
+# Takes a tile's rows and columns, the tensors to write ±q into, and a spare one.
+Measure = Callable[[slice, slice, list[Tensor], Tensor], None]
+
+
+def _by_differences(first: Tensor, second: Tensor, sign: int) -> Measure:
+    tiny = first.new_tensor(_TINY)
+    us, vs = first.movedim(-1, 0).unsqueeze(-1).contiguous(), second.movedim(-1, 0).unsqueeze(-2).contiguous()
+
+    def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
+        total = tiny
+        for index, (u, v) in enumerate(zip(us[..., rows, :], vs[..., columns], strict=True)):
+            target = squares[min(index, len(squares) - 1)]
+            difference = torch.sub(u, v, out=spare if target is total else target)
+            total = torch.addcmul(total, difference, difference, value=sign, out=target)
+
+    return measure
+
+
+def _by_expansion(first: Tensor, second: Tensor, sign: int) -> Measure:
+    first_norms, second_norms = (points.square().sum(-1, keepdim=True) for points in (first, second))
+    u = sign * torch.cat([-2 * first, first_norms, torch.ones_like(first_norms)], -1)
+    v = torch.cat([second, torch.ones_like(second_norms), second_norms], -1).mT.contiguous()
+    rounding = 8 * torch.finfo(u.dtype).eps * float(first_norms.max() + second_norms.max())
+
+    def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
+        torch.matmul(u[..., rows, :], v[..., columns], out=squares[0])
+        if sign > 0:
+            torch.threshold_(squares[0], rounding, _TINY)
+
+    return measure
+
+
+def _is_near_origin(*points: Tensor) -> bool:
+    return all(float(each.square().sum(-1).max()) < _EXPANSION_LIMIT for each in points)

@@ -1,0 +1,139 @@
+"""A f(points) + b as plain float64 tensors and operators: the form in which maps and transforms reach the routes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from ._grid import Grid
+from ._matrices.algebra import add, compose, take_rows
+from ._matrices.base import broadcast_batches, times_vector
+from ._matrices.convert import cast
+from ._matrices.sparse import Identity, Sparse
+
+Support = Grid | Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """``matrix @ f(support)``."""
+
+    support: Support
+    matrix: LinearOperator
+
+    @cached_property
+    def points(self) -> Tensor:
+        return points_of(self.support).double()
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The sum of some terms, plus an offset of shape (..., R). A grid has its own term, so it keeps its structure."""
+
+    terms: tuple[Term, ...]
+    offset: Tensor
+
+    @staticmethod
+    def at(support: Support) -> Rows:
+        """f itself."""
+        length = len(support) if isinstance(support, Grid) else support.shape[-2]
+        offset = torch.zeros(length, dtype=torch.float64, device=support.device)
+        return Rows((Term(support, Identity.of(length, offset)),), offset)
+
+    def __len__(self) -> int:
+        return self.offset.shape[-1]
+
+    @property
+    def dimension(self) -> int:
+        support = self.terms[0].support
+        return len(support.shape) if isinstance(support, Grid) else support.shape[-1]
+
+    def after(self, matrix: LinearOperator) -> Rows:
+        """``matrix @ self``."""
+        terms = tuple(replace(term, matrix=compose(matrix, term.matrix)) for term in self.terms)
+        return Rows(terms, times_vector(matrix, self.offset))
+
+    def shifted(self, shift: Tensor) -> Rows:
+        return replace(self, offset=self.offset + shift)
+
+    def evaluate(self, function: Callable[[Term], Tensor]) -> Tensor:
+        """A v + b, where ``function`` gives v at each term's points."""
+        return reduce(torch.add, (times_vector(term.matrix, function(term)) for term in self.terms), self.offset)
+
+    def on_dimensions(self, dimensions: Tensor) -> Rows:
+        """These rows with only some of the coordinates."""
+        if int(dimensions.max()) >= self.dimension:
+            raise ValueError(
+                f"The kernel has active_dims={dimensions.tolist()}, but the points have {self.dimension} "
+                "coordinates; expected indices below that."
+            )
+        return replace(self, terms=tuple(replace(term, support=term.points[..., dimensions]) for term in self.terms))
+
+    def to(self, device: torch.device) -> Rows:
+        if self.offset.device == device:
+            return self
+        terms = (
+            replace(t, support=t.support.to(device), matrix=cast(t.matrix, torch.float64, device)) for t in self.terms
+        )
+        return Rows(tuple(terms), self.offset.to(device))
+
+
+def points_of(support: Support) -> Tensor:
+    return support.points if isinstance(support, Grid) else support
+
+
+def total(parts: Sequence[Rows]) -> Rows:
+    """The sum of rows of one length."""
+    return Rows(merged(term for part in parts for term in part.terms), reduce(torch.add, (p.offset for p in parts)))
+
+
+def stacked(parts: Sequence[Rows]) -> Rows:
+    """The parts' rows, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    length, start, placed = sum(map(len, parts)), 0, []
+    for part in parts:
+        positions = torch.arange(start, start + len(part), device=part.offset.device)
+        placed.append(part.after(Sparse.selection(positions, length).mT))
+        start += len(part)
+    return total(placed)
+
+
+def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
+    """One term for each grid, and one for all scattered points."""
+    distinct: list[Term] = []
+    for term in terms:
+        place = next((i for i, other in enumerate(distinct) if same_support(term.support, other.support)), None)
+        if place is None:
+            distinct.append(term)
+        else:
+            distinct[place] = replace(distinct[place], matrix=add(distinct[place].matrix, term.matrix))
+    scattered = [term for term in distinct if not isinstance(term.support, Grid)]
+    return (*(term for term in distinct if term not in scattered), *([joined(scattered)] if scattered else []))
+
+
+def joined(terms: Sequence[Term]) -> Term:
+    """One term on all of these terms' points."""
+    if len(terms) == 1:
+        return terms[0]
+    supports = [points_of(term.support) for term in terms]
+    batch_shape = broadcast_batches(*(support.shape[:-2] for support in supports))
+    points = torch.cat([support.expand(*batch_shape, -1, -1) for support in supports], -2)
+    everything, start, matrices = Identity.of(points.shape[-2], terms[0].matrix), 0, []
+    for term in terms:
+        stop = start + term.matrix.shape[-1]
+        matrices.append(compose(term.matrix, take_rows(everything, slice(start, stop))))
+        start = stop
+    return replace(terms[0], support=points, matrix=reduce(add, matrices))
+
+
+def same_support(first: Support, second: Support) -> bool:
+    if first is second or isinstance(first, Grid) or isinstance(second, Grid):
+        return first is second or (isinstance(first, Grid) and first == second)
+    fixed = not first.requires_grad and not second.requires_grad
+    return fixed and first.shape == second.shape and torch.equal(first, second)

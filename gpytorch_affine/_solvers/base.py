@@ -1,0 +1,124 @@
+"""The interface of every solver, and the gradients that they share."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .. import _memory
+from .._matrices.base import EVERYTHING, multiply
+
+# Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
+Whitener = Callable[[slice], Tensor]
+
+
+class Solver:
+    """Solves with a float64 positive semi-definite operator S.
+
+    A subclass factorises S without gradients, and gives ``_solve`` and ``logdet``. Gradients to S come from one
+    product with it: d(S⁻¹ v) = S⁻¹ (dv − dS S⁻¹ v).
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, operator: LinearOperator) -> None:
+        self.operator = operator
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def logdet(self) -> Tensor:
+        raise NotImplementedError
+
+    def _whitener(self, cross: LinearOperator) -> Whitener | None:
+        """A cheaper or more accurate way to X S⁻¹ Xᵀ than solving, if there is one."""
+        return None
+
+    @property
+    def rank(self) -> int | Tensor:
+        return self.operator.shape[-1]
+
+    def check_consistent(self, residuals: Tensor, rounding: Tensor | float = 0.0) -> None:
+        """Raise if S is singular and these residuals, known to within ``rounding``, are impossible under it."""
+
+    def rebound(self, operator: LinearOperator) -> Self:
+        """This factorisation, sending gradients to another operator with the same values."""
+        solver = copy.copy(self)
+        solver.operator = operator
+        return solver
+
+    @property
+    def _tracks_operator(self) -> bool:
+        return torch.is_grad_enabled() and self.operator.requires_grad
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        """S⁻¹ rhs."""
+        with torch.no_grad():
+            solution = self._solve(rhs)
+        if self._tracks_operator:
+            return _Correction.apply(self, solution, rhs - multiply(self.operator, solution))
+        return _Correction.apply(self, solution, rhs.expand_as(solution))
+
+    def inv_quad(self, rhs: Tensor) -> Tensor:
+        """vᵀ S⁻¹ v for each column v."""
+        with torch.no_grad():
+            solution = self._solve(rhs)
+        # The maximum of 2 αᵀv − αᵀSα, so a fixed α gives the right gradient, and its error enters only squared.
+        return (solution * (2 * rhs - multiply(self.operator, solution))).sum(-2)
+
+    def inv_quad_logdet(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inv_quad(rhs), self.logdet()
+
+    def explained(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        """X S⁻¹ Yᵀ for the cross-covariances X = ``left`` and Y = ``right``."""
+        first, second = self._halves(left, right)(EVERYTHING)
+        return first.mT @ second
+
+    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        """The diagonal of X S⁻¹ Yᵀ, a chunk of rows at a time."""
+        halves = self._halves(left, right)
+        return _memory.in_chunks(
+            lambda rows: torch.linalg.vecdot(*halves(rows), dim=-2),
+            self._chunks(left),
+            dim=-1,
+            requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
+        )
+
+    def _chunks(self, cross: LinearOperator) -> list[slice]:
+        return cross.row_chunks()
+
+    def _halves(self, left: LinearOperator, right: LinearOperator) -> Callable[[slice], tuple[Tensor, Tensor]]:
+        whiten = self._whitener(left) if left is right and not self._tracks_operator else None
+
+        def halves(rows: slice) -> tuple[Tensor, Tensor]:
+            if whiten is not None:
+                white = whiten(rows)
+                return white, white
+            first = left.dense_rows(rows).mT
+            return first, self.solve(first if left is right else right.dense_rows(rows).mT)
+
+        return halves
+
+
+def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    """``value``, with the gradient of ``surrogate``."""
+    return value.detach() + (surrogate - surrogate.detach())
+
+
+class _Correction(torch.autograd.Function):
+    """``solution + S⁻¹ residual`` for a residual that is zero in value."""
+
+    @staticmethod
+    def forward(ctx: Any, solver: Solver, solution: Tensor, residual: Tensor) -> Tensor:
+        ctx.solver = solver
+        return solution.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, ctx.solver._solve(grad)

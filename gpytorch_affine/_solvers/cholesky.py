@@ -1,0 +1,172 @@
+"""One dense Cholesky factorisation, pivoted when noise-free rows depend on each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .._arrays import listing
+from .._matrices.base import broadcast_batches, fold_batch
+from .base import Solver, Whitener
+from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, take_rows
+
+# Dependent rows agree if they differ by less than this fraction of the largest standardised residual.
+_AGREEMENT = 1e-5
+# Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
+_DETERMINED = 1e-12
+
+
+class ContradictionError(ValueError):
+    """Noise-free rows that determine each other have targets that disagree."""
+
+
+def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
+    dense = operator.to_dense()
+    variances = dense.detach().diagonal(dim1=-2, dim2=-1).clone()
+    factor = clear_cholesky(dense.detach(), variances)
+    if factor is None:
+        return PivotedSolver(operator, dense, variances)
+    return CholeskySolver(operator, dense, factor)
+
+
+class CholeskySolver(Solver):
+    """S = L Lᵀ."""
+
+    name = "cholesky"
+
+    def __init__(self, operator: LinearOperator, dense: Tensor, factor: Tensor) -> None:
+        super().__init__(operator)
+        self.factor = factor
+        self._dense = dense if dense.requires_grad else None
+
+    def whiten(self, rhs: Tensor) -> Tensor:
+        """L⁻¹ rhs."""
+        return _solve_triangular(self.factor, rhs, upper=False)
+
+    def _whiten_transposed(self, rhs: Tensor) -> Tensor:
+        return _solve_triangular(self.factor.mT, rhs, upper=True)
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return self._whiten_transposed(self.whiten(rhs))
+
+    def _whitener(self, cross: LinearOperator) -> Whitener:
+        return lambda rows: self.whiten(cross.dense_rows(rows).mT)
+
+    def _inverse(self) -> Tensor:
+        return cholesky_inverse(self.factor)
+
+    def _log_pivots(self) -> Tensor:
+        return 2 * self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def inv_quad_logdet(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
+        return _InvQuadLogdet.apply(self, self._dense, rhs)
+
+    def inv_quad(self, rhs: Tensor) -> Tensor:
+        return self.inv_quad_logdet(rhs)[0]
+
+    def logdet(self) -> Tensor:
+        return self.inv_quad_logdet(self.factor[..., :0])[1]
+
+
+class PivotedSolver(CholeskySolver):
+    """A singular S, solved on a largest set of independent rows. The determinant is the pseudo-determinant."""
+
+    def __init__(self, operator: LinearOperator, dense: Tensor, variances: Tensor) -> None:
+        factor, self._order, self._kept = pivoted_cholesky(dense.detach(), variances)
+        super().__init__(operator, dense, factor)
+        self._variances = variances.gather(-1, self._order)
+
+    @property
+    def rank(self) -> Tensor:
+        return self._kept.sum(-1)
+
+    def _broadcast(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
+        if self._order.dim() == 1:
+            return rhs, self._order
+        batch_shape = broadcast_batches(rhs.shape[:-2], self._order.shape[:-1])
+        return rhs.expand(*batch_shape, -1, -1), self._order.expand(*batch_shape, -1)
+
+    def whiten(self, rhs: Tensor) -> Tensor:
+        return super().whiten(take_rows(*self._broadcast(rhs))) * self._kept.unsqueeze(-1)
+
+    def _whiten_transposed(self, rhs: Tensor) -> Tensor:
+        solution, order = self._broadcast(super()._whiten_transposed(rhs))
+        return take_rows(solution, order.argsort(-1))
+
+    def _inverse(self) -> Tensor:
+        white = self.whiten(torch.diag_embed(torch.ones_like(self._variances)))
+        return white.mT @ white
+
+    def _relations(self, rows: Tensor) -> Tensor:
+        """For each of these pivot positions, the combination of rows that has only that pivot's variance left."""
+        scaled_units = torch.diag_embed(self.factor.diagonal(dim1=-2, dim2=-1))[..., rows]
+        return _solve_triangular(self.factor.mT, scaled_units, upper=True).mT
+
+    def _log_pivots(self) -> Tensor:
+        rows = (~self._kept).reshape(-1, self._kept.shape[-1]).any(0)
+        dropped = ~self._kept[..., rows]
+        relations = self._relations(rows) * dropped.unsqueeze(-1)
+        # With this term the result is the same whichever rows are dropped, so it is continuous in S.
+        return super()._log_pivots() + torch.logdet(relations @ relations.mT + torch.diag_embed(~dropped))
+
+    @torch.no_grad()
+    def check_consistent(self, residuals: Tensor, rounding: Tensor | float = 0.0) -> None:
+        pivots = self.factor.diagonal(dim1=-2, dim2=-1).square()
+        determined = ~self._kept | (pivots < _DETERMINED * self._variances)
+        rows = determined.reshape(-1, determined.shape[-1]).any(0)
+        relations = self._relations(rows)
+        rounding = take_rows(*self._broadcast(rounding + torch.zeros_like(residuals)))
+        residuals, order = self._broadcast(residuals)
+        residuals = take_rows(residuals, order)
+
+        deviations = self._variances.clamp_min(0).sqrt().unsqueeze(-1)
+        typical = torch.where(deviations > 0, residuals.abs() / deviations, 0.0).amax(-2, keepdim=True)
+        allowed = _AGREEMENT * typical * deviations[..., rows, :] + relations.abs() @ rounding
+        mismatch = (relations @ residuals).abs()
+        wrong = (mismatch > allowed) & determined[..., rows, None]
+        if wrong.any():
+            *batch, relation, column = wrong.nonzero()[0].tolist()
+            weights = relations.expand(*wrong.shape[:-1], -1)[(*batch, relation)].abs()
+            involved = order.expand(*wrong.shape[:-2], -1)[tuple(batch)][weights > 1e-6 * weights.max()]
+            raise ContradictionError(
+                f"Noise-free rows {listing(sorted(involved.tolist()))} contradict each other under this prior: they "
+                f"determine one another, yet their targets disagree by {mismatch[(*batch, relation, column)]:.3g}. "
+                "Correct the targets, drop one of these rows, or give them some noise."
+            )
+
+
+def _solve_triangular(factor: Tensor, rhs: Tensor, upper: bool) -> Tensor:
+    def solve(columns: Tensor) -> Tensor:
+        if columns.is_contiguous():  # Row-major columns are solved from the right, which spares a transposing copy.
+            return torch.linalg.solve_triangular(factor.mT, columns.mT, upper=not upper, left=False).mT
+        return torch.linalg.solve_triangular(factor, columns, upper=upper)
+
+    return fold_batch(solve, rhs) if factor.dim() == 2 else solve(rhs)
+
+
+class _InvQuadLogdet(torch.autograd.Function):
+    """vᵀS⁻¹v and log det S, with the closed-form gradients −ααᵀ and S⁻¹ for α = S⁻¹v."""
+
+    @staticmethod
+    def forward(ctx: Any, solver: CholeskySolver, dense: Tensor | None, rhs: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.solver = solver
+        white = solver.whiten(rhs)
+        ctx.save_for_backward(white)
+        return white.square().sum(-2), solver._log_pivots()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, quad_grad: Tensor, logdet_grad: Tensor) -> tuple[None, Tensor | None, Tensor]:
+        solution = ctx.solver._whiten_transposed(*ctx.saved_tensors)
+        weighted = solution * quad_grad.unsqueeze(-2)
+        if not ctx.needs_input_grad[1]:
+            return None, None, 2 * weighted
+        grad = ctx.solver._inverse().mul_(logdet_grad[..., None, None])
+        if solution.dim() == 2:
+            grad.addmm_(weighted, solution.mT, alpha=-1)
+        else:
+            grad -= (weighted @ solution.mT).sum_to_size(grad.shape)
+        return None, grad, 2 * weighted

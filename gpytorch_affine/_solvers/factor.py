@@ -1,0 +1,81 @@
+"""Dense factorisations of positive semi-definite matrices, with no jitter and no absolute thresholds."""
+
+import numpy as np
+import torch
+from scipy.linalg.lapack import dpstrf
+from torch import Tensor
+
+from .. import _memory
+from .._arrays import as_numpy
+
+# A pivot this small against its row's variance may be rounding error, which only pivoting can tell.
+_SUSPECT_PIVOT = 1e-9
+_INVERSE_BLOCK = 256
+
+
+def clear_cholesky(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSPECT_PIVOT) -> Tensor | None:
+    """The Cholesky factor, or None if the matrix is singular or nearly so on the scale of ``variances``."""
+    # LAPACK is column-major, and the transpose of a symmetric matrix spares it a transposing copy.
+    factor, info = torch.linalg.cholesky_ex(matrix.mT)
+    pivots = factor.diagonal(dim1=-2, dim2=-1).square()
+    return factor if bool((info == 0).all() & (pivots > least_pivot * variances).all()) else None
+
+
+def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """``(factor, order, kept)`` with ``matrix[order][:, order] = L Lᵀ`` for L the kept columns of the factor.
+
+    Rows are kept until the rest are determined by them to rounding error. The other columns of the factor are those
+    of the identity, so a triangular solve leaves, in the dropped rows, what the kept rows do not explain.
+    """
+    if not matrix.isfinite().all():
+        raise ValueError("The covariance has NaN or infinite entries. Check the hyperparameters and the inputs.")
+    size = matrix.shape[-1]
+    scales = torch.where(variances > 0, variances, 1.0).sqrt().detach().expand(matrix.shape[:-1])
+    correlations = as_numpy(matrix / scales.unsqueeze(-1) / scales.unsqueeze(-2)).reshape(-1, size, size)
+    tolerance = max(size, 64) * np.finfo(np.float64).eps
+    factors, orders, ranks, _ = zip(*(dpstrf(each, tol=tolerance, lower=1) for each in correlations), strict=True)
+    # LAPACK accepts any positive first pivot.
+    ranks = np.where(correlations.diagonal(0, 1, 2).max(-1) > tolerance, ranks, 0)
+
+    order = torch.as_tensor(np.stack(orders), device=matrix.device).long().view(scales.shape) - 1
+    rank = torch.as_tensor(ranks, device=matrix.device).view(*scales.shape[:-1], 1)
+    kept = torch.arange(size, device=matrix.device) < rank
+    factor = torch.as_tensor(np.stack(factors), device=matrix.device).reshape(matrix.shape).tril()
+    factor = torch.where(kept.unsqueeze(-2), factor * scales.gather(-1, order).unsqueeze(-1), 0.0)
+    factor.diagonal(dim1=-2, dim2=-1).add_(~kept)
+    return factor, order, kept
+
+
+def singular_root(matrix: Tensor, variances: Tensor) -> Tensor:
+    """A square R with R Rᵀ = matrix, for a matrix of any rank."""
+    factor, order, kept = pivoted_cholesky(matrix, variances)
+    if matrix.requires_grad:
+        # With P the kept columns of the matrix and L the factor of their kept rows, R = P L⁻ᵀ.
+        columns = take_rows(take_rows(matrix, order).mT, order) * kept.unsqueeze(-2)
+        leading = columns * kept.unsqueeze(-1) + torch.diag_embed((~kept).to(matrix.dtype))
+        factor = torch.linalg.solve_triangular(torch.linalg.cholesky(leading), columns.mT, upper=False).mT
+    return take_rows(factor * kept.unsqueeze(-2), order.argsort(-1))
+
+
+def take_rows(matrix: Tensor, order: Tensor) -> Tensor:
+    """Reorder rows, with batch dimensions broadcast."""
+    return matrix.gather(-2, order.unsqueeze(-1).expand_as(matrix)) if order.dim() > 1 else matrix[..., order, :]
+
+
+def cholesky_inverse(factor: Tensor) -> Tensor:
+    """(L Lᵀ)⁻¹, by Takahashi's recursion in blocks: all matrix products, and twice as fast as LAPACK's routine."""
+    size = factor.shape[-1]
+    inverse = factor.new_empty(factor.shape)
+    for block in reversed(_memory.spans(size, _INVERSE_BLOCK)):
+        rest = slice(block.stop, size)
+        corner = torch.cholesky_inverse(factor[..., block, block])
+        if block.stop < size:
+            ratio = torch.linalg.solve_triangular(
+                factor[..., block, block], factor[..., rest, block], upper=False, left=False
+            )
+            column = (inverse[..., rest, rest] @ ratio).neg_()
+            inverse[..., rest, block] = column
+            inverse[..., block, rest] = column.mT
+            corner = corner - ratio.mT @ column
+        inverse[..., block, block] = corner
+    return inverse

@@ -1,0 +1,103 @@
+"""S = U C Uᵀ + D with fewer columns in U than rows, solved in the space of those columns."""
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor
+
+from .. import _memory
+from .._matrices.algebra import Product, explicit, is_sparse, scale_rows, take_rows
+from .._matrices.base import multiply, multiply_transposed
+from .._matrices.sparse import Identity
+from .base import Solver, Whitener, with_gradient_of
+from .factor import cholesky_inverse, clear_cholesky
+
+# The Gram matrix squares U's condition number. Below this relative pivot, QR is used instead.
+_GRAM_PIVOT = 1e-4
+
+
+class LatentSolver(Solver):
+    """Compresses the rows to sufficient statistics P y, with P D Pᵀ = I, whose covariance is I + T C Tᵀ for T = P U.
+
+    Then S⁻¹ = D⁻¹ − PᵀP + Pᵀ (I + T C Tᵀ)⁻¹ P. No step inverts or factorises C, which may be singular.
+    """
+
+    name = "latent"
+
+    def __init__(self, operator: LinearOperator, factor: LinearOperator, core: Tensor, noise: Tensor) -> None:
+        super().__init__(operator)
+        self._factor, self._core, self._noise = factor, core, noise
+        self._gram = _gram(factor, noise)
+        with torch.no_grad():
+            self._compress, self._reduced = _compression(factor.detach(), noise, self._gram)
+            covariance = self._reduced @ core @ self._reduced.mT
+            covariance.diagonal(dim1=-2, dim2=-1).add_(1)
+            self._root = torch.linalg.cholesky(covariance)
+
+    def _solve_once(self, rhs: Tensor) -> Tensor:
+        statistics = multiply(self._compress, rhs)
+        unexplained = statistics - torch.cholesky_solve(statistics, self._root)
+        return rhs / self._noise.unsqueeze(-1) - multiply_transposed(self._compress, unexplained)
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        # With little noise the two terms nearly cancel; one step of refinement recovers the lost digits.
+        solution = self._solve_once(rhs)
+        signal = multiply(self._factor, self._core @ multiply_transposed(self._factor, solution))
+        return solution + self._solve_once(rhs - signal - self._noise.unsqueeze(-1) * solution)
+
+    def logdet(self) -> Tensor:
+        value = 2 * self._root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        if self._tracks_operator:
+            with torch.no_grad():
+                precision = self._reduced.mT @ cholesky_inverse(self._root) @ self._reduced
+                posterior = self._core - self._core @ precision @ self._core
+            value = with_gradient_of(value, (precision * self._core + posterior * self._gram).sum((-2, -1)))
+        return value + self._noise.log().sum(-1)
+
+    def _whitener(self, cross: LinearOperator) -> Whitener | None:
+        if not self._spans(cross):
+            return None
+        everything = Identity.of(cross.shape[-2], cross)
+
+        def whiten(rows: slice) -> Tensor:
+            compressed = cross.project(take_rows(everything, rows), self._compress)
+            return torch.linalg.solve_triangular(self._root, compressed.mT, upper=False)
+
+        return whiten
+
+    def _chunks(self, cross: LinearOperator) -> list[slice]:
+        if not self._spans(cross) or self._tracks_operator:
+            return super()._chunks(cross)
+        return _memory.spans(cross.shape[-2], _memory.chunk_length(self._root[..., 0].numel(), cross.device))
+
+    @torch.no_grad()
+    def _spans(self, cross: LinearOperator) -> bool:
+        """Whether a generic combination of the rows of ``cross`` lies in the range of U."""
+        generic = torch.arange(1, cross.shape[-2] + 1, dtype=cross.dtype, device=cross.device).square().sin()
+        probe = multiply(cross.mT, generic.unsqueeze(-1))
+        inside = self._noise.unsqueeze(-1) * multiply_transposed(self._compress, multiply(self._compress, probe))
+        return bool((probe - inside).norm() <= 1e-9 * probe.norm())
+
+
+def _gram(factor: LinearOperator, noise: Tensor) -> Tensor:
+    """Uᵀ D⁻¹ U."""
+    if is_sparse(factor):
+        sparse = explicit(factor)
+        rows, columns = sparse.shape[-2:]
+        if len(sparse.pattern.rows) ** 2 < rows**2 * columns:  # Fewer pairs of entries than a dense U has entries.
+            return sparse.mT.times_sparse(scale_rows(sparse, 1 / noise)).to_dense()
+    dense = factor.to_dense()
+    return dense.mT @ (dense / noise.unsqueeze(-1))
+
+
+def _compression(factor: LinearOperator, noise: Tensor, gram: Tensor) -> tuple[LinearOperator, Tensor]:
+    """P and T."""
+    variances = gram.diagonal(dim1=-2, dim2=-1)
+    root = clear_cholesky(gram + torch.diag_embed(variances == 0), variances, _GRAM_PIVOT)
+    if root is None:
+        deviations = noise.sqrt().unsqueeze(-1)
+        basis, reduced = torch.linalg.qr(factor.to_dense() / deviations)
+        return DenseLinearOperator((basis / deviations).mT), reduced
+    inverse = torch.linalg.solve_triangular(root, torch.diag_embed(torch.ones_like(variances)), upper=False)
+    weighted = scale_rows(explicit(factor), 1 / noise).mT
+    return Product(DenseLinearOperator(inverse), weighted), inverse @ gram

@@ -1,0 +1,5 @@
+"""Maps that describe what is observed or asked."""
+
+from ._groups import average, total
+
+__all__ = ["average", "total"]

@@ -1,0 +1,55 @@
+"""Settings, used as context managers like GPyTorch's. None is needed for a right answer.
+
+>>> with memory_limit(2**30):
+...     memory_limit.value()
+1073741824
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from numbers import Real
+from typing import Generic, TypeVar
+
+__all__ = ["covariance_route", "memory_limit", "solver_route"]
+
+T = TypeVar("T")
+
+
+class _Setting(Generic[T]):
+    """A positive number, or one of ``choices``."""
+
+    def __init__(self, name: str, default: T, choices: tuple[str, ...] = ()) -> None:
+        self._name = name
+        self._choices = choices
+        self._value = ContextVar(name, default=default)
+
+    def value(self) -> T:
+        return self._value.get()
+
+    @contextmanager
+    def __call__(self, value: T) -> Iterator[None]:
+        valid = value in self._choices if self._choices else isinstance(value, Real) and float(value) > 0
+        if not valid:
+            expected = f"one of {', '.join(map(repr, self._choices))}" if self._choices else "a positive number"
+            raise ValueError(f"settings.{self._name} got {value!r}; pass {expected}.")
+        token = self._value.set(value)
+        try:
+            yield
+        finally:
+            self._value.reset(token)
+
+
+memory_limit: _Setting[float] = _Setting("memory_limit", 8 * 2**30)
+"""Bytes that the dense arrays of one piece of work may take. Larger work is refused before it allocates."""
+
+covariance_route = _Setting("covariance_route", "auto", ("auto", "native", "radial", "tiles"))
+"""How A K Bᵀ is formed."""
+
+solver_route = _Setting("solver_route", "auto", ("auto", "latent", "cholesky"))
+"""How S = A K Aᵀ + Σ is solved."""
+
+
+def snapshot() -> tuple[object, ...]:
+    """The current value of every setting."""
+    return tuple(globals()[name].value() for name in __all__)
