@@ -1,13 +1,17 @@
 """How much may be allocated, and how work is cut to stay below that."""
 
+import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from . import settings
+
+_HEAP_BYTES = 31 * 2**20  # Just under the largest block that glibc will keep on its heap.
 
 
 def fits(*shape: int) -> bool:
@@ -25,6 +29,22 @@ def require(*shape: int, what: str, advice: str) -> None:
         )
 
 
+def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """An uninitialised tensor. NumPy asks Linux for huge pages, which makes a large one three times faster to fill."""
+    if like.device.type == "cpu" and like.dtype == torch.float64 and 8 * math.prod(shape) > _HEAP_BYTES:
+        return torch.from_numpy(np.empty(shape))
+    return like.new_empty(shape)
+
+
+@functools.cache
+def keep_freed_tiles() -> None:
+    """Stop glibc from returning each freed tile to the system, to be faulted in again at several times its cost.
+
+    It keeps freed blocks up to the size of the largest that it has seen freed, so this frees one, untouched.
+    """
+    np.empty(_HEAP_BYTES, dtype=np.uint8)
+
+
 def tile_size(device: torch.device) -> int:
     """Side of a kernel tile: in cache on a CPU, and large enough to hide launch costs elsewhere."""
     return 512 if device.type == "cpu" else 4096
@@ -32,7 +52,7 @@ def tile_size(device: torch.device) -> int:
 
 def chunk_length(width: int, device: torch.device) -> int:
     """How many vectors of this width to process at once."""
-    elements = min(8 * tile_size(device) ** 2, int(settings.memory_limit.value()) // 64)
+    elements = min(6 * tile_size(device) ** 2, int(settings.memory_limit.value()) // 64)
     return max(1, elements // max(1, width))
 
 

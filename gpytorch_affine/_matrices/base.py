@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .. import _memory
@@ -209,13 +210,17 @@ class Transposed(Matrix):
 
 
 def multiply(operator: LinearOperator, rhs: Tensor) -> Tensor:
-    """``operator @ rhs`` for a matrix ``rhs``, skipping the checks that this package's operators do not need."""
-    return operator._matmul(rhs) if isinstance(operator, Operator) else operator @ rhs
+    """``operator @ rhs`` for a matrix ``rhs``, without linear_operator's checks and rebuilding where possible."""
+    if isinstance(operator, Operator | DenseLinearOperator):
+        return operator._matmul(rhs)
+    # linear_operator's backward pass reads its saved tensors twice, so they must stay out of any checkpoint.
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+        return operator @ rhs
 
 
 def multiply_transposed(operator: LinearOperator, rhs: Tensor) -> Tensor:
     """``operator.mT @ rhs`` for a matrix ``rhs``."""
-    return operator._t_matmul(rhs) if isinstance(operator, Operator) else operator.mT @ rhs
+    return operator._t_matmul(rhs) if isinstance(operator, Operator) else multiply(operator.mT, rhs)
 
 
 def times_vector(operator: LinearOperator, vector: Tensor) -> Tensor:

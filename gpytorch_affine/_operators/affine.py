@@ -74,6 +74,9 @@ class AffineCovariance(Covariance):
     def is_fast(self) -> bool:  # type: ignore[override]
         return self._middle.is_fast
 
+    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
+        return LinearOperator.to(self, *args, **kwargs)  # Casts the parts, so the result is an AffineCovariance.
+
     def _size(self) -> torch.Size:
         return self._shape
 
@@ -126,13 +129,19 @@ class AffineCovariance(Covariance):
                 return None if signal is None else AffineCovariance(self.left, signal), noise
         return self, None
 
-    def latent_size(self) -> int | None:
+    def latent_widths(self) -> dict[int, int] | None:
         if self.right is not self.left:
             return None
-        return min(self._middle.latent_size() or self.left.shape[-1], self.left.shape[-1])
+        return {id(self): self._inner_width()} if self._is_low_rank() else {id(self.left): self.left.shape[-1]}
+
+    def _inner_width(self) -> int:
+        return sum((self._middle.latent_widths() or {0: self.left.shape[-1]}).values())
+
+    def _is_low_rank(self) -> bool:
+        return self._inner_width() < self.left.shape[-1]
 
     def latent_form(self) -> tuple[LinearOperator, Tensor]:
-        if self.latent_size() == self.left.shape[-1]:
+        if not self._is_low_rank():
             return self.left, self._middle.to_dense()
         factor, core = self._middle.latent_form()
         return compose(self.left, factor), core

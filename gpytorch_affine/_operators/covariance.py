@@ -86,8 +86,8 @@ class Covariance(ExactOperator):
         """C as the sum of an operator and a diagonal, either of which may be absent."""
         return self, None
 
-    def latent_size(self) -> int | None:
-        """The number of columns of U in ``latent_form``, if there is one."""
+    def latent_widths(self) -> dict[int, int] | None:
+        """The widths of the blocks of U in ``latent_form``, if there is one, by the ids of their sources."""
         return None
 
     def latent_form(self) -> tuple[LinearOperator, Tensor]:
@@ -128,7 +128,15 @@ class Covariance(ExactOperator):
 
     @cached(name="float64")
     def _in_float64(self) -> Covariance:
-        return self.to(torch.float64)
+        return LinearOperator.to(self, torch.float64)
+
+    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
+        device, dtype = _to_helper(*args, **kwargs)
+        moved = self if device in (None, self.device) else LinearOperator.to(self, device=device, dtype=self.dtype)
+        return moved if dtype in (None, self.dtype) else presented(moved.precise(), dtype)
+
+    def type(self, dtype: torch.dtype) -> LinearOperator:
+        return self.to(dtype)
 
     def solver(self) -> Solver:
         return self._solver(torch.is_grad_enabled() and self.requires_grad)
@@ -254,7 +262,7 @@ class Scaled(Covariance):
         return self.inner.is_psd and bool((self.factor >= 0).all())
 
     def _scale(self, matrix: Tensor) -> Tensor:
-        return matrix * self.factor[..., None, None]
+        return matrix * self.factor[..., None, None] if self.factor.dim() else _TimesNumber.apply(matrix, self.factor)
 
     def _size(self) -> torch.Size:
         return torch.Size((*broadcast_batches(self.inner.batch_shape, self.factor.shape), *self.inner.shape[-2:]))
@@ -287,8 +295,8 @@ class Scaled(Covariance):
             None if noise is None else self.factor.unsqueeze(-1) * noise,
         )
 
-    def latent_size(self) -> int | None:
-        return self.inner.latent_size()
+    def latent_widths(self) -> dict[int, int] | None:
+        return self.inner.latent_widths()
 
     def latent_form(self) -> tuple[LinearOperator, Tensor]:
         factor, core = self.inner.latent_form()
@@ -347,14 +355,17 @@ class Sum(Covariance):
         noises = [noise for _, noise in parts if noise is not None]
         return Sum.of(*signals) if signals else None, reduce(torch.add, noises) if noises else None
 
-    def latent_size(self) -> int | None:
-        sizes = [term.latent_size() for term in self.terms]
-        return None if None in sizes else sum(size or 0 for size in sizes)
+    def latent_widths(self) -> dict[int, int] | None:
+        parts = [term.latent_widths() for term in self.terms]
+        return None if None in parts else {source: width for part in parts if part for source, width in part.items()}
 
     def latent_form(self) -> tuple[LinearOperator, Tensor]:
-        factors, cores = zip(*(term.latent_form() for term in self.terms), strict=True)
-        if all(factor is factors[0] for factor in factors):
-            return factors[0], reduce(torch.add, cores)
+        shared: dict[LinearOperator, Tensor] = {}
+        for factor, core in (term.latent_form() for term in self.terms):
+            shared[factor] = shared[factor] + core if factor in shared else core
+        factors, cores = list(shared), list(shared.values())
+        if len(factors) == 1:
+            return factors[0], cores[0]
         size, start = sum(core.shape[-1] for core in cores), 0
         placed_factors, placed_cores = [], []
         for factor, core in zip(factors, cores, strict=True):
@@ -458,12 +469,31 @@ def _(operator: stock.ZeroLinearOperator) -> Diagonal:
     return Diagonal(torch.zeros(operator.shape[:-1], dtype=operator.dtype, device=operator.device))
 
 
+class _TimesNumber(torch.autograd.Function):
+    """matrix × number, with a dot product for the number's gradient where autograd would allocate a matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, number: Tensor) -> Tensor:
+        ctx.save_for_backward(matrix if ctx.needs_input_grad[1] else None, number)
+        if matrix.dim() == 2 and matrix.mT.is_contiguous():
+            return torch.mul(matrix.mT, number, out=_memory.empty(matrix.mT.shape, matrix)).mT
+        return torch.mul(matrix, number, out=_memory.empty(matrix.shape, matrix))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        matrix, number = ctx.saved_tensors
+        return (
+            _TimesNumber.apply(grad, number) if ctx.needs_input_grad[0] else None,
+            None if matrix is None else grad.flatten() @ matrix.flatten(),
+        )
+
+
 class _PlusDiagonal(torch.autograd.Function):
     """matrix + diag(diagonal) in one pass over the matrix, and none for the gradient."""
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, diagonal: Tensor) -> Tensor:
-        result = matrix.clone()
+        result = _memory.empty(matrix.shape, matrix).copy_(matrix)
         result.diagonal(dim1=-2, dim2=-1).add_(diagonal)
         return result
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from linear_operator import LinearOperator
-from linear_operator.utils.generic import _to_helper
 from torch import Tensor
 
-from .._matrices.base import BatchChange, Index, as_positions, broadcast_batches, multiply, times_vector
-from .._matrices.convert import cast
+from .._matrices.base import BatchChange, Index, as_positions, broadcast_batches, multiply
 from .._matrices.sparse import Identity
 from .._solvers.base import Solver
 from .affine import transformed
-from .covariance import Covariance, presented
+from .covariance import Covariance
 
 # Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
 JointDraws = Callable[[int], tuple[Tensor, Tensor]]
@@ -34,12 +31,12 @@ class Conditioning:
     """
 
     def __init__(self, marginal: Covariance, targets: Tensor, mean: Tensor) -> None:
-        self.marginal = marginal
         self.solver = marginal.solver()
-        self.weights = self.solver.solve(checked_residuals(self.solver, targets, mean)).squeeze(-1)
+        self.residuals = checked_residuals(self.solver, targets, mean)
+        self.weights = self.solver.solve(self.residuals)
 
     def mean(self, prior_mean: Tensor, cross: Covariance) -> Tensor:
-        return prior_mean + times_vector(cross, self.weights)
+        return prior_mean + multiply(cross, self.solver.weights_for(cross, self.residuals, self.weights)).squeeze(-1)
 
     def covariance(self, prior: Covariance, cross: Covariance, draws: JointDraws | None = None) -> Covariance:
         return PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
@@ -69,20 +66,11 @@ class PosteriorCovariance(Covariance):
         self.prior, self.marginal, self.left = prior, marginal, left
         self.right = left if right is None else right
         self.is_psd = self.right is left
-        self._draws = draws
         if solver is None or solver.operator.device != marginal.device:
-            solver = marginal.solver()
+            solver, draws = marginal.solver(), None
+        self._draws = draws
         self._observed = solver if solver.operator is marginal else solver.rebound(marginal)
         super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solver=solver, draws=draws)
-
-    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
-        device, dtype = _to_helper(*args, **kwargs)
-        parts = [cast(part, torch.float64, device) for part in self._args]
-        moved = self if device in (None, self.device) else PosteriorCovariance(*parts, solver=None)
-        return presented(moved, dtype or self.dtype)
-
-    def type(self, dtype: torch.dtype) -> LinearOperator:
-        return self.to(dtype)
 
     def _size(self) -> torch.Size:
         return torch.Size((*broadcast_batches(*(part.batch_shape for part in self._args)), *self.prior.shape[-2:]))

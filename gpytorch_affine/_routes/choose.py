@@ -10,8 +10,9 @@ from .._operators.affine import transformed
 from .._operators.covariance import Covariance, Sum
 from .._rows import Rows, Term, joined
 from . import native
+from .kernel_matrix import Formula, KernelMatrix
 from .radial import Radial, smoothness
-from .tiles import AnyKernel, Formula, KernelMatrix
+from .tiles import AnyKernel
 
 
 def route_covariance(kernel: Kernel, left: Rows, right: Rows) -> Covariance:

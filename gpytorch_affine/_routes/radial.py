@@ -1,18 +1,18 @@
-"""RBF and Matérn kernels by tiles, with the value and its derivatives from one exponential and no allocation."""
+"""RBF and Matérn kernels by tiles, with the value and its derivatives from one exponential."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from torch import Tensor
 
-from .. import _memory
 from .._matrices.base import BatchChange
 from . import tiling
-from .tiles import Formula
+from .kernel_matrix import Formula
 
 _LN2 = math.log(2)
 _TINY = 1e-280  # Added to squared distances, so that their inverse root is finite.
@@ -74,21 +74,18 @@ class Radial(Formula):
     def _evaluator(
         self, first: Tensor, second: Tensor, slope: bool, by_dimension: bool = False
     ) -> Callable[[slice, slice], tuple[Tensor, Tensor, list[Tensor]]]:
-        """A function from a tile to its value, its slope and ±q, which is valid until the next call.
+        """A function from a tile to its value, its slope and ±q.
 
         With ``by_dimension``, ±q comes as its running sums over the coordinates.
         """
         batch_shape, dimension = self.like(first, second).shape, first.shape[-1]
         first, second = (points.detach().expand(*batch_shape, -1, -1) for points in (first, second))
-        size = _memory.tile_size(first.device)
-        largest = batch_shape.numel() * min(size, first.shape[-2]) * min(size, second.shape[-2])
-        buffers = first.new_empty(2 + (dimension if by_dimension else 1), largest)
         expand = not by_dimension and dimension > (4 if self.nu == 0.5 else 1) and _is_near_origin(first, second)
         measure = (_by_expansion if expand else _by_differences)(first, second, self._sign)
 
         def evaluate(rows: slice, columns: slice) -> tuple[Tensor, Tensor, list[Tensor]]:
             shape = (*batch_shape, rows.stop - rows.start, columns.stop - columns.start)
-            spare, other, *squares = buffers[:, : math.prod(shape)].unflatten(1, shape)
+            spare, other, *squares = (first.new_empty(shape) for _ in range(2 + (dimension if by_dimension else 1)))
             measure(rows, columns, squares, spare)
             return *self._profile(squares[-1], spare, other, slope), squares
 
@@ -99,22 +96,29 @@ class Radial(Formula):
         return lambda rows, columns: evaluate(rows, columns)[:1]
 
     def gradients(self, *arguments: Tensor) -> Callable[[slice, slice, Tensor], Sequence[Tensor | None]]:
-        first, second = (torch.nn.functional.pad(points.detach(), (0, 1), value=1.0) for points in arguments)
-        evaluate = self._evaluator(*arguments, slope=True)
-
-        def pulled(own: Tensor, sums: Tensor) -> Tensor:
-            """Σⱼ wⱼ (vⱼ − u), from Σⱼ wⱼ [vⱼ, 1]."""
-            return self._slope_factor * (sums[..., :-1] - own[..., :-1] * sums[..., -1:])
+        first, second = arguments
+        evaluate = self._evaluator(first, second, slope=True)
 
         def gradients(rows: slice, columns: slice, tile_grad: Tensor) -> Sequence[Tensor | None]:
-            _, weights, (squares,) = evaluate(rows, columns)
-            if self.nu == 0.5:  # The cusp at zero distance has no slope.
-                weights.masked_fill_(squares <= _TINY, 0)
-            weights.mul_(tile_grad)
-            u, v = first[..., rows, :], second[..., columns, :]
-            return pulled(u, weights @ v), pulled(v, (u.mT @ weights).mT)
+            _, slope, (squares,) = evaluate(rows, columns)
+            return self._pull(first[..., rows, :], second[..., columns, :], slope.mul_(tile_grad), squares)
 
         return gradients
+
+    def _pull(self, first: Tensor, second: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients to the points, Σⱼ wᵢⱼ (vⱼ − uᵢ) and its mirror, for w the slope times the tile's gradient."""
+        if self.nu == 0.5:  # The cusp at zero distance has no slope.
+            weights.masked_fill_(squares <= _TINY, 0)
+        u, v = (torch.nn.functional.pad(points, (0, 1), value=1.0) for points in (first, second))
+        first_grad, second_grad = (
+            self._slope_factor * (sums[..., :-1] - own * sums[..., -1:])
+            for own, sums in ((first, weights @ v), (second, (u.mT @ weights).mT))
+        )
+        return first_grad, second_grad
+
+    def block(self, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
+        """One dense, differentiable block, for a factor of a product."""
+        return _Block.apply(self, *self.prepare(first, second, lengthscale))
 
     def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
         first, second, lengthscale = arguments
@@ -134,7 +138,7 @@ class Radial(Formula):
                 value, slope, squares = evaluate(rows, columns)
                 return [value, *(running.mul_(slope) for running in squares)]
 
-            value, *tables = tiling.project(tiles, 1 + count, left, right, self.like(first, second), symmetric)
+            value, *tables = tiling.Sweep(left, right, self.like(first, second), symmetric).project(tiles, 1 + count)
         # dk/d(log lengthscale) is the slope times that coordinate's share of q; the tables hold running sums.
         logs = self._sign * self._slope_factor * lengthscale.log()
         steps = (logs - torch.nn.functional.pad(logs[..., 1:], (0, 1))).unsqueeze(-1).unbind(-2)
@@ -148,6 +152,22 @@ class Radial(Formula):
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[Formula, Sequence[Tensor]]:
         lengthscale = change(tensors[0], 2)
         return Radial(self.nu, lengthscale.shape[:-2]), [lengthscale]
+
+
+class _Block(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor) -> Tensor:
+        evaluate = formula._evaluator(first, second, slope=any(ctx.needs_input_grad))
+        value, slope, (squares,) = evaluate(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
+        ctx.formula = formula
+        ctx.save_for_backward(first, second, slope, squares)
+        return value
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+        first, second, slope, squares = ctx.saved_tensors
+        return None, *ctx.formula._pull(first, second, slope * grad, squares)
 
 
 # Takes a tile's rows and columns, the tensors to write ±q into, and a spare one.

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import gpytorch
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory
+from .. import _memory, _parallel
 from .._matrices.algebra import explicit
 from .._matrices.base import broadcast_batches, fold_batch
 from .._matrices.sparse import Identity, Pattern, Sparse, ranges
+
+T = TypeVar("T")
 
 # Above this share of entries, a dense product with a block beats a sparse one.
 _DENSE_BLOCK = 0.15
@@ -31,13 +34,12 @@ class Block(NamedTuple):
     entries: Tensor | None = None  # Where a sparse block's values lie among the whole matrix's.
     pattern: Pattern | None = None
 
-    def reduce_into(self, target: Tensor, values: Tensor, weight: float = 1.0) -> None:
-        """Add ``weight * matrix @ values`` to this block's rows of ``target``."""
-        matrix = self.matrix
-        if isinstance(matrix, Tensor) and target.dim() == 2 and isinstance(self.rows, slice):
-            target[self.rows].addmm_(matrix, values, alpha=weight)
-            return
-        reduced = values if matrix is None else _product(matrix, values)
+    def reduce(self, values: Tensor) -> Tensor:
+        """``matrix @ values``."""
+        return values if self.matrix is None else _product(self.matrix, values)
+
+    def add_to(self, target: Tensor, reduced: Tensor, weight: float = 1.0) -> None:
+        """Add a result of ``reduce`` to this block's rows of ``target``."""
         if isinstance(self.rows, slice):
             target[..., self.rows, :].add_(reduced, alpha=weight)
         else:
@@ -60,8 +62,8 @@ def _as_sparse(matrix: Tensor | Sparse, pattern: Pattern) -> Sparse:
 
 
 def _product(matrix: Tensor | Sparse, values: Tensor) -> Tensor:
-    if isinstance(matrix, Tensor) and not _is_dense(matrix) and values.dim() > 2:
-        return fold_batch(matrix.matmul, values)
+    if isinstance(matrix, Tensor) and not _is_dense(matrix):
+        return fold_batch(lambda columns: matrix @ columns.contiguous(), values)
     return matrix @ values
 
 
@@ -122,73 +124,98 @@ def _filled(block: Block, values: Tensor) -> Block:
     return block._replace(matrix=matrix if matrix.batch_shape else block.pattern.csr(matrix.values))
 
 
-def project(tiles: Tiles, count: int, left: Side, right: Side, like: Tensor, symmetric: bool) -> list[Tensor]:
-    """A K Bᵀ for each of ``count`` matrices K. ``like`` gives K's batch shape, dtype and device.
+class Sweep(NamedTuple):
+    """The tiles of K between two sides, visited a panel (one block of B) at a time.
 
-    If A is B and K is symmetric, only the upper triangle of tiles is evaluated.
+    ``like`` gives K's batch shape, dtype and device. If A is B and K is symmetric, only the upper triangle is visited.
     """
-    batch_shape = broadcast_batches(like.shape, left.batch_shape, right.batch_shape)
-    transposed = [like.new_zeros(*batch_shape, right.rows, left.rows) for _ in range(count)]
-    for second, panels in _panels(tiles, count, left, right, like, symmetric):
-        for result, panel in zip(transposed, panels, strict=True):
-            second.reduce_into(result[..., : panel.shape[-2]], panel.mT.contiguous())
-    return [_plus_transpose_(result) if symmetric else result.mT for result in transposed]
 
+    left: Side
+    right: Side
+    like: Tensor
+    symmetric: bool
 
-def _panels(
-    tiles: Tiles, count: int, left: Side, right: Side, like: Tensor, symmetric: bool
-) -> Iterator[tuple[Block, list[Tensor]]]:
-    """Each block of B, with A times those columns of K."""
-    batch_shape = broadcast_batches(like.shape, left.batch_shape)
-    for second, firsts in _pairs(left, right, symmetric):
-        shape = (*batch_shape, second.row_stop if symmetric else left.rows, second.columns.stop - second.columns.start)
-        panels = [like.new_zeros(shape) for _ in range(count)]
-        for first, weight in firsts:
+    def project(self, tiles: Tiles, count: int = 1) -> list[Tensor]:
+        """A K Bᵀ for each of ``count`` matrices K."""
+        shape = (*broadcast_batches(self.like.shape, self.left.batch_shape, self.right.batch_shape), self.right.rows)
+        transposed = [_memory.empty((*shape, self.left.rows), self.like).zero_() for _ in range(count)]
+        for block, parts in self._each(lambda block: [block.reduce(p.mT) for p in self._panels(tiles, count, block)]):
+            for result, part in zip(transposed, parts, strict=True):
+                block.add_to(result[..., : part.shape[-1]], part)
+        return [_plus_transpose(result, result) if self.symmetric else result.mT for result in transposed]
+
+    def tile_gradients(
+        self, grad: Tensor, pull: Callable[[slice, slice, Tensor], T]
+    ) -> Iterator[tuple[slice, slice, T]]:
+        """Each tile's columns of A and of B, and ``pull`` of those and of its part of Aᵀ G B, the gradient to K."""
+        transposed = _plus_transpose(grad, _memory.empty(grad.shape, grad)) if self.symmetric else grad.mT
+
+        def pull_panel(second: Block) -> list[tuple[slice, slice, T]]:
+            panel = second.spread(transposed[..., : self._height(second)]).mT.contiguous()
+            results = []
+            for first, weight in self._firsts(second):
+                tile = first.spread(panel if weight == 1 else weight * panel)
+                tile = tile.sum_to_size(*self.like.shape, *tile.shape[-2:])
+                results.append((first.columns, second.columns, pull(first.columns, second.columns, tile)))
+            return results
+
+        for _, results in self._each(pull_panel):
+            yield from results
+
+    def right_gradient(self, grad: Tensor, tiles: Tiles) -> Tensor:
+        """The gradient to ``right.values``: Gᵀ A K, on B's pattern."""
+        whole = self._replace(symmetric=False)
+        grad = grad + grad.mT if self.symmetric else grad
+
+        def sample(block: Block) -> Tensor:
+            rows, (panel,) = grad.mT[..., block.rows, :], whole._panels(tiles, 1, block)
+            if block.pattern is None:
+                return rows @ panel
+            if 16 * len(block.pattern.rows) > rows.shape[-2] * panel.shape[-1]:
+                return (rows @ panel)[..., block.pattern.rows, block.pattern.columns]
+            return block.pattern.sample_product(rows.contiguous(), panel.mT.contiguous())
+
+        assert self.right.values is not None
+        result = torch.zeros_like(self.right.values)
+        for block, part in whole._each(sample):
+            place = block.columns if block.entries is None else block.entries
+            result[..., place] = part.sum_to_size(*result.shape[:-1], part.shape[-1])
+        return result
+
+    def _each(self, work: Callable[[Block], T]) -> Iterator[tuple[Block, T]]:
+        blocks = self.right.blocks[::-1]  # The longest panels of a triangle go first, so that threads end together.
+        # Set once for all threads, which would race in setting and restoring it themselves.
+        with gpytorch.settings.lazily_evaluate_kernels(False):
+            yield from zip(blocks, _parallel.each(work, blocks, self.like.device), strict=True)
+
+    def _panels(self, tiles: Tiles, count: int, second: Block) -> list[Tensor]:
+        """A times one block's columns of each K."""
+        batch_shape = broadcast_batches(self.like.shape, self.left.batch_shape)
+        shape = (*batch_shape, self._height(second), second.columns.stop - second.columns.start)
+        panels = [self.like.new_zeros(shape) for _ in range(count)]
+        for first, weight in self._firsts(second):
             for panel, tile in zip(panels, tiles(first.columns, second.columns), strict=True):
-                first.reduce_into(panel, tile, weight)
-        yield second, panels
+                first.add_to(panel, first.reduce(tile), weight)
+        return panels
+
+    def _height(self, second: Block) -> int:
+        return second.row_stop if self.symmetric else self.left.rows
+
+    def _firsts(self, second: Block) -> Iterator[tuple[Block, float]]:
+        """The blocks of A to visit in a panel, and their weights. Tiles on the diagonal count half."""
+        for first in self.left.blocks:
+            if self.symmetric and first is second:
+                yield first, 0.5
+                return
+            yield first, 1.0
 
 
-def tile_gradients(grad: Tensor, left: Side, right: Side, symmetric: bool) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each tile's columns of A and of B, and its part of Aᵀ G B: the gradient to K."""
-    transposed = _plus_transpose_(grad.clone(memory_format=torch.contiguous_format)) if symmetric else grad.mT
-    for second, firsts in _pairs(left, right, symmetric):
-        panel = second.spread(transposed[..., : second.row_stop] if symmetric else transposed).mT.contiguous()
-        for first, weight in firsts:
-            tile = first.spread(panel)
-            yield first.columns, second.columns, tile if weight == 1 else weight * tile
-
-
-def right_gradient(grad: Tensor, tiles: Tiles, left: Side, right: Side, like: Tensor) -> Tensor:
-    """The gradient to ``right.values``: Gᵀ A K, on B's pattern."""
-    assert right.values is not None
-    result = torch.zeros_like(right.values)
-    for block, (panel,) in _panels(tiles, 1, left, right, like, symmetric=False):
-        rows = grad.mT[..., block.rows, :]
-        if block.pattern is None:
-            result[..., block.columns] = (rows @ panel).sum_to_size(result[..., block.columns].shape)
-            continue
-        if _is_dense(block.matrix) or len(block.pattern.rows) * 16 > rows.shape[-2] * panel.shape[-1]:
-            sampled = (rows @ panel)[..., block.pattern.rows, block.pattern.columns]
-        else:
-            sampled = block.pattern.sample_product(rows.contiguous(), panel.mT.contiguous())
-        result[..., block.entries] = sampled.sum_to_size(*result.shape[:-1], sampled.shape[-1])
-    return result
-
-
-def _pairs(left: Side, right: Side, symmetric: bool) -> Iterator[tuple[Block, list[tuple[Block, float]]]]:
-    """Each block of B, with the blocks of A to visit and their weights. Tiles on the diagonal count half."""
-    for index, second in enumerate(right.blocks):
-        firsts = left.blocks[: index + 1] if symmetric else left.blocks
-        yield second, [(first, 0.5 if symmetric and first is second else 1.0) for first in firsts]
-
-
-def _plus_transpose_(matrix: Tensor) -> Tensor:
-    """M + Mᵀ in place, in blocks that stay in cache."""
+def _plus_transpose(matrix: Tensor, out: Tensor) -> Tensor:
+    """M + Mᵀ, in blocks that stay in cache. ``out`` may be M."""
     blocks = _memory.spans(matrix.shape[-1], _memory.tile_size(matrix.device) // 2)
     for index, rows in enumerate(blocks):
         for columns in blocks[: index + 1]:
             block = matrix[..., rows, columns] + matrix[..., columns, rows].mT
-            matrix[..., rows, columns] = block
-            matrix[..., columns, rows] = block.mT
-    return matrix
+            out[..., rows, columns] = block
+            out[..., columns, rows] = block.mT
+    return out

@@ -61,7 +61,10 @@ class Solver:
         with torch.no_grad():
             solution = self._solve(rhs)
         if self._tracks_operator:
-            return _Correction.apply(self, solution, rhs - multiply(self.operator, solution))
+            product = multiply(self.operator, solution)
+            if not self.operator.is_psd:  # Entries given one by one must get a symmetric gradient.
+                product = (product + multiply(self.operator.mT, solution)) / 2
+            return _Correction.apply(self, solution, rhs - product)
         return _Correction.apply(self, solution, rhs.expand_as(solution))
 
     def inv_quad(self, rhs: Tensor) -> Tensor:
@@ -73,6 +76,10 @@ class Solver:
 
     def inv_quad_logdet(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
         return self.inv_quad(rhs), self.logdet()
+
+    def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
+        """What to multiply ``cross`` by for the posterior mean, given ``weights`` = S⁻¹ residuals."""
+        return weights
 
     def explained(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """X S⁻¹ Yᵀ for the cross-covariances X = ``left`` and Y = ``right``."""

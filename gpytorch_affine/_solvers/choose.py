@@ -27,8 +27,8 @@ def choose_solver(operator: LinearOperator) -> tuple[str, Callable[[], Solver]]:
     noisy = signal is not None and noise is not None and bool((noise > 0).all())
 
     if wanted in ("auto", "latent") and noisy:
-        width = signal.latent_size()
-        if width is not None and (wanted == "latent" or 2 * width <= rows):
+        width = sum((signal.latent_widths() or {}).values())
+        if width and (wanted == "latent" or 2 * width <= rows):
             _require_square(operator, width, "latent values")
             return "latent", lambda: LatentSolver(operator, *signal.latent_form(), noise)
     if wanted == "latent":

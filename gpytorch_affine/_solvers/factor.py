@@ -10,15 +10,32 @@ from .._arrays import as_numpy
 
 # A pivot this small against its row's variance may be rounding error, which only pivoting can tell.
 _SUSPECT_PIVOT = 1e-9
-_INVERSE_BLOCK = 256
+_BLOCK = 256
 
 
 def clear_cholesky(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSPECT_PIVOT) -> Tensor | None:
     """The Cholesky factor, or None if the matrix is singular or nearly so on the scale of ``variances``."""
-    # LAPACK is column-major, and the transpose of a symmetric matrix spares it a transposing copy.
-    factor, info = torch.linalg.cholesky_ex(matrix.mT)
+    if matrix.requires_grad or matrix.shape[-1] <= 4 * _BLOCK:
+        factor, info = torch.linalg.cholesky_ex(matrix)
+    else:
+        factor, info = _blocked_cholesky(matrix)
     pivots = factor.diagonal(dim1=-2, dim2=-1).square()
     return factor if bool((info == 0).all() & (pivots > least_pivot * variances).all()) else None
+
+
+def _blocked_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """``cholesky_ex`` without its transposing copy and its pass over the upper triangle, a third of its time."""
+    factor, failures = _memory.empty(matrix.shape, matrix), []
+    for block in _memory.spans(matrix.shape[-1], _BLOCK):
+        done, rest, width = slice(0, block.start), slice(block.start, None), block.stop - block.start
+        panel = matrix[..., rest, block] - factor[..., rest, done] @ factor[..., block, done].mT
+        corner, info = torch.linalg.cholesky_ex(panel[..., :width, :])
+        factor[..., block, block], factor[..., block, block.stop :] = corner, 0
+        factor[..., block.stop :, block] = torch.linalg.solve_triangular(
+            corner, panel[..., width:, :].mT, upper=False
+        ).mT
+        failures.append(info)
+    return factor, torch.stack(failures)
 
 
 def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,8 +82,8 @@ def take_rows(matrix: Tensor, order: Tensor) -> Tensor:
 def cholesky_inverse(factor: Tensor) -> Tensor:
     """(L Lᵀ)⁻¹, by Takahashi's recursion in blocks: all matrix products, and twice as fast as LAPACK's routine."""
     size = factor.shape[-1]
-    inverse = factor.new_empty(factor.shape)
-    for block in reversed(_memory.spans(size, _INVERSE_BLOCK)):
+    inverse = _memory.empty(factor.shape, factor)
+    for block in reversed(_memory.spans(size, _BLOCK)):
         rest = slice(block.stop, size)
         corner = torch.cholesky_inverse(factor[..., block, block])
         if block.stop < size:

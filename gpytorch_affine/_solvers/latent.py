@@ -54,6 +54,14 @@ class LatentSolver(Solver):
             value = with_gradient_of(value, (precision * self._core + posterior * self._gram).sum((-2, -1)))
         return value + self._noise.log().sum(-1)
 
+    def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
+        if self._tracks_operator or not self._spans(cross):
+            return weights
+        # Most of S⁻¹ r is noise that `cross` would have to cancel, at the cost of many digits.
+        return multiply_transposed(
+            self._compress, torch.cholesky_solve(multiply(self._compress, residuals), self._root)
+        )
+
     def _whitener(self, cross: LinearOperator) -> Whitener | None:
         if not self._spans(cross):
             return None

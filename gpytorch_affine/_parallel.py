@@ -1,0 +1,39 @@
+"""Independent pieces of CPU work, one to a thread."""
+
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from . import _memory
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_MOST_WORKERS = 8  # Beyond this they queue for the interpreter.
+_inside_worker = contextvars.ContextVar("inside_worker", default=False)
+
+
+def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device) -> Iterator[U]:
+    """``map(work, pieces)`` without gradients, in order, sharing torch's threads among the pieces.
+
+    Splitting each small operation across cores moves its data between their caches, and costs half as much again
+    as giving each core a piece of its own. torch's thread count is restored at the end.
+    """
+    _memory.keep_freed_tiles()
+    threads = torch.get_num_threads()
+    workers = min(threads, _MOST_WORKERS, len(pieces) // 2)
+    work = torch.no_grad()(work)
+    if device.type != "cpu" or workers < 2 or _inside_worker.get():
+        yield from map(work, pieces)
+        return
+    context = contextvars.copy_context()
+    context.run(_inside_worker.set, True)
+    torch.set_num_threads(threads // workers)
+    try:
+        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,)) as pool:
+            yield from pool.map(lambda piece: context.copy().run(work, piece), pieces)
+    finally:
+        torch.set_num_threads(threads)

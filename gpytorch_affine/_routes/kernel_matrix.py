@@ -1,0 +1,137 @@
+"""K on any points, evaluated a tile at a time and again for gradients, so that it is never held."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .._matrices.base import BatchChange, Index, broadcast_batches
+from .._operators.covariance import Covariance
+from . import tiling
+
+
+class Formula:
+    """A kernel as a function of two sets of points and of some tensors, which are held elsewhere."""
+
+    name: ClassVar[str]
+    batch_shape: torch.Size
+
+    def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """The arguments of ``tiles`` and ``gradients``, as differentiable functions of the points and tensors."""
+        return first, second, *tensors
+
+    def tiles(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tiling.Tiles:
+        """A function that evaluates tiles of K without gradients."""
+        raise NotImplementedError
+
+    def gradients(self, *arguments: Tensor) -> Callable[[slice, slice, Tensor], Sequence[Tensor | None]]:
+        """A function from the gradient of a tile to those of its points and of the tensors that require one."""
+        raise NotImplementedError
+
+    def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[Formula, Sequence[Tensor]]:
+        raise NotImplementedError
+
+    def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
+        """A K Bᵀ, from points in the order of the sides' blocks."""
+        prepared = self.prepare(*arguments)
+        return _TiledProjection.apply(self, left, right, symmetric, left.values, right.values, *prepared)
+
+    def like(self, first: Tensor, second: Tensor) -> Tensor:
+        """A tensor with K's batch shape, dtype and device."""
+        return first.new_empty(broadcast_batches(self.batch_shape, first.shape[:-2], second.shape[:-2]))
+
+
+class KernelMatrix(Covariance):
+    """K(first, second), lazy. ``symmetric`` promises that the two are the same points."""
+
+    def __init__(self, first: Tensor, second: Tensor, *tensors: Tensor, formula: Formula, symmetric: bool) -> None:
+        super().__init__(first, second, *tensors, formula=formula, symmetric=symmetric)
+        self.first, self.second, self.tensors = first, first if symmetric else second, tensors
+        self.formula = formula
+        self.is_psd = symmetric
+        self._shape = torch.Size((*formula.like(first, second).shape, first.shape[-2], second.shape[-2]))
+
+    def routes(self) -> set[str]:
+        return {self.formula.name}
+
+    def _size(self) -> torch.Size:
+        return self._shape
+
+    def _transpose_nonbatch(self) -> KernelMatrix:
+        return self if self.is_psd else KernelMatrix(self.second, self.first, *self.tensors, **self._kwargs)
+
+    def _select(self, rows: Index, columns: Index) -> KernelMatrix:
+        points = self.first[..., rows, :], self.second[..., columns, :]
+        return KernelMatrix(*points, *self.tensors, formula=self.formula, symmetric=self.is_psd and rows is columns)
+
+    def _rebatch(self, change: BatchChange) -> KernelMatrix:
+        formula, tensors = self.formula, self.tensors
+        if formula.batch_shape:
+            formula, tensors = formula.rebatch(change, *tensors)
+        points = change(self.first, 2), change(self.second, 2)
+        return KernelMatrix(*points, *tensors, formula=formula, symmetric=self.is_psd)
+
+    def _diagonal(self) -> Tensor:
+        if not self.is_psd:  # Users' kernels often assume equal inputs when asked for a diagonal.
+            return super()._diagonal()
+        return self.formula.diagonal(self.first, *self.tensors).expand(self.shape[:-1])
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        symmetric = self.is_psd and left is right
+        sides = tiling.Side(left), None if symmetric else tiling.Side(right)
+        first, second = sides[0], sides[1] or sides[0]
+        if first.columns == 0 or second.columns == 0:
+            batch_shape = broadcast_batches(self.batch_shape, left.batch_shape, right.batch_shape)
+            return self.first.new_zeros(*batch_shape, first.rows, second.rows)
+        points = self.first[..., first.order, :], self.second[..., second.order, :]
+        # The left side reduces every tile, and the right side only what is left.
+        if _cost(second, first) < _cost(first, second):
+            return self.formula.project(second, first, False, *points[::-1], *self.tensors).mT
+        return self.formula.project(first, second, symmetric, *points, *self.tensors)
+
+
+def _cost(left: tiling.Side, right: tiling.Side) -> int:
+    return left.work * right.columns + 4 * left.rows * right.work
+
+
+class _TiledProjection(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, formula: Formula, left: tiling.Side, right: tiling.Side, symmetric: bool, *inputs: Any
+    ) -> Tensor:
+        arguments = inputs[2:]
+        ctx.plan = formula, left, right, symmetric
+        ctx.save_for_backward(*arguments)
+        return tiling.Sweep(left, right, formula.like(*arguments[:2]), symmetric).project(formula.tiles(*arguments))[0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        formula, left, right, symmetric = ctx.plan
+        needs_left, needs_right, *needs = ctx.needs_input_grad[4:]
+        arguments = [saved.detach().requires_grad_(need) for saved, need in zip(ctx.saved_tensors, needs, strict=True)]
+        first, second, *tensors = arguments
+        sweep = tiling.Sweep(left, right, formula.like(first, second), symmetric)
+
+        left_grad = right_grad = None
+        if needs_right:
+            right_grad = sweep.right_gradient(grad, formula.tiles(*arguments))
+        if needs_left and not symmetric:
+            mirrored = sweep._replace(left=right, right=left)
+            left_grad = mirrored.right_gradient(grad.mT, formula.tiles(second, first, *tensors))
+
+        totals = [torch.zeros_like(argument) if need else None for argument, need in zip(arguments, needs, strict=True)]
+        if any(needs):
+            for rows, columns, parts in sweep.tile_gradients(grad, formula.gradients(*arguments)):
+                for place, (total, part) in enumerate(zip(totals, parts, strict=True)):
+                    if total is not None and part is not None:
+                        target = total[..., (rows, columns)[place], :] if place < 2 else total
+                        target += part.sum_to_size(target.shape)
+        return None, None, None, None, left_grad, right_grad, *totals

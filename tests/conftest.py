@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.register_profile("thorough", max_examples=3000, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded_float64(request):
+    """Tests work in float64, except the hosts' own suites, which assume torch's default."""
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32 if request.cls else torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Makes a few dozen points span many tiles, chunks and threads."""
+    monkeypatch.setattr("gpytorch_affine._memory.tile_size", lambda device: 8)
+
+
+@pytest.fixture
+def reference_data():
+    folder = os.environ.get("GPYTORCH_AFFINE_REFERENCE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("GPYTORCH_AFFINE_REFERENCE_DATA does not name a folder")
+    return Path(folder)
