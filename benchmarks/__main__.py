@@ -2,8 +2,8 @@
 
 import sys
 
-from . import scattered
+from . import grids, scattered
 from .harness import report
 
 words = sys.argv[1:] or [""]
-report(each for module in (scattered,) for each in module.WORKLOADS if any(word in each.name for word in words))
+report(each for module in (scattered, grids) for each in module.WORKLOADS if any(word in each.name for word in words))

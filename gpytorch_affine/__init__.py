@@ -11,6 +11,7 @@ from ._priors.block import Block
 from ._priors.kernel import AffineKernel
 from ._priors.mean import AffineMean
 from ._priors.transform import Pointwise
+from ._solvers.cg import NotConvergedError
 from ._vectors import condition, transform
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "ExactAffineGP",
     "FitResult",
     "Grid",
+    "NotConvergedError",
     "Pointwise",
     "check_adjoint",
     "condition",

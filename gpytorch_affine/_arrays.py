@@ -34,6 +34,14 @@ def as_points(values: Any, name: str = "points") -> Tensor:
     return points.unsqueeze(-1) if points.dim() == 1 else points
 
 
+def whole_numbers(values: Any, name: str, axes: int) -> tuple[int, ...]:
+    """One positive integer for each axis, from one for all or one for each."""
+    numbers = as_tensor(values, name)
+    if numbers.shape not in ((), (axes,)) or not ((numbers >= 1) & (numbers % 1 == 0)).all():
+        raise ValueError(f"{name} is {values!r}; expected a whole number of at least 1, or {axes}, one for each axis.")
+    return tuple(int(number) for number in numbers.expand(axes))
+
+
 def as_numpy(values: Any) -> np.ndarray:
     """A NumPy view of a tensor, or of anything that NumPy reads."""
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asanyarray(values)

@@ -41,6 +41,28 @@ class Grid:
         coordinates = torch.meshgrid(*(axis.to(dtype) for axis in self.axes), indexing="ij")
         return torch.stack(coordinates, -1).view(-1, len(self.axes))
 
+    @cached_property
+    def steps(self) -> Tensor | None:
+        """The float64 step along each axis, or None unless every axis is even to within its rounding error."""
+        steps = []
+        for axis in self.axes:
+            values = axis.double()
+            step = (values[-1] - values[0]) / (len(axis) - 1) if len(axis) > 1 else torch.ones_like(values[0])
+            error = (values - values[0] - step * torch.arange(len(axis), device=axis.device)).abs().max()
+            rounding = 4 * torch.finfo(axis.dtype).eps * values.abs().max()
+            if error > max(1e-9 * step.abs(), min(rounding, 1e-3 * step.abs())):
+                return None
+            steps.append(step)
+        return torch.stack(steps)
+
+    def nearest(self, points: Tensor) -> list[Tensor]:
+        """For (N, D) points, the index along each axis of the nearest grid point."""
+        indices = []
+        for axis, values in zip(self.axes, points.detach().double().unbind(-1), strict=True):
+            sign = 1 if axis[-1] > axis[0] else -1
+            indices.append(torch.bucketize(sign * values, sign * (axis[1:].double() + axis[:-1]) / 2))
+        return indices
+
     @property
     def device(self) -> torch.device:
         return self.axes[0].device

@@ -35,7 +35,8 @@ class AffineMap(nn.Module):
 
     Attributes:
         labels: What each row stands for, if the map was built from labels; otherwise None.
-        shape: The layout of the rows: that of a raster for a map on a lattice, and otherwise (R,).
+        grid: Where the rows are centred, if they lie on a lattice; otherwise None.
+        shape: That grid's shape, or (R,).
 
     >>> slope = AffineMap([0.0, 0.5], [[-2.0, 2.0]])
     >>> (2 * slope + 1).apply([1.0, 4.0])
@@ -48,7 +49,7 @@ class AffineMap(nn.Module):
         super().__init__()
         self._define(_given, None, points=points, matrix=matrix, offset=offset)
         if isinstance(points, Grid) and matrix is None:
-            self.shape = points.shape
+            self.grid = points
 
     @classmethod
     def _built_by(cls, build: Callable[..., Rows], labels: Any = None, /, **inputs: Any) -> AffineMap:
@@ -61,14 +62,15 @@ class AffineMap(nn.Module):
     def _row_for_row(self, build: Callable[..., Rows], **inputs: Any) -> AffineMap:
         """A map derived from this one that keeps its labels and its shape."""
         result = self._built_by(build, self.labels, source=self, **inputs)
-        result.shape = self.shape
+        result.grid = self.grid
         return result
 
     def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
         self.labels = labels
         definition = _Definition(build, inputs)
         rows = definition()
-        self.shape, self.dimension = torch.Size([len(rows)]), rows.dimension
+        self.grid: Grid | None = None
+        self._length, self.dimension = len(rows), rows.dimension
         self._fixed = None if definition.is_learned else rows
         self.definition = definition if definition.is_learned else None
 
@@ -80,6 +82,10 @@ class AffineMap(nn.Module):
         else:
             rows = self._fixed
         return rows if device is None else rows.to(device)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self)]) if self.grid is None else self.grid.shape
 
     @property
     def points(self) -> Tensor:
@@ -115,8 +121,14 @@ class AffineMap(nn.Module):
 
     __rmatmul__ = then
 
+    def __matmul__(self, inner: Any) -> AffineMap:
+        """This map applied to another's rows, which stand for f at this one's points."""
+        if not isinstance(inner, AffineMap):
+            raise TypeError(f"Got map @ {type(inner).__name__}; for A values + b, use `map.apply(values)`.")
+        return self._row_for_row(_chained, inner=inner)
+
     def __len__(self) -> int:
-        return self.shape.numel()
+        return self._length
 
     def __getitem__(self, index: Any) -> AffineMap:
         if isinstance(index, tuple):
@@ -263,12 +275,16 @@ def _multiplied(source: Rows, matrix: Any, unit: str = "row of the map") -> Rows
     return source.after(operator)
 
 
+def _chained(source: Rows, inner: Rows) -> Rows:
+    return _multiplied(inner, joined(source.terms).matrix).shifted(source.offset.to(inner.offset.device))
+
+
 def _shifted(source: Rows, shift: Any, name: str = "The shift") -> Rows:
     return source.shifted(per_row(shift, name, len(source), source.offset.device))
 
 
 def _scaled(source: Rows, scale: Any, power: int) -> Rows:
-    factors = as_finite(per_row(scale, "The scale", len(source), source.offset.device) ** power, "The scale")
+    factors = per_row(as_finite(scale, "The scale").double() ** power, "The scale", len(source), source.offset.device)
     return source.after(scale_rows(Identity.of(len(source), factors), factors))
 
 

@@ -61,6 +61,13 @@ def spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, max(1, length), step)]
 
 
+def summed(compute: Callable[[slice], Tensor], chunks: list[slice], *, requires_grad: bool) -> Tensor:
+    """Add up ``compute(chunk)``, holding one chunk's work at a time."""
+    recompute = requires_grad and torch.is_grad_enabled() and len(chunks) > 1
+    parts = (checkpoint(compute, chunk, use_reentrant=False) if recompute else compute(chunk) for chunk in chunks)
+    return functools.reduce(torch.add, parts)
+
+
 def in_chunks(compute: Callable[[slice], Tensor], chunks: list[slice], *, dim: int, requires_grad: bool) -> Tensor:
     """Concatenate ``compute(chunk)``. Chunks are recomputed for gradients, so that only one is held at a time."""
     if len(chunks) == 1:

@@ -37,6 +37,13 @@ def in_float64(module: M) -> M:
     return twin(module, Tensor.double)
 
 
+def snapshot(kernel: Any) -> Any:
+    """A float64 twin that later changes to the kernel do not reach, for points that ``active_dims`` has selected."""
+    current = twin(kernel, lambda tensor: tensor.to(torch.float64, copy=True))
+    current.active_dims = None
+    return current
+
+
 def with_parameters(module: M, replacements: Mapping[Tensor, Tensor], like: Tensor) -> M:
     """A twin with these tensors replaced, and its others moved to the dtype and device of ``like``."""
     return twin(module, lambda tensor: replacements[tensor] if tensor in replacements else tensor.to(like))

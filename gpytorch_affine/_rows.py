@@ -74,6 +74,11 @@ class Rows:
             )
         return replace(self, terms=tuple(replace(term, support=term.points[..., dimensions]) for term in self.terms))
 
+    def snapped_to(self, grids: Sequence[Grid]) -> Rows:
+        """These rows with fixed points that all lie on one of the grids read from that grid."""
+        terms = [next(filter(None, (_on_grid(term, grid) for grid in grids)), term) for term in self.terms]
+        return self if terms == list(self.terms) else replace(self, terms=merged(terms))
+
     def to(self, device: torch.device) -> Rows:
         if self.offset.device == device:
             return self
@@ -81,6 +86,20 @@ class Rows:
             replace(t, support=t.support.to(device), matrix=cast(t.matrix, torch.float64, device)) for t in self.terms
         )
         return Rows(tuple(terms), self.offset.to(device))
+
+
+def _on_grid(term: Term, grid: Grid) -> Term | None:
+    if isinstance(term.support, Grid) or term.support.dim() > 2 or term.support.requires_grad:
+        return None
+    cells = torch.zeros_like(term.points[:, 0], dtype=torch.long)
+    for axis, index, values in zip(grid.axes, grid.nearest(term.points), term.points.unbind(-1), strict=True):
+        if not torch.equal(axis[index].double(), values):
+            return None
+        cells = cells * len(axis) + index
+    whole = len(cells) == len(grid) and bool((cells.diff() == 1).all())
+    return replace(
+        term, support=grid, matrix=term.matrix if whole else compose(term.matrix, Sparse.selection(cells, len(grid)))
+    )
 
 
 def points_of(support: Support) -> Tensor:

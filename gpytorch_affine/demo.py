@@ -21,7 +21,7 @@ def load_elevation() -> tuple[ga.Grid, np.ndarray]:
         heights, latitude = data["elevation"], float(data["ymin"])
         north_step, east_step = KM_PER_DEGREE * data["dy"], KM_PER_DEGREE * data["dx"] * np.cos(np.radians(latitude))
     northings, eastings = np.arange(len(heights))[::-1] * north_step, np.arange(heights.shape[1]) * east_step
-    return ga.Grid(northings[::3], eastings[::3]), heights[::3, ::3]
+    return ga.Grid(northings, eastings), heights
 
 
 def draw_zones(grid: ga.Grid) -> np.ndarray:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from numbers import Real
 from typing import Generic, TypeVar
 
-__all__ = ["covariance_route", "memory_limit", "solver_route"]
+__all__ = ["cg_tolerance", "covariance_route", "memory_limit", "sampling_tolerance", "solver_route"]
 
 T = TypeVar("T")
 
@@ -43,11 +43,17 @@ class _Setting(Generic[T]):
 memory_limit: _Setting[float] = _Setting("memory_limit", 8 * 2**30)
 """Bytes that the dense arrays of one piece of work may take. Larger work is refused before it allocates."""
 
-covariance_route = _Setting("covariance_route", "auto", ("auto", "native", "radial", "tiles"))
+covariance_route = _Setting("covariance_route", "auto", ("auto", "native", "kronecker", "fft", "radial", "tiles"))
 """How A K Bᵀ is formed."""
 
-solver_route = _Setting("solver_route", "auto", ("auto", "latent", "cholesky"))
+solver_route = _Setting("solver_route", "auto", ("auto", "kronecker", "latent", "cholesky", "cg"))
 """How S = A K Aᵀ + Σ is solved."""
+
+cg_tolerance = _Setting("cg_tolerance", 1e-8)
+"""The relative residual at which conjugate gradients stop."""
+
+sampling_tolerance = _Setting("sampling_tolerance", 0.02)
+"""The root-mean-square relative error of standard deviations that are estimated from draws."""
 
 
 def snapshot() -> tuple[object, ...]:

@@ -16,7 +16,8 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._progress import Progress
-from .._solvers.cholesky import ContradictionError
+from .._solvers.base import ContradictionError
+from .._solvers.cg import NotConvergedError
 from .coordinates import Coordinates, values_of
 from .starts import Starts
 
@@ -101,7 +102,7 @@ class _Objective:
         self.bar.update(self.fraction, f"evaluation {self.evaluations}")
         try:
             loss = -self._likelihood(self.model(*self.model.train_inputs), self.model.train_targets).sum()
-        except (ContradictionError, torch.linalg.LinAlgError) as error:
+        except (ContradictionError, NotConvergedError, torch.linalg.LinAlgError) as error:
             self.failure = self.failure or error
             return torch.tensor(math.inf)
         if loss.item() < self.lowest:

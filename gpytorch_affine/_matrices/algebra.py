@@ -8,7 +8,7 @@ from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
-from .sparse import Identity, Sparse
+from .sparse import Identity, Pattern, Sparse
 
 
 class Product(Matrix):
@@ -55,12 +55,14 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
             return inner
         case _, Identity():
             return outer
+        case Sparse(), MatrixSum() if outer.pattern.is_selection:
+            return reduce(add, (compose(outer, term) for term in inner.terms))
+        case MatrixSum(), Sparse() if inner.pattern.is_diagonal:
+            return reduce(add, (compose(term, inner) for term in outer.terms))
         case Sparse(), Sparse() if outer.pattern.is_selection or inner.pattern.is_selection:
             return outer.times_sparse(inner)
         case Sparse(), Product() if outer.pattern.is_selection:
             return Product(compose(outer, inner.outer), inner.inner)
-        case Sparse(), MatrixSum() if outer.pattern.is_selection:
-            return reduce(add, (compose(outer, term) for term in inner.terms))
         case Sparse() | DenseLinearOperator(), DenseLinearOperator() if rows <= middle:
             return DenseLinearOperator(multiply(outer, inner.tensor))
         case DenseLinearOperator(), Sparse() if columns <= middle:
@@ -76,7 +78,9 @@ def add(first: LinearOperator, second: LinearOperator) -> LinearOperator:
         return explicit(first).plus_sparse(explicit(second))
     if isinstance(first, DenseLinearOperator) and isinstance(second, DenseLinearOperator):
         return first + second
-    return MatrixSum(first, second)
+    return MatrixSum(
+        *(term for part in (first, second) for term in (part.terms if isinstance(part, MatrixSum) else [part]))
+    )
 
 
 def take_rows(matrix: LinearOperator, rows: Index) -> LinearOperator:
@@ -92,6 +96,17 @@ def take_rows(matrix: LinearOperator, rows: Index) -> LinearOperator:
 def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
     """``diag(scale) @ matrix`` for a scale of shape (..., rows) or (..., 1)."""
     return compose(Sparse.diagonal_of(scale.expand(*scale.shape[:-1], matrix.shape[-2])), matrix)
+
+
+def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
+    """A sparse matrix without its empty columns, and the columns that remain."""
+    sparse = explicit(matrix)
+    pattern = sparse.pattern
+    if "compacted" not in pattern.plans:
+        used, places = pattern.columns.unique(return_inverse=True)
+        pattern.plans["compacted"] = Pattern(pattern.rows, places, (pattern.shape[0], len(used))), used
+    narrow, used = pattern.plans["compacted"]
+    return Sparse(sparse.values, pattern=narrow), used
 
 
 @singledispatch

@@ -77,6 +77,12 @@ class Operator(LinearOperator):
             return super().matmul(other)
         return self._matmul(other.unsqueeze(-1)).squeeze(-1) if other.dim() == 1 else self._matmul(other)
 
+    def __matmul__(self, other: Any) -> Tensor | LinearOperator:
+        return self.matmul(other) if isinstance(other, Tensor | LinearOperator) else NotImplemented
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_memoize_cache"}
+
     def __getitem__(self, index: Any) -> Tensor | LinearOperator:
         parts = list(index) if isinstance(index, tuple) else [index]
         ellipsis = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))

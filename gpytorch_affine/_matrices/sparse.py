@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import _memory
@@ -130,6 +131,10 @@ class Sparse(Matrix):
         dense[..., self.pattern.rows, self.pattern.columns] = self.values
         return dense
 
+    def squared(self) -> Sparse:
+        """Each entry squared."""
+        return Sparse(self.values.square(), pattern=self.pattern)
+
     def times_sparse(self, other: Sparse) -> Sparse:
         """The product of two sparse matrices, differentiable in both."""
         starts = other.pattern.row_starts[self.pattern.columns]
@@ -171,6 +176,11 @@ class Identity(Matrix):
 
     def _transpose_nonbatch(self) -> Identity:
         return self
+
+
+def is_selection(matrix: LinearOperator) -> bool:
+    """Whether each row is a multiple of at most one column."""
+    return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.is_selection)
 
 
 def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

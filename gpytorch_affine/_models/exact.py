@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -23,6 +23,7 @@ from .._modules import twin
 from .._noise import as_noise
 from .._operators.covariance import Covariance, precise
 from .._operators.posterior import Conditioning
+from .._priors.draws import PriorDraws
 from .._priors.moments import prior_covariance, prior_mean
 from .._rows import Rows, stacked
 from .._solvers.choose import choose_solver
@@ -168,12 +169,26 @@ class _Posterior:
         cross = prior_covariance(self._kernel, query, copy.copy(self._rows) if query is self._rows else self._rows)
         mean = self._conditioning.mean(prior_mean(self._mean, query), cross)
         prior = prior_covariance(self._kernel, query, query)
-        return gaussian(mean, self._conditioning.covariance(prior, cross, partial(self._draws, query)), dtype)
+        return gaussian(
+            mean,
+            self._conditioning.covariance(prior, cross, _JointDraws(self._kernel, query, self._rows, self._noise)),
+            dtype,
+        )
 
-    def _draws(self, query: Rows, count: int) -> tuple[Tensor, Tensor]:
-        both = stacked([query, self._rows])
-        draws = prior_covariance(self._kernel, both, both).draw(count)
-        return draws[: len(query)], draws[len(query) :] + self._noise.draw(count)
+
+class _JointDraws:
+    """Prior draws of a query together with the noisy observations."""
+
+    def __init__(self, kernel: Kernel, query: Rows, observed: Rows, noise: Covariance) -> None:
+        self._kernel, self._parts, self._noise = kernel, [query, observed], noise
+
+    @cached_property
+    def _prior(self) -> PriorDraws:
+        return PriorDraws(self._kernel, stacked(self._parts))
+
+    def __call__(self, count: int) -> tuple[Tensor, Tensor]:
+        query, observed = self._prior(count).split([len(part) for part in self._parts])
+        return query, observed + self._noise.draw(count)
 
 
 def _marginal(mean: Mean, kernel: Kernel, likelihood: _GaussianLikelihoodBase, rows: Rows) -> tuple[Tensor, Covariance]:

@@ -11,11 +11,12 @@ from linear_operator import operators as stock
 from torch import Tensor
 
 from .._arrays import as_finite
-from .._matrices.algebra import compose, take_rows
+from .._matrices.algebra import compacted, compose, explicit, is_sparse, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.convert import as_matrix, is_operator
 from .._matrices.sparse import Identity, Pattern, Sparse
-from .covariance import Covariance, Diagonal, ExactOperator, as_covariance, precise, presented
+from .._solvers.structure import CosineForm, KroneckerForm
+from .covariance import Covariance, Diagonal, ExactOperator, Scaled, as_covariance, precise, presented
 
 
 class AffineCovariance(Covariance):
@@ -124,7 +125,7 @@ class AffineCovariance(Covariance):
         if self.right is self.left and _has_disjoint_rows(self.left):
             signal, noise = self._middle.split_noise()
             if noise is not None:
-                squares = self.left if isinstance(self.left, Identity) else _squared(self.left)
+                squares = explicit(self.left).squared()
                 noise = multiply(squares, noise.unsqueeze(-1)).squeeze(-1)
                 return None if signal is None else AffineCovariance(self.left, signal), noise
         return self, None
@@ -146,11 +147,62 @@ class AffineCovariance(Covariance):
         factor, core = self._middle.latent_form()
         return compose(self.left, factor), core
 
+    def kronecker_form(self) -> KroneckerForm | None:
+        form = self._middle.kronecker_form()
+        if form is None:
+            return None
+        left = compose(self.left, form.left)
+        symmetric = self.right is self.left and form.right is form.left
+        return KroneckerForm(left, form.factors, left if symmetric else compose(self.right, form.right))
+
+    def cosine_form(self) -> CosineForm | None:
+        form = self._middle.cosine_form() if self.right is self.left else None
+        return form and form._replace(outer=compose(self.left, form.outer))
+
+    def forms_rows_against(self, right: LinearOperator) -> bool:
+        return self._middle.forms_rows_against(compose(right, self.right))
+
     def draw(self, count: int) -> Tensor:
         rows, columns = self.left.shape[-2:]
         if self.is_psd and (self.is_fast or rows >= columns):
             return multiply(self.left, self._middle._expand_batch(self.batch_shape).draw(count))
         return super().draw(count)
+
+
+class OnLattice(Covariance):
+    """An unbatched covariance with fast products, whose entries can also be looked up."""
+
+    is_fast = True
+
+    def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """The dense block of these rows and columns."""
+        raise NotImplementedError
+
+    def _project_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return super()._project(left, right)
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        shorter = min(left.shape[-2], right.shape[-2])
+        if not is_sparse(left) or not is_sparse(right) or (shorter <= 2 and left.shape[-2:].numel() > 2**24):
+            return self._project_large(left, right)
+        first, rows = compacted(left)
+        second, columns = (first, rows) if right is left else compacted(right)
+        # Looking an entry up takes about a tenth of the time that a product spends on a cell.
+        if len(rows) * len(columns) > max(2**18, min(4 * shorter * max(self.shape), 2**26)):
+            return self._project_large(left, right)
+        return multiply(second, multiply(first, self._entries(rows, columns)).mT).mT
+
+    def forms_rows_against(self, right: LinearOperator) -> bool:
+        return False
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        left = take_rows(Identity.of(self.shape[0], self), rows)
+        return AffineCovariance(
+            left, self, left if rows is columns else take_rows(Identity.of(self.shape[1], self), columns)
+        )
+
+    def _rebatch(self, change: BatchChange) -> Covariance:
+        return Scaled(self, change(torch.ones((), dtype=self.dtype, device=self.device), 0))
 
 
 def transformed(left: LinearOperator, covariance: Covariance, right: LinearOperator) -> Covariance:
@@ -187,10 +239,6 @@ def _holds_a_kernel(operator: Any) -> bool:
 
 def _has_disjoint_rows(matrix: LinearOperator) -> bool:
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.transposed[0].is_selection)
-
-
-def _squared(matrix: Sparse) -> Sparse:
-    return Sparse(matrix.values.square(), pattern=matrix.pattern)
 
 
 @as_covariance.register(stock.RootLinearOperator)

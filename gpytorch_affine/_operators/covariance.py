@@ -25,6 +25,7 @@ from .._matrices.sparse import Identity, Sparse
 from .._solvers.base import Solver
 from .._solvers.choose import choose_solver
 from .._solvers.factor import clear_cholesky, singular_root
+from .._solvers.structure import CosineForm, KroneckerForm
 from . import projection
 from .exact import ExactSolves
 
@@ -94,8 +95,18 @@ class Covariance(ExactOperator):
         """A tall U and a dense M with C = U M Uᵀ."""
         raise NotImplementedError
 
+    def kronecker_form(self) -> KroneckerForm | None:
+        return None
+
+    def cosine_form(self) -> CosineForm | None:
+        return None
+
+    def forms_rows_against(self, right: LinearOperator) -> bool:
+        """Whether a few rows of C Rᵀ cost only their share. If not, it is better taken a few columns at a time."""
+        return True
+
     def row_chunks(self) -> list[slice]:
-        """Ranges of rows that ``dense_rows`` forms efficiently and in little memory."""
+        """Ranges of rows that ``dense_rows`` forms in little memory."""
         width = self.batch_shape.numel() * self.shape[-1]
         return _memory.spans(self.shape[-2], max(256, _memory.chunk_length(width, self.device)))
 
@@ -158,9 +169,6 @@ class Covariance(ExactOperator):
     def _diagonal(self) -> Tensor:
         positions = torch.arange(self.shape[-1], device=self.device)
         return self[..., positions, positions]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_memoize_cache"}
 
 
 class Plain(Covariance):
@@ -283,7 +291,7 @@ class Scaled(Covariance):
         return Scaled(self.inner._select(rows, columns), self.factor)
 
     def _rebatch(self, change: BatchChange) -> Scaled:
-        return Scaled(change(self.inner, 2), change(self.factor, 0))
+        return Scaled(change(self.inner, 2) if self.inner.batch_shape else self.inner, change(self.factor, 0))
 
     def _diagonal(self) -> Tensor:
         return self.factor.unsqueeze(-1) * self.inner._diagonal()
@@ -302,10 +310,27 @@ class Scaled(Covariance):
         factor, core = self.inner.latent_form()
         return factor, self._scale(core)
 
+    def kronecker_form(self) -> KroneckerForm | None:
+        form = None if self.factor.dim() else self.inner.kronecker_form()
+        return form and form._replace(factors=[self.factor * form.factors[0], *form.factors[1:]])
+
+    def cosine_form(self) -> CosineForm | None:
+        form = self.inner.cosine_form()
+        return form and form._replace(variances=self.factor * form.variances)
+
+    def forms_rows_against(self, right: LinearOperator) -> bool:
+        return self.inner.forms_rows_against(right)
+
     def draw(self, count: int) -> Tensor:
         if not self.is_psd:
             return super().draw(count)
-        return self.factor.sqrt()[..., None, None] * self.inner._expand_batch(self.batch_shape).draw(count)
+        if self.inner.batch_shape:
+            draws = self.inner._expand_batch(self.batch_shape).draw(count)
+        else:
+            draws = (
+                self.inner.draw(self.factor.numel() * count).unflatten(-1, (*self.batch_shape, count)).movedim(0, -2)
+            )
+        return self.factor.sqrt()[..., None, None] * draws
 
 
 class Sum(Covariance):
@@ -374,6 +399,18 @@ class Sum(Covariance):
             placed_cores.append(torch.nn.functional.pad(core, (start, size - stop) * 2))
             start = stop
         return reduce(add, placed_factors), reduce(torch.add, placed_cores)
+
+    def cosine_form(self) -> CosineForm | None:
+        """That of the largest lattice among the terms."""
+        forms = [form for term in self.terms if (form := term.cosine_form()) is not None]
+        if not forms:
+            return None
+        main = max(forms, key=lambda form: form.variances.numel())
+        alike = [form.variances for form in forms if form.variances.shape == main.variances.shape]
+        return main._replace(variances=reduce(torch.add, alike))
+
+    def forms_rows_against(self, right: LinearOperator) -> bool:
+        return all(term.forms_rows_against(right) for term in self.terms)
 
     def draw(self, count: int) -> Tensor:
         if not self.is_psd:

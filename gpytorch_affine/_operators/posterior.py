@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import _memory
 from .._matrices.base import BatchChange, Index, as_positions, broadcast_batches, multiply
 from .._matrices.sparse import Identity
+from .._progress import Progress
 from .._solvers.base import Solver
 from .affine import transformed
 from .covariance import Covariance
@@ -69,6 +72,7 @@ class PosteriorCovariance(Covariance):
         if solver is None or solver.operator.device != marginal.device:
             solver, draws = marginal.solver(), None
         self._draws = draws
+        self.is_fast = draws is not None and prior.is_fast
         self._observed = solver if solver.operator is marginal else solver.rebound(marginal)
         super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solver=solver, draws=draws)
 
@@ -92,10 +96,29 @@ class PosteriorCovariance(Covariance):
         return self.prior.project(left, right) - self._observed.explained(*self._crosses(left, right))
 
     def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        if self._observed.is_iterative and right is left and self.is_psd:
+            # The relative error of a standard deviation from n draws is 1 / √(2n); this n leaves a margin.
+            count = math.ceil(0.65 / self._observed.sampling_tolerance**2)
+            if left.shape[-2] > count // 2 and self._draws is not None and not self.left.requires_grad:
+                return self._sampled_variances(left, count)
         explained = self._observed.explained_diagonal(*self._crosses(left, right))
         diagonal = self.prior.project_diagonal(left, right) - explained
         # Where the data leave no variance, rounding error has either sign.
         return diagonal.clamp_min(0) if right is left and self.is_psd else diagonal
+
+    def _sampled_variances(self, matrix: LinearOperator, count: int) -> Tensor:
+        assert self._draws is not None
+        total = torch.zeros(matrix.shape[-2], dtype=self.dtype, device=self.device)
+        batch = max(8, min(256, _memory.chunk_length(self.shape[-1] // 2, self.device)))
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with Progress("Sampling variances") as bar, torch.random.fork_rng(devices):
+            torch.manual_seed(0)  # The same model gives the same variances, and the user's random numbers go on.
+            for some in _memory.spans(count, batch):
+                query, observed = self._draws(some.stop - some.start)
+                draws = query - multiply(self.left, self._observed.solve_for_variances(observed))
+                total += multiply(matrix, draws).square().sum(-1)
+                bar.update(some.stop / count)
+        return total / count
 
     def _diagonal(self) -> Tensor:
         everything = Identity.of(self.shape[-1], self)
@@ -119,7 +142,8 @@ class PosteriorCovariance(Covariance):
         return self.prior._diagonal().detach()
 
     def draw(self, count: int) -> Tensor:
-        if self._draws is None or self.shape[-1] <= _FEW_VALUES or self.batch_shape:
+        few = self.shape[-1] <= (count if self._observed.is_iterative else _FEW_VALUES)
+        if self._draws is None or few or self.batch_shape:
             return super().draw(count)
         # Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data.
         query, observed = self._draws(count)

@@ -1,26 +1,34 @@
 """The one place that decides how A K Bᵀ is formed for a kernel that is not a sum, a multiple or a transform."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from gpytorch.kernels import Kernel
-from torch import Tensor
 
 from .. import settings
-from .._operators.affine import transformed
+from .._grid import Grid
+from .._matrices.algebra import MatrixSum
+from .._matrices.lattice import split_filter
+from .._matrices.sparse import is_selection
 from .._operators.covariance import Covariance, Sum
 from .._rows import Rows, Term, joined
-from . import native
-from .kernel_matrix import Formula, KernelMatrix
-from .radial import Radial, smoothness
-from .tiles import AnyKernel
+from . import fft, kronecker, native
+from .radial import smoothness
+from .tiles import tiled_covariance
+
+_SMALL_GRID = 1024
+# Up to this many cells, tiles beat one FFT for each row unless rows are far fewer than cells.
+_MODEST_GRID = 8192
 
 
 def route_covariance(kernel: Kernel, left: Rows, right: Rows) -> Covariance:
-    """A K Bᵀ by the first route that applies. ``active_dims`` has been applied to the rows already.
+    """A K Bᵀ by the first route that applies to each pair of supports. ``active_dims`` has been applied already.
 
     1. ``native``: the kernel has a structure of its own (SGPR, KISS-GP, RFF, linear).
-    2. ``radial``: it is exactly ``RBFKernel`` or ``MaternKernel``.
-    3. ``tiles``: any kernel.
+    2. ``kronecker``: it is separable, and so are both maps, on grids of over 1,024 cells.
+    3. ``fft``: it is stationary, on one even grid of over 1,024 cells.
+    4. ``kronecker``: it is separable, on other such grids.
+    5. ``radial``: it is exactly ``RBFKernel`` or ``MaternKernel``.
+    6. ``tiles``: any kernel.
 
     ``settings.covariance_route`` overrides the order, but not what is valid.
     """
@@ -33,21 +41,54 @@ def route_covariance(kernel: Kernel, left: Rows, right: Rows) -> Covariance:
     if native.is_stateful(kernel) or (native.has_structure(kernel) and wanted in ("auto", "native")):
         first = joined(left.terms)
         return native.native_covariance(kernel, first, first if right is left else joined(right.terms))
-    return Sum.of(*(_tiled(kernel, first, second, wanted) for first in left.terms for second in right.terms))
+    grids = [term.support for term in (*left.terms, *right.terms) if isinstance(term.support, Grid)]
+    firsts = _pieces(left.snapped_to(grids))
+    seconds = firsts if right is left else _pieces(right.snapped_to(grids))
+    return Sum.of(*(_between(kernel, first, second, wanted) for first in firsts for second in seconds))
 
 
-def _tiled(kernel: Kernel, left: Term, right: Term, wanted: str) -> Covariance:
-    nu = smoothness(kernel)
-    formula: Formula
-    tensors: Sequence[Tensor]
-    if nu is not None and wanted in ("auto", "radial"):
-        formula, tensors = Radial(nu, kernel.batch_shape), [kernel.lengthscale.double().clone()]
-    elif wanted in ("auto", "tiles"):
-        formula, tensors = AnyKernel.of(kernel, left.points)
-    else:
-        raise ValueError(
-            f"The {wanted!r} route does not apply to a {type(kernel).__name__} on these points. "
-            "Use settings.covariance_route('auto'), or 'tiles', which applies to every kernel."
-        )
-    matrix = KernelMatrix(left.points, right.points, *tensors, formula=formula, symmetric=left is right)
-    return transformed(left.matrix, matrix, right.matrix)
+def _pieces(rows: Rows) -> list[Term]:
+    """The terms, with any filter among stacked maps on its own, so that its structure is seen."""
+    pieces = []
+    for term in rows.terms:
+        parts = term.matrix.terms if isinstance(term.matrix, MatrixSum) else ()
+        if any(_is_filtered(replace(term, matrix=part)) for part in parts):
+            pieces += [replace(term, matrix=part) for part in parts]
+        else:
+            pieces.append(term)
+    return pieces
+
+
+def _is_filtered(term: Term) -> bool:
+    return isinstance(term.support, Grid) and split_filter(term.matrix, tuple(term.support.shape))[1] is not None
+
+
+def _between(kernel: Kernel, left: Term, right: Term, wanted: str) -> Covariance:
+    valid = {
+        "kronecker": kronecker.applies(kernel, left, right),
+        "fft": fft.applies(kernel, left, right),
+        "radial": smoothness(kernel) is not None,
+        "tiles": True,
+    }
+    name = _fastest(valid, left, right) if wanted == "auto" else wanted
+    if not valid.get(name):
+        on_grids = isinstance(left.support, Grid) and isinstance(right.support, Grid)
+        if on_grids or name not in ("kronecker", "fft"):
+            raise ValueError(
+                f"The {name!r} route does not apply to a {type(kernel).__name__} on these points. "
+                "Use settings.covariance_route('auto'), or 'tiles', which applies to every kernel."
+            )
+    elif name in ("kronecker", "fft"):
+        return (kronecker.kronecker_covariance if name == "kronecker" else fft.fft_covariance)(kernel, left, right)
+    return tiled_covariance(kernel, left, right, radial=name != "tiles")
+
+
+def _fastest(valid: dict[str, bool], left: Term, right: Term) -> str:
+    cells, rows = max(left.matrix.shape[-1], right.matrix.shape[-1]), min(left.matrix.shape[-2], right.matrix.shape[-2])
+    if cells > _SMALL_GRID:
+        if valid["kronecker"] and (not valid["fft"] or kronecker.maps_separate(left, right)):
+            return "kronecker"
+        crowded = cells <= _MODEST_GRID and cells < 8 * rows <= 8 * _MODEST_GRID
+        if valid["fft"] and (not crowded or all(_is_filtered(t) or is_selection(t.matrix) for t in (left, right))):
+            return "fft"
+    return "radial" if valid["radial"] else "tiles"

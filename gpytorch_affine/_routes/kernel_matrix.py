@@ -56,6 +56,7 @@ class KernelMatrix(Covariance):
         self.first, self.second, self.tensors = first, first if symmetric else second, tensors
         self.formula = formula
         self.is_psd = symmetric
+        self.is_fast = min(first.shape[-2], second.shape[-2]) <= 1024
         self._shape = torch.Size((*formula.like(first, second).shape, first.shape[-2], second.shape[-2]))
 
     def routes(self) -> set[str]:

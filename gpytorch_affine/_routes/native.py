@@ -8,7 +8,7 @@ from gpytorch.mlls import InducingPointKernelAddedLossTerm
 from linear_operator.operators import DiagLinearOperator, LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
-from .._modules import twin
+from .._modules import snapshot
 from .._operators.affine import AffineCovariance
 from .._operators.covariance import Covariance, precise
 from .._rows import Term
@@ -36,7 +36,7 @@ def native_covariance(kernel: kernels.Kernel, left: Term, right: Term) -> Covari
     if is_stateful(kernel) or (isinstance(kernel, kernels.RFFKernel) and not hasattr(kernel, "randn_weights")):
         dtype = kernel.dtype  # These keep what they compute, so they must run as themselves.
     else:
-        kernel, dtype = twin(kernel, lambda tensor: tensor.to(torch.float64, copy=True)), torch.float64
+        kernel, dtype = snapshot(kernel), torch.float64
     first = left.points.to(dtype)
     with gpytorch.settings.lazily_evaluate_kernels(False):
         operator = kernel.forward(first, first if right is left else right.points.to(dtype))

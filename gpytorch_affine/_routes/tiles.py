@@ -13,10 +13,26 @@ from torch import Tensor
 
 from .. import _memory
 from .._matrices.base import BatchChange
-from .._modules import rebatch_, stock_forward, twin, with_parameters
+from .._modules import rebatch_, snapshot, stock_forward, twin, with_parameters
+from .._operators.affine import transformed
+from .._operators.covariance import Covariance
+from .._rows import Term
 from . import tiling
-from .kernel_matrix import Formula
+from .kernel_matrix import Formula, KernelMatrix
 from .radial import Radial, smoothness
+
+
+def tiled_covariance(kernel: Kernel, left: Term, right: Term, radial: bool = True) -> Covariance:
+    """A K Bᵀ by tiles, with the fused formula if the kernel has one and ``radial`` allows it."""
+    nu = smoothness(kernel) if radial else None
+    formula: Formula
+    tensors: Sequence[Tensor]
+    if nu is None:
+        formula, tensors = AnyKernel.of(kernel, left.points)
+    else:
+        formula, tensors = Radial(nu, kernel.batch_shape), [kernel.lengthscale.to(torch.float64, copy=True)]
+    matrix = KernelMatrix(left.points, right.points, *tensors, formula=formula, symmetric=left is right)
+    return transformed(left.matrix, matrix, right.matrix)
 
 
 class AnyKernel(Formula):
@@ -38,8 +54,7 @@ class AnyKernel(Formula):
         sample = points.detach()[..., :1, :]
         if any(isinstance(part, gpytorch.kernels.RFFKernel) for part in kernel.modules()):
             kernel.forward(*[sample.to(kernel.dtype)] * 2)  # It draws its weights on first use.
-        current = twin(kernel, lambda tensor: tensor.to(torch.float64, copy=True))
-        current.active_dims = None
+        current = snapshot(kernel)
         parameters = list(current.parameters())
         frozen = twin(current, Tensor.detach)
         outside = _leaves(evaluate(frozen, sample, sample)) if torch.is_grad_enabled() and sample.numel() else []

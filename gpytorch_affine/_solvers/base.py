@@ -17,6 +17,14 @@ from .._matrices.base import EVERYTHING, multiply
 Whitener = Callable[[slice], Tensor]
 
 
+# Dependent rows agree if they differ by less than this fraction of the largest standardised residual.
+AGREEMENT = 1e-5
+
+
+class ContradictionError(ValueError):
+    """Noise-free rows that determine each other have targets that disagree."""
+
+
 class Solver:
     """Solves with a float64 positive semi-definite operator S.
 
@@ -25,6 +33,7 @@ class Solver:
     """
 
     name: ClassVar[str]
+    is_iterative = False
 
     def __init__(self, operator: LinearOperator) -> None:
         self.operator = operator

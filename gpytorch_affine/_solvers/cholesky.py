@@ -8,19 +8,16 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import _memory
 from .._arrays import listing
-from .._matrices.base import broadcast_batches, fold_batch
-from .base import Solver, Whitener
-from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, take_rows
+from .._matrices.algebra import take_rows
+from .._matrices.base import broadcast_batches, fold_batch, multiply
+from .._matrices.sparse import Identity
+from .base import AGREEMENT, ContradictionError, Solver, Whitener
+from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, reorder
 
-# Dependent rows agree if they differ by less than this fraction of the largest standardised residual.
-_AGREEMENT = 1e-5
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
-
-
-class ContradictionError(ValueError):
-    """Noise-free rows that determine each other have targets that disagree."""
 
 
 def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
@@ -54,6 +51,23 @@ class CholeskySolver(Solver):
 
     def _whitener(self, cross: LinearOperator) -> Whitener:
         return lambda rows: self.whiten(cross.dense_rows(rows).mT)
+
+    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        everything = Identity.of(left.shape[-1], left)
+        tall = left is right and left.shape[-2] > left.shape[-1] and not self._tracks_operator
+        if not tall or left.forms_rows_against(everything):
+            return super().explained_diagonal(left, right)
+
+        def share(columns: slice) -> Tensor:
+            root = self._root_columns(take_rows(everything, columns).to_dense().mT)
+            return multiply(left, root).square().sum(-1)
+
+        chunks = _memory.spans(left.shape[-1], max(8, _memory.chunk_length(left.shape[-2], left.device)))
+        return _memory.summed(share, chunks, requires_grad=left.requires_grad)
+
+    def _root_columns(self, units: Tensor) -> Tensor:
+        """Columns of a root of S⁻¹."""
+        return self._whiten_transposed(units)
 
     def _inverse(self) -> Tensor:
         return cholesky_inverse(self.factor)
@@ -90,11 +104,14 @@ class PivotedSolver(CholeskySolver):
         return rhs.expand(*batch_shape, -1, -1), self._order.expand(*batch_shape, -1)
 
     def whiten(self, rhs: Tensor) -> Tensor:
-        return super().whiten(take_rows(*self._broadcast(rhs))) * self._kept.unsqueeze(-1)
+        return super().whiten(reorder(*self._broadcast(rhs))) * self._kept.unsqueeze(-1)
 
     def _whiten_transposed(self, rhs: Tensor) -> Tensor:
         solution, order = self._broadcast(super()._whiten_transposed(rhs))
-        return take_rows(solution, order.argsort(-1))
+        return reorder(solution, order.argsort(-1))
+
+    def _root_columns(self, units: Tensor) -> Tensor:
+        return self._whiten_transposed(units * self._kept.unsqueeze(-1))
 
     def _inverse(self) -> Tensor:
         white = self.whiten(torch.diag_embed(torch.ones_like(self._variances)))
@@ -118,13 +135,13 @@ class PivotedSolver(CholeskySolver):
         determined = ~self._kept | (pivots < _DETERMINED * self._variances)
         rows = determined.reshape(-1, determined.shape[-1]).any(0)
         relations = self._relations(rows)
-        rounding = take_rows(*self._broadcast(rounding + torch.zeros_like(residuals)))
+        rounding = reorder(*self._broadcast(rounding + torch.zeros_like(residuals)))
         residuals, order = self._broadcast(residuals)
-        residuals = take_rows(residuals, order)
+        residuals = reorder(residuals, order)
 
         deviations = self._variances.clamp_min(0).sqrt().unsqueeze(-1)
         typical = torch.where(deviations > 0, residuals.abs() / deviations, 0.0).amax(-2, keepdim=True)
-        allowed = _AGREEMENT * typical * deviations[..., rows, :] + relations.abs() @ rounding
+        allowed = AGREEMENT * typical * deviations[..., rows, :] + relations.abs() @ rounding
         mismatch = (relations @ residuals).abs()
         wrong = (mismatch > allowed) & determined[..., rows, None]
         if wrong.any():

@@ -1,51 +1,73 @@
 """The one place that decides how S is solved."""
 
 from collections.abc import Callable
+from functools import partial
 
+import torch
 from linear_operator import LinearOperator
 
 from .. import _memory, settings
+from .._matrices.sparse import Identity
 from .base import Solver
+from .cg import ConjugateGradientSolver
 from .cholesky import cholesky_solver
+from .kronecker import KroneckerSolver
 from .latent import LatentSolver
 
 # A likelihood step holds S, its factor, its inverse and one temporary.
 _DENSE_COPIES = 4
+_FEW_ROWS = 256
+_MANY_ROWS = 8192
+# Without a fast product, each CG step evaluates the whole kernel, and more rows than this would take days.
+_MOST_UNSTRUCTURED_ROWS = 50_000
+
+_NEEDS = {
+    "kronecker": "a separable kernel and map on a Grid, and one noise variance for all rows",
+    "latent": "a map with a matrix, or a low-rank kernel, and independent, positive noise on every row",
+    "cg": "a model without batch dimensions",
+}
 
 
 def choose_solver(operator: LinearOperator) -> tuple[str, Callable[[], Solver]]:
     """The name of the solver for a float64 covariance S, and a function that builds it. The first that applies:
 
-    1. ``latent``: S = U C Uᵀ + D with D diagonal and positive, and U at least twice as tall as wide.
-    2. ``cholesky``: four dense copies of S fit in the memory limit.
+    1. ``kronecker``: S = C₁ ⊗ C₂ ⊗ … + σ² I, with over 256 rows.
+    2. ``latent``: S = U C Uᵀ + D with D diagonal and positive, and U at least twice as tall as wide.
+    3. ``cg``: over 8,192 noisy rows, and products with S are fast.
+    4. ``cholesky``: four dense copies of S fit in the memory limit.
+    5. ``cg``: products with S are fast, or there are at most 50,000 rows.
 
     ``settings.solver_route`` overrides the order, but not what is valid.
     """
-    wanted = settings.solver_route.value()
-    rows = operator.shape[-1]
+    wanted, rows, batch_shape = settings.solver_route.value(), operator.shape[-1], operator.batch_shape
     signal, noise = operator.split_noise()
-    noisy = signal is not None and noise is not None and bool((noise > 0).all())
+    noise = torch.zeros(rows, dtype=operator.dtype, device=operator.device) if noise is None else noise
+    noisy = bool((noise > 0).all())
+    valid: dict[str, Callable[[], Solver]] = {"cholesky": partial(cholesky_solver, operator)}
+    preferred = []
 
-    if wanted in ("auto", "latent") and noisy:
-        width = sum((signal.latent_widths() or {}).values())
-        if width and (wanted == "latent" or 2 * width <= rows):
-            _require_square(operator, width, "latent values")
-            return "latent", lambda: LatentSolver(operator, *signal.latent_form(), noise)
-    if wanted == "latent":
-        raise ValueError(
-            "The 'latent' solver needs more rows than latent values, and independent, positive noise on every row. "
-            "Use settings.solver_route('auto')."
+    form = None if signal is None or batch_shape else signal.kronecker_form()
+    if form is not None and isinstance(form.left, Identity) and form.right is form.left and (noise == noise[0]).all():
+        valid["kronecker"] = partial(KroneckerSolver, operator, form.factors, noise)
+        preferred += ["kronecker"] * (rows > _FEW_ROWS)
+    width = sum((signal.latent_widths() or {}).values()) if signal is not None and noisy else 0
+    if width:
+        valid["latent"] = lambda: LatentSolver(operator, *signal.latent_form(), noise=noise)
+        preferred += ["latent"] * (2 * width <= rows and _memory.fits(_DENSE_COPIES, *batch_shape, width, width))
+    if not batch_shape:
+        valid["cg"] = partial(ConjugateGradientSolver, operator)
+        if _memory.fits(_DENSE_COPIES, rows, rows):
+            preferred += ["cg"] * (rows > _MANY_ROWS and noisy and operator.is_fast)
+        else:
+            preferred += ["cg"] * (operator.is_fast or rows <= _MOST_UNSTRUCTURED_ROWS)
+
+    name = [*preferred, "cholesky"][0] if wanted == "auto" else wanted
+    if name not in valid:
+        raise ValueError(f"The {name!r} solver needs {_NEEDS[name]}. Use settings.solver_route('auto').")
+    if size := {"cholesky": rows, "latent": width}.get(name):
+        _memory.require(
+            *(_DENSE_COPIES, *batch_shape, size, size),
+            what=f"Factorising the covariance of {size:,} {'rows' if size == rows else 'latent values'}",
+            advice="Put the points on an even Grid with a stationary kernel, use a low-rank kernel, merge rows",
         )
-    _require_square(operator, rows, "rows")
-    return "cholesky", lambda: cholesky_solver(operator)
-
-
-def _require_square(operator: LinearOperator, size: int, unit: str) -> None:
-    _memory.require(
-        _DENSE_COPIES,
-        *operator.batch_shape,
-        size,
-        size,
-        what=f"Factorising the covariance of {size:,} {unit}",
-        advice="Merge or drop rows, use a low-rank kernel",
-    )
+    return name, valid[name]

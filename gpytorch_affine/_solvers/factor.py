@@ -68,13 +68,13 @@ def singular_root(matrix: Tensor, variances: Tensor) -> Tensor:
     factor, order, kept = pivoted_cholesky(matrix, variances)
     if matrix.requires_grad:
         # With P the kept columns of the matrix and L the factor of their kept rows, R = P L⁻ᵀ.
-        columns = take_rows(take_rows(matrix, order).mT, order) * kept.unsqueeze(-2)
+        columns = reorder(reorder(matrix, order).mT, order) * kept.unsqueeze(-2)
         leading = columns * kept.unsqueeze(-1) + torch.diag_embed((~kept).to(matrix.dtype))
         factor = torch.linalg.solve_triangular(torch.linalg.cholesky(leading), columns.mT, upper=False).mT
-    return take_rows(factor * kept.unsqueeze(-2), order.argsort(-1))
+    return reorder(factor * kept.unsqueeze(-2), order.argsort(-1))
 
 
-def take_rows(matrix: Tensor, order: Tensor) -> Tensor:
+def reorder(matrix: Tensor, order: Tensor) -> Tensor:
     """Reorder rows, with batch dimensions broadcast."""
     return matrix.gather(-2, order.unsqueeze(-1).expand_as(matrix)) if order.dim() > 1 else matrix[..., order, :]
 

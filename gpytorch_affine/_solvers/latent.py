@@ -24,7 +24,7 @@ class LatentSolver(Solver):
 
     name = "latent"
 
-    def __init__(self, operator: LinearOperator, factor: LinearOperator, core: Tensor, noise: Tensor) -> None:
+    def __init__(self, operator: LinearOperator, factor: LinearOperator, core: Tensor, *, noise: Tensor) -> None:
         super().__init__(operator)
         self._factor, self._core, self._noise = factor, core, noise
         self._gram = _gram(factor, noise)

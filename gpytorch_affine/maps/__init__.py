@@ -1,5 +1,8 @@
 """Maps that describe what is observed or asked."""
 
+from ._boxes import boxes
 from ._groups import average, total
+from ._lattice import convolve, difference, pool
+from ._rays import rays
 
-__all__ = ["average", "total"]
+__all__ = ["average", "boxes", "convolve", "difference", "pool", "rays", "total"]

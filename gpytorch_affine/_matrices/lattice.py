@@ -1,0 +1,217 @@
+"""Matrices that act on values laid out on a lattice: Kronecker products and filters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, reduce
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
+from scipy.fft import next_fast_len
+from torch import Tensor
+
+from .. import _memory
+from .algebra import Product, compose, explicit, is_sparse, scale_rows
+from .base import Matrix, fold_batch, multiply
+from .sparse import Identity, Sparse
+
+Shape = tuple[int, ...]
+
+
+class Kronecker(Matrix):
+    """A₁ ⊗ A₂ ⊗ …, with one factor for each axis."""
+
+    def __init__(self, *factors: LinearOperator) -> None:
+        super().__init__(*factors)
+        self.factors = factors
+
+    def _size(self) -> torch.Size:
+        return torch.Size(math.prod(factor.shape[dim] for factor in self.factors) for dim in (0, 1))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return along_axes(self.factors, rhs)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        return along_axes([factor.mT for factor in self.factors], rhs)
+
+
+def along_axes(factors: Sequence[LinearOperator | Tensor], rhs: Tensor) -> Tensor:
+    """(A₁ ⊗ A₂ ⊗ …) @ rhs."""
+
+    def product(columns: Tensor) -> Tensor:
+        values = columns
+        for factor in factors:  # Each step moves the axis that it has multiplied to the end.
+            values = values.reshape(factor.shape[1], values.numel() // factor.shape[1])
+            values = values.mT @ factor.mT if isinstance(factor, Tensor) else multiply(factor, values).mT
+        return values.reshape(columns.shape[1], math.prod(factor.shape[0] for factor in factors)).mT
+
+    return fold_batch(product, rhs)
+
+
+class Filter(Matrix):
+    """Convolution of values of shape ``lattice`` with ``taps``, wherever they lie wholly inside, every ``stride``."""
+
+    def __init__(self, taps: Tensor, *, lattice: Shape, stride: Shape) -> None:
+        super().__init__(taps, lattice=lattice, stride=stride)
+        self.taps, self.lattice, self.stride = taps, lattice, stride
+        self.outputs = tuple((n - p) // s + 1 for n, p, s in zip(lattice, taps.shape, stride, strict=True))
+
+    def _size(self) -> torch.Size:
+        return torch.Size((math.prod(self.outputs), math.prod(self.lattice)))
+
+    @cached_property
+    def separated(self) -> Kronecker | None:
+        """This filter as one for each axis, if its taps are fixed and an outer product."""
+        if self.taps.requires_grad or not self.taps.any():
+            return None
+        peak = tuple(unravel(self.taps.abs().argmax(), self.taps.shape))
+        profiles = [self.taps[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(len(peak))]
+        profiles[1:] = [profile / self.taps[peak] for profile in profiles[1:]]
+        if (outer_product(profiles) - self.taps).abs().max() > 1e-14 * self.taps[peak].abs():
+            return None
+        sizes = zip(profiles, self.lattice, self.stride, strict=True)
+        if any(length // step * len(taps) > _MOST_BANDED_ENTRIES for taps, length, step in sizes):
+            return None
+        sizes = zip(profiles, self.lattice, self.stride, strict=True)
+        return Kronecker(*(explicit(Filter(taps, lattice=(length,), stride=(step,))) for taps, length, step in sizes))
+
+    def _window(self) -> tuple[slice, ...]:
+        """Where the outputs lie in a circular convolution."""
+        sizes = zip(self.lattice, self.taps.shape, self.stride, strict=True)
+        return slice(None), *(slice(taps - 1, length, step) for length, taps, step in sizes)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        if self.separated is not None:
+            return self.separated._matmul(rhs)
+
+        def product(columns: Tensor) -> Tensor:
+            fields = circular(columns.mT.unflatten(1, self.lattice), self.taps, self.lattice)
+            return fields[self._window()].flatten(1).mT
+
+        return fold_batch(product, rhs)
+
+    def _t_matmul(self, rhs: Tensor) -> Tensor:
+        if self.separated is not None:
+            return self.separated._t_matmul(rhs)
+
+        def product(columns: Tensor) -> Tensor:
+            fields = columns.new_zeros(columns.shape[1], *self.lattice)
+            fields[self._window()] = columns.mT.unflatten(1, self.outputs)
+            return circular(fields, self.taps, self.lattice, transposed=True).flatten(1).mT
+
+        return fold_batch(product, rhs)
+
+    def after(self, inner: Filter) -> Filter:
+        """The one filter that does ``inner`` and then this one."""
+        sizes = list(zip(self.taps.shape, inner.taps.shape, inner.stride, strict=True))
+        spread = self.taps.new_zeros([step * (mine - 1) + theirs for mine, theirs, step in sizes])
+        spread[tuple(slice(0, step * (mine - 1) + 1, step) for mine, _, step in sizes)] = self.taps
+        stride = tuple(first * second for first, second in zip(self.stride, inner.stride, strict=True))
+        return Filter(circular(spread, inner.taps, spread.shape), lattice=inner.lattice, stride=stride)
+
+
+# Past this, FFTs along an axis are cheaper than its banded matrix.
+_MOST_BANDED_ENTRIES = 2**22
+
+
+def outer_product(vectors: Sequence[Tensor]) -> Tensor:
+    return reduce(lambda total, vector: total.unsqueeze(-1) * vector, vectors)
+
+
+def unravel(cells: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """Each cell's index along each axis."""
+    return [cells // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape)]
+
+
+def circular(fields: Tensor, taps: Tensor, shape: Shape, transposed: bool = False) -> Tensor:
+    """The first ``shape`` values of a convolution that wraps around no sooner than that."""
+    if not fields.numel():
+        return fields
+    size = [next_fast_len(length, real=True) for length in shape]
+    spectrum = torch.fft.rfftn(taps, size)
+    result = torch.fft.irfftn(torch.fft.rfftn(fields, size) * (spectrum.conj() if transposed else spectrum), size)
+    return result[(..., *map(slice, shape))]
+
+
+def split_filter(matrix: LinearOperator, lattice: Shape) -> tuple[LinearOperator, Filter | None]:
+    """``(outer, filter)`` with ``matrix = outer @ filter``, taking in as many consecutive filters as possible."""
+    everything = Identity.of(matrix.shape[-2], matrix)
+    if isinstance(matrix, Filter) and matrix.lattice == lattice:
+        return everything, matrix
+    if (scale := uniform_scale(matrix)) is not None:
+        return everything, Filter(scale.view([1] * len(lattice)), lattice=lattice, stride=(1,) * len(lattice))
+    if isinstance(matrix, Product):
+        middle, first = split_filter(matrix.inner, lattice)
+        if first is not None and not isinstance(middle, Identity):
+            return compose(matrix.outer, middle), first
+        if first is not None:
+            outer, second = split_filter(matrix.outer, first.outputs)
+            return outer, first if second is None else second.after(first)
+    return matrix, None
+
+
+def split_axes(matrix: LinearOperator, lattice: Shape) -> tuple[LinearOperator, list[LinearOperator]]:
+    """``(outer, factors)`` with ``matrix = outer @ Kronecker(*factors)``, and as little as possible in ``outer``."""
+    everything = Identity.of(matrix.shape[-2], matrix)
+    identities: list[LinearOperator] = [Identity.of(length, matrix) for length in lattice]
+    separated = matrix.separated if isinstance(matrix, Filter) else matrix
+    if isinstance(separated, Kronecker) and tuple(factor.shape[1] for factor in separated.factors) == lattice:
+        return everything, list(separated.factors)
+    if (scale := uniform_scale(matrix)) is not None:
+        return everything, [scale_rows(identities[0], scale), *identities[1:]]
+    if isinstance(matrix, Product):
+        middle, first = split_axes(matrix.inner, lattice)
+        if not isinstance(middle, Identity):
+            return compose(matrix.outer, middle), first
+        outer, second = split_axes(matrix.outer, tuple(factor.shape[0] for factor in first))
+        return outer, [compose(*pair) for pair in zip(second, first, strict=True)]
+    return matrix, identities
+
+
+def uniform_scale(matrix: LinearOperator) -> Tensor | None:
+    """c, if the matrix is c I by construction."""
+    is_diagonal = isinstance(matrix, Sparse) and matrix.values.stride() == (0,) and matrix.pattern.is_diagonal
+    return matrix.values[:1] if is_diagonal else None
+
+
+@is_sparse.register
+def _(matrix: Filter) -> bool:
+    return True
+
+
+@is_sparse.register
+def _(matrix: Kronecker) -> bool:
+    return all(map(is_sparse, matrix.factors))
+
+
+@explicit.register
+def _(matrix: Filter) -> Sparse:
+    rows = matrix.shape[0]
+    _memory.require(rows, matrix.taps.numel(), 6, what="Writing this filter out", advice="Use a stationary kernel")
+    cells = torch.arange(matrix.shape[1], device=matrix.device).view(matrix.lattice)
+    corners = cells[tuple(slice(0, n * s, s) for n, s in zip(matrix.outputs, matrix.stride, strict=True))].flatten()
+    weights = matrix.taps.flip(tuple(range(cells.dim()))).flatten()
+    used = slice(None) if weights.requires_grad else weights != 0
+    offsets = cells[tuple(map(slice, matrix.taps.shape))].flatten()[used]
+    return Sparse.from_entries(
+        torch.arange(rows, device=matrix.device).repeat_interleave(len(offsets)),
+        (corners.unsqueeze(-1) + offsets).flatten(),
+        weights[used].repeat(rows),
+        tuple(matrix.shape),
+    )
+
+
+@explicit.register
+def _(matrix: Kronecker) -> Sparse | DenseLinearOperator:
+    def kron(first: Sparse, second: Sparse) -> Sparse:
+        height, width = second.pattern.shape
+        return Sparse.from_entries(
+            (first.pattern.rows.unsqueeze(-1) * height + second.pattern.rows).flatten(),
+            (first.pattern.columns.unsqueeze(-1) * width + second.pattern.columns).flatten(),
+            torch.outer(first.values, second.values).flatten(),
+            (first.shape[0] * height, first.shape[1] * width),
+        )
+
+    return reduce(kron, map(explicit, matrix.factors)) if is_sparse(matrix) else DenseLinearOperator(matrix.to_dense())

@@ -1,0 +1,101 @@
+"""Prior draws of any rows, from draws of f on their supports."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .. import _memory, settings
+from .._grid import Grid
+from .._matrices.algebra import compose, take_rows
+from .._matrices.base import multiply
+from .._matrices.sparse import Sparse
+from .._operators.covariance import Covariance
+from .._rows import Rows, Term, joined
+from .moments import prior_covariance
+
+# Up to this many rows on several supports, their covariance is factorised.
+_FEW_ROWS = 4096
+# Cells along each axis from which a point off the grid is kriged, by the grid's dimension.
+_WINDOWS = {1: 32, 2: 10, 3: 6}
+
+
+class PriorDraws:
+    """Draws of some rows. On a large grid, f is drawn there first, and at any other points given its nearby cells."""
+
+    def __init__(self, kernel: Kernel, rows: Rows) -> None:
+        self._kernel = kernel
+        self._rows = rows.snapped_to([term.support for term in rows.terms if isinstance(term.support, Grid)])
+        terms = sorted(self._rows.terms, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
+        *self._others, self._main = terms
+
+    def __call__(self, count: int) -> Tensor:
+        if not isinstance(self._main.support, Grid) or (self._others and len(self._rows) <= _FEW_ROWS):
+            return self._joint.draw(count)
+        field = self._field.draw(count)
+        draws = multiply(self._main.matrix, field)
+        if not self._others:
+            return draws
+        rows, kriging, root = self._off_grid
+        extra = multiply(kriging, field) + root @ torch.randn_like(root[:, :1].expand(-1, count))
+        return draws.index_add(0, rows, extra)
+
+    def _covariance(self, left: Rows, right: Rows | None = None) -> Covariance:
+        return prior_covariance(self._kernel, left, left if right is None else right)
+
+    @cached_property
+    def _joint(self) -> Covariance:
+        return self._covariance(self._rows)
+
+    @cached_property
+    def _field(self) -> Covariance:
+        return self._covariance(Rows.at(self._main.support))
+
+    @cached_property
+    def _off_grid(self) -> tuple[Tensor, LinearOperator, Tensor]:
+        """The rows that read points off the grid, their kriging weights on it, and a root of what those leave."""
+        term = joined(self._others)
+        rows = multiply(term.matrix, torch.rand_like(term.points[:, :1]) + 1).squeeze(-1).nonzero().squeeze(-1)
+        _memory.require(4, len(rows), len(rows), what=f"Drawing {len(rows):,} rows off the grid", advice="Use one Grid")
+        matrix = take_rows(term.matrix, rows)
+        offset = term.points.new_zeros(len(rows))
+        actual = Rows((Term(term.support, matrix),), offset)
+        kriged = Rows((Term(self._main.support, compose(matrix, self._kriging_weights(term.points))),), offset)
+
+        covariance, explained = self._covariance(actual).to_dense(), self._covariance(kriged).to_dense()
+        # Exact weights would make the kriged values' covariance with the true ones equal their own.
+        error = torch.linalg.matrix_norm(self._covariance(actual, kriged).to_dense() - explained)
+        if error > settings.sampling_tolerance.value() * torch.linalg.matrix_norm(covariance):
+            raise ValueError(
+                f"Cannot draw {self._main.support} together with these other points to settings.sampling_tolerance: "
+                "they lie too far outside it. Extend the grid over all observed points."
+            )
+        values, vectors = torch.linalg.eigh(covariance - explained)
+        return rows, kriged.terms[0].matrix, vectors * values.clamp_min(0).sqrt()
+
+    def _kriging_weights(self, points: Tensor) -> Sparse:
+        grid = self._main.support
+        assert isinstance(grid, Grid)
+        cells = torch.zeros_like(points[:, :1], dtype=torch.long)
+        for nearest, length in zip(grid.nearest(points), grid.shape, strict=True):
+            width = min(length, _WINDOWS.get(len(grid.shape), 3))
+            window = (nearest - width // 2).clamp(0, length - width).unsqueeze(-1) + torch.arange(
+                width, device=grid.device
+            )
+            cells = (cells.unsqueeze(-1) * length + window.unsqueeze(-2)).flatten(1)
+
+        def weights(some: slice) -> Tensor:
+            local = Rows.at(torch.cat([self._main.points[cells[some]], points[some].unsqueeze(1)], 1))
+            covariance = self._covariance(local).to_dense()
+            among, with_point = covariance[:, :-1, :-1], covariance[:, :-1, -1]
+            ridge = 1e-13 * among.diagonal(dim1=1, dim2=2).sum(-1) + 1e-300  # A smooth kernel's window is singular.
+            return torch.linalg.solve(among + torch.diag_embed(ridge.unsqueeze(-1).expand_as(with_point)), with_point)
+
+        chunks = _memory.spans(len(points), _memory.chunk_length(cells.shape[1] ** 2, grid.device))
+        values = _memory.in_chunks(weights, chunks, dim=0, requires_grad=False)
+        owners = torch.arange(len(points), device=grid.device).repeat_interleave(cells.shape[1])
+        return Sparse.from_entries(owners, cells.flatten(), values.flatten(), (len(points), len(grid)))

@@ -1,0 +1,40 @@
+"""A stationary kernel on one even grid: a table of lags."""
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from .. import _memory
+from .._grid import Grid
+from .._matrices.lattice import split_filter
+from .._modules import snapshot
+from .._operators.affine import transformed
+from .._operators.covariance import Covariance
+from .._operators.toeplitz import Toeplitz
+from .._rows import Term
+from .circulant import CirculantSampler, tabulate
+from .stationary import is_stationary
+
+
+def applies(kernel: Kernel, left: Term, right: Term) -> bool:
+    one_even_grid = isinstance(left.support, Grid) and left.support.steps is not None and left.support == right.support
+    return one_even_grid and not kernel.batch_shape and is_stationary(kernel)
+
+
+def fft_covariance(kernel: Kernel, left: Term, right: Term) -> Covariance:
+    grid = left.support
+    assert isinstance(grid, Grid)
+    _memory.require(*(2 * length for length in grid.shape), 8, what=f"The FFTs on {grid}", advice="Coarsen the grid")
+    kernel = snapshot(kernel)
+    table = _mirrored(tabulate(kernel, grid.steps, grid.shape))
+    covariance = Toeplitz(table, even=True, sampler=CirculantSampler(kernel, grid.steps, grid.shape))
+    outer, window = split_filter(left.matrix, tuple(grid.shape))
+    if right is left and window is not None:
+        return transformed(outer, covariance.filtered(window), outer)
+    return transformed(left.matrix, covariance, right.matrix)
+
+
+def _mirrored(table: Tensor) -> Tensor:
+    for axis, length in enumerate(table.shape):
+        table = torch.cat([table.narrow(axis, 1, length - 1).flip(axis), table], axis)
+    return table

@@ -1,0 +1,75 @@
+"""S = C₁ ⊗ C₂ ⊗ … + σ² I, solved by an eigendecomposition of each factor."""
+
+from collections.abc import Sequence
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .._matrices.algebra import explicit
+from .._matrices.lattice import along_axes, outer_product
+from .._matrices.sparse import Identity, is_selection
+from .base import AGREEMENT, ContradictionError, Solver, with_gradient_of
+
+
+def eigenbasis(factors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Each factor's eigenvectors, and the eigenvalues of the product, largest first."""
+    values, vectors = zip(*(torch.linalg.eigh(factor.detach()) for factor in factors), strict=True)
+    return [each.flip(1) for each in vectors], outer_product([each.flip(0).clamp_min(0) for each in values])
+
+
+class KroneckerSolver(Solver):
+    """S = Q Λ Qᵀ with Q = Q₁ ⊗ Q₂ ⊗ …. Eigenvalues that are only rounding error are left out."""
+
+    name = "kronecker"
+
+    def __init__(self, operator: LinearOperator, factors: Sequence[Tensor], noise: Tensor) -> None:
+        super().__init__(operator)
+        self._factors, self._noise = factors, noise
+        self._vectors, signal = eigenbasis(factors)
+        self._values = (signal + noise.detach()[0]).reshape(-1, 1)
+        self._kept = self._values > 4 * torch.finfo(signal.dtype).eps * self._values.max()
+        self._inverse = torch.where(self._kept, 1 / self._values, 0.0)
+
+    @property
+    def rank(self) -> Tensor:
+        return self._kept.sum()
+
+    def _coefficients(self, rhs: Tensor) -> Tensor:
+        return along_axes([vectors.mT for vectors in self._vectors], rhs)
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return along_axes(self._vectors, self._inverse * self._coefficients(rhs))
+
+    def inverse_diagonal(self) -> Tensor:
+        return along_axes([vectors.square() for vectors in self._vectors], self._inverse).squeeze(-1)
+
+    def logdet(self) -> Tensor:
+        value = torch.where(self._kept, self._values, 1.0).log().sum()
+        if not self._tracks_operator:
+            return value
+        # With Q held fixed, diag(Qᵀ C Q) has the eigenvalues' gradient; autograd through `eigh` is unstable.
+        pairs = zip(self._vectors, self._factors, strict=True)
+        signal = outer_product([(vectors * (factor @ vectors)).sum(0) for vectors, factor in pairs])
+        return with_gradient_of(value, signal.flatten() @ self._inverse[:, 0] + self._noise @ self.inverse_diagonal())
+
+    @torch.no_grad()
+    def check_consistent(self, residuals: Tensor, rounding: Tensor | float = 0.0) -> None:
+        if self._kept.all():
+            return
+        mismatch = along_axes(self._vectors, ~self._kept * self._coefficients(residuals)).abs()
+        if (mismatch > AGREEMENT * residuals.abs().max() + 4 * torch.as_tensor(rounding).max()).any():
+            raise ContradictionError(
+                f"The noise-free rows contradict each other under this prior, most of all around row "
+                f"{int(mismatch.amax(-1).argmax()) % mismatch.shape[-2]}, by {mismatch.max():.3g}: the kernel is too "
+                "smooth for them. Shorten its lengthscale, use a Matérn, or give the rows some noise."
+            )
+
+    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        form = left.kronecker_form() if left is right and not self._tracks_operator else None
+        if form is None or not isinstance(form.right, Identity) or not is_selection(form.left):
+            return super().explained_diagonal(left, right)
+        if [factor.shape[1] for factor in form.factors] != [len(vectors) for vectors in self._vectors]:
+            return super().explained_diagonal(left, right)
+        squares = [(factor @ vectors).square() for factor, vectors in zip(form.factors, self._vectors, strict=True)]
+        return explicit(form.left).squared()._matmul(along_axes(squares, self._inverse)).squeeze(-1)

@@ -1,0 +1,48 @@
+"""Averages over intervals and boxes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _memory
+from .._arrays import as_points, refuse_entries, whole_numbers
+from .._map import AffineMap
+from .._matrices.lattice import outer_product
+from .._matrices.sparse import Sparse
+from .._rows import Rows
+
+
+def boxes(lower: Any, upper: Any, nodes: Any = 6) -> AffineMap:
+    """The mean of f over each box, by Gauss-Legendre quadrature. It is differentiable in the bounds.
+
+    Args:
+        lower: The lower corners, (R, D), or (R,) for intervals.
+        upper: The upper corners.
+        nodes: Nodes along every axis, or along each. The rule is exact for polynomials of degree 2 nodes − 1;
+            take about three for each lengthscale that a box spans.
+
+    >>> means = boxes([0.0], [3.0], nodes=2)
+    >>> round(means.apply(means.points[:, 0] ** 2).item(), 9)
+    3.0
+    """
+    return AffineMap._built_by(_quadrature, lower=lower, upper=upper, nodes=nodes)
+
+
+def _quadrature(lower: Any, upper: Any, nodes: Any) -> Rows:
+    low = as_points(lower, "lower").double()
+    high = as_points(upper, "upper").to(low)
+    if low.shape != high.shape or low.dim() != 2:
+        raise ValueError(
+            f"lower and upper have shapes {tuple(low.shape)} and {tuple(high.shape)}; expected (R, D) each."
+        )
+    refuse_entries(high < low, "upper", "below lower", "Expected lower <= upper on every axis: swap them")
+    counts = whole_numbers(nodes, "nodes", low.shape[1])
+    _memory.require(*low.shape, *counts, 4, what=f"{len(low):,} boxes of {counts} nodes", advice="Use fewer nodes")
+    rules = [low.new_tensor(np.stack(np.polynomial.legendre.leggauss(count))) for count in counts]
+    shares = torch.stack(torch.meshgrid(*((rule[0] + 1) / 2 for rule in rules), indexing="ij"), -1).flatten(0, -2)
+    weights = outer_product([rule[1] / 2 for rule in rules]).flatten()
+    points = (low.unsqueeze(1) + shares * (high - low).unsqueeze(1)).flatten(0, 1)
+    columns = torch.arange(len(points), device=low.device)
+    matrix = Sparse.from_entries(columns // len(weights), columns, weights.repeat(len(low)), (len(low), len(points)))
+    return Rows.at(points).after(matrix)

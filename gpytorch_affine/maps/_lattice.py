@@ -1,0 +1,103 @@
+"""Maps from a lattice to a lattice: pooling, convolution and differences."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from .._arrays import as_finite, whole_numbers
+from .._grid import Grid
+from .._map import AffineMap, as_map
+from .._matrices.convert import cast
+from .._matrices.lattice import Filter, Kronecker, Shape
+from .._matrices.sparse import Identity, Sparse
+from .._rows import Rows
+
+
+def pool(grid: Grid | AffineMap, factor: Any) -> AffineMap:
+    """The means of blocks of cells, in row-major order.
+
+    Args:
+        grid: A ``Grid``, or a map whose rows lie on one, such as a convolution.
+        factor: Cells in a block along every axis, or along each. It must divide the axes' lengths.
+
+    >>> pool(Grid([0, 1, 2, 3]), 2).apply([1.0, 3.0, 5.0, 9.0]).tolist()
+    [2.0, 7.0]
+    """
+    source, lattice = _on_a_lattice(grid, "pool")
+    factors = whole_numbers(factor, "factor", len(lattice.shape))
+    if any(length % each for length, each in zip(lattice.shape, factors, strict=True)):
+        raise ValueError(
+            f"factor {factors} does not divide the grid's shape {tuple(lattice.shape)}; expected whole blocks. "
+            "Crop the grid, or label the blocks and use `maps.average`."
+        )
+    taps = torch.ones(factors, dtype=torch.float64, device=lattice.device)
+    return _filter(source, lattice, taps / taps.numel(), factors)
+
+
+def convolve(grid: Grid | AffineMap, psf: Any, stride: Any = 1) -> AffineMap:
+    """True convolution, (psf ∗ f)[i] = Σⱼ psf[j] f[i − j], wherever the PSF lies wholly inside the grid.
+
+    Args:
+        grid: A ``Grid``, or a map whose rows lie on one.
+        psf: The point-spread function, with one dimension for each axis. It is not normalised, and may be learned.
+        stride: Keep every so many outputs, along every axis or along each.
+
+    >>> convolve(Grid([0, 1, 2]), [1.0, 0.0]).apply([1.0, 3.0, 5.0]).tolist()
+    [3.0, 5.0]
+    """
+    source, lattice = _on_a_lattice(grid, "convolve")
+    shape = as_finite(psf, "psf").shape
+    if len(shape) != len(lattice.shape) or not all(0 < p <= n for p, n in zip(shape, lattice.shape, strict=True)):
+        raise ValueError(
+            f"psf has shape {tuple(shape)}; expected one dimension for each axis of the grid, "
+            f"{tuple(lattice.shape)}, and no longer. To blur along one axis, give the others length 1."
+        )
+    return _filter(source, lattice, psf, whole_numbers(stride, "stride", len(shape)))
+
+
+def difference(grid: Grid | AffineMap, axis: int = 0) -> AffineMap:
+    """The slopes (f[i + 1] − f[i]) / (x[i + 1] − x[i]) between neighbours along one axis, in row-major order.
+
+    >>> difference(Grid([4, 2, 1]), 0).apply([8.0, 4.0, 3.0]).tolist()
+    [2.0, 1.0]
+    """
+    source, lattice = _on_a_lattice(grid, "difference")
+    dimension = len(lattice.shape)
+    if not isinstance(axis, Integral) or not -dimension <= axis < dimension or lattice.shape[axis] < 2:
+        raise ValueError(f"axis is {axis!r}; expected the index of an axis of {tuple(lattice.shape)} longer than 1.")
+    shape = [2 if each == axis % dimension else 1 for each in range(dimension)]
+    steps = lattice.axes[axis].double().diff()
+    taps = steps.new_tensor([1.0, -1.0]).view(shape)
+    if (steps - steps.mean()).abs().max() <= 1e-12 * steps.mean().abs():
+        return _filter(source, lattice, taps / steps.mean(), (1,) * dimension)
+    rises = _filter(source, lattice, taps, (1,) * dimension)
+    factors = [Identity.of(length, steps) for length in rises.shape]
+    factors[axis] = Sparse.diagonal_of(1 / steps)
+    return rises._row_for_row(_multiplied, matrix=Kronecker(*factors))
+
+
+def _multiplied(source: Rows, matrix: Kronecker) -> Rows:
+    return source.after(cast(matrix, torch.float64, source.offset.device))
+
+
+def _filter(source: AffineMap, lattice: Grid, psf: Any, stride: Shape) -> AffineMap:
+    result = AffineMap._built_by(_filtered, source=source, psf=psf, lattice=tuple(lattice.shape), stride=stride)
+    sizes = zip(lattice.axes, as_finite(psf, "psf").shape, stride, strict=True)
+    result.grid = Grid(*(axis.double().unfold(0, taps, step).mean(-1) for axis, taps, step in sizes))
+    return result
+
+
+def _filtered(source: Rows, psf: Any, lattice: Shape, stride: Shape) -> Rows:
+    taps = as_finite(psf, "psf").to(source.offset.device, torch.float64, copy=True)
+    return source.after(Filter(taps, lattice=lattice, stride=stride))
+
+
+def _on_a_lattice(grid: Any, name: str) -> tuple[AffineMap, Grid]:
+    source = as_map(grid) if isinstance(grid, Grid | AffineMap) else None
+    if source is None or source.grid is None:
+        raise TypeError(
+            f"maps.{name} got {type(grid).__name__ if source is None else 'a map whose rows are not on a lattice'}; "
+            "expected a Grid, or the result of `pool`, `convolve` or `difference`. Build one with `Grid(y, x)`."
+        )
+    return source, source.grid

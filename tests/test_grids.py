@@ -1,0 +1,225 @@
+"""The routes and solvers for grids, through the battery of test_routes."""
+
+import copy
+
+import numpy as np
+import pytest
+import scipy.sparse.linalg
+import torch
+from gpytorch import kernels
+
+import gpytorch_affine as ga
+
+from .oracle import assert_close, assert_posterior, constant, gram, log_likelihood, matern, peak_megabytes, regression
+from .test_routes import Warped, check_model
+
+
+def even_grid(*shape):
+    return ga.Grid(*(torch.linspace(0, (-1) ** axis, length) for axis, length in enumerate(shape)))
+
+
+def zones(grid, count):
+    labels = torch.cdist(grid.points, grid.points[torch.randperm(len(grid))[:count]]).argmin(-1)
+    return ga.maps.average(grid, torch.where(torch.rand(len(grid)) < 0.1, -1, labels))
+
+
+def disc(grid, radius=1):
+    lags = torch.meshgrid(*[torch.arange(-radius, radius + 1.0)] * len(grid.shape), indexing="ij")
+    psf = (torch.stack(lags).norm(dim=0) <= radius).double()
+    return ga.maps.convolve(grid, psf / psf.sum())
+
+
+def masked(m, share=0.2):
+    return m[torch.rand(len(m)) > share]
+
+
+def rbf(lengthscale=0.2, **options):
+    kernel = kernels.ScaleKernel(kernels.RBFKernel(**options))
+    kernel.base_kernel.lengthscale = torch.as_tensor(lengthscale)
+    return kernel
+
+
+def matrix_free(m):
+    return ga.AffineMap(m.rows().terms[0].support, scipy.sparse.linalg.aslinearoperator(m.matrix.numpy()))
+
+
+MAPS = {
+    "zones": lambda grid: zones(grid, 60),
+    "cells": lambda grid: masked(ga.AffineMap(grid), 0.9),
+    "pooled": lambda grid: 3 * ga.maps.pool(grid, 2),
+    "learned psf": lambda grid: ga.maps.convolve(grid, torch.nn.Parameter(torch.rand([3] * len(grid.shape))), 2),
+    "blurred, pooled, masked": lambda grid: masked(ga.maps.pool(disc(grid), 2)),
+    "slopes": lambda grid: ga.maps.difference(ga.maps.pool(grid, 2), -1),
+    "rays": lambda grid: ga.maps.rays(grid, *(grid.points[torch.randint(len(grid), (40,))] * s for s in (0.9, 1.1))),
+    "matrix-free": lambda grid: matrix_free(zones(grid, 9)),
+    "stacked": lambda grid: ga.stack([ga.maps.pool(grid, 2), zones(grid, 5), torch.rand(4, len(grid.shape))]),
+}
+
+
+@pytest.mark.parametrize("shape", [(1100,), (34, 32), (12, 10, 10)], ids=str)
+@pytest.mark.parametrize("name", MAPS)
+@pytest.mark.parametrize("route", ["fft", "kronecker"])
+def test_structured_routes(route, name, shape):
+    if route == "kronecker" and len(shape) == 1:
+        pytest.skip("One axis has nothing to separate")
+    grid, lengthscales = even_grid(*shape), [0.2, 0.35, 0.5][: len(shape)]
+    observed = MAPS[name](grid)
+    kernel = (matern if route == "fft" else rbf)(lengthscale=lengthscales, ard_num_dims=len(shape))
+    with ga.settings.covariance_route(route):
+        model = check_model(observed, observed.matrix.to_dense(), kernel, ga.AffineMap(grid), tolerance=1e-7)
+        assert route in model.routes().covariance
+
+
+KERNELS = {
+    "rq": (kernels.RQKernel, {"fft"}),
+    "piecewise": (kernels.PiecewisePolynomialKernel, {"fft"}),
+    "product": (lambda: matern() * kernels.CosineKernel(active_dims=[1]), {"fft"}),
+    "separable product": (lambda: matern(active_dims=[0]) * kernels.PeriodicKernel(active_dims=[1]), {"kronecker"}),
+    "spectral mixture": (lambda: kernels.SpectralMixtureKernel(2, ard_num_dims=2), {"kronecker"}),
+    "sum": (lambda: matern() + rbf() + kernels.LinearKernel(), {"fft", "kronecker", "native"}),
+    "subclass": (Warped, {"tiles"}),
+    "non-stationary": (lambda: matern() * kernels.LinearKernel(), {"tiles"}),
+    "active dims": (lambda: matern(active_dims=[1]), {"radial"}),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_kernel_takes_a_valid_route(name):
+    grid, (build, routes) = even_grid(36, 32), KERNELS[name]
+    observed, query = ga.maps.pool(grid, 2), zones(grid, 7)
+    model = check_model(observed, observed.matrix.to_dense(), build(), query, query.matrix.to_dense(), 1e-7)
+    assert set(model.routes().covariance) == routes
+    assert model.routes().solver == ("kronecker" if routes == {"kronecker"} else "cholesky")
+
+
+@pytest.mark.parametrize(("kernel", "route"), [(matern, "radial"), (rbf, "kronecker")])
+def test_uneven_axes(kernel, route):
+    grid = ga.Grid(torch.linspace(0, 1, 36) ** 2, torch.linspace(0, 1, 32))
+    observed = ga.maps.pool(grid, 2)
+    model = check_model(observed, observed.matrix.to_dense(), kernel(), ga.AffineMap(grid))
+    assert model.routes().covariance == (route,)
+
+
+def test_points_on_the_grid_and_a_pointwise_scale_keep_the_fft():
+    grid = even_grid(40, 30)
+    observed, query, scale = zones(grid, 30), grid.points[::2], lambda x: 1 + x[..., 0]
+    kernel = ga.AffineKernel(matern(), ga.Pointwise(scale))
+    model = ga.ExactAffineGP(observed, torch.randn(30), kernel=kernel, mean=constant(0), noise=0.1).eval()
+    matrix, scaled = observed.matrix.to_dense() * scale(grid.points), torch.diag(scale(query))
+    assert_posterior(
+        model(query), *regression(matern(), 0, grid.points, matrix, model.train_targets, 0.1, query, scaled)[1:]
+    )
+    assert model.routes(query).covariance == ("fft",)
+
+
+def test_exact_block_means_with_a_smooth_kernel():
+    grid = even_grid(64, 48)
+    observed, field = ga.maps.pool(grid, 2), (3 * grid.points).sin().prod(-1)
+    model = ga.ExactAffineGP(observed, observed.apply(field), kernel=rbf(0.3), noise=0).eval()
+    assert model.routes().solver == "kronecker"
+    assert_close(model(grid).mean, field, 1e-4)
+    with pytest.raises(ValueError, match="too smooth"):
+        ga.ExactAffineGP(observed, torch.randn(24 * 32), kernel=rbf(0.3), noise=0).eval()(grid)
+
+
+def simulated(observed, kernel, noise=1e-3):
+    with torch.no_grad():
+        prior = ga.ExactAffineGP(observed, torch.zeros(len(observed)), kernel=kernel)(observed)
+        return prior.sample() + noise**0.5 * torch.randn(len(observed))
+
+
+ITERATIVE = {
+    "blur": (disc, matern),
+    "masked blur": (lambda grid: masked(disc(grid)), matern),
+    "masked blocks": (lambda grid: masked(ga.AffineMap(grid)), rbf),
+    "second data set": (lambda grid: ga.stack([disc(grid), zones(grid, 5)]), matern),
+    "no lattice": (lambda grid: zones(grid, 900), matern),
+}
+
+
+@pytest.mark.parametrize("name", ITERATIVE)
+def test_conjugate_gradients_match_the_direct_solve(name):
+    grid, (build, kernel) = even_grid(38, 30), ITERATIVE[name]
+    observed = build(grid)
+    model = ga.ExactAffineGP(observed, simulated(observed, kernel()), kernel=kernel())
+    model.likelihood.noise = torch.tensor(1e-3)
+    exact, query = copy.deepcopy(model).eval()(grid), zones(grid, 6)
+    value, totals = log_likelihood(model), copy.deepcopy(model).eval()(query)
+    with ga.settings.solver_route("cg"), ga.settings.covariance_route("fft" if kernel is matern else "auto"):
+        assert abs(log_likelihood(model) - value) < 0.02 * len(observed)
+        assert_posterior(model.eval()(query), totals.mean, totals.covariance_matrix, 1e-3)
+        estimated = model(grid)
+        assert ((estimated.mean - exact.mean) / exact.stddev).abs().max() < 1e-4
+        assert (estimated.stddev / exact.stddev - 1).square().mean().sqrt() < 0.02
+
+
+@pytest.mark.parametrize("name", ["blur", "masked blur"])
+def test_fit_by_conjugate_gradients_matches_the_direct_fit(name):
+    observed = ITERATIVE[name][0](even_grid(38, 30))
+    direct = ga.ExactAffineGP(observed, simulated(observed, matern(1.5, 0.15)))
+    iterative = copy.deepcopy(direct)
+    ga.fit(direct)
+    with ga.settings.solver_route("cg"):
+        assert ga.fit(iterative).converged
+    for name, parameter in direct.named_parameters():
+        if "constant" not in name:  # The others are logarithms.
+            assert (iterative.get_parameter(name) - parameter).abs().max() < np.log(1.05)
+
+
+def test_an_unconverged_solve_raises(monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._solvers.cg._MOST_STEPS", 3)
+    observed = disc(even_grid(38, 30))
+    with ga.settings.solver_route("cg"), pytest.raises(ga.NotConvergedError, match="cg_tolerance"):
+        ga.ExactAffineGP(observed, torch.randn(len(observed)), noise=1e-6).eval()(observed)
+
+
+DRAWN = {
+    **{
+        f"matern {nu}, {length}": (lambda nu=nu, s=length: matern(nu, s))
+        for nu in (0.5, 2.5)
+        for length in (0.05, 30.0)
+    },
+    "anisotropic": lambda: matern(1.5, [5.0, 0.05], ard_num_dims=2),
+    "rq": kernels.RQKernel,
+    "rbf": lambda: rbf(2.0),
+    "product": lambda: matern() * kernels.CosineKernel(active_dims=[0]),
+}
+
+
+@pytest.mark.parametrize("name", DRAWN)
+def test_prior_draws_have_the_right_covariance_at_every_scale(name):
+    grid, kernel = even_grid(24, 17), DRAWN[name]()
+    with torch.no_grad(), ga.settings.covariance_route("fft"):
+        draws = ga.ExactAffineGP(grid, torch.zeros(24, 17), kernel=kernel)(grid).sample((3000,))
+        values, vectors = torch.linalg.eigh(gram(kernel, grid.points))
+    resolved = values > 1e-11 * values.max()
+    white = draws @ vectors[:, resolved] / values[resolved].sqrt()
+    assert (white.T @ white / 3000 - torch.eye(white.shape[1])).abs().max() < 0.12
+
+
+@pytest.mark.parametrize("off_grid", [False, True])
+def test_whole_fields_obey_exact_rows_and_have_the_posterior_variance(off_grid):
+    grid = even_grid(72, 60)
+    exact = zones(grid, 12)
+    points = torch.rand(30, 2) * torch.tensor([1, -1]) if off_grid else grid.points[::150]
+    noise = torch.cat([torch.zeros(12), torch.full((len(points),), 1e-6)])
+    model = ga.ExactAffineGP(ga.stack([exact, points]), torch.randn(len(noise)), kernel=matern(1.5, 3.0), noise=noise)
+    posterior = model.eval()(grid)
+    draws = posterior.rsample((1500,))
+    assert_close(exact.apply(draws), model.train_targets[:12].expand(1500, 12), 1e-7)
+    assert (draws.std(0) / posterior.stddev - 1).abs().max() < 0.1
+
+
+def test_a_million_cells():
+    program = """
+        import pytest
+        grid = ga.Grid(torch.arange(1024), torch.arange(1024))
+        kernel = gpytorch.kernels.RBFKernel()
+        kernel.lengthscale = 6.0
+        model = ga.ExactAffineGP(ga.maps.pool(grid, 4), torch.randn(256, 256), kernel=kernel, noise=0.01).eval()
+        field = model(grid)
+        assert 0 < field.variance.min() < field.variance.max() < 1 and field.rsample().shape == (2**20,)
+        with pytest.raises(ValueError, match="memory limit"):
+            field.covariance_matrix
+    """
+    assert peak_megabytes(program) < 1000
