@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _memory
 from ._arrays import as_finite, refuse_entries
+from ._autograd import lasting
 
 
 class Grid:
@@ -35,6 +36,7 @@ class Grid:
         self.shape = torch.Size(len(axis) for axis in self.axes)
 
     @cached_property
+    @lasting
     def points(self) -> Tensor:
         _memory.require(len(self), len(self.axes), what=f"A grid of shape {tuple(self.shape)}", advice="Coarsen it")
         dtype = reduce(torch.promote_types, (axis.dtype for axis in self.axes))
@@ -42,6 +44,7 @@ class Grid:
         return torch.stack(coordinates, -1).view(-1, len(self.axes))
 
     @cached_property
+    @lasting
     def steps(self) -> Tensor | None:
         """The float64 step along each axis, or None unless every axis is even to within its rounding error."""
         steps = []

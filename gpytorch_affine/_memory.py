@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from . import settings
-
-_HEAP_BYTES = 31 * 2**20  # Just under the largest block that glibc will keep on its heap.
+from . import _parallel, settings
 
 
 def fits(*shape: int) -> bool:
@@ -31,18 +29,9 @@ def require(*shape: int, what: str, advice: str) -> None:
 
 def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
     """An uninitialised tensor. NumPy asks Linux for huge pages, which makes a large one three times faster to fill."""
-    if like.device.type == "cpu" and like.dtype == torch.float64 and 8 * math.prod(shape) > _HEAP_BYTES:
+    if like.device.type == "cpu" and like.dtype == torch.float64 and 8 * math.prod(shape) > _parallel.HEAP_BYTES:
         return torch.from_numpy(np.empty(shape))
     return like.new_empty(shape)
-
-
-@functools.cache
-def keep_freed_tiles() -> None:
-    """Stop glibc from returning each freed tile to the system, to be faulted in again at several times its cost.
-
-    It keeps freed blocks up to the size of the largest that it has seen freed, so this frees one, untouched.
-    """
-    np.empty(_HEAP_BYTES, dtype=np.uint8)
 
 
 def tile_size(device: torch.device) -> int:
@@ -68,8 +57,18 @@ def summed(compute: Callable[[slice], Tensor], chunks: list[slice], *, requires_
     return functools.reduce(torch.add, parts)
 
 
-def in_chunks(compute: Callable[[slice], Tensor], chunks: list[slice], *, dim: int, requires_grad: bool) -> Tensor:
-    """Concatenate ``compute(chunk)``. Chunks are recomputed for gradients, so that only one is held at a time."""
+def in_chunks(
+    compute: Callable[[slice], Tensor],
+    chunks: list[slice],
+    *,
+    dim: int,
+    requires_grad: bool,
+    threads_on: torch.device | None = None,
+) -> Tensor:
+    """Concatenate ``compute(chunk)``. Chunks are recomputed for gradients, so that only one is held at a time.
+
+    Work that calls no code of the user's can name its device in ``threads_on``, to give each thread its own chunks.
+    """
     if len(chunks) == 1:
         return compute(chunks[0])
     if requires_grad and torch.is_grad_enabled():
@@ -78,6 +77,7 @@ def in_chunks(compute: Callable[[slice], Tensor], chunks: list[slice], *, dim: i
     first = compute(chunks[0]).movedim(dim, 0)
     result = first.new_empty(chunks[-1].stop, *first.shape[1:])
     result[chunks[0]] = first
-    for chunk in chunks[1:]:
-        result[chunk] = compute(chunk).movedim(dim, 0)
+    parts = map(compute, chunks[1:]) if threads_on is None else _parallel.each(compute, chunks[1:], threads_on)
+    for chunk, part in zip(chunks[1:], parts, strict=True):
+        result[chunk] = part.movedim(dim, 0)
     return result.movedim(0, dim)

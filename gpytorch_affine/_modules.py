@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from . import settings
 from ._matrices.base import BatchChange
 
 M = TypeVar("M", bound=nn.Module)
@@ -65,6 +66,32 @@ def rebatch_(module: M, change: BatchChange, batch_shape: torch.Size) -> M:
         part.batch_shape = batch_shape
     module.batch_shape = batch_shape
     return module
+
+
+class Fingerprint:
+    """A module's parts, plain values and tensors, and this package's settings, to tell when any has changed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._values, tensors = self._read(module)
+        self._tensors = [tensor.detach().clone() for tensor in tensors]
+
+    def matches(self, module: nn.Module) -> bool:
+        values, tensors = self._read(module)
+        if values != self._values or len(tensors) != len(self._tensors):
+            return False
+        return all(torch.equal(new.to_dense(), old.to_dense()) for new, old in zip(tensors, self._tensors, strict=True))
+
+    @staticmethod
+    def _read(module: nn.Module) -> tuple[list[Any], list[Tensor]]:
+        parts = list(module.modules())
+        held = [
+            value
+            for part in parts
+            for store in (vars(part), part._parameters, part._buffers)
+            for value in store.values()
+        ]
+        values = [settings.snapshot(), *parts[1:], *(value for value in held if isinstance(value, int | float))]
+        return values, [value for value in held if isinstance(value, Tensor)]
 
 
 def stock_forward(kernel: nn.Module) -> Callable:

@@ -1,17 +1,18 @@
 """Independent pieces of CPU work, one to a thread."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
 import torch
-
-from . import _memory
 
 T = TypeVar("T")
 U = TypeVar("U")
 
+HEAP_BYTES = 31 * 2**20  # Just under the largest block that glibc will keep on its heap.
 _MOST_WORKERS = 8  # Beyond this they queue for the interpreter.
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 
@@ -22,7 +23,7 @@ def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device) -> I
     Splitting each small operation across cores moves its data between their caches, and costs half as much again
     as giving each core a piece of its own. torch's thread count is restored at the end.
     """
-    _memory.keep_freed_tiles()
+    _keep_freed_tiles()
     threads = torch.get_num_threads()
     workers = min(threads, _MOST_WORKERS, len(pieces) // 2)
     work = torch.no_grad()(work)
@@ -37,3 +38,12 @@ def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device) -> I
             yield from pool.map(lambda piece: context.copy().run(work, piece), pieces)
     finally:
         torch.set_num_threads(threads)
+
+
+@functools.cache
+def _keep_freed_tiles() -> None:
+    """Stop glibc from returning each freed tile to the system, to be faulted in again at several times its cost.
+
+    It keeps freed blocks up to the size of the largest that it has seen freed, so this frees one, untouched.
+    """
+    np.empty(HEAP_BYTES, dtype=np.uint8)

@@ -10,6 +10,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from ._autograd import lasting
 from ._grid import Grid
 from ._matrices.algebra import add, compose, take_rows
 from ._matrices.base import broadcast_batches, times_vector
@@ -27,8 +28,16 @@ class Term:
     matrix: LinearOperator
 
     @cached_property
+    @lasting
     def points(self) -> Tensor:
         return points_of(self.support).double()
+
+    @cached_property
+    @lasting
+    def row_sums(self) -> Tensor:
+        return times_vector(
+            self.matrix, torch.ones(self.matrix.shape[-1], dtype=torch.float64, device=self.matrix.device)
+        )
 
 
 @dataclass(frozen=True, eq=False)

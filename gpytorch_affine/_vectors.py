@@ -18,7 +18,7 @@ from ._matrices.sparse import Identity, Sparse
 from ._noise import as_noise, noise_covariance
 from ._operators.affine import AffineCovariance, transformed
 from ._operators.covariance import Covariance, Diagonal, Sum, precise
-from ._operators.posterior import Conditioning
+from ._operators.posterior import Conditioning, checked_residuals
 
 # Mapping the noise through A⁻¹ squares A's condition number; mapping only the targets does not.
 _CONDITION_LIMITS = {"noisy": 1e3, "exact": 1e12}
@@ -82,6 +82,12 @@ def condition(
     if inverse is not None:
         values, shift = times_vector(inverse, values - shift), torch.zeros_like(mean)
         if exact and bool((covariance.diagonal() > 0).all()):
+            # A lazy covariance may be singular, and so rule the targets out, unless it is a full-rank kernel's.
+            full_rank = (
+                covariance.routes() and "native" not in covariance.routes() and covariance.unconditioned() is covariance
+            )
+            if distribution.islazy and not full_rank and mean.shape[-1] <= _LARGEST_INVERTED:
+                checked_residuals(covariance.solver(), values.to(distribution.loc.dtype), mean)
             return result(values, Diagonal(torch.zeros_like(mean)))
         operator, errors = everything, AffineCovariance(inverse, errors)
 

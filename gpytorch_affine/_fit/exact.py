@@ -102,7 +102,7 @@ class _Objective:
         self.bar.update(self.fraction, f"evaluation {self.evaluations}")
         try:
             loss = -self._likelihood(self.model(*self.model.train_inputs), self.model.train_targets).sum()
-        except (ContradictionError, NotConvergedError, torch.linalg.LinAlgError) as error:
+        except (ValueError, NotConvergedError, torch.linalg.LinAlgError) as error:  # As outside a prior's support.
             self.failure = self.failure or error
             return torch.tensor(math.inf)
         if loss.item() < self.lowest:
@@ -114,6 +114,8 @@ def _search(objective: _Objective, max_steps: int) -> bool:
     """Optimise from the promising starts, and say whether the best run converged."""
     with torch.no_grad():
         candidates = [(objective().item(), objective.state())]
+        if isinstance(objective.failure, ValueError) and not isinstance(objective.failure, ContradictionError):
+            raise objective.failure
         starts = Starts(objective.model)
         if objective.parameters:
             candidates += [(objective().item(), objective.state()) for _ in starts.guesses()]
@@ -173,12 +175,16 @@ def _descend(
 @contextmanager
 def _training_in_float64(model: ExactGP) -> Iterator[None]:
     """A line search needs more digits than float32 has. Afterwards each parameter has its own dtype again."""
-    dtype, precisions = model.train_targets.dtype, [(parameter, parameter.dtype) for parameter in model.parameters()]
+    dtype, inputs = model.train_targets.dtype, model.train_inputs
+    precisions = [(parameter, parameter.dtype) for parameter in model.parameters()]
     model.double().train()
     try:
         with torch.enable_grad():
             yield
     finally:
+        learned = [parameter.data for parameter, _ in precisions]
         model.to(dtype).eval()
-        for parameter, precision in precisions:
-            parameter.data = parameter.data.to(precision)
+        if isinstance(inputs[0], Tensor):
+            model.train_inputs = inputs
+        for (parameter, precision), values in zip(precisions, learned, strict=True):
+            parameter.data = values.to(precision)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 from gpytorch import kernels
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from gpytorch.means import ConstantMean, LinearMean
 from gpytorch.models import ExactGP
@@ -13,8 +14,7 @@ from torch import Tensor, nn
 
 from .._map import AffineMap
 from .._models.defaults import extent, positive_or
-from .._operators.covariance import precise
-from .._priors.moments import Component, components
+from .._priors.moments import Component, component_covariance, components
 from .._rows import Rows
 from .coordinates import Coordinates, Limits, group_of, linear_group
 
@@ -26,6 +26,7 @@ _SPATIAL = (
     kernels.PiecewisePolynomialKernel,
     kernels.RFFKernel,
 )
+_PERIODIC = (kernels.PeriodicKernel, kernels.CosineKernel)
 # Lengthscales as a share of the points' range, with noise as a share of the variance.
 _GUESSES = ((0.2, 0.01), (0.05, 0.01), (0.2, 0.3), (0.01, 0.1), (1.0, 0.01))
 _LENGTHSCALE_LIMITS = (1e-6, 1e4)
@@ -40,10 +41,12 @@ class Starts:
         self._model = model
         self._constraints = {p: c for _, p, c in model.named_parameters_and_constraints() if p.requires_grad}
         self._parts = list(_components(model))
+        periods = [part.raw_period_length for part in model.modules() if isinstance(part, _PERIODIC)]
+        self._set_periods = {period for period in periods if period.any()}  # No guess beats a period the user set.
         self._noises = [part for part in model.likelihood.modules() if isinstance(part, HomoskedasticNoise)]
         means = [part for part in model.modules() if type(part) in (ConstantMean, LinearMean)]
         free = [p for mean in means for p in mean.parameters() if self._constraints.get(p, True) is None]
-        self._coefficients = list(dict.fromkeys(free)) if model.train_targets.dim() == 1 else []
+        self._coefficients = list(dict.fromkeys(free)) if self._prior().mean.dim() == 1 else []
         self._basis, self._coefficient_guess, self._variance = self._least_squares()
 
     @property
@@ -51,11 +54,11 @@ class Starts:
         """Whether the guesses cover every parameter of a one-term kernel, so that none depends on its start."""
         covered = {*self._coefficients, *(noise.raw_noise for noise in self._noises), *self._ranges()}
         covered.update(scale.raw_outputscale for part in self._parts for scale in part.scales)
-        return len(self._parts) == 1 and covered.issuperset(self._constraints)
+        return len(self._parts) == 1 and not self._set_periods and covered.issuperset(self._constraints)
 
     def guesses(self) -> Iterator[None]:
         """Set the model to one guess after another. The first keeps the current lengthscales."""
-        for share, noise_share in ((None, 0.1), *_GUESSES):
+        for share, noise_share in ((0.0, 0.1), *_GUESSES):
             for index, (parameter, ranges) in enumerate(self._ranges().items() if share else ()):
                 self._set(parameter, ranges * share / 4**index)  # Equal terms of a sum would stay equal.
             for noise in self._noises:
@@ -63,7 +66,7 @@ class Starts:
             values = self._coefficient_guess.split([parameter.numel() for parameter in self._coefficients])
             for parameter, value in zip(self._coefficients, values, strict=False):
                 parameter.data.copy_(value.view(parameter.shape))
-            self._match_variance()
+            self._match_variance(each_term=share > 0)
             yield
 
     def coordinates(self) -> Coordinates:
@@ -80,8 +83,9 @@ class Starts:
         found = {}
         for part in self._parts:
             for kernel, ranges in _spatial_kernels(part.kernel, extent(part.left)):
-                if kernel.raw_lengthscale in self._constraints:
-                    found[kernel.raw_lengthscale] = ranges if kernel.lengthscale.shape[-1] > 1 else ranges.max()
+                parameter = kernel.raw_lengthscale if isinstance(kernel, _SPATIAL) else kernel.raw_period_length
+                if parameter in self._constraints and parameter not in self._set_periods:
+                    found[parameter] = ranges if parameter.shape[-1] > 1 else ranges.max()
         return found
 
     def _set(self, parameter: nn.Parameter, value: Tensor) -> None:
@@ -92,16 +96,22 @@ class Starts:
             inside = torch.minimum(torch.maximum(value, lower + margin), upper - margin)
             parameter.data.copy_(constraint.inverse_transform(inside))
 
-    def _prior(self) -> torch.distributions.Distribution:
+    def _prior(self) -> MultivariateNormal:
         return self._model(*self._model.train_inputs)
 
-    def _match_variance(self) -> None:
-        scales = dict.fromkeys(part.scales[-1] for part in self._parts if part.scales)
-        covariance = precise(self._prior().lazy_covariance_matrix)
-        sample = slice(0, None, max(1, covariance.shape[-1] // _SAMPLED_ROWS))
-        ratio = self._variance / positive_or(covariance[..., sample, sample].diagonal().mean(), self._variance)
-        for scale in scales:
-            self._set(scale.raw_outputscale, scale.outputscale * ratio)
+    def _match_variance(self, each_term: bool) -> None:
+        """Scale the terms, together or to equal shares, so that the rows' prior variance is the data's."""
+        variances = [_mean_variance(part) for part in self._parts]
+        amplitudes = {}
+        for part, variance in zip(self._parts, variances, strict=True):
+            current = variance * len(variances) if each_term else torch.stack(variances).sum()
+            ratio = self._variance / positive_or(current, self._variance)
+            if part.scales:
+                amplitudes[part.scales[-1].raw_outputscale] = part.scales[-1].outputscale * ratio
+            elif isinstance(part.kernel, kernels.LinearKernel):
+                amplitudes[part.kernel.raw_variance] = part.kernel.variance * ratio
+        for parameter, value in amplitudes.items():
+            self._set(parameter, value)
 
     def _least_squares(self) -> tuple[Tensor, Tensor, Tensor]:
         """Steps for the mean's coefficients, their least-squares values, and the variance that those leave."""
@@ -142,6 +152,12 @@ class Starts:
         return (rough - rows.offset).norm()
 
 
+def _mean_variance(part: Component) -> Tensor:
+    covariance = component_covariance(part)
+    sample = slice(0, None, max(1, covariance.shape[-1] // _SAMPLED_ROWS))
+    return covariance[..., sample, sample].diagonal().mean()
+
+
 def _components(model: ExactGP) -> Iterator[Component]:
     inputs = model.train_inputs[0]
     if isinstance(inputs, AffineMap):
@@ -155,7 +171,7 @@ def _components(model: ExactGP) -> Iterator[Component]:
 
 
 def _spatial_kernels(kernel: kernels.Kernel, ranges: Tensor) -> Iterator[tuple[kernels.Kernel, Tensor]]:
-    if isinstance(kernel, _SPATIAL):
+    if isinstance(kernel, _SPATIAL + _PERIODIC):
         yield kernel, ranges
     elif isinstance(kernel, kernels.ScaleKernel):
         yield from _spatial_kernels(kernel.base_kernel, ranges)

@@ -7,6 +7,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
+from .._autograd import lasting
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
 from .sparse import Identity, Pattern, Sparse
 
@@ -98,6 +99,7 @@ def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
     return compose(Sparse.diagonal_of(scale.expand(*scale.shape[:-1], matrix.shape[-2])), matrix)
 
 
+@lasting
 def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
     """A sparse matrix without its empty columns, and the columns that remain."""
     sparse = explicit(matrix)

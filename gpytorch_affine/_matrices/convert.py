@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._arrays import as_finite, as_numpy, as_tensor, listing
 from .algebra import explicit
-from .base import multiply, multiply_transposed
+from .base import Operator, multiply, multiply_transposed
 from .matrix_free import MatrixFree
 from .sparse import Sparse
 
@@ -36,6 +36,8 @@ def as_matrix(matrix: Any, name: str, dtype: torch.dtype, device: torch.device |
         operator = _from_dense(as_finite(matrix, name), name)
     elif isinstance(matrix, LinearOperator):
         operator = explicit(matrix) if isinstance(matrix, DiagLinearOperator) else matrix
+        if not isinstance(operator, Operator) and holds_a_kernel(operator):
+            operator = operator.evaluate_kernel()
     elif isinstance(matrix, Tensor):
         operator = _from_sparse_tensor(matrix, name)
     elif scipy.sparse.issparse(matrix):
@@ -47,6 +49,13 @@ def as_matrix(matrix: Any, name: str, dtype: torch.dtype, device: torch.device |
         operator = _from_products(matrix, name)
         check_adjoint(operator, name=name, tolerance=1e-4)
     return cast(operator, dtype, device)
+
+
+def holds_a_kernel(operator: Any) -> bool:
+    """Whether a lazy GPyTorch kernel is inside. Casting such an operator would cast the user's kernel itself."""
+    if not isinstance(operator, LinearOperator) or (isinstance(operator, Operator) and not hasattr(operator, "kernel")):
+        return False
+    return "kernel" in operator._kwargs or any(map(holds_a_kernel, operator._args))
 
 
 def cast(operator: LinearOperator, dtype: torch.dtype, device: torch.device | None = None) -> LinearOperator:

@@ -13,6 +13,7 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from .. import _memory
+from .._autograd import lasting
 from .algebra import Product, compose, explicit, is_sparse, scale_rows
 from .base import Matrix, fold_batch, multiply
 from .sparse import Identity, Sparse
@@ -62,6 +63,7 @@ class Filter(Matrix):
         return torch.Size((math.prod(self.outputs), math.prod(self.lattice)))
 
     @cached_property
+    @lasting
     def separated(self) -> Kronecker | None:
         """This filter as one for each axis, if its taps are fixed and an outer product."""
         if self.taps.requires_grad or not self.taps.any():

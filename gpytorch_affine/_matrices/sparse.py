@@ -11,6 +11,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import _memory
+from .._autograd import lasting
 from .base import BatchChange, Matrix, broadcast_batches, fold_batch
 
 
@@ -32,10 +33,12 @@ class Pattern:
         return Pattern(self.rows.to(device), self.columns.to(device), self.shape)
 
     @cached_property
+    @lasting
     def row_starts(self) -> Tensor:
         return torch.searchsorted(self.rows, torch.arange(self.shape[0] + 1, device=self.rows.device))
 
     @cached_property
+    @lasting
     def transposed(self) -> tuple[Pattern, Tensor]:
         """The pattern of the transpose, and the order in which it takes the values."""
         columns, order = self.columns.sort(stable=True)
@@ -51,6 +54,7 @@ class Pattern:
         return self.shape[0] == self.shape[1] == len(self.rows) and torch.equal(self.rows, self.columns)
 
     @cached_property
+    @lasting
     def _compressed_indices(self) -> tuple[Tensor, Tensor]:
         # MKL takes 32-bit indices, and torch would convert them in every product.
         dtype = torch.int32 if max(*self.shape, len(self.rows)) < 2**31 else torch.int64

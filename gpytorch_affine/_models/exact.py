@@ -11,16 +11,15 @@ import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from .. import settings
+from .._autograd import lasting
 from .._distributions import gaussian
 from .._map import AffineMap, as_map
-from .._modules import twin
-from .._noise import as_noise
+from .._modules import Fingerprint, twin
 from .._operators.covariance import Covariance, precise
 from .._operators.posterior import Conditioning
 from .._priors.draws import PriorDraws
@@ -59,6 +58,8 @@ class ExactAffineGP(ExactGP):
     tensor([2.], dtype=torch.float64)
     """
 
+    prediction_strategy: Any
+
     def __init__(
         self,
         observed: Any,
@@ -79,7 +80,7 @@ class ExactAffineGP(ExactGP):
         if any(parameter.dtype == torch.float64 for module in given for parameter in module.parameters()):
             targets = targets.double()
         if noise is not None:
-            likelihood = KnownNoiseLikelihood(as_noise(by_label(noise, observed, "noise"), len(observed)))
+            likelihood = KnownNoiseLikelihood(by_label(noise, observed, "noise"), len(observed))
 
         level, variance = level_and_variance(rows, targets)
         super().__init__(None, None, learned_noise(0.1 * variance) if likelihood is None else likelihood)
@@ -89,6 +90,7 @@ class ExactAffineGP(ExactGP):
         self.covar_module = default_kernel(rows, variance) if kernel is None else kernel
         for module in (self.mean_module, self.covar_module, self.likelihood):
             module.to(targets)
+        _check_noise(self.likelihood, targets)
 
     @property
     def train_inputs(self) -> tuple[AffineMap]:
@@ -105,7 +107,7 @@ class ExactAffineGP(ExactGP):
         if strict and len(observed) != len(self.observed):
             raise ValueError(f"Got {len(observed)} rows in place of {len(self.observed)}; pass `strict=False`.")
         values = as_targets(self.train_targets if targets is None else targets, observed).to(self.train_targets)
-        self.likelihood._shaped_noise_covar(values.shape)  # Known noise must still fit.
+        _check_noise(self.likelihood, values)
         self.observed, self.train_targets, self.prediction_strategy = observed, values, None
 
     def forward(self, query: Any) -> MultivariateNormal:
@@ -130,14 +132,14 @@ class ExactAffineGP(ExactGP):
     def _rows(self, query: Any) -> Rows:
         return as_map(query).rows(self.train_targets.device)
 
+    @lasting
     def _posterior(self) -> _Posterior:
         if gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled():
             return _Posterior(self, self.mean_module, self.covar_module, self._rows(self.observed))
-        state = [*self.parameters(), *self.buffers(), self.train_targets]
-        if self.prediction_strategy is None or not self.prediction_strategy.is_for(state):
+        if self.prediction_strategy is None or not self.prediction_strategy.fingerprint.matches(self):
             with torch.no_grad():
                 mean, kernel = (_frozen(module) for module in (self.mean_module, self.covar_module))
-                self.prediction_strategy = _Posterior(self, mean, kernel, self._rows(self.observed), state)
+                self.prediction_strategy = _Posterior(self, mean, kernel, self._rows(self.observed))
         return self.prediction_strategy
 
     def get_fantasy_model(self, inputs: Any, targets: Any, **kwargs: Any) -> ExactAffineGP:
@@ -152,18 +154,14 @@ class ExactAffineGP(ExactGP):
 
 
 class _Posterior:
-    """A model conditioned on its data. ``state`` is what that was computed from, to tell when it is out of date."""
+    """A model conditioned on its data."""
 
-    def __init__(self, model: ExactAffineGP, mean: Mean, kernel: Kernel, rows: Rows, state: Any = ()) -> None:
+    def __init__(self, model: ExactAffineGP, mean: Mean, kernel: Kernel, rows: Rows) -> None:
         self._mean, self._kernel, self._rows = mean, kernel, rows
-        self._state, self._settings = [tensor.detach().clone() for tensor in state], settings.snapshot()
+        self.fingerprint = Fingerprint(model)
         prior, marginal = _marginal(mean, kernel, model.likelihood, rows)
         self._noise = precise(model.likelihood._shaped_noise_covar(prior.shape))
         self._conditioning = Conditioning(marginal, model.train_targets, prior)
-
-    def is_for(self, state: list[Tensor]) -> bool:
-        same = len(state) == len(self._state) and all(map(_equal, state, self._state))
-        return same and self._settings == settings.snapshot()
 
     def at(self, query: Rows, dtype: torch.dtype) -> MultivariateNormal:
         cross = prior_covariance(self._kernel, query, copy.copy(self._rows) if query is self._rows else self._rows)
@@ -197,12 +195,19 @@ def _marginal(mean: Mean, kernel: Kernel, likelihood: _GaussianLikelihoodBase, r
     return prior.loc, precise(likelihood(prior).lazy_covariance_matrix)
 
 
+def _check_noise(likelihood: _GaussianLikelihoodBase, targets: Tensor) -> None:
+    if isinstance(likelihood, FixedNoiseGaussianLikelihood | KnownNoiseLikelihood):
+        shape = likelihood.noise.shape
+        if shape[-1:] != targets.shape[:1] and (
+            shape.numel() > 1 or isinstance(likelihood, FixedNoiseGaussianLikelihood)
+        ):
+            raise ValueError(
+                f"The known noise has shape {tuple(shape)}; expected one value for each of {len(targets)} rows."
+            )
+
+
 def _frozen(module: nn.Module) -> Any:
     return twin(module, lambda tensor: tensor.detach().clone())
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.to_dense(), second.to_dense())
 
 
 def _check_types(**parts: tuple[Any, type]) -> None:

@@ -26,21 +26,25 @@ def learned_noise(variance: Tensor) -> GaussianLikelihood:
 class KnownNoiseLikelihood(_GaussianLikelihoodBase):
     """Noise of known variance or covariance, which may be zero. For other rows, call it with ``noise=``."""
 
-    def __init__(self, noise: Tensor) -> None:
+    def __init__(self, noise: Any, rows: int) -> None:
         super().__init__(noise_covar=None)
-        if isinstance(noise, nn.Parameter):
-            self.noise = noise
-        else:
-            self.register_buffer("noise", noise.clone(), persistent=False)
+        checked = as_noise(noise, rows)
+        if not isinstance(noise, nn.Parameter):
+            self.register_buffer("noise", checked.clone(), persistent=False)
+            return
+        self.noise = noise
+        if noise.dim() < 2:
+            self.register_constraint("noise", Positive(transform=None))
 
     def _shaped_noise_covar(
         self, base_shape: torch.Size, *params: Any, noise: Any = None, **kwargs: Any
     ) -> LinearOperator:
         rows = base_shape[-1]
-        if noise is None and self.noise.dim() and len(self.noise) != rows:
+        if noise is None and self.noise.numel() > 1 and len(self.noise) != rows:
             raise ValueError(
                 f"The likelihood knows the noise of {len(self.noise)} rows, but got {rows}. For new rows, give "
                 "theirs: `likelihood(posterior, noise=...)`."
             )
         noise = self.noise if noise is None else as_noise(noise, rows).to(self.noise)
+        noise = noise.reshape(()) if noise.numel() == 1 else noise
         return presented(noise_covariance(noise, rows), noise.dtype)

@@ -13,9 +13,9 @@ from torch import Tensor
 from .._arrays import as_finite
 from .._matrices.algebra import compacted, compose, explicit, is_sparse, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
-from .._matrices.convert import as_matrix, is_operator
+from .._matrices.convert import as_matrix, holds_a_kernel, is_operator
 from .._matrices.sparse import Identity, Pattern, Sparse
-from .._solvers.structure import CosineForm, KroneckerForm
+from .._solvers.structure import KroneckerForm, LatticeForm
 from .covariance import Covariance, Diagonal, ExactOperator, Scaled, as_covariance, precise, presented
 
 
@@ -155,8 +155,8 @@ class AffineCovariance(Covariance):
         symmetric = self.right is self.left and form.right is form.left
         return KroneckerForm(left, form.factors, left if symmetric else compose(self.right, form.right))
 
-    def cosine_form(self) -> CosineForm | None:
-        form = self._middle.cosine_form() if self.right is self.left else None
+    def lattice_form(self) -> LatticeForm | None:
+        form = self._middle.lattice_form() if self.right is self.left else None
         return form and form._replace(outer=compose(self.left, form.outer))
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
@@ -228,13 +228,7 @@ def _unevaluated(covariance: Any) -> LinearOperator:
         return as_matrix(
             covariance, "covariance", covariance.dtype if isinstance(covariance, Tensor) else torch.float64
         )
-    return as_covariance(covariance) if _holds_a_kernel(covariance) else covariance
-
-
-def _holds_a_kernel(operator: Any) -> bool:
-    if isinstance(operator, Covariance) or not isinstance(operator, LinearOperator):
-        return False
-    return "kernel" in operator._kwargs or any(map(_holds_a_kernel, operator._args))
+    return as_covariance(covariance) if holds_a_kernel(covariance) else covariance
 
 
 def _has_disjoint_rows(matrix: LinearOperator) -> bool:

@@ -20,12 +20,12 @@ from torch import Tensor
 from .. import _memory
 from .._matrices.algebra import add, compose, explicit, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
-from .._matrices.convert import cast
+from .._matrices.convert import cast, holds_a_kernel
 from .._matrices.sparse import Identity, Sparse
 from .._solvers.base import Solver
 from .._solvers.choose import choose_solver
 from .._solvers.factor import clear_cholesky, singular_root
-from .._solvers.structure import CosineForm, KroneckerForm
+from .._solvers.structure import KroneckerForm, LatticeForm
 from . import projection
 from .exact import ExactSolves
 
@@ -98,7 +98,7 @@ class Covariance(ExactOperator):
     def kronecker_form(self) -> KroneckerForm | None:
         return None
 
-    def cosine_form(self) -> CosineForm | None:
+    def lattice_form(self) -> LatticeForm | None:
         return None
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
@@ -115,7 +115,17 @@ class Covariance(ExactOperator):
 
     def rounding_scale(self, dense: Tensor) -> Tensor:
         """The variances that set the size of the rounding error in ``dense``, this operator's entries."""
-        return dense.detach().diagonal(dim1=-2, dim2=-1)
+        source = self.unconditioned()
+        return (dense if source is self else source).detach().diagonal(dim1=-2, dim2=-1)
+
+    def unconditioned(self) -> Covariance:
+        """This operator with each posterior in it replaced by its prior."""
+        parts = [part.unconditioned() if isinstance(part, Covariance) else part for part in self._args]
+        return (
+            self
+            if all(new is old for new, old in zip(parts, self._args, strict=True))
+            else type(self)(*parts, **self._kwargs)
+        )
 
     def dense_root(self) -> tuple[Tensor, bool]:
         """A square R with C = R Rᵀ, and whether it is lower triangular."""
@@ -314,9 +324,11 @@ class Scaled(Covariance):
         form = None if self.factor.dim() else self.inner.kronecker_form()
         return form and form._replace(factors=[self.factor * form.factors[0], *form.factors[1:]])
 
-    def cosine_form(self) -> CosineForm | None:
-        form = self.inner.cosine_form()
-        return form and form._replace(variances=self.factor * form.variances)
+    def lattice_form(self) -> LatticeForm | None:
+        form = self.inner.lattice_form()
+        return form and LatticeForm(
+            form.outer, self.factor * form.cosine_variances, lambda *at: self.factor * form.entries(*at)
+        )
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return self.inner.forms_rows_against(right)
@@ -400,14 +412,15 @@ class Sum(Covariance):
             start = stop
         return reduce(add, placed_factors), reduce(torch.add, placed_cores)
 
-    def cosine_form(self) -> CosineForm | None:
+    def lattice_form(self) -> LatticeForm | None:
         """That of the largest lattice among the terms."""
-        forms = [form for term in self.terms if (form := term.cosine_form()) is not None]
+        forms = [form for term in self.terms if (form := term.lattice_form()) is not None]
         if not forms:
             return None
-        main = max(forms, key=lambda form: form.variances.numel())
-        alike = [form.variances for form in forms if form.variances.shape == main.variances.shape]
-        return main._replace(variances=reduce(torch.add, alike))
+        main = max(forms, key=lambda form: form.cosine_variances.numel())
+        alike = [form for form in forms if form.cosine_variances.shape == main.cosine_variances.shape]
+        variances = reduce(torch.add, (form.cosine_variances for form in alike))
+        return LatticeForm(main.outer, variances, lambda *at: reduce(torch.add, (form.entries(*at) for form in alike)))
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return all(term.forms_rows_against(right) for term in self.terms)
@@ -482,7 +495,9 @@ def precise(operator: Tensor | LinearOperator) -> Covariance:
 @singledispatch
 def as_covariance(operator: Tensor | LinearOperator) -> ExactOperator:
     """The same matrix in the class that knows its structure. Other modules register the structures they know."""
-    return operator if isinstance(operator, ExactOperator) else Plain(operator)
+    if isinstance(operator, ExactOperator):
+        return operator
+    return Plain(operator.evaluate_kernel() if holds_a_kernel(operator) else operator)
 
 
 @as_covariance.register(stock.DiagLinearOperator)

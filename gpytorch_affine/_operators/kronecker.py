@@ -11,7 +11,7 @@ from torch import Tensor
 from .._matrices.lattice import along_axes, outer_product, unravel
 from .._matrices.sparse import Identity
 from .._solvers.cosine import cosine_transform
-from .._solvers.structure import CosineForm, KroneckerForm
+from .._solvers.structure import KroneckerForm, LatticeForm
 from .affine import OnLattice
 from .covariance import Plain
 
@@ -38,7 +38,10 @@ class KroneckerCovariance(OnLattice):
 
     def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
         places = (unravel(index, [f.shape[dim] for f in self.factors]) for dim, index in enumerate((rows, columns)))
-        return reduce(torch.mul, (factor[i][:, j] for factor, i, j in zip(self.factors, *places, strict=True)))
+        return reduce(
+            torch.mul,
+            (factor[i.unsqueeze(-1), j.unsqueeze(-2)] for factor, i, j in zip(self.factors, *places, strict=True)),
+        )
 
     def _diagonal(self) -> Tensor:
         if not all(factor.shape[0] == factor.shape[1] for factor in self.factors):
@@ -49,9 +52,9 @@ class KroneckerCovariance(OnLattice):
         left = Identity.of(self.shape[0], self)
         return KroneckerForm(left, self.factors, left if self.is_psd else Identity.of(self.shape[1], self))
 
-    def cosine_form(self) -> CosineForm:
+    def lattice_form(self) -> LatticeForm:
         diagonals = [cosine_transform(cosine_transform(factor).mT).diagonal() for factor in self.factors]
-        return CosineForm(Identity.of(self.shape[0], self), outer_product(diagonals))
+        return LatticeForm(Identity.of(self.shape[0], self), outer_product(diagonals), self._entries)
 
     @cached_property
     def _roots(self) -> list[Tensor]:

@@ -16,6 +16,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import _memory, _parallel
+from .._autograd import first_order, lasting
 from .._matrices.algebra import explicit, take_rows
 from .._matrices.sparse import Sparse
 
@@ -58,6 +59,7 @@ class Lines:
         return operations < _FFT_COST and _memory.fits(4, covered, *self.periods)
 
     @cached_property
+    @lasting
     def groups(self) -> list[Patch]:
         """Consecutive rows, with all of their lines."""
         patches = []
@@ -68,6 +70,7 @@ class Lines:
         return patches
 
     @cached_property
+    @lasting
     def bands(self) -> list[Patch]:
         """Consecutive lines, with all of the rows that touch them."""
         patches = []
@@ -91,12 +94,12 @@ class Lines:
         return weights.repeat(math.prod(self.periods[:-1])) / math.prod(self.periods)
 
 
+@lasting
 def of(matrix: LinearOperator, lattice: tuple[int, ...], periods: list[int]) -> Lines:
     """A fixed matrix's ``Lines``, kept with it for as long as it lives."""
     plans = matrix.__dict__.setdefault("_memoize_cache", {})
     if (key := ("lines", lattice)) not in plans:
-        with torch.inference_mode(False):
-            plans[key] = Lines(explicit(matrix), lattice, periods)
+        plans[key] = Lines(explicit(matrix), lattice, periods)
     return plans[key]
 
 
@@ -143,7 +146,7 @@ class _BetweenRows(torch.autograd.Function):
         return torch.cat(list(_parallel.each(columns, right.groups, table.device)), 1)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         left, right, shape = ctx.plan
 

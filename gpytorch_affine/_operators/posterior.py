@@ -138,8 +138,8 @@ class PosteriorCovariance(Covariance):
             return PosteriorCovariance(prior, change(self.marginal, 2), *crosses, solver=None)
         return PosteriorCovariance(prior, self.marginal, *crosses, solver=self._observed)
 
-    def rounding_scale(self, dense: Tensor) -> Tensor:
-        return self.prior._diagonal().detach()
+    def unconditioned(self) -> Covariance:
+        return self.prior.unconditioned()
 
     def draw(self, count: int) -> Tensor:
         few = self.shape[-1] <= (count if self._observed.is_iterative else _FEW_VALUES)

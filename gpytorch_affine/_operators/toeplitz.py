@@ -13,12 +13,13 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from .. import _memory
+from .._autograd import lasting
 from .._matrices.algebra import explicit, is_sparse
 from .._matrices.base import fold_batch
 from .._matrices.lattice import Filter, circular, unravel
 from .._matrices.sparse import Identity
 from .._solvers.cosine import cosine_diagonal
-from .._solvers.structure import CosineForm
+from .._solvers.structure import LatticeForm
 from . import lines
 from .affine import OnLattice
 
@@ -63,6 +64,7 @@ class Toeplitz(OnLattice):
         return torch.fft.rfftn(wrapped, periods).real.contiguous()
 
     @cached_property
+    @lasting
     def _fixed_spectrum(self) -> Tensor:
         return self._spectrum(0).detach()
 
@@ -91,7 +93,7 @@ class Toeplitz(OnLattice):
     def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
         first, second = (self._table_offsets(index) for index in (rows, columns))
         centre = self.table.numel() // 2
-        lags = (centre + first).unsqueeze(-1) - second
+        lags = (centre + first).unsqueeze(-1) - second.unsqueeze(-2)
         return self.table.flatten().index_select(0, lags.flatten()).view(lags.shape)
 
     def _table_offsets(self, cells: Tensor) -> Tensor:
@@ -131,8 +133,8 @@ class Toeplitz(OnLattice):
         sampler = self._sampler and partial(_filtered_draws, window, self._sampler)
         return Toeplitz(table[kept].contiguous(), even=self._even and window.separated is not None, sampler=sampler)
 
-    def cosine_form(self) -> CosineForm:
-        return CosineForm(Identity.of(self.shape[0], self), cosine_diagonal(self.table))
+    def lattice_form(self) -> LatticeForm:
+        return LatticeForm(Identity.of(self.shape[0], self), cosine_diagonal(self.table), self._entries)
 
     def draw(self, count: int) -> Tensor:
         small = self.shape[0] <= (4096 if self.requires_grad and torch.is_grad_enabled() else 256)

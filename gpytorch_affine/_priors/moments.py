@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from gpytorch.kernels import AdditiveKernel, InducingPointKernel, Kernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from gpytorch.means import Mean
+from gpytorch.means import ConstantMean, Mean, ZeroMean
 from torch import Tensor
 
+from .._autograd import Promoting
 from .._modules import in_float64, stock_forward
 from .._operators.covariance import Covariance, ExactOperator, Scaled, Sum, as_covariance, presented
 from .._routes.choose import route_covariance
@@ -38,18 +39,20 @@ def prior_covariance(kernel: Kernel, left: Rows, right: Rows, *, selected: bool 
             f"Got points with {left.dimension} coordinates; expected {right.dimension}, as in the observed points. "
             "Points have shape (N, D); for one point, pass [[x, y]]."
         )
-    terms = []
-    for part in components(kernel, left, right, selected=selected):
-        term = route_covariance(part.kernel, part.left, part.right)
+    return Sum.of(*map(component_covariance, components(kernel, left, right, selected=selected)))
+
+
+def component_covariance(part: Component) -> Covariance:
+    def scaled(covariance: Covariance) -> Covariance:
         for scale in part.scales:
-            term = Scaled(term, scale.outputscale.double().clone())
-        if isinstance(part.kernel, InducingPointKernel) and part.kernel.training:
-            exact = prior_covariance(part.kernel.base_kernel, part.left, part.right)
-            for scale in part.scales:
-                exact = Scaled(exact, scale.outputscale.double())
-            set_trace_term(part.kernel, exact.diagonal(), term.diagonal())
-        terms.append(term)
-    return Sum.of(*terms)
+            covariance = Scaled(covariance, scale.outputscale.to(torch.float64, copy=True))
+        return covariance
+
+    term = scaled(route_covariance(part.kernel, part.left, part.right))
+    if isinstance(part.kernel, InducingPointKernel) and part.kernel.training:
+        exact = scaled(prior_covariance(part.kernel.base_kernel, part.left, part.right))
+        set_trace_term(part.kernel, exact.diagonal(), term.diagonal())
+    return term
 
 
 def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = False) -> Iterator[Component]:
@@ -76,10 +79,14 @@ def take_apart(kernel: Kernel, left: Rows, right: Rows) -> Iterator[Component]:
 @singledispatch
 def prior_mean(mean: Mean, rows: Rows) -> Tensor:
     """The float64 mean of some rows."""
+    if type(mean) in (ZeroMean, ConstantMean):  # The usual case, which needs no pass over the points.
+        level = rows.offset.new_zeros(mean.batch_shape) if type(mean) is ZeroMean else mean.constant.double()
+        return rows.offset + level.unsqueeze(-1) * sum(term.row_sums for term in rows.terms)
     precise = in_float64(mean)
 
     def values(term: Term) -> Tensor:
-        result = precise(term.points)
+        with Promoting():
+            result = precise(term.points)
         if result.shape[-1:] != term.points.shape[-2:-1]:
             raise ValueError(
                 f"The {type(mean).__name__} returned shape {tuple(result.shape)} for {term.points.shape[-2]} points; "

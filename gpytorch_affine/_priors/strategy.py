@@ -11,6 +11,7 @@ from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
 from .._arrays import as_finite
+from .._autograd import lasting
 from .._operators.covariance import precise, presented
 from .._operators.posterior import Conditioning
 
@@ -18,6 +19,7 @@ from .._operators.posterior import Conditioning
 class ExactPredictionStrategy(DefaultPredictionStrategy):
     """Conditions once, in float64, and returns a lazy posterior covariance. ``fast_pred_var`` changes nothing."""
 
+    @lasting
     def __init__(
         self, train_inputs: list[Tensor], train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
     ) -> None:

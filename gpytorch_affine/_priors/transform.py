@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arrays import as_finite
+from .._autograd import Promoting
 from .._matrices.algebra import compose
 from .._matrices.base import broadcast_batches, times_vector
 from .._matrices.sparse import Sparse
@@ -98,7 +99,9 @@ def _evaluated(function: Callable[[Tensor], Any], name: str, term: Term) -> Tens
     points = points_of(term.support)
     if isinstance(function, nn.Module):
         points = points.to(next((p.dtype for p in function.parameters() if p.is_floating_point()), points.dtype))
-    values = as_finite(function(points), f"The {name} function's result").to(points.device, torch.float64)
+    with Promoting():
+        values = function(points)
+    values = as_finite(values, f"The {name} function's result").to(points.device, torch.float64)
     if values.shape == (*points.shape[:-1], 1):  # As from a network that ends in nn.Linear(..., 1).
         values = values.squeeze(-1)
     if values.dim() and values.shape[-1] != points.shape[-2]:

@@ -9,6 +9,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._autograd import first_order
 from .._matrices.base import BatchChange, Index, broadcast_batches
 from .._operators.covariance import Covariance
 from . import tiling
@@ -113,7 +114,7 @@ class _TiledProjection(torch.autograd.Function):
         return tiling.Sweep(left, right, formula.like(*arguments[:2]), symmetric).project(formula.tiles(*arguments))[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         formula, left, right, symmetric = ctx.plan
         needs_left, needs_right, *needs = ctx.needs_input_grad[4:]

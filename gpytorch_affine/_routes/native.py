@@ -1,5 +1,7 @@
 """Kernels that return a structured operator of their own (SGPR, KISS-GP, RFF, linear), which is kept."""
 
+import math
+
 import gpytorch
 import torch
 from gpytorch import kernels
@@ -8,7 +10,8 @@ from gpytorch.mlls import InducingPointKernelAddedLossTerm
 from linear_operator.operators import DiagLinearOperator, LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
-from .._modules import snapshot
+from .. import _memory
+from .._modules import snapshot, twin
 from .._operators.affine import AffineCovariance
 from .._operators.covariance import Covariance, precise
 from .._rows import Term
@@ -38,11 +41,28 @@ def native_covariance(kernel: kernels.Kernel, left: Term, right: Term) -> Covari
     else:
         kernel, dtype = snapshot(kernel), torch.float64
     first = left.points.to(dtype)
+    if getattr(kernel, "grid_is_dynamic", False) and kernel.has_initialized_grid and not kernel.training:
+        kernel = _with_grid_over(kernel, torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)]).detach())
     with gpytorch.settings.lazily_evaluate_kernels(False):
         operator = kernel.forward(first, first if right is left else right.points.to(dtype))
     if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
         operator = operator._linear_op  # SGPR's diagonal correction is independent of the data, as for new points.
     return NativeCovariance(left.matrix, precise(operator), right.matrix)
+
+
+def _with_grid_over(kernel: kernels.GridInterpolationKernel, points: Tensor) -> kernels.GridInterpolationKernel:
+    """A twin whose grid is extended by whole steps. KISS-GP would lay a new one, unlike that of the solved data."""
+    axes = []
+    for axis, values in zip(kernel.grid, points.unbind(-1), strict=True):
+        step = (axis[-1] - axis[0]) / (len(axis) - 1)
+        gaps = (axis[0] - values.min()) / step, (values.max() - axis[-1]) / step
+        before, after = (max(0, math.ceil(gap + 1.01)) for gap in gaps)
+        _memory.require(before + after, 64, what="Extending the KISS-GP grid", advice="Ask for nearer points")
+        steps = step * torch.arange(1, max(before, after) + 1, device=axis.device)
+        axes.append(torch.cat([axis[0] - steps[:before].flip(0), axis, axis[-1] + steps[:after]]))
+    extended = twin(kernel, lambda tensor: tensor)
+    extended.grid_is_dynamic = False
+    return extended.update_grid(axes)
 
 
 def set_trace_term(kernel: kernels.InducingPointKernel, exact: Tensor, approximate: Tensor) -> None:

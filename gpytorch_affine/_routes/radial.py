@@ -10,6 +10,7 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from torch import Tensor
 
+from .._autograd import first_order
 from .._matrices.base import BatchChange
 from . import tiling
 from .kernel_matrix import Formula
@@ -164,7 +165,7 @@ class _Block(torch.autograd.Function):
         return value
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
         first, second, slope, squares = ctx.saved_tensors
         return None, *ctx.formula._pull(first, second, slope * grad, squares)

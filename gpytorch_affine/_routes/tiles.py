@@ -12,6 +12,7 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from .. import _memory
+from .._autograd import Promoting
 from .._matrices.base import BatchChange
 from .._modules import rebatch_, snapshot, stock_forward, twin, with_parameters
 from .._operators.affine import transformed
@@ -92,7 +93,8 @@ class AnyKernel(Formula):
 
         def variances(rows: slice) -> Tensor:
             some = points[..., rows, :]
-            values = to_dense(stock_forward(kernel)(kernel, some, some, diag=True))
+            with Promoting():
+                values = to_dense(stock_forward(kernel)(kernel, some, some, diag=True))
             return values.diagonal(dim1=-2, dim2=-1) if values.dim() == some.dim() else values  # It ignored `diag`.
 
         chunks = _memory.spans(points.shape[-2], 2 * _memory.tile_size(points.device))
@@ -114,7 +116,7 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
         AdditiveKernel.forward,
         RQKernel.forward,
     ):
-        with gpytorch.settings.lazily_evaluate_kernels(False):
+        with gpytorch.settings.lazily_evaluate_kernels(False), Promoting():
             return to_dense(kernel.forward(first, second) if selected else kernel(first, second))
     if kernel.active_dims is not None and not selected:
         first, second = first[..., kernel.active_dims], second[..., kernel.active_dims]

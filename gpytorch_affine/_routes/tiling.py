@@ -11,6 +11,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import _memory, _parallel
+from .._autograd import lasting
 from .._matrices.algebra import explicit
 from .._matrices.base import broadcast_batches, fold_batch
 from .._matrices.sparse import Identity, Pattern, Sparse, ranges
@@ -96,6 +97,7 @@ class Side:
         self.columns = self.blocks[-1].columns.stop
 
 
+@lasting
 def _plan(pattern: Pattern, size: int) -> tuple[Tensor, list[Block]]:
     by_column, entry_order = pattern.transposed
     starts, counts = by_column.row_starts[:-1], by_column.row_starts.diff()

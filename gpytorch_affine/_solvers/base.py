@@ -11,6 +11,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import _memory
+from .._autograd import first_order
 from .._matrices.base import EVERYTHING, multiply
 
 # Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
@@ -103,6 +104,7 @@ class Solver:
             self._chunks(left),
             dim=-1,
             requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
+            threads_on=left.device if left.routes() == {"fft"} and left.shape[-2] > left.shape[-1] else None,
         )
 
     def _chunks(self, cross: LinearOperator) -> list[slice]:
@@ -121,11 +123,6 @@ class Solver:
         return halves
 
 
-def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
-    """``value``, with the gradient of ``surrogate``."""
-    return value.detach() + (surrogate - surrogate.detach())
-
-
 class _Correction(torch.autograd.Function):
     """``solution + S⁻¹ residual`` for a residual that is zero in value."""
 
@@ -135,6 +132,6 @@ class _Correction(torch.autograd.Function):
         return solution.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
         return None, None, ctx.solver._solve(grad)

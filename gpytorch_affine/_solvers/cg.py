@@ -14,18 +14,16 @@ from torch import Tensor
 
 from .. import _memory, _parallel, settings
 from .._arrays import as_numpy
+from .._autograd import with_gradient_of
 from .._matrices.base import fold_batch, multiply
-from .base import Solver, with_gradient_of
-from .preconditioners import choose_preconditioner, coloured_signs
+from .base import Solver
+from .preconditioners import Apply, choose_preconditioner
 
 _CHECK_EVERY = 4
 _MOST_STEPS = 10_000
 _MOST_RESTARTS = 3
 # Probes for a log determinant need not be solved for more closely than they sample it.
 _PROBE_TOLERANCE = 1e-5
-
-# Takes vectors as rows, (count, R).
-Apply = Callable[[Tensor], Tensor]
 
 
 class NotConvergedError(RuntimeError):
@@ -72,45 +70,35 @@ class ConjugateGradientSolver(Solver):
         solution, residuals = torch.zeros_like(rhs), rhs
         for _ in range(_MOST_RESTARTS):
             solution += _iterate(self._product, self._preconditioner.solve, residuals, limits)[0]
-            # The recurrence drifts from the true residual, which no method gets below the product's rounding error.
-            residuals = rhs - self._product(solution)
-            rounding = 10 * torch.finfo(rhs.dtype).eps * self._preconditioner.largest * solution.norm(dim=-1)
-            if (residuals.norm(dim=-1) <= 2 * limits + torch.minimum(rounding, 100 * limits)).all():
+            residuals = rhs - self._product(solution)  # The recurrence drifts from the true residual.
+            if (residuals.norm(dim=-1) <= 2 * limits).all():
                 return solution
         raise _not_converged(residuals, rhs)
 
     @cached_property
     def _probed(self) -> tuple[Tensor, Tensor, Tensor]:
-        """log det S, and the vectors u and S⁻¹ v whose products give its gradient."""
-        count = math.ceil(0.64 / self.sampling_tolerance)
+        """log det S, and vectors u and w with tr(S⁻¹ dS) ≈ Σ wᵀ dS u.
+
+        For B = G S Gᵀ, log det S is the preconditioner's plus Σ zᵀ log(B) z, by Lanczos quadrature.
+        """
+        count, preconditioner = math.ceil(0.64 / self.sampling_tolerance), self._preconditioner
         _memory.require(6, count, self._fixed.shape[-1], what="Estimating the likelihood", advice="Use fewer rows")
-        u, v = self._preconditioner.probes(count)
-        known, inverse = self._preconditioner.logdet(), self._preconditioner.solve
-        if known is None:
-            # With cells missing only M⁻¹ is at hand, so M u and log det M take iterations of their own.
-            def matched(some: slice) -> Tensor:
-                return _iterate(inverse, self._product, u[some], _PROBE_TOLERANCE * u[some].norm(dim=-1))[0]
+        probes = _coloured_signs(preconditioner.order, count)
 
-            v, signs = (
-                self._in_blocks(matched, len(u)),
-                coloured_signs(torch.arange(u.shape[1], device=u.device), count),
-            )
-            known = -self._trace_of_log(inverse, torch.clone, signs, signs, 1e-2)[0]
-        ratio, solutions = self._trace_of_log(self._product, inverse, u, v)
-        return known + ratio, u, solutions
-
-    def _trace_of_log(
-        self, product: Apply, precondition: Apply, u: Tensor, v: Tensor, tolerance: float = _PROBE_TOLERANCE
-    ) -> tuple[Tensor, Tensor]:
-        """Σ uᵀ log(S M⁻¹) v by Lanczos quadrature, and S⁻¹ v."""
+        def whitened(vectors: Tensor) -> Tensor:
+            return preconditioner.whiten(self._product(preconditioner.whiten_transposed(vectors)))
 
         def work(some: slice) -> Tensor:
-            solutions, history = _iterate(product, precondition, v[some], tolerance * v[some].norm(dim=-1), u[some])
+            solutions, history = _iterate(
+                whitened, torch.clone, probes[some], _PROBE_TOLERANCE * probes[some].norm(dim=-1)
+            )
             logs = [_lanczos_log(*each) for each in as_numpy(torch.stack(history, -1).movedim(0, 1))]
-            return torch.cat([solutions, solutions.new_tensor(logs).unsqueeze(-1)], -1)
+            return torch.cat(
+                [preconditioner.whiten_transposed(solutions), solutions.new_tensor(logs).unsqueeze(-1)], -1
+            )
 
-        results = self._in_blocks(work, len(v))
-        return results[:, -1].sum(), results[:, :-1]
+        results = self._in_blocks(work, len(probes))
+        return preconditioner.logdet + results[:, -1].sum(), preconditioner.whiten_transposed(probes), results[:, :-1]
 
     def logdet(self) -> Tensor:
         with torch.no_grad():
@@ -120,10 +108,8 @@ class ConjugateGradientSolver(Solver):
         return with_gradient_of(value, (solutions.mT * multiply(self.operator, u.mT)).sum())
 
 
-def _iterate(
-    product: Apply, precondition: Apply, rhs: Tensor, limits: Tensor, witnesses: Tensor | None = None
-) -> tuple[Tensor, list[Tensor]]:
-    """CG from zero until each residual is below its limit. With ``witnesses``, also each step's coefficients."""
+def _iterate(product: Apply, precondition: Apply, rhs: Tensor, limits: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """CG from zero until each residual is below its limit. Also returns each step's coefficients."""
     solution, residuals, history = torch.zeros_like(rhs), rhs.clone(), []
     direction, previous = torch.zeros_like(rhs), torch.ones_like(limits)
     for step in range(_MOST_STEPS):
@@ -138,24 +124,33 @@ def _iterate(
         direction = preconditioned.addcmul_(direction, torch.where(active, energy / previous, 0.0).unsqueeze(-1))
         image = product(direction)
         length = torch.where(active, energy / torch.linalg.vecdot(direction, image), 0.0)
-        if witnesses is not None:
-            history.append(torch.stack([length, energy, torch.linalg.vecdot(witnesses, residuals)]))
+        history.append(torch.stack([length, energy]))
         solution.addcmul_(direction, length.unsqueeze(-1))
         residuals.addcmul_(image, length.unsqueeze(-1), value=-1)
         previous = energy
     raise _not_converged(residuals, rhs)
 
 
-def _lanczos_log(lengths: np.ndarray, energies: np.ndarray, overlaps: np.ndarray) -> float:
-    """uᵀ log(S M⁻¹) v from the steps of CG on v, whose residuals are the Lanczos vectors up to size and sign."""
-    lengths, energies, overlaps = (each[lengths > 0] for each in (lengths, energies, overlaps))
-    if not len(lengths):
-        return 0.0
+def _coloured_signs(order: Tensor, count: int) -> Tensor:
+    """Vectors of fixed random signs on disjoint sets of positions, dealt out in this order.
+
+    Their quadratic forms add up to a trace, with errors only from pairs of positions that share a vector. The global
+    modes, which decide the hyperparameters, come first and so share none.
+    """
+    signs = torch.as_tensor(np.random.default_rng(0).choice([-1.0, 1.0], len(order)), device=order.device)
+    vectors = signs.new_zeros(min(count, len(order)), len(order))
+    vectors[torch.arange(len(order), device=order.device) % len(vectors), order] = signs
+    return vectors
+
+
+def _lanczos_log(lengths: np.ndarray, energies: np.ndarray) -> float:
+    """zᵀ log(B) z from the steps of CG on B and z, which give the Lanczos tridiagonal matrix."""
+    lengths, energies = lengths[lengths > 0], energies[lengths > 0]
     ratios = energies[1:] / energies[:-1]
     values, vectors = eigh_tridiagonal(
         1 / lengths + np.append(0, ratios / lengths[:-1]), -np.sqrt(ratios) / lengths[:-1]
     )
-    return float((overlaps * np.sqrt(energies[0] / energies)) @ vectors @ (np.log(values) * vectors[0]))
+    return float(energies[0] * np.log(values) @ vectors[0] ** 2)
 
 
 def _not_converged(residuals: Tensor, rhs: Tensor) -> NotConvergedError:

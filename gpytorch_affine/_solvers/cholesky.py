@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _memory
 from .._arrays import listing
+from .._autograd import first_order
 from .._matrices.algebra import take_rows
 from .._matrices.base import broadcast_batches, fold_batch, multiply
 from .._matrices.sparse import Identity
@@ -22,7 +23,7 @@ _DETERMINED = 1e-12
 
 def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
     dense = operator.to_dense()
-    variances = dense.detach().diagonal(dim1=-2, dim2=-1).clone()
+    variances = operator.rounding_scale(dense).clone()
     factor = clear_cholesky(dense.detach(), variances)
     if factor is None:
         return PivotedSolver(operator, dense, variances)
@@ -141,7 +142,7 @@ class PivotedSolver(CholeskySolver):
 
         deviations = self._variances.clamp_min(0).sqrt().unsqueeze(-1)
         typical = torch.where(deviations > 0, residuals.abs() / deviations, 0.0).amax(-2, keepdim=True)
-        allowed = AGREEMENT * typical * deviations[..., rows, :] + relations.abs() @ rounding
+        allowed = (AGREEMENT * typical + 1e-10) * deviations[..., rows, :] + relations.abs() @ rounding
         mismatch = (relations @ residuals).abs()
         wrong = (mismatch > allowed) & determined[..., rows, None]
         if wrong.any():
@@ -151,7 +152,7 @@ class PivotedSolver(CholeskySolver):
             raise ContradictionError(
                 f"Noise-free rows {listing(sorted(involved.tolist()))} contradict each other under this prior: they "
                 f"determine one another, yet their targets disagree by {mismatch[(*batch, relation, column)]:.3g}. "
-                "Correct the targets, drop one of these rows, or give them some noise."
+                "Correct the targets, drop one of these rows, or give them noise above rounding error."
             )
 
 
@@ -175,7 +176,7 @@ class _InvQuadLogdet(torch.autograd.Function):
         return white.square().sum(-2), solver._log_pivots()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, quad_grad: Tensor, logdet_grad: Tensor) -> tuple[None, Tensor | None, Tensor]:
         solution = ctx.solver._whiten_transposed(*ctx.saved_tensors)
         weighted = solution * quad_grad.unsqueeze(-2)

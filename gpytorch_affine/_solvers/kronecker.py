@@ -6,10 +6,11 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._autograd import with_gradient_of
 from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, outer_product
 from .._matrices.sparse import Identity, is_selection
-from .base import AGREEMENT, ContradictionError, Solver, with_gradient_of
+from .base import AGREEMENT, ContradictionError, Solver
 
 
 def eigenbasis(factors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:

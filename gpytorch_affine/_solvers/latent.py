@@ -6,10 +6,11 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .. import _memory
+from .._autograd import with_gradient_of
 from .._matrices.algebra import Product, explicit, is_sparse, scale_rows, take_rows
 from .._matrices.base import multiply, multiply_transposed
 from .._matrices.sparse import Identity
-from .base import Solver, Whitener, with_gradient_of
+from .base import Solver, Whitener
 from .factor import cholesky_inverse, clear_cholesky
 
 # The Gram matrix squares U's condition number. Below this relative pivot, QR is used instead.

@@ -1,6 +1,6 @@
 """The structures that a covariance can report to a solver."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from linear_operator import LinearOperator
@@ -15,8 +15,9 @@ class KroneckerForm(NamedTuple):
     right: LinearOperator
 
 
-class CosineForm(NamedTuple):
-    """C ≈ outer Qᵀ diag(variances) Q outerᵀ, for Q the cosine transform on a lattice of the variances' shape."""
+class LatticeForm(NamedTuple):
+    """C = outer L outerᵀ, for a covariance L on a lattice."""
 
     outer: LinearOperator
-    variances: Tensor
+    cosine_variances: Tensor  # The variance of each cosine coefficient under L, in the lattice's shape.
+    entries: Callable[[Tensor, Tensor], Tensor]  # Blocks of L, from cells (..., m) and (..., n).

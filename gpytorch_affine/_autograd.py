@@ -1,0 +1,52 @@
+"""Small helpers around autograd."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    """``value``, with the gradient of ``surrogate``."""
+    return value.detach() + (surrogate - surrogate.detach())
+
+
+def first_order(backward: Callable) -> Callable:
+    """Refuse ``create_graph``. torch's ``once_differentiable`` would often return a wrong second derivative."""
+
+    @functools.wraps(backward)
+    def checked(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "gpytorch_affine gives first derivatives only, and got create_graph=True. "
+                "For second derivatives, take finite differences of the gradient."
+            )
+        return backward(*args)
+
+    return checked
+
+
+def lasting(function: Callable) -> Callable:
+    """For results that are cached: tensors made in inference mode could not be used with gradients later."""
+
+    @functools.wraps(function)
+    def outside_inference(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return outside_inference
+
+
+class Promoting(torch.overrides.TorchFunctionMode):
+    """Lets users' code multiply its own float32 matrices with our float64 inputs, as torch's arithmetic would."""
+
+    _PRODUCTS = frozenset({"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "einsum", "linear", "cdist"})
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func.__name__ in self._PRODUCTS and any(getattr(arg, "dtype", None) == torch.float64 for arg in args):
+            args = tuple(arg.double() if isinstance(arg, Tensor) else arg for arg in args)
+        return func(*args, **kwargs or {})
