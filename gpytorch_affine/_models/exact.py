@@ -207,7 +207,8 @@ def _check_noise(likelihood: _GaussianLikelihoodBase, targets: Tensor) -> None:
 
 
 def _frozen(module: nn.Module) -> Any:
-    return twin(module, lambda tensor: tensor.detach().clone())
+    frozen = twin(module, lambda tensor: tensor.detach().clone())
+    return frozen.train().eval()  # Which drops what SGPR and KISS-GP kernels cached from earlier parameters.
 
 
 def _check_types(**parts: tuple[Any, type]) -> None:

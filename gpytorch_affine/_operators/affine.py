@@ -117,6 +117,11 @@ class AffineCovariance(Covariance):
         )
         return AffineCovariance(left, change(self.covariance, 2), *right)
 
+    def times(self, factor: Tensor) -> Covariance:
+        if not isinstance(self.covariance, OnLattice):
+            return super().times(factor)
+        return AffineCovariance(self.left, self.covariance.times(factor), self.right)  # Its table is the smaller.
+
     def routes(self) -> set[str]:
         return self._middle.routes()
 

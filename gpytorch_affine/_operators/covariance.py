@@ -79,6 +79,10 @@ class Covariance(ExactOperator):
         """The diagonal of L C Rᵀ."""
         return projection.diagonal(self, left, right)
 
+    def times(self, factor: Tensor) -> Covariance:
+        """c C, with one c for each batch element."""
+        return Scaled(self, factor)
+
     def routes(self) -> set[str]:
         """The names of the routes by which this operator's kernels are evaluated."""
         return set().union(*(part.routes() for part in self._args if isinstance(part, Covariance)))
@@ -108,7 +112,8 @@ class Covariance(ExactOperator):
     def row_chunks(self) -> list[slice]:
         """Ranges of rows that ``dense_rows`` forms in little memory."""
         width = self.batch_shape.numel() * self.shape[-1]
-        return _memory.spans(self.shape[-2], max(256, _memory.chunk_length(width, self.device)))
+        # Twice the usual size, since forming any rows has a cost that does not depend on how many.
+        return _memory.spans(self.shape[-2], max(256, 2 * _memory.chunk_length(width, self.device)))
 
     def dense_rows(self, rows: slice) -> Tensor:
         return self._getitem(rows, slice(None)).to_dense()

@@ -21,7 +21,7 @@ from .._matrices.algebra import explicit, take_rows
 from .._matrices.sparse import Sparse
 
 _BAND = 16  # Lines in a band.
-_GROUP = 48  # Rows in a group.
+_GROUP = 24  # Rows in a group.
 # Matrix products do about this many operations in the time that a whole FFT spends on one value.
 _FFT_COST = 1500
 
@@ -167,14 +167,14 @@ def through_fields(table: Tensor, left: Sparse, right: Lines) -> Tensor:
     width, by_column = math.prod(right.lattice[1:]), left.mT
     first, last = (int(cell) // width for cell in torch.aminmax(left.pattern.columns))
     result = None
-    for span in _memory.spans(last + 1 - first, 2 * _BAND):
+    for span in _memory.spans(last + 1 - first, 4 * _BAND):
         lines = slice(first + span.start, first + span.stop)
-        fields = table.new_empty(right.count, lines.stop - lines.start, *right.lattice[1:])
+        fields = _memory.empty((right.count, lines.stop - lines.start, *right.lattice[1:]), table)
         for group in right.groups:
-            parts = _spread(table, group, lines).unflatten(-1, (2, -1)).permute(3, 1, 0, 2).contiguous()
-            spectra = torch.view_as_complex(parts).unflatten(-1, (*right.periods[:-1], -1))
-            values = torch.fft.irfftn(spectra, right.periods)
-            fields[right.order[group.rows]] = values[(..., *map(slice, right.lattice[1:]))]
+            parts = _spread(table, group, lines).unflatten(-1, (2, -1)).permute(3, 1, 0, 2)
+            spectra = torch.complex(*parts.unbind(-1)).contiguous().unflatten(-1, (*right.periods[:-1], -1))
+            values = torch.fft.irfftn(spectra, right.periods)[(..., *map(slice, right.lattice[1:]))]
+            fields.index_copy_(0, right.order[group.rows], values)
         cells = slice(lines.start * width, lines.stop * width)
         part = _times_transposed(fields.flatten(1), explicit(take_rows(by_column, cells)))
         result = part if result is None else result + part

@@ -22,6 +22,7 @@ from .._solvers.cosine import cosine_diagonal
 from .._solvers.structure import LatticeForm
 from . import lines
 from .affine import OnLattice
+from .covariance import Covariance
 
 # Takes a count, and returns that many draws, one in each column. None means that it cannot.
 Sampler = Callable[[int], Tensor | None]
@@ -123,6 +124,12 @@ class Toeplitz(OnLattice):
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return self._has_lines(right)
 
+    def times(self, factor: Tensor) -> Covariance:
+        if factor.dim() or factor <= 0:
+            return super().times(factor)
+        sampler = self._sampler and partial(_transformed_draws, factor.detach().sqrt().mul, self._sampler)
+        return Toeplitz(factor * self.table, even=self._even, sampler=sampler)
+
     def filtered(self, window: Filter) -> Toeplitz:
         """F C Fᵀ, which is stationary on the filter's outputs."""
         blurred = circular(self.table, window.taps, self.table.shape)
@@ -130,7 +137,7 @@ class Toeplitz(OnLattice):
         table = circular(blurred, window.taps, self.table.shape, transposed=True)
         sizes = zip(self.lattice, window.outputs, window.stride, strict=True)
         kept = tuple(slice(n - 1 - (m - 1) * step, n + (m - 1) * step, step) for n, m, step in sizes)
-        sampler = self._sampler and partial(_filtered_draws, window, self._sampler)
+        sampler = self._sampler and partial(_transformed_draws, window._matmul, self._sampler)
         return Toeplitz(table[kept].contiguous(), even=self._even and window.separated is not None, sampler=sampler)
 
     def lattice_form(self) -> LatticeForm:
@@ -142,9 +149,9 @@ class Toeplitz(OnLattice):
         return super().draw(count) if draws is None else _WithoutGradient.apply(draws, self.table)
 
 
-def _filtered_draws(window: Filter, sampler: Sampler, count: int) -> Tensor | None:
+def _transformed_draws(transform: Callable[[Tensor], Tensor], sampler: Sampler, count: int) -> Tensor | None:
     draws = sampler(count)
-    return None if draws is None else window._matmul(draws)
+    return None if draws is None else transform(draws)
 
 
 class _WithoutGradient(torch.autograd.Function):

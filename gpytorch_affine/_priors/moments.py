@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._autograd import Promoting
 from .._modules import in_float64, stock_forward
-from .._operators.covariance import Covariance, ExactOperator, Scaled, Sum, as_covariance, presented
+from .._operators.covariance import Covariance, ExactOperator, Sum, as_covariance, presented
 from .._routes.choose import route_covariance
 from .._routes.native import set_trace_term
 from .._rows import Rows, Term, same_support
@@ -45,7 +45,7 @@ def prior_covariance(kernel: Kernel, left: Rows, right: Rows, *, selected: bool 
 def component_covariance(part: Component) -> Covariance:
     def scaled(covariance: Covariance) -> Covariance:
         for scale in part.scales:
-            covariance = Scaled(covariance, scale.outputscale.to(torch.float64, copy=True))
+            covariance = covariance.times(scale.outputscale.to(torch.float64, copy=True))
         return covariance
 
     term = scaled(route_covariance(part.kernel, part.left, part.right))

@@ -41,7 +41,7 @@ def native_covariance(kernel: kernels.Kernel, left: Term, right: Term) -> Covari
     else:
         kernel, dtype = snapshot(kernel), torch.float64
     first = left.points.to(dtype)
-    if getattr(kernel, "grid_is_dynamic", False) and kernel.has_initialized_grid and not kernel.training:
+    if getattr(kernel, "grid_is_dynamic", False) and hasattr(kernel, "_cached_kernel_mat"):  # It has been in eval use.
         kernel = _with_grid_over(kernel, torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)]).detach())
     with gpytorch.settings.lazily_evaluate_kernels(False):
         operator = kernel.forward(first, first if right is left else right.points.to(dtype))

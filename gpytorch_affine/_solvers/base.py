@@ -100,7 +100,7 @@ class Solver:
         """The diagonal of X S⁻¹ Yᵀ, a chunk of rows at a time."""
         halves = self._halves(left, right)
         return _memory.in_chunks(
-            lambda rows: torch.linalg.vecdot(*halves(rows), dim=-2),
+            lambda rows: _column_products(*halves(rows)),
             self._chunks(left),
             dim=-1,
             requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
@@ -121,6 +121,12 @@ class Solver:
             return first, self.solve(first if left is right else right.dense_rows(rows).mT)
 
         return halves
+
+
+def _column_products(first: Tensor, second: Tensor) -> Tensor:
+    if first is second and not first.requires_grad:
+        return first.square_().sum(-2)  # A whitener's result is a temporary.
+    return torch.linalg.vecdot(first, second, dim=-2)
 
 
 class _Correction(torch.autograd.Function):

@@ -15,7 +15,7 @@ from .._matrices.algebra import take_rows
 from .._matrices.base import broadcast_batches, fold_batch, multiply
 from .._matrices.sparse import Identity
 from .base import AGREEMENT, ContradictionError, Solver, Whitener
-from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, reorder
+from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, reorder, whiten_wide
 
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
@@ -158,6 +158,8 @@ class PivotedSolver(CholeskySolver):
 
 def _solve_triangular(factor: Tensor, rhs: Tensor, upper: bool) -> Tensor:
     def solve(columns: Tensor) -> Tensor:
+        if not upper and columns.dim() == 2 and columns.shape[1] > 2 * len(factor) > 256 and not columns.requires_grad:
+            return whiten_wide(factor, columns)
         if columns.is_contiguous():  # Row-major columns are solved from the right, which spares a transposing copy.
             return torch.linalg.solve_triangular(factor.mT, columns.mT, upper=not upper, left=False).mT
         return torch.linalg.solve_triangular(factor, columns, upper=upper)

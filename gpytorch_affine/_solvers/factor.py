@@ -79,6 +79,17 @@ def reorder(matrix: Tensor, order: Tensor) -> Tensor:
     return matrix.gather(-2, order.unsqueeze(-1).expand_as(matrix)) if order.dim() > 1 else matrix[..., order, :]
 
 
+def whiten_wide(factor: Tensor, rhs: Tensor) -> Tensor:
+    """L⁻¹ rhs for far more columns than rows, by matrix products with the inverses of small diagonal blocks."""
+    result = _memory.empty(rhs.shape, rhs)
+    for block in _memory.spans(len(factor), _BLOCK // 4):
+        corner = factor[block, block]
+        inverse = torch.linalg.solve_triangular(corner, torch.diag(corner.new_ones(len(corner))), upper=False)
+        torch.mm(inverse, rhs[block], out=result[block])
+        result[block].addmm_(inverse @ factor[block, : block.start], result[: block.start], alpha=-1)
+    return result
+
+
 def cholesky_inverse(factor: Tensor) -> Tensor:
     """(L Lᵀ)⁻¹, by Takahashi's recursion in blocks: all matrix products, and twice as fast as LAPACK's routine."""
     size = factor.shape[-1]
