@@ -2,8 +2,13 @@
 
 import sys
 
-from . import grids, scattered
+from . import grids, outputs, scattered
 from .harness import report
 
 words = sys.argv[1:] or [""]
-report(each for module in (scattered, grids) for each in module.WORKLOADS if any(word in each.name for word in words))
+report(
+    each
+    for module in (scattered, grids, outputs)
+    for each in module.WORKLOADS
+    if any(word in each.name for word in words)
+)

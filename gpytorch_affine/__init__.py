@@ -10,6 +10,7 @@ from ._operators.affine import AffineCovariance
 from ._priors.block import Block
 from ._priors.kernel import AffineKernel
 from ._priors.mean import AffineMean
+from ._priors.mixing import Mixing
 from ._priors.transform import Pointwise
 from ._solvers.cg import NotConvergedError
 from ._vectors import condition, transform
@@ -26,6 +27,7 @@ __all__ = [
     "ExactAffineGP",
     "FitResult",
     "Grid",
+    "Mixing",
     "NotConvergedError",
     "Pointwise",
     "check_adjoint",

@@ -26,6 +26,18 @@ def as_finite(values: Any, name: str) -> Tensor:
     return tensor
 
 
+def as_targets(values: Any, name: str) -> Tensor:
+    """Like ``as_tensor``, refusing infinities."""
+    tensor = as_tensor(values, name)
+    refuse_entries(tensor.isinf(), name, "infinite", "Expected finite numbers, with NaN for a missing one")
+    return tensor
+
+
+def concatenated(parts: Sequence[Any]) -> Tensor:
+    """Several data sets' targets, one after another."""
+    return torch.cat([as_targets(part, "targets").flatten() for part in parts])
+
+
 def as_points(values: Any, name: str = "points") -> Tensor:
     """Finite coordinates of shape (..., N, D); a vector is N points on a line."""
     points = as_finite(values, name)

@@ -1,15 +1,13 @@
 """GPyTorch's Gaussian distributions, without their absolute floor on variances."""
 
-import math
-
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from torch import Tensor
 
-from ._arrays import as_finite
+from ._arrays import as_targets, concatenated
 from ._matrices.base import broadcast_batches
 from ._operators.covariance import Covariance, precise, presented
-from ._operators.posterior import checked_residuals
+from ._operators.observations import Observations
 
 
 class Gaussian(MultivariateNormal):
@@ -65,7 +63,9 @@ def _variances(distribution: MultivariateNormal) -> Tensor:
 
 
 def _checked_value(distribution: MultivariateNormal, value: Tensor) -> Tensor:
-    value, event_shape = as_finite(value, "The target"), distribution.event_shape
+    event_shape = distribution.event_shape
+    several = isinstance(value, list | tuple) and len(event_shape) == 1
+    value = concatenated(value) if several else as_targets(value, "The target")
     if value.shape[-len(event_shape) :] != event_shape:
         raise ValueError(
             f"The target has shape {tuple(value.shape)}; expected it to end in {tuple(event_shape)}, one value for "
@@ -75,7 +75,5 @@ def _checked_value(distribution: MultivariateNormal, value: Tensor) -> Tensor:
 
 
 def _log_density(distribution: MultivariateNormal, value: Tensor) -> Tensor:
-    solver = precise(distribution.lazy_covariance_matrix).solver()
-    quadratic, logdet = solver.inv_quad_logdet(checked_residuals(solver, value, distribution.loc))
-    rank = torch.as_tensor(solver.rank, dtype=logdet.dtype, device=logdet.device)
-    return (-0.5 * (quadratic.squeeze(-1) + logdet + rank * math.log(2 * math.pi))).to(distribution.loc.dtype)
+    observations = Observations(precise(distribution.lazy_covariance_matrix), value, distribution.loc)
+    return observations.log_density().to(distribution.loc.dtype)

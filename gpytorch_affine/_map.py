@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ class AffineMap(nn.Module):
         matrix: A, of shape (R, N). A dense or sparse tensor or array, a ``LinearOperator``, or an object with
             ``shape``, ``matvec`` and ``rmatvec``. None means f at the points.
         offset: b, a number or R numbers.
+        output: Which output of a multi-output prior to read. None reads them all, giving (R, outputs) values.
 
     Attributes:
         labels: What each row stands for, if the map was built from labels; otherwise None.
@@ -45,9 +47,9 @@ class AffineMap(nn.Module):
 
     __array_ufunc__ = None  # NumPy then leaves `array @ map` and `array * map` to this class.
 
-    def __init__(self, points: Any, matrix: Any = None, offset: Any = None) -> None:
+    def __init__(self, points: Any, matrix: Any = None, offset: Any = None, *, output: int | None = None) -> None:
         super().__init__()
-        self._define(_given, None, points=points, matrix=matrix, offset=offset)
+        self._define(_given, None, points=points, matrix=matrix, offset=offset, output=output)
         if isinstance(points, Grid) and matrix is None:
             self.grid = points
 
@@ -114,6 +116,10 @@ class AffineMap(nn.Module):
         if values.shape[-1:] != term.matrix.shape[-1:]:
             raise ValueError(f"values has shape {tuple(values.shape)}; expected it to end in {tuple(shape)}.")
         return (multiply(term.matrix, values.double().unsqueeze(-1)).squeeze(-1) + rows.offset).to(values.dtype)
+
+    def of_output(self, output: int | None) -> AffineMap:
+        """This map, reading one output of a multi-output prior."""
+        return self if output is None else self._row_for_row(_of_output, output=output)
 
     def then(self, matrix: Any) -> AffineMap:
         """``matrix @ self``, also for the operators whose own ``@`` rejects a map."""
@@ -255,11 +261,19 @@ def _is_learned(value: Any) -> bool:
     return isinstance(value, nn.Parameter) or (isinstance(value, Tensor | LinearOperator) and value.requires_grad)
 
 
-def _given(points: Any, matrix: Any, offset: Any) -> Rows:
-    rows = Rows.at(as_support(points))
+def _given(points: Any, matrix: Any, offset: Any, output: Any) -> Rows:
+    rows = _of_output(Rows.at(as_support(points)), output)
     if matrix is not None:
         rows = _multiplied(rows, matrix, "point")
     return rows if offset is None else _shifted(rows, offset, "offset")
+
+
+def _of_output(source: Rows, output: Any) -> Rows:
+    if output is not None and (not isinstance(output, Integral) or isinstance(output, bool) or int(output) < 0):
+        raise ValueError(f"output is {output!r}; expected the index of an output, from 0, or None for all.")
+    if output is not None and source.names_outputs:
+        raise ValueError(f"Got output={output} for a map that names its outputs already; expected it once.")
+    return source.of_output(None if output is None else int(output))
 
 
 def _multiplied(source: Rows, matrix: Any, unit: str = "row of the map") -> Rows:

@@ -1,6 +1,8 @@
 """Copies of kernels and means that hold other tensors: in float64, frozen in time, or with another batch shape."""
 
+import math
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -79,7 +81,10 @@ class Fingerprint:
         values, tensors = self._read(module)
         if values != self._values or len(tensors) != len(self._tensors):
             return False
-        return all(torch.equal(new.to_dense(), old.to_dense()) for new, old in zip(tensors, self._tensors, strict=True))
+        return all(
+            torch.equal(new.to_dense().nan_to_num(math.inf), old.to_dense().nan_to_num(math.inf))
+            for new, old in zip(tensors, self._tensors, strict=True)
+        )
 
     @staticmethod
     def _read(module: nn.Module) -> tuple[list[Any], list[Tensor]]:
@@ -90,7 +95,11 @@ class Fingerprint:
             for store in (vars(part), part._parameters, part._buffers)
             for value in store.values()
         ]
-        values = [settings.snapshot(), *parts[1:], *(value for value in held if isinstance(value, int | float))]
+        values = [
+            settings.snapshot(),
+            *parts[1:],
+            *(value for value in held if isinstance(value, int | float | str | FunctionType)),
+        ]
         return values, [value for value in held if isinstance(value, Tensor)]
 
 

@@ -6,22 +6,32 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ._arrays import as_finite, refuse_entries
+from ._arrays import as_finite, as_tensor, refuse_entries
 from ._matrices.convert import as_matrix, is_operator
-from ._operators.covariance import Covariance, Diagonal, Plain
+from ._operators.covariance import Covariance, Dense, Diagonal
 
 
-def as_noise(noise: Any, rows: int, name: str = "noise") -> Tensor:
-    """A checked variance (), variances (rows,) or covariance (rows, rows)."""
+def as_noise(noise: Any, shape: torch.Size, missing: Tensor | None = None) -> Tensor:
+    """A checked variance (), variances (n,) or covariance (n, n), for the n values of targets of this shape.
+
+    The variance of a missing target may be missing too.
+    """
+    name, rows = "noise", shape.numel()
     if is_operator(noise):
         noise = (noise if isinstance(noise, LinearOperator) else as_matrix(noise, name, torch.float64)).to_dense()
-    values = as_finite(noise, name)
+    values = as_tensor(noise, name)
     if values.numel() == 1 and values.dim() <= 2:
         values = values.reshape(())
+    elif values.shape in (shape, shape[-1:]):
+        values = values.expand(shape).flatten()
+        values = (
+            values if missing is None else values.masked_fill(missing.flatten().to(values.device) & values.isnan(), 1)
+        )
+    values = as_finite(values, name)
     if values.shape not in ((), (rows,), (rows, rows)):
         raise ValueError(
-            f"{name} has shape {tuple(values.shape)}; expected one variance, {rows} variances or a "
-            f"({rows}, {rows}) covariance matrix, to match the observed rows."
+            f"{name} has shape {tuple(values.shape)}; expected one variance, variances of shape {tuple(shape)} or a "
+            f"({rows}, {rows}) covariance matrix, to match the targets."
         )
     variances = values.diagonal() if values.dim() == 2 else values
     refuse_entries(variances < 0, name, "negative", "Expected variances of at least 0; use 0 for an exact row")
@@ -34,7 +44,7 @@ def as_noise(noise: Any, rows: int, name: str = "noise") -> Tensor:
 
 def noise_covariance(noise: Tensor, rows: int) -> Covariance:
     """The operator for a result of ``as_noise``."""
-    return Plain(noise.double()) if noise.dim() == 2 else Diagonal(noise.double().expand(rows))
+    return Dense(noise.double()) if noise.dim() == 2 else Diagonal(noise.double().expand(rows))
 
 
 def _check_covariance(matrix: Tensor, name: str) -> None:

@@ -22,10 +22,11 @@ Support = Grid | Tensor
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """``matrix @ f(support)``."""
+    """``matrix @ f(support)``, of one output of f, or of all."""
 
     support: Support
     matrix: LinearOperator
+    output: int | None = None
 
     @cached_property
     @lasting
@@ -61,6 +62,19 @@ class Rows:
     def dimension(self) -> int:
         support = self.terms[0].support
         return len(support.shape) if isinstance(support, Grid) else support.shape[-1]
+
+    @property
+    def names_outputs(self) -> bool:
+        return any(term.output is not None for term in self.terms)
+
+    @property
+    def row_sums(self) -> Tensor:
+        return reduce(torch.add, (term.row_sums for term in self.terms))
+
+    def of_output(self, output: int | None) -> Rows:
+        if output is None:
+            return self
+        return replace(self, terms=tuple(replace(term, output=output) for term in self.terms))
 
     def after(self, matrix: LinearOperator) -> Rows:
         """``matrix @ self``."""
@@ -133,16 +147,20 @@ def stacked(parts: Sequence[Rows]) -> Rows:
 
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
-    """One term for each grid, and one for all scattered points."""
-    distinct: list[Term] = []
+    """For each output, one term for each grid and one for all scattered points."""
+    by_output: dict[int | None, list[Term]] = {}
     for term in terms:
+        distinct = by_output.setdefault(term.output, [])
         place = next((i for i, other in enumerate(distinct) if same_support(term.support, other.support)), None)
         if place is None:
             distinct.append(term)
         else:
             distinct[place] = replace(distinct[place], matrix=add(distinct[place].matrix, term.matrix))
-    scattered = [term for term in distinct if not isinstance(term.support, Grid)]
-    return (*(term for term in distinct if term not in scattered), *([joined(scattered)] if scattered else []))
+    result = []
+    for distinct in by_output.values():
+        scattered = [term for term in distinct if not isinstance(term.support, Grid)]
+        result += [term for term in distinct if term not in scattered] + ([joined(scattered)] if scattered else [])
+    return tuple(result)
 
 
 def joined(terms: Sequence[Term]) -> Term:

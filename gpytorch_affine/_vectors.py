@@ -9,7 +9,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from ._arrays import as_finite
+from ._arrays import as_finite, as_targets
 from ._distributions import gaussian
 from ._matrices.algebra import compose
 from ._matrices.base import multiply, times_vector
@@ -18,7 +18,7 @@ from ._matrices.sparse import Identity, Sparse
 from ._noise import as_noise, noise_covariance
 from ._operators.affine import AffineCovariance, transformed
 from ._operators.covariance import Covariance, Diagonal, Sum, precise
-from ._operators.posterior import Conditioning, checked_residuals
+from ._operators.observations import Observations
 
 # Mapping the noise through A⁻¹ squares A's condition number; mapping only the targets does not.
 _CONDITION_LIMITS = {"noisy": 1e3, "exact": 1e12}
@@ -56,7 +56,7 @@ def condition(
     Args:
         distribution: The distribution of x.
         matrix: A, as for ``transform``.
-        targets: One value for each row of A.
+        targets: One value for each row of A. NaN is a gap.
         offset: b.
         noise: The covariance of ε: one variance, one for each row, or a matrix. 0 makes a row exact.
 
@@ -67,18 +67,18 @@ def condition(
     mean, covariance = _moments(distribution)
     operator, shape = _as_operator(matrix, distribution)
     shift = _per_row(0.0 if offset is None else offset, "offset", shape, mean)
-    values = as_finite(targets, "targets").to(mean.device)
+    values = as_targets(targets, "targets").to(mean.device)
     values = values.reshape(shape) if values.dim() == 0 and shape.numel() == 1 else values
     if values.shape[-len(shape) :] != shape:
         raise ValueError(f"targets has shape {tuple(values.shape)}; expected {tuple(shape)}, one value for each row.")
     values = values.flatten(-len(shape))
-    variances = as_noise(noise, shape.numel()).to(mean.device)
+    variances = as_noise(noise, shape).to(mean.device)
     errors = noise_covariance(variances, shape.numel())
     result = partial(gaussian, dtype=distribution.loc.dtype, outputs=next(iter(distribution.event_shape[1:]), None))
     everything = Identity.of(mean.shape[-1], mean)
 
     exact = not variances.any() and not variances.requires_grad
-    inverse = _inverse(operator, _CONDITION_LIMITS["exact" if exact else "noisy"])
+    inverse = None if values.isnan().any() else _inverse(operator, _CONDITION_LIMITS["exact" if exact else "noisy"])
     if inverse is not None:
         values, shift = times_vector(inverse, values - shift), torch.zeros_like(mean)
         if exact and bool((covariance.diagonal() > 0).all()):
@@ -87,15 +87,15 @@ def condition(
                 covariance.routes() and "native" not in covariance.routes() and covariance.unconditioned() is covariance
             )
             if distribution.islazy and not full_rank and mean.shape[-1] <= _LARGEST_INVERTED:
-                checked_residuals(covariance.solver(), values.to(distribution.loc.dtype), mean)
+                Observations(covariance, values.to(distribution.loc.dtype), mean)
             return result(values, Diagonal(torch.zeros_like(mean)))
         operator, errors = everything, AffineCovariance(inverse, errors)
 
     marginal = Sum.of(transformed(operator, covariance, operator), errors)
-    conditioning = Conditioning(marginal, values, times_vector(operator, mean) + shift)
+    observations = Observations(marginal, values, times_vector(operator, mean) + shift).solved()
     cross = transformed(everything, covariance, operator)
     draws = partial(_joint_draws, covariance, operator, errors)
-    return result(conditioning.mean(mean, cross), conditioning.covariance(covariance, cross, draws))
+    return result(*observations.posterior(mean, covariance, cross, draws))
 
 
 def _joint_draws(

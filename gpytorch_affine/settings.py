@@ -46,7 +46,7 @@ memory_limit: _Setting[float] = _Setting("memory_limit", 8 * 2**30)
 covariance_route = _Setting("covariance_route", "auto", ("auto", "native", "kronecker", "fft", "radial", "tiles"))
 """How A K Bᵀ is formed."""
 
-solver_route = _Setting("solver_route", "auto", ("auto", "kronecker", "latent", "cholesky", "cg"))
+solver_route = _Setting("solver_route", "auto", ("auto", "kronecker", "outputs", "latent", "cholesky", "cg"))
 """How S = A K Aᵀ + Σ is solved."""
 
 cg_tolerance = _Setting("cg_tolerance", 1e-8)

@@ -117,7 +117,7 @@ class StockGP(gpytorch.models.ExactGP):
 def log_likelihood(model):
     """The total log marginal likelihood, through GPyTorch's objective."""
     objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.train().likelihood, model)
-    return objective(model(*model.train_inputs), model.train_targets) * model.train_targets.shape[-1]
+    return objective(model(*model.train_inputs), model.train_targets) * model.train_targets.numel()
 
 
 def peak_megabytes(program):

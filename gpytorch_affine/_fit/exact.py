@@ -58,7 +58,7 @@ def fit(model: ExactGP, *, max_steps: int = 500, progress: bool = True) -> FitRe
         raise TypeError(f"fit got a {type(model).__name__}; expected an ExactAffineGP, or an ExactGP with data.")
     if not isinstance(max_steps, int) or max_steps < 1:
         raise ValueError(f"max_steps is {max_steps!r}; expected a whole number of at least 1.")
-    if not model.train_targets.numel():
+    if model.train_targets.isnan().all():
         model.eval()
         return FitResult(True, 0.0, 0)
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from gpytorch import kernels
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from gpytorch.means import ConstantMean, LinearMean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from .._map import AffineMap
-from .._models.defaults import extent, positive_or
-from .._priors.moments import Component, component_covariance, components
+from .._models.defaults import extent, gain, positive_or, variance_or_size
+from .._models.likelihood import DataSetsLikelihood
+from .._operators.covariance import precise
+from .._operators.observations import without_gaps
+from .._priors.moments import Component, components
 from .._rows import Rows
 from .coordinates import Coordinates, Limits, group_of, linear_group
 
@@ -43,16 +46,17 @@ class Starts:
         self._parts = list(_components(model))
         periods = [part.raw_period_length for part in model.modules() if isinstance(part, _PERIODIC)]
         self._set_periods = {period for period in periods if period.any()}  # No guess beats a period the user set.
-        self._noises = [part for part in model.likelihood.modules() if isinstance(part, HomoskedasticNoise)]
         means = [part for part in model.modules() if type(part) in (ConstantMean, LinearMean)]
         free = [p for mean in means for p in mean.parameters() if self._constraints.get(p, True) is None]
-        self._coefficients = list(dict.fromkeys(free)) if self._prior().mean.dim() == 1 else []
-        self._basis, self._coefficient_guess, self._variance = self._least_squares()
+        self._coefficients = list(dict.fromkeys(free)) if not self._prior().batch_shape else []
+        self._basis, self._coefficient_guess, residuals, targets = self._least_squares()
+        self._variance = _variance(residuals.flatten(), targets.flatten())
+        self._noises = dict(_noise_variances(model.likelihood, residuals, targets))
 
     @property
     def is_simple(self) -> bool:
         """Whether the guesses cover every parameter of a one-term kernel, so that none depends on its start."""
-        covered = {*self._coefficients, *(noise.raw_noise for noise in self._noises), *self._ranges()}
+        covered = {*self._coefficients, *self._noises, *self._ranges()}
         covered.update(scale.raw_outputscale for part in self._parts for scale in part.scales)
         return len(self._parts) == 1 and not self._set_periods and covered.issuperset(self._constraints)
 
@@ -61,8 +65,8 @@ class Starts:
         for share, noise_share in ((0.0, 0.1), *_GUESSES):
             for index, (parameter, ranges) in enumerate(self._ranges().items() if share else ()):
                 self._set(parameter, ranges * share / 4**index)  # Equal terms of a sum would stay equal.
-            for noise in self._noises:
-                self._set(noise.raw_noise, noise_share * self._variance)
+            for noise, variance in self._noises.items():
+                self._set(noise, noise_share * variance)
             values = self._coefficient_guess.split([parameter.numel() for parameter in self._coefficients])
             for parameter, value in zip(self._coefficients, values, strict=False):
                 parameter.data.copy_(value.view(parameter.shape))
@@ -72,8 +76,8 @@ class Starts:
     def coordinates(self) -> Coordinates:
         """Coordinates around the model's current parameters."""
         limits = {p: Limits(*(ranges * limit for limit in _LENGTHSCALE_LIMITS)) for p, ranges in self._ranges().items()}
-        for noise in self._noises:
-            limits[noise.raw_noise] = Limits(*(self._variance * limit for limit in _NOISE_LIMITS))
+        for noise, variance in self._noises.items():
+            limits[noise] = Limits(*(variance * limit for limit in _NOISE_LIMITS))
         others = [p for p in self._constraints if p not in set(self._coefficients)]
         groups = [group_of(parameter, self._constraints[parameter], limits.get(parameter)) for parameter in others]
         return Coordinates([*groups, *([linear_group(self._coefficients, self._basis)] if self._coefficients else [])])
@@ -82,7 +86,7 @@ class Starts:
         """For each learned lengthscale, the range of the coordinates that it scales."""
         found = {}
         for part in self._parts:
-            for kernel, ranges in _spatial_kernels(part.kernel, extent(part.left)):
+            for kernel, ranges in _spatial_kernels(part.kernel, extent(part.left.rows)):
                 parameter = kernel.raw_lengthscale if isinstance(kernel, _SPATIAL) else kernel.raw_period_length
                 if parameter in self._constraints and parameter not in self._set_periods:
                     found[parameter] = ranges if parameter.shape[-1] > 1 else ranges.max()
@@ -113,8 +117,8 @@ class Starts:
         for parameter, value in amplitudes.items():
             self._set(parameter, value)
 
-    def _least_squares(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Steps for the mean's coefficients, their least-squares values, and the variance that those leave."""
+    def _least_squares(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Steps for the mean's coefficients, their least-squares values, and the targets after and before those."""
         targets = self._model.train_targets
         saved = [parameter.data.clone() for parameter in self._coefficients]
         for parameter in self._coefficients:
@@ -129,31 +133,47 @@ class Starts:
         for parameter, values in zip(self._coefficients, saved, strict=True):
             parameter.data.copy_(values)
 
-        residuals = (targets - offset).flatten()
-        design = torch.stack(columns, -1) if columns else residuals.new_zeros(len(residuals), 0)
+        centred = targets - offset
+        present = ~centred.isnan()
+        design = torch.stack(columns, -1)[present] if columns else centred.new_zeros(int(present.sum()), 0)
         sizes = design.norm(dim=0)
         # A column that is only rounding error, as a constant's is under differences, says nothing.
-        sizes = torch.where(sizes > 1e-9 * self._gain(), sizes, torch.inf)
+        sizes = torch.where(sizes > 1e-9 * (gain(self._parts[0].left.rows) if self._parts else 0), sizes, torch.inf)
         left, singular, right = torch.linalg.svd(design / sizes, full_matrices=False)
         kept = singular > 1e-10
-        basis = right[kept].mT / singular[kept] / sizes.unsqueeze(-1)
-        weights = left[:, kept].mT @ residuals
-        size = positive_or(residuals.square().mean(), 1.0)
-        variance = (residuals - left[:, kept] @ weights).square().mean()
-        variance = torch.where(variance > 1e-24 * size, variance, size)
-        return basis * (variance * len(residuals)).sqrt(), basis @ weights, variance
+        basis, weights = right[kept].mT / singular[kept] / sizes.unsqueeze(-1), left[:, kept].mT @ centred[present]
+        remainder = centred[present] - left[:, kept] @ weights
+        trend = without_gaps(precise(self._prior().lazy_covariance_matrix), centred.flatten(-targets.dim()))[1]
+        if trend is not None and trend.dim() == 2 and len(trend) == len(remainder):
+            directions = torch.linalg.qr(trend).Q
+            remainder = remainder - directions @ (directions.mT @ remainder)
+        step = (_variance(remainder, centred[present]) * len(remainder)).sqrt()
+        return basis * step, basis @ weights, centred.masked_scatter(present, remainder), centred
 
-    def _gain(self) -> Tensor | float:
-        """The size of A times a rough field of unit size."""
-        if not self._parts:
-            return 0.0
-        rows = self._parts[0].left
-        rough = rows.evaluate(lambda term: torch.arange(term.matrix.shape[-1]).to(rows.offset).square().cos())
-        return (rough - rows.offset).norm()
+
+def _variance(residuals: Tensor, targets: Tensor) -> Tensor:
+    """Along the first dimension."""
+    return variance_or_size(residuals.square().nanmean(0), targets.square().nanmean(0))
+
+
+def _noise_variances(likelihood: nn.Module, residuals: Tensor, targets: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    """Each learned noise, with the variance of the targets that it applies to."""
+    if isinstance(likelihood, DataSetsLikelihood):
+        sizes = [shape.numel() for shape in likelihood.shapes]
+        for part, shape, *values in zip(
+            likelihood.likelihoods, likelihood.shapes, residuals.split(sizes), targets.split(sizes), strict=True
+        ):
+            yield from _noise_variances(part, *(each.view(shape) for each in values))
+        return
+    for name, parameter in likelihood.named_parameters():
+        if name.endswith("raw_task_noises"):
+            yield parameter, _variance(residuals.flatten(0, -2), targets.flatten(0, -2))
+        elif name.endswith("raw_noise") and "noise_model" not in name:
+            yield parameter, _variance(residuals.flatten(), targets.flatten())
 
 
 def _mean_variance(part: Component) -> Tensor:
-    covariance = component_covariance(part)
+    covariance = part.covariance()
     sample = slice(0, None, max(1, covariance.shape[-1] // _SAMPLED_ROWS))
     return covariance[..., sample, sample].diagonal().mean()
 

@@ -56,6 +56,10 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
             return inner
         case _, Identity():
             return outer
+        case Sparse(), Sparse() if (
+            outer.requires_grad and rows >= middle and not (inner.requires_grad or inner.pattern.is_selection)
+        ):
+            return Product(outer, inner)  # Routes then keep their plans for the fixed factor.
         case Sparse(), MatrixSum() if outer.pattern.is_selection:
             return reduce(add, (compose(outer, term) for term in inner.terms))
         case MatrixSum(), Sparse() if inner.pattern.is_diagonal:

@@ -46,6 +46,11 @@ def broadcast_batches(*shapes: torch.Size) -> torch.Size:
     return torch.Size(np.broadcast_shapes(*shapes)) if any(shapes) else torch.Size()
 
 
+def generic_vector(length: int, like: Any) -> Tensor:
+    """Values of unit size with no pattern that a matrix could cancel, and that use up no random numbers."""
+    return torch.arange(length, dtype=torch.float64, device=like.device).square().cos()
+
+
 def fold_batch(multiply: Callable[[Tensor], Tensor], rhs: Tensor) -> Tensor:
     """Apply an unbatched matrix to a batch of right-hand sides by treating them all as columns."""
     if rhs.dim() == 2:

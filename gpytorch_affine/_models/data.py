@@ -1,32 +1,69 @@
 """Targets and noise, matched to the rows of a map."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._arrays import as_finite, as_numpy, listing
-from .._map import AffineMap
+from .._arrays import as_numpy, as_targets, listing
+from .._grid import Grid
+from .._map import AffineMap, as_map
 
 
-def as_targets(targets: Any, observed: AffineMap) -> Tensor:
-    """One finite value for each row. A raster is read row by row, and a labelled series by label."""
-    values = as_finite(by_label(targets, observed, "targets"), "targets")
-    if values.shape not in (
-        (len(observed),),
-        (len(observed), 1),
-        observed.shape,
-        *([()] if len(observed) == 1 else []),
-    ):
+class DataSet(NamedTuple):
+    observed: AffineMap
+    targets: Tensor
+    noise: Any
+    likelihood: Any
+
+
+def is_list_of_maps(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(each, AffineMap | Grid) for each in value)
+
+
+def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outputs: int | None) -> list[DataSet]:
+    """One data set, or several if ``observed`` lists maps, or lists arrays and ``targets`` does too."""
+    lists_arrays = all(
+        isinstance(each, list | tuple) and len(each) and all(getattr(item, "ndim", 0) for item in each)
+        for each in (observed, targets)
+    )
+    if not is_list_of_maps(observed) and not lists_arrays:
+        observed, targets, noise, likelihood = [observed], [targets], [noise], [likelihood]
+    given = {"targets": targets, "noise": noise, "likelihood": likelihood}
+    for name, value in given.items():
+        if value is None or (name == "noise" and isinstance(value, int | float)):
+            given[name] = [value] * len(observed)
+        elif not isinstance(value, list | tuple) or len(value) != len(observed):
+            raise ValueError(f"Got {len(observed)} observed maps; expected {name} as a list with one entry for each.")
+    sets = []
+    for each, values, variance, own in zip(map(as_map, observed), *given.values(), strict=True):
+        if variance is not None and own is not None:
+            raise ValueError("Got both `noise` and `likelihood`; expected one, since a likelihood holds its own noise.")
+        sets.append(DataSet(each, _targets_for(values, each, outputs), _by_label(variance, each, "noise"), own))
+    return sets
+
+
+def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tensor:
+    """One value for each row, or one for each row and output. A raster is read row by row, and a series by label."""
+    values = as_targets(_by_label(targets, observed, "targets"), "targets")
+    columns = () if outputs is None or observed.rows().names_outputs else (outputs,)
+    shapes = [(len(observed), *columns), (*observed.shape, *columns)]
+    if values.shape not in shapes + ([] if columns else [(len(observed), 1)] + [()] * (len(observed) == 1)):
+        advice = ", and each output. For one output, give the map `output=`" * bool(columns)
         raise ValueError(
-            f"targets has shape {tuple(values.shape)}; expected {tuple(observed.shape)}, one value for each row of "
-            "the observed map."
+            f"targets has shape {tuple(values.shape)}; expected {shapes[1]}, one value for each row of the "
+            f"observed map{advice}."
         )
-    return values.reshape(-1).clone()
+    return values.reshape(shapes[0]).to(observed.rows().offset.device, copy=True)
 
 
-def by_label(values: Any, observed: AffineMap, name: str) -> Any:
+def flat_targets(sets: list[DataSet]) -> Tensor:
+    return sets[0].targets if len(sets) == 1 else torch.cat([each.targets.flatten() for each in sets])
+
+
+def _by_label(values: Any, observed: AffineMap, name: str) -> Any:
     """A pandas object in the order of the map's labels, if it has any. Anything else is returned as it is."""
-    if observed.labels is None or not hasattr(values, "reindex") or not hasattr(values, "index"):
+    if observed.labels is None or not hasattr(values, "reindex") or not hasattr(values, "iloc"):
         return values
     labels, index = as_numpy(observed.labels), values.index
     if index.has_duplicates:

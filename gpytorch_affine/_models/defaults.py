@@ -2,9 +2,10 @@
 
 import torch
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
-from gpytorch.means import ConstantMean
+from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
+from .._matrices.base import generic_vector
 from .._rows import Rows
 from .likelihood import log_scale
 
@@ -21,24 +22,54 @@ def positive_or(value: Tensor, fallback: Tensor | float) -> Tensor:
 
 
 def level_and_variance(rows: Rows, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The constant f that best explains the targets, and the mean square of what it leaves."""
-    unit = (rows.evaluate(lambda term: torch.ones_like(term.points[..., 0])) - rows.offset).detach()
-    values = (targets.double() - rows.offset).detach()
+    """The constant f that best explains the targets, and the mean square of what it leaves, for each column."""
+    present = ~targets.isnan().movedim(0, -1)
+    unit, values = rows.row_sums.detach() * present, (targets.movedim(0, -1) - rows.offset).detach().nan_to_num()
     # Rows that cancel a constant, as differences do, leave only rounding error in `unit`.
-    generic = rows.evaluate(lambda term: torch.arange(term.matrix.shape[-1]).to(unit).square().cos()) - rows.offset
-    level = (unit * values).sum() / unit.square().sum() if unit.norm() > 1e-6 * generic.norm() else unit.new_zeros(())
-    variance, size = (values - level * unit).square().mean(), positive_or(values.square().mean(), 1.0)
-    return level, torch.where(variance > 1e-24 * size, variance, size)
+    sees_level = unit.norm(dim=-1) > 1e-6 * gain(rows)
+    level = torch.where(sees_level, (unit * values).sum(-1) / unit.square().sum(-1), 0.0)
+    count = present.sum(-1).clamp_min(1)
+    return level, variance_or_size(
+        (values - level.unsqueeze(-1) * unit).square().sum(-1) / count, values.square().sum(-1) / count
+    )
 
 
-def default_mean(level: Tensor) -> ConstantMean:
-    mean = ConstantMean().to(level)
-    mean.constant = level
-    return mean
+def variance_or_size(variance: Tensor, mean_square: Tensor) -> Tensor:
+    """A variance, unless it is only rounding error."""
+    size = positive_or(mean_square, 1.0)
+    return torch.where(variance > 1e-24 * size, variance, size)
 
 
-def default_kernel(rows: Rows, variance: Tensor) -> Kernel:
+def gain(rows: Rows) -> Tensor:
+    """The size of A times a rough field of unit size."""
+    return (
+        (rows.evaluate(lambda term: generic_vector(term.matrix.shape[-1], rows.offset)) - rows.offset).detach().norm()
+    )
+
+
+def default_mean(rows: Rows, targets: Tensor, outputs: int | None) -> Mean:
+    """A learned constant for each output."""
+
+    def constant(level: Tensor) -> ConstantMean:
+        mean = ConstantMean().to(level)
+        mean.constant = level
+        return mean
+
+    if outputs is None:
+        return constant(level_and_variance(rows, targets)[0])
+    if not rows.names_outputs:
+        return MultitaskMean([constant(level) for level in level_and_variance(rows, targets)[0]], outputs)
+    parts = [tuple(term for term in rows.terms if term.output == output) for output in range(outputs)]
+    levels = [
+        level_and_variance(Rows(terms, rows.offset), targets)[0] if terms else rows.offset.new_zeros(())
+        for terms in parts
+    ]
+    return MultitaskMean(list(map(constant, levels)), outputs)
+
+
+def default_kernel(rows: Rows, targets: Tensor) -> Kernel:
     """A scaled Matérn-3/2 with a lengthscale for each coordinate, so that each may have its own unit."""
+    variance = level_and_variance(rows, targets)[1]
     matern = MaternKernel(nu=1.5, ard_num_dims=rows.dimension, lengthscale_constraint=log_scale())
     kernel = ScaleKernel(matern, outputscale_constraint=log_scale()).to(variance)
     matern.lengthscale = 0.2 * extent(rows)

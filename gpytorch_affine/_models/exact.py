@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
-from gpytorch.means import Mean
+from gpytorch.means import Mean, ZeroMean
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
+from .._arrays import concatenated
 from .._autograd import lasting
 from .._distributions import gaussian
-from .._map import AffineMap, as_map
+from .._map import AffineMap, as_map, stack
 from .._modules import Fingerprint, twin
-from .._operators.covariance import Covariance, precise
-from .._operators.posterior import Conditioning
-from .._priors.draws import PriorDraws
-from .._priors.moments import prior_covariance, prior_mean
-from .._rows import Rows, stacked
+from .._operators.covariance import Sum
+from .._operators.observations import without_gaps
+from .._priors.moments import kernel_outputs, mean_outputs, prior_covariance
+from .._priors.outputs import with_every_output
+from .._rows import Rows
 from .._solvers.choose import choose_solver
-from .data import as_targets, by_label
+from .data import as_data_sets, flat_targets, is_list_of_maps
 from .defaults import default_kernel, default_mean, level_and_variance
-from .likelihood import KnownNoiseLikelihood, learned_noise
+from .likelihood import DataSetsLikelihood, check_noise, likelihood_for, noise_of
+from .posterior import Posterior, Prior
+from .trend import TrendLike, check_identified, check_trend
 
 
 class Routes(NamedTuple):
@@ -38,6 +38,19 @@ class Routes(NamedTuple):
     solver: str
 
 
+class LeaveOneOut(NamedTuple):
+    """Each target's prediction from all the others, noise included, in the targets' shape. Gaps hold NaN."""
+
+    mean: Tensor
+    variance: Tensor
+    residuals: Tensor
+
+    @property
+    def standardised(self) -> Tensor:
+        """The residuals in standard deviations. They are standard normal if the error bars are honest."""
+        return self.residuals / self.variance.sqrt()
+
+
 class ExactAffineGP(ExactGP):
     """Exact regression on targets = A f(points) + b + noise.
 
@@ -45,13 +58,18 @@ class ExactAffineGP(ExactGP):
     Results are float32 if the targets are, and all arithmetic is float64.
 
     Args:
-        observed: What was measured: an ``AffineMap``, a ``Grid`` or points.
-        targets: One value for each row. A pandas Series is matched to a labelled map by label.
+        observed: What was measured: an ``AffineMap``, a ``Grid`` or points. For several data sets, pass lists here
+            and as ``targets`` and ``noise``.
+        targets: One value for each row, or (rows, outputs). NaN is a gap. A pandas object is matched to a labelled
+            map by label.
         kernel: The covariance of f, in the data's units. The default is a scaled Matérn-3/2 with a lengthscale for
             each coordinate.
-        mean: The mean of f. The default is a learned constant.
-        noise: None learns one variance. A number, a vector or a matrix is the known (co)variance; 0 is exact.
+        mean: The mean of f. The default is a learned constant for each output, or zero if there is a trend.
+        noise: None learns one variance for each output. A number, a vector or a matrix is the known (co)variance;
+            0 is exact.
         likelihood: A Gaussian likelihood of your own, in place of ``noise``.
+        trend: "constant", "linear", or a function from (N, D) points to (N, p) basis values. Its coefficients are
+            integrated out under a flat prior, for each output.
 
     >>> total = AffineMap([0.0, 1.0], [[1.0, 1.0]])
     >>> ExactAffineGP(total, [4.0], noise=0).eval()([0.0]).mean
@@ -68,29 +86,31 @@ class ExactAffineGP(ExactGP):
         kernel: Kernel | None = None,
         mean: Mean | None = None,
         noise: Any = None,
-        likelihood: _GaussianLikelihoodBase | None = None,
+        likelihood: Any = None,
+        trend: TrendLike | None = None,
     ) -> None:
-        _check_types(kernel=(kernel, Kernel), mean=(mean, Mean), likelihood=(likelihood, _GaussianLikelihoodBase))
-        if noise is not None and likelihood is not None:
-            raise ValueError("Got both `noise` and `likelihood`; expected one, since a likelihood holds its own noise.")
-        observed = as_map(observed)
+        outputs = _checked_outputs(kernel, mean)
+        sets = as_data_sets(observed, targets, noise, likelihood, outputs)
+        observed, targets = _joined([each.observed for each in sets], outputs), flat_targets(sets)
         rows = observed.rows()
-        targets = as_targets(targets, observed).to(rows.offset.device)
-        given = [module for module in (kernel, mean, likelihood) if module is not None]
+        check_trend(trend)
+        if trend is not None:
+            check_identified(trend, rows, outputs, ~targets.isnan().flatten())
+        starts = (level_and_variance(each.observed.rows(), each.targets)[1] for each in sets)
+        parts = [likelihood_for(each, 0.1 * variance) for each, variance in zip(sets, starts, strict=True)]
+        given = [module for module in (kernel, mean, *(each.likelihood for each in sets)) if module is not None]
         if any(parameter.dtype == torch.float64 for module in given for parameter in module.parameters()):
             targets = targets.double()
-        if noise is not None:
-            likelihood = KnownNoiseLikelihood(by_label(noise, observed, "noise"), len(observed))
 
-        level, variance = level_and_variance(rows, targets)
-        super().__init__(None, None, learned_noise(0.1 * variance) if likelihood is None else likelihood)
-        self.observed = observed
-        self.train_targets = targets
-        self.mean_module = default_mean(level) if mean is None else mean
-        self.covar_module = default_kernel(rows, variance) if kernel is None else kernel
+        shapes = [each.targets.shape for each in sets]
+        super().__init__(None, None, parts[0] if len(parts) == 1 else DataSetsLikelihood(parts, shapes))
+        self.observed, self.train_targets, self.trend = observed, targets, trend
+        if mean is None:
+            mean = default_mean(rows, targets, outputs) if trend is None else ZeroMean()
+        self.mean_module = mean
+        self.covar_module = default_kernel(rows, targets) if kernel is None else kernel
         for module in (self.mean_module, self.covar_module, self.likelihood):
             module.to(targets)
-        _check_noise(self.likelihood, targets)
 
     @property
     def train_inputs(self) -> tuple[AffineMap]:
@@ -103,47 +123,93 @@ class ExactAffineGP(ExactGP):
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the observed map, the targets or both. With ``strict``, the number of rows must not change."""
-        observed = self.observed if inputs is None else as_map(inputs)
+        outputs = kernel_outputs(self.covar_module)
+        if inputs is None and isinstance(targets, list | tuple) and isinstance(self.likelihood, DataSetsLikelihood):
+            targets = concatenated(targets)
+        given = self.observed if inputs is None else inputs, self.train_targets if targets is None else targets
+        sets = as_data_sets(*given, None, None, outputs)
+        observed, values = _joined([each.observed for each in sets], outputs), flat_targets(sets).to(self.train_targets)
         if strict and len(observed) != len(self.observed):
             raise ValueError(f"Got {len(observed)} rows in place of {len(self.observed)}; pass `strict=False`.")
-        values = as_targets(self.train_targets if targets is None else targets, observed).to(self.train_targets)
-        _check_noise(self.likelihood, values)
+        check_noise(self.likelihood, values.shape)
+        if self.trend is not None:
+            check_identified(self.trend, observed.rows(values.device), outputs, ~values.isnan().flatten())
         self.observed, self.train_targets, self.prediction_strategy = observed, values, None
 
     def forward(self, query: Any) -> MultivariateNormal:
-        """The prior of a map, a grid or points."""
-        rows = self._rows(query)
-        mean, covariance = prior_mean(self.mean_module, rows), prior_covariance(self.covar_module, rows, rows)
-        return gaussian(mean, covariance, self.train_targets.dtype)
+        """The prior of a map, a grid or points. A trend shows in its density, but not in its mean or variance."""
+        rows, prior = self._rows(query), self._prior()
+        return gaussian(prior.mean_of(rows), prior.covariance_of(rows), self.train_targets.dtype, self._outputs(rows))
 
     def __call__(self, query: Any) -> MultivariateNormal:
-        if self.training or gpytorch.settings.prior_mode.on() or not len(self.observed):
+        if self.training or gpytorch.settings.prior_mode.on() or self.train_targets.isnan().all():
             return self.forward(query)
-        return self._posterior().at(self._rows(query), self.train_targets.dtype)
+        rows = self._rows(query)
+        return gaussian(*self._posterior().at(rows), self.train_targets.dtype, self._outputs(rows))
 
+    def components(self, query: Any) -> MultivariateNormal:
+        """The joint posterior, (rows, terms), of the terms of a sum kernel or of the latents of a ``Mixing``.
+
+        The terms of a sum add up to ``model(query)``: the first holds the mean, the trend and the query's offset.
+        """
+        mean, covariance, count = self._posterior().of_components(self._rows(query))
+        return gaussian(mean, covariance, self.train_targets.dtype, count)
+
+    def trend_coefficients(self) -> MultivariateNormal:
+        """The posterior of the trend's coefficients, (p,) or (p, outputs). "linear" has the intercept first."""
+        if self.trend is None:
+            raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or a function.")
+        moments = self._posterior().observations.coefficients()
+        return gaussian(*moments, self.train_targets.dtype, kernel_outputs(self.covar_module))
+
+    @torch.no_grad()
+    def leave_one_out(self) -> LeaveOneOut:
+        """Each observed value's prediction from all the others, in closed form, at the current hyperparameters."""
+        observations, targets = self._posterior().observations, self.train_targets
+
+        def in_place(values: Tensor) -> Tensor:
+            result = targets.new_full((*values.shape[:-1], targets.numel()), torch.nan)
+            result[..., observations.present] = values.to(result)
+            return result.unflatten(-1, targets.shape)
+
+        residuals, variances = map(in_place, observations.leave_one_out())
+        return LeaveOneOut(targets - residuals, variances, residuals)
+
+    @torch.no_grad()
     def routes(self, query: Any = None) -> Routes:
-        """The routes taken for the observed rows, or for their covariance with ``query``. Nothing is computed."""
-        with torch.no_grad():
-            rows = self._rows(self.observed)
-            _, marginal = _marginal(self.mean_module, self.covar_module, self.likelihood, rows)
-            shown = marginal if query is None else prior_covariance(self.covar_module, self._rows(query), rows)
-            return Routes(tuple(sorted(shown.routes())), choose_solver(marginal)[0])
+        """The routes taken for the observed rows, or for their covariance with ``query``. Nothing is solved."""
+        rows, targets = self._rows(self.observed), self.train_targets
+        marginal = Sum.of(prior_covariance(self.covar_module, rows, rows), noise_of(self.likelihood, targets.shape))
+        shown = marginal if query is None else prior_covariance(self.covar_module, self._rows(query), rows)
+        return Routes(tuple(sorted(shown.routes())), choose_solver(without_gaps(marginal, targets.flatten())[0])[0])
 
     def _rows(self, query: Any) -> Rows:
+        if is_list_of_maps(query):
+            query = _joined(list(map(as_map, query)), kernel_outputs(self.covar_module))
         return as_map(query).rows(self.train_targets.device)
 
+    def _outputs(self, rows: Rows) -> int | None:
+        return None if rows.names_outputs else kernel_outputs(self.covar_module)
+
+    def _prior(self) -> Prior:
+        return Prior(self.mean_module, self.covar_module, self.trend)
+
     @lasting
-    def _posterior(self) -> _Posterior:
-        if gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled():
-            return _Posterior(self, self.mean_module, self.covar_module, self._rows(self.observed))
-        if self.prediction_strategy is None or not self.prediction_strategy.fingerprint.matches(self):
+    def _posterior(self) -> Posterior:
+        def conditioned(prior: Prior) -> Posterior:
+            noise = noise_of(self.likelihood, self.train_targets.shape)
+            return Posterior(prior, self._rows(self.observed), noise, self.train_targets)
+
+        if gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled() and not self.training:
+            return conditioned(self._prior())
+        if self.prediction_strategy is None or not self.prediction_strategy[0].matches(self):
             with torch.no_grad():
-                mean, kernel = (_frozen(module) for module in (self.mean_module, self.covar_module))
-                self.prediction_strategy = _Posterior(self, mean, kernel, self._rows(self.observed))
-        return self.prediction_strategy
+                posterior = conditioned(Prior(*map(_frozen, self._prior())))
+            self.prediction_strategy = Fingerprint(self), posterior
+        return self.prediction_strategy[1]
 
     def get_fantasy_model(self, inputs: Any, targets: Any, **kwargs: Any) -> ExactAffineGP:
-        raise NotImplementedError("ExactAffineGP cannot add rows in place yet; build a model on `stack([old, new])`.")
+        raise NotImplementedError("ExactAffineGP cannot add rows; build a new model on `[old_map, new_map]`.")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ExactAffineGP:
         self.train_targets, self.prediction_strategy = fn(self.train_targets), None
@@ -153,66 +219,25 @@ class ExactAffineGP(ExactGP):
         return {**self.__dict__, "prediction_strategy": None}
 
 
-class _Posterior:
-    """A model conditioned on its data."""
-
-    def __init__(self, model: ExactAffineGP, mean: Mean, kernel: Kernel, rows: Rows) -> None:
-        self._mean, self._kernel, self._rows = mean, kernel, rows
-        self.fingerprint = Fingerprint(model)
-        prior, marginal = _marginal(mean, kernel, model.likelihood, rows)
-        self._noise = precise(model.likelihood._shaped_noise_covar(prior.shape))
-        self._conditioning = Conditioning(marginal, model.train_targets, prior)
-
-    def at(self, query: Rows, dtype: torch.dtype) -> MultivariateNormal:
-        cross = prior_covariance(self._kernel, query, copy.copy(self._rows) if query is self._rows else self._rows)
-        mean = self._conditioning.mean(prior_mean(self._mean, query), cross)
-        prior = prior_covariance(self._kernel, query, query)
-        return gaussian(
-            mean,
-            self._conditioning.covariance(prior, cross, _JointDraws(self._kernel, query, self._rows, self._noise)),
-            dtype,
-        )
+def _joined(maps: list[AffineMap], outputs: int | None) -> AffineMap:
+    """One map for several data sets, with a row for each of their values."""
+    if len(maps) == 1:
+        return maps[0]
+    return stack([AffineMap._built_by(with_every_output, rows=each, outputs=outputs) for each in maps])
 
 
-class _JointDraws:
-    """Prior draws of a query together with the noisy observations."""
-
-    def __init__(self, kernel: Kernel, query: Rows, observed: Rows, noise: Covariance) -> None:
-        self._kernel, self._parts, self._noise = kernel, [query, observed], noise
-
-    @cached_property
-    def _prior(self) -> PriorDraws:
-        return PriorDraws(self._kernel, stacked(self._parts))
-
-    def __call__(self, count: int) -> tuple[Tensor, Tensor]:
-        query, observed = self._prior(count).split([len(part) for part in self._parts])
-        return query, observed + self._noise.draw(count)
+def _frozen(part: Any) -> Any:
+    if not isinstance(part, nn.Module):
+        return part
+    # Switching modes drops what SGPR and KISS-GP kernels cached from earlier parameters.
+    return twin(part, lambda tensor: tensor.detach().clone()).train().eval()
 
 
-def _marginal(mean: Mean, kernel: Kernel, likelihood: _GaussianLikelihoodBase, rows: Rows) -> tuple[Tensor, Covariance]:
-    """The float64 mean and covariance of the targets."""
-    prior = gaussian(prior_mean(mean, rows), prior_covariance(kernel, rows, rows), torch.float64)
-    return prior.loc, precise(likelihood(prior).lazy_covariance_matrix)
-
-
-def _check_noise(likelihood: _GaussianLikelihoodBase, targets: Tensor) -> None:
-    if isinstance(likelihood, FixedNoiseGaussianLikelihood | KnownNoiseLikelihood):
-        shape = likelihood.noise.shape
-        if shape[-1:] != targets.shape[:1] and (
-            shape.numel() > 1 or isinstance(likelihood, FixedNoiseGaussianLikelihood)
-        ):
-            raise ValueError(
-                f"The known noise has shape {tuple(shape)}; expected one value for each of {len(targets)} rows."
-            )
-
-
-def _frozen(module: nn.Module) -> Any:
-    frozen = twin(module, lambda tensor: tensor.detach().clone())
-    return frozen.train().eval()  # Which drops what SGPR and KISS-GP kernels cached from earlier parameters.
-
-
-def _check_types(**parts: tuple[Any, type]) -> None:
-    for name, (value, kind) in parts.items():
+def _checked_outputs(kernel: Any, mean: Any) -> int | None:
+    for name, value, kind in (("kernel", kernel, Kernel), ("mean", mean, Mean)):
         if value is not None and not isinstance(value, kind):
-            expected = "Gaussian likelihood" if name == "likelihood" else kind.__name__
-            raise TypeError(f"{name} is {value!r}; expected an instance of a GPyTorch {expected}, or None.")
+            raise TypeError(f"{name} is {value!r}; expected an instance of a GPyTorch {kind.__name__}, or None.")
+    outputs = None if kernel is None else kernel_outputs(kernel)
+    if mean is not None and mean_outputs(mean) not in (None, outputs):
+        raise ValueError(f"The mean has {mean_outputs(mean)} outputs and the kernel {outputs or 1}; expected the same.")
+    return outputs

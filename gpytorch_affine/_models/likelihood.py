@@ -3,13 +3,17 @@
 from typing import Any
 
 import torch
+from gpytorch import likelihoods
 from gpytorch.constraints import Positive
-from gpytorch.likelihoods import GaussianLikelihood, _GaussianLikelihoodBase
+from gpytorch.likelihoods import _GaussianLikelihoodBase
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from .._matrices.sparse import Sparse
 from .._noise import as_noise, noise_covariance
-from .._operators.covariance import presented
+from .._operators.affine import AffineCovariance
+from .._operators.covariance import Covariance, Diagonal, Sum, precise, presented
+from .data import DataSet
 
 
 def log_scale() -> Positive:
@@ -17,34 +21,96 @@ def log_scale() -> Positive:
     return Positive(transform=torch.exp, inv_transform=torch.log)
 
 
-def learned_noise(variance: Tensor) -> GaussianLikelihood:
-    likelihood = GaussianLikelihood(noise_constraint=log_scale()).double()
-    likelihood.noise = variance
+def likelihood_for(data: DataSet, variance: Tensor) -> _GaussianLikelihoodBase:
+    """The user's likelihood, one for known noise, or one that learns a variance for each output from this start."""
+    if data.likelihood is not None:
+        if not isinstance(data.likelihood, _GaussianLikelihoodBase):
+            raise TypeError(f"likelihood is {data.likelihood!r}; expected a GPyTorch Gaussian likelihood, or None.")
+        check_noise(data.likelihood, data.targets.shape)
+        return data.likelihood
+    if data.noise is not None:
+        return KnownNoiseLikelihood(data.noise, data.targets)
+    if data.targets.dim() == 1:
+        likelihood = likelihoods.GaussianLikelihood(noise_constraint=log_scale()).to(variance)
+        likelihood.noise = variance
+        return likelihood
+    options = {"noise_constraint": log_scale(), "has_global_noise": False}
+    likelihood = likelihoods.MultitaskGaussianLikelihood(data.targets.shape[1], **options).to(variance)
+    likelihood.task_noises = variance
     return likelihood
+
+
+def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
+    """Raise unless the likelihood has noise for targets of this shape. GPyTorch's would silently give none."""
+    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood) and likelihood.noise.shape[-1:] != shape:
+        raise ValueError(
+            f"The fixed noise has shape {tuple(likelihood.noise.shape)}; "
+            f"expected one value for each of {shape[0]} rows."
+        )
+    if noise_of(likelihood, shape).shape[-1] != shape.numel():
+        raise ValueError(
+            f"A {type(likelihood).__name__} does not suit targets of shape {tuple(shape)}. Use GaussianLikelihood for "
+            "one value in each row, and MultitaskGaussianLikelihood for several outputs."
+        )
+
+
+def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covariance:
+    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) and len(shape) == 1:
+        shape = torch.Size((*shape, likelihood.num_tasks))
+    return precise(likelihood._shaped_noise_covar(shape))
 
 
 class KnownNoiseLikelihood(_GaussianLikelihoodBase):
     """Noise of known variance or covariance, which may be zero. For other rows, call it with ``noise=``."""
 
-    def __init__(self, noise: Any, rows: int) -> None:
+    def __init__(self, noise: Any, targets: Tensor) -> None:
         super().__init__(noise_covar=None)
-        checked = as_noise(noise, rows)
+        self._outputs = targets.shape[1:]
+        checked = as_noise(noise, targets.shape, missing=targets.isnan())
         if not isinstance(noise, nn.Parameter):
             self.register_buffer("noise", checked.clone(), persistent=False)
             return
         self.noise = noise
-        if noise.dim() < 2:
+        if checked.dim() < 2:
             self.register_constraint("noise", Positive(transform=None))
 
     def _shaped_noise_covar(
         self, base_shape: torch.Size, *params: Any, noise: Any = None, **kwargs: Any
     ) -> LinearOperator:
-        rows = base_shape[-1]
-        if noise is None and self.noise.numel() > 1 and len(self.noise) != rows:
+        shape = base_shape[-2:] if self._outputs and base_shape[-1:] == self._outputs else base_shape[-1:]
+        if noise is not None or isinstance(self.noise, nn.Parameter):
+            noise = as_noise(self.noise if noise is None else noise, shape).to(self.noise)
+        elif self.noise.dim() and len(self.noise) != shape.numel():
             raise ValueError(
-                f"The likelihood knows the noise of {len(self.noise)} rows, but got {rows}. For new rows, give "
-                "theirs: `likelihood(posterior, noise=...)`."
+                f"The likelihood knows the noise of {len(self.noise)} values, but got {shape.numel()}. For new rows, "
+                "give theirs: `likelihood(posterior, noise=...)`."
             )
-        noise = self.noise if noise is None else as_noise(noise, rows).to(self.noise)
-        noise = noise.reshape(()) if noise.numel() == 1 else noise
-        return presented(noise_covariance(noise, rows), noise.dtype)
+        return presented(noise_covariance(self.noise if noise is None else noise, shape.numel()), self.noise.dtype)
+
+
+class DataSetsLikelihood(_GaussianLikelihoodBase):
+    """Independent noise for several data sets, one after another. ``likelihood[i]`` is that of one data set."""
+
+    def __init__(self, parts: list[_GaussianLikelihoodBase], shapes: list[torch.Size]) -> None:
+        super().__init__(noise_covar=None)
+        self.likelihoods = nn.ModuleList(parts)
+        self.shapes = shapes
+
+    def __getitem__(self, index: int) -> _GaussianLikelihoodBase:
+        return self.likelihoods[index]
+
+    def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> LinearOperator:
+        length = sum(shape.numel() for shape in self.shapes)
+        if base_shape[-1] != length:
+            raise ValueError(
+                f"The likelihood covers the {length} values of {len(self.shapes)} data sets, but got {base_shape[-1]}. "
+                "For new rows like those of data set i, use `model.likelihood[i]`."
+            )
+        variances, correlated = [], []
+        for likelihood, shape in zip(self.likelihoods, self.shapes, strict=True):
+            noise, start = noise_of(likelihood, shape), sum(map(len, variances))
+            if not isinstance(noise, Diagonal):
+                rows = torch.arange(start, start + shape.numel(), device=noise.device)
+                correlated.append(AffineCovariance(Sparse.selection(rows, length).mT, noise))
+            variances.append(noise.diagonal() * isinstance(noise, Diagonal))
+        return Sum.of(Diagonal(torch.cat(variances)), *correlated)

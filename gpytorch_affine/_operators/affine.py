@@ -15,7 +15,7 @@ from .._matrices.algebra import compacted, compose, explicit, is_sparse, take_ro
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.convert import as_matrix, holds_a_kernel, is_operator
 from .._matrices.sparse import Identity, Pattern, Sparse
-from .._solvers.structure import KroneckerForm, LatticeForm
+from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from .covariance import Covariance, Diagonal, ExactOperator, Scaled, as_covariance, precise, presented
 
 
@@ -153,7 +153,16 @@ class AffineCovariance(Covariance):
         return compose(self.left, factor), core
 
     def kronecker_form(self) -> KroneckerForm | None:
-        form = self._middle.kronecker_form()
+        return self._outside(self._middle.kronecker_form())
+
+    def largest_kronecker_form(self) -> KroneckerForm | None:
+        return self._outside(self._middle.largest_kronecker_form())
+
+    def output_form(self) -> OutputForm | None:
+        form = self._middle.output_form() if isinstance(self.right, Identity) else None
+        return form and form._replace(outer=compose(self.left, form.outer))
+
+    def _outside(self, form: KroneckerForm | None) -> KroneckerForm | None:
         if form is None:
             return None
         left = compose(self.left, form.left)

@@ -21,11 +21,11 @@ from .. import _memory
 from .._matrices.algebra import add, compose, explicit, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
 from .._matrices.convert import cast, holds_a_kernel
-from .._matrices.sparse import Identity, Sparse
+from .._matrices.sparse import Identity, Sparse, is_selection
 from .._solvers.base import Solver
 from .._solvers.choose import choose_solver
 from .._solvers.factor import clear_cholesky, singular_root
-from .._solvers.structure import KroneckerForm, LatticeForm
+from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from . import projection
 from .exact import ExactSolves
 
@@ -102,7 +102,14 @@ class Covariance(ExactOperator):
     def kronecker_form(self) -> KroneckerForm | None:
         return None
 
+    def largest_kronecker_form(self) -> KroneckerForm | None:
+        """That of the largest term that has one."""
+        return self.kronecker_form()
+
     def lattice_form(self) -> LatticeForm | None:
+        return None
+
+    def output_form(self) -> OutputForm | None:
         return None
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
@@ -221,6 +228,12 @@ class Plain(Covariance):
         return self.operator.to_dense()
 
 
+class Dense(Plain):
+    """A small matrix that is known to be a covariance."""
+
+    is_psd = is_fast = True
+
+
 class Diagonal(Covariance):
     """Independent variances."""
 
@@ -326,8 +339,15 @@ class Scaled(Covariance):
         return factor, self._scale(core)
 
     def kronecker_form(self) -> KroneckerForm | None:
-        form = None if self.factor.dim() else self.inner.kronecker_form()
-        return form and form._replace(factors=[self.factor * form.factors[0], *form.factors[1:]])
+        return self._scaled_form(self.inner.kronecker_form())
+
+    def largest_kronecker_form(self) -> KroneckerForm | None:
+        return self._scaled_form(self.inner.largest_kronecker_form())
+
+    def _scaled_form(self, form: KroneckerForm | None) -> KroneckerForm | None:
+        if form is None or self.factor.dim():
+            return None
+        return form._replace(factors=[self.factor * form.factors[0], *form.factors[1:]])
 
     def lattice_form(self) -> LatticeForm | None:
         form = self.inner.lattice_form()
@@ -416,6 +436,19 @@ class Sum(Covariance):
             placed_cores.append(torch.nn.functional.pad(core, (start, size - stop) * 2))
             start = stop
         return reduce(add, placed_factors), reduce(torch.add, placed_cores)
+
+    def largest_kronecker_form(self) -> KroneckerForm | None:
+        forms = [form for term in self.terms if (form := term.largest_kronecker_form()) is not None]
+        plain = [form for form in forms if is_selection(form.left) and is_selection(form.right)]
+        return max(
+            plain, key=lambda form: len(explicit(form.left).values) * len(explicit(form.right).values), default=None
+        )
+
+    def output_form(self) -> OutputForm | None:
+        forms = [form for term in self.terms if (form := term.output_form()) and isinstance(form.outer, Identity)]
+        if len(forms) < len(self.terms):
+            return None
+        return forms[0]._replace(terms=[term for form in forms for term in form.terms])
 
     def lattice_form(self) -> LatticeForm | None:
         """That of the largest lattice among the terms."""

@@ -1,5 +1,6 @@
 """Solves, determinants and roots that are exact at every size."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,9 +10,8 @@ from linear_operator.utils.memoize import cached
 from torch import Tensor
 
 from .. import _memory
-from .._arrays import refuse_entries
-from .._matrices.base import Operator
-from .._solvers.base import Solver
+from .._arrays import as_targets
+from .._matrices.base import EVERYTHING, Index, Operator
 
 
 class ExactSolves(Operator):
@@ -22,7 +22,7 @@ class ExactSolves(Operator):
         raise NotImplementedError
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
-        solution = self._solver_for(right_tensor).solve(_as_columns(right_tensor))
+        solution = self._checked(right_tensor).solver().solve(_as_columns(right_tensor))
         solution = solution.squeeze(-1) if right_tensor.dim() == 1 else solution
         return (solution if left_tensor is None else left_tensor.double() @ solution).to(self.dtype)
 
@@ -35,23 +35,25 @@ class ExactSolves(Operator):
     def inv_quad_logdet(
         self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
     ) -> tuple[Any, Any]:
-        solver = self._solver_for(inv_quad_rhs)
         if inv_quad_rhs is None:
-            return None, solver.logdet().to(self.dtype)
-        rhs = _as_columns(inv_quad_rhs)
-        refuse_entries(~inv_quad_rhs.isfinite(), "The target", "NaN or infinite", "Expected finite numbers: drop them")
+            return None, self._checked(None).solver().logdet().to(self.dtype)
+        rhs, exact = _as_columns(as_targets(inv_quad_rhs, "The target")), self._checked(inv_quad_rhs)
+        present = present_rows(rhs)
+        rhs, solver = rhs[..., present, :], exact._getitem(present, present).solver()
         solver.check_consistent(rhs, 4 * torch.finfo(inv_quad_rhs.dtype).eps * rhs.abs())
         quadratic, determinant = solver.inv_quad_logdet(rhs) if logdet else (solver.inv_quad(rhs), None)
+        if determinant is not None:  # GPyTorch's density adds log 2π for every row, gaps included.
+            determinant = determinant - (self.shape[-1] - rhs.shape[-2]) * math.log(2 * math.pi)
         quadratic = quadratic.sum(-1) if reduce_inv_quad else quadratic
         return quadratic.to(self.dtype), None if determinant is None else determinant.to(self.dtype)
 
-    def _solver_for(self, rhs: Tensor | None) -> Solver:
+    def _checked(self, rhs: Tensor | None) -> Any:
         if not self.is_square or (rhs is not None and rhs.shape[max(0, rhs.dim() - 2)] != self.shape[-1]):
             raise ValueError(
                 f"Cannot solve an operator of shape {tuple(self.shape)} with a right-hand side of shape "
                 f"{None if rhs is None else tuple(rhs.shape)}; expected a square operator and one value for each row."
             )
-        return self.precise().solver()
+        return self.precise()
 
     def _choose_root_method(self) -> str:
         return "cholesky"
@@ -80,6 +82,16 @@ class ExactSolves(Operator):
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         _memory.require(2, num_samples, *self.shape[:-1], what=f"Taking {num_samples:,} draws", advice="Take fewer")
         return self.precise().draw(num_samples).movedim(-1, 0).to(self.dtype).contiguous()
+
+
+def present_rows(columns: Tensor) -> Index:
+    """The rows that are not NaN, which must be the same in every column and batch element."""
+    missing = columns.isnan().movedim(-2, 0).flatten(1)
+    if not missing.any():
+        return EVERYTHING
+    if not torch.equal(missing.any(1), missing.all(1)):
+        raise ValueError("The targets' gaps differ between batch elements; expected the same. Use one model for each.")
+    return (~missing.any(1)).nonzero().squeeze(-1)
 
 
 def _as_columns(rhs: Tensor) -> Tensor:

@@ -1,18 +1,16 @@
-"""Conditioning on observed rows: the weights, and the lazy posterior covariance."""
+"""The lazy posterior covariance."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._matrices.base import BatchChange, Index, as_positions, broadcast_batches, multiply
+from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
 from .._matrices.sparse import Identity
-from .._progress import Progress
 from .._solvers.base import Solver
 from .affine import transformed
 from .covariance import Covariance
@@ -22,35 +20,6 @@ JointDraws = Callable[[int], tuple[Tensor, Tensor]]
 
 # Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
 _FEW_VALUES = 1024
-
-
-class Conditioning:
-    """Observations with covariance S, solved once for any number of queries.
-
-    Args:
-        marginal: S, the prior covariance of the observed rows plus their noise.
-        targets: Their values, in the precision that the user gave them.
-        mean: Their prior mean.
-    """
-
-    def __init__(self, marginal: Covariance, targets: Tensor, mean: Tensor) -> None:
-        self.solver = marginal.solver()
-        self.residuals = checked_residuals(self.solver, targets, mean)
-        self.weights = self.solver.solve(self.residuals)
-
-    def mean(self, prior_mean: Tensor, cross: Covariance) -> Tensor:
-        return prior_mean + multiply(cross, self.solver.weights_for(cross, self.residuals, self.weights)).squeeze(-1)
-
-    def covariance(self, prior: Covariance, cross: Covariance, draws: JointDraws | None = None) -> Covariance:
-        return PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
-
-
-def checked_residuals(solver: Solver, targets: Tensor, mean: Tensor) -> Tensor:
-    """``targets - mean`` as a float64 column, refused if noise-free rows contradict each other."""
-    residuals = (targets.double() - mean.double()).unsqueeze(-1)
-    rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
-    solver.check_consistent(residuals, rounding.unsqueeze(-1))
-    return residuals
 
 
 class PosteriorCovariance(Covariance):
@@ -97,28 +66,23 @@ class PosteriorCovariance(Covariance):
 
     def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if self._observed.is_iterative and right is left and self.is_psd:
-            # The relative error of a standard deviation from n draws is 1 / √(2n); this n leaves a margin.
-            count = math.ceil(0.65 / self._observed.sampling_tolerance**2)
+            count = self._observed.draws_for_variances
             if left.shape[-2] > count // 2 and self._draws is not None and not self.left.requires_grad:
-                return self._sampled_variances(left, count)
+                return self._sampled_variances(left)
         explained = self._observed.explained_diagonal(*self._crosses(left, right))
         diagonal = self.prior.project_diagonal(left, right) - explained
         # Where the data leave no variance, rounding error has either sign.
         return diagonal.clamp_min(0) if right is left and self.is_psd else diagonal
 
-    def _sampled_variances(self, matrix: LinearOperator, count: int) -> Tensor:
+    def _sampled_variances(self, matrix: LinearOperator) -> Tensor:
         assert self._draws is not None
-        total = torch.zeros(matrix.shape[-2], dtype=self.dtype, device=self.device)
-        batch = max(8, min(256, _memory.chunk_length(self.shape[-1] // 2, self.device)))
-        devices = [] if self.device.type == "cpu" else [self.device]
-        with Progress("Sampling variances") as bar, torch.random.fork_rng(devices):
-            torch.manual_seed(0)  # The same model gives the same variances, and the user's random numbers go on.
-            for some in _memory.spans(count, batch):
-                query, observed = self._draws(some.stop - some.start)
-                draws = query - multiply(self.left, self._observed.solve_for_variances(observed))
-                total += multiply(matrix, draws).square().sum(-1)
-                bar.update(some.stop / count)
-        return total / count
+        joint = self._draws
+
+        def draws(count: int) -> Tensor:
+            query, observed = joint(count)
+            return multiply(matrix, query - multiply(self.left, self._observed.solve_for_variances(observed)))
+
+        return self._observed.mean_square(draws, self.shape[-1])
 
     def _diagonal(self) -> Tensor:
         everything = Identity.of(self.shape[-1], self)
@@ -129,7 +93,7 @@ class PosteriorCovariance(Covariance):
         if rows is not columns or not self.is_psd:
             right = self.right._getitem(columns, slice(None))
             return PosteriorCovariance(prior, self.marginal, left, right, solver=self._observed)
-        draws = self._draws and _SelectedDraws(self._draws, as_positions(rows, self.shape[-1], self.device))
+        draws = selected_draws(self._draws, rows, slice(None))
         return PosteriorCovariance(prior, self.marginal, left, solver=self._observed, draws=draws)
 
     def _rebatch(self, change: BatchChange) -> Covariance:
@@ -150,10 +114,10 @@ class PosteriorCovariance(Covariance):
         return query - multiply(self.left, self._observed.solve(observed))
 
 
-class _SelectedDraws:
-    def __init__(self, draws: JointDraws, positions: Tensor) -> None:
-        self._draws, self._positions = draws, positions
+def selected_draws(draws: JointDraws | None, query_rows: Index, observed_rows: Index) -> JointDraws | None:
+    return draws and partial(_selected, draws, query_rows, observed_rows)
 
-    def __call__(self, count: int) -> tuple[Tensor, Tensor]:
-        query, observed = self._draws(count)
-        return query[self._positions], observed
+
+def _selected(draws: JointDraws, query_rows: Index, observed_rows: Index, count: int) -> tuple[Tensor, Tensor]:
+    query, observed = draws(count)
+    return query[query_rows], observed[observed_rows]

@@ -27,7 +27,7 @@ class Block(Transform):
 
     def __init__(self, *maps: AffineMap) -> None:
         super().__init__()
-        self.maps = nn.ModuleList()
+        self.maps: Any = nn.ModuleList()
         for each in maps:
             if not isinstance(each, AffineMap):
                 raise TypeError(f"Block got a {type(each).__name__}; expected maps, as in `Block(AffineMap(x, A))`.")
@@ -64,8 +64,13 @@ class Block(Transform):
                 "Pass inputs made by `block.inputs(...)`, once."
             )
 
+    def outputs(self, base_outputs: int | None) -> int | None:
+        return None if base_outputs and any(each.rows().names_outputs for each in self.maps) else base_outputs
+
     def pull_back(self, rows: Rows) -> Rows:
-        parts = [self._decoded(points_of(term.support)).after(term.matrix) for term in rows.terms]
+        parts = [
+            self._decoded(points_of(term.support)).of_output(term.output).after(term.matrix) for term in rows.terms
+        ]
         return total(parts).shifted(rows.offset)
 
     def _decoded(self, inputs: Tensor) -> Rows:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, reduce
 
 import torch
-from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import _memory, settings
 from .._grid import Grid
 from .._matrices.algebra import compose, take_rows
-from .._matrices.base import multiply
+from .._matrices.base import generic_vector, multiply
 from .._matrices.sparse import Sparse
 from .._operators.covariance import Covariance
-from .._rows import Rows, Term, joined
-from .moments import prior_covariance
+from .._rows import Rows, Term, joined, stacked
+from .moments import Component
 
 # Up to this many rows on several supports, their covariance is factorised.
 _FEW_ROWS = 4096
@@ -24,11 +24,30 @@ _FEW_ROWS = 4096
 _WINDOWS = {1: 32, 2: 10, 3: 6}
 
 
-class PriorDraws:
+class JointDraws:
+    """Prior draws of a query together with the noisy observations, from the components of their covariance."""
+
+    def __init__(self, parts: list[Component], noise: Covariance) -> None:
+        self._parts, self._noise = parts, noise
+
+    @cached_property
+    def _samplers(self) -> list[_RowDraws]:
+        return [_RowDraws(part.between, stacked([part.left.rows, part.right.rows])) for part in self._parts]
+
+    def __call__(self, count: int) -> tuple[Tensor, Tensor]:
+        query, observed = [], [self._noise.draw(count)]
+        for part, sampler in zip(self._parts, self._samplers, strict=True):
+            draws = sampler(count if part.left.weights is None else count * part.left.weights.shape[-1])
+            query.append(part.left.mix(draws[: len(part.left.rows)]))
+            observed.append(part.right.mix(draws[len(part.left.rows) :]))
+        return reduce(torch.add, query), reduce(torch.add, observed)
+
+
+class _RowDraws:
     """Draws of some rows. On a large grid, f is drawn there first, and at any other points given its nearby cells."""
 
-    def __init__(self, kernel: Kernel, rows: Rows) -> None:
-        self._kernel = kernel
+    def __init__(self, between: Callable[[Rows, Rows], Covariance], rows: Rows) -> None:
+        self._between = between
         self._rows = rows.snapped_to([term.support for term in rows.terms if isinstance(term.support, Grid)])
         terms = sorted(self._rows.terms, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
         *self._others, self._main = terms
@@ -45,7 +64,7 @@ class PriorDraws:
         return draws.index_add(0, rows, extra)
 
     def _covariance(self, left: Rows, right: Rows | None = None) -> Covariance:
-        return prior_covariance(self._kernel, left, left if right is None else right)
+        return self._between(left, left if right is None else right)
 
     @cached_property
     def _joint(self) -> Covariance:
@@ -59,7 +78,12 @@ class PriorDraws:
     def _off_grid(self) -> tuple[Tensor, LinearOperator, Tensor]:
         """The rows that read points off the grid, their kriging weights on it, and a root of what those leave."""
         term = joined(self._others)
-        rows = multiply(term.matrix, torch.rand_like(term.points[:, :1]) + 1).squeeze(-1).nonzero().squeeze(-1)
+        rows = (
+            multiply(term.matrix, generic_vector(len(term.points), term.points).unsqueeze(-1) + 2)
+            .squeeze(-1)
+            .nonzero()
+            .squeeze(-1)
+        )
         _memory.require(4, len(rows), len(rows), what=f"Drawing {len(rows):,} rows off the grid", advice="Use one Grid")
         matrix = take_rows(term.matrix, rows)
         offset = term.points.new_zeros(len(rows))

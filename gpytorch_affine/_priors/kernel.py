@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,10 @@ from .._matrices.base import BatchChange, Index, batch_change, broadcast_batches
 from .._modules import rebatch_
 from .._operators.covariance import Covariance, ExactOperator, as_covariance, presented
 from .._rows import Rows
-from .moments import Component, components, prior_covariance, rows_at, take_apart
+from .mixing import Mixing, as_base, each_base
+from .moments import Component, both, components, kernel_outputs, mixture, prior_covariance, rows_at, take_apart
 from .strategy import ExactPredictionStrategy
-from .transform import Transform, check_parts
+from .transform import Transform
 
 
 class _ExactKernel(Kernel):
@@ -51,6 +52,9 @@ class _ExactKernel(Kernel):
         second = result.x1 if x2 is None else result.x2
         return _LazyKernel(result.x1, second, kernel=self, last_dim_is_batch=result.last_dim_is_batch, **result.params)
 
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return kernel_outputs(self) or 1
+
     def __getitem__(self, index: Any) -> Kernel:
         parts = index if isinstance(index, tuple) else (index,)
         return (
@@ -73,8 +77,8 @@ class AffineKernel(_ExactKernel):
     """The covariance A K Aᵀ of a transformed prior. It nests, scales, adds and multiplies like any kernel.
 
     Args:
-        base: The kernel of f.
-        transform: A ``Pointwise`` or a ``Block``: the same object as in the ``AffineMean``.
+        base: The kernel of f. For a ``Mixing``, a list with one for each latent, or one shared by all.
+        transform: A ``Pointwise``, ``Block`` or ``Mixing``: the same object as in the ``AffineMean``.
         kwargs: ``active_dims`` and ``batch_shape``, as for any ``Kernel``.
 
     >>> import gpytorch
@@ -83,19 +87,29 @@ class AffineKernel(_ExactKernel):
     9.0
     """
 
-    def __init__(self, base: Kernel, transform: Transform, **kwargs: Any) -> None:
-        check_parts("AffineKernel", base, Kernel, transform)
+    def __init__(self, base: Kernel | Sequence[Kernel], transform: Transform, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        transform.check_base(broadcast_batches(base.batch_shape, self.batch_shape))
-        self.batch_shape = broadcast_batches(self.batch_shape, transform.batch_shape)
-        self.base_kernel = base
+        self.base_kernel = as_base("AffineKernel", base, Kernel, transform)
         self.transform = transform
+        transform.check_base(self.batch_shape)
+        self._batch_shape: torch.Size = broadcast_batches(self._batch_shape, transform.batch_shape)
+        kernel_outputs(self)
+
+
+@kernel_outputs.register(AffineKernel)
+def _(kernel: AffineKernel) -> int | None:
+    return kernel.transform.outputs(max(kernel_outputs(base) or 0 for base in each_base(kernel.base_kernel)) or None)
 
 
 @take_apart.register(AffineKernel)
 def _(kernel: AffineKernel, left: Rows, right: Rows) -> Iterator[Component]:
-    first = kernel.transform.pull_back(left)
-    return components(kernel.base_kernel, first, first if right is left else kernel.transform.pull_back(right))
+    if not isinstance(kernel.transform, Mixing):
+        return components(kernel.base_kernel, *both(kernel.transform.pull_back, left, right))
+    weight, bases = kernel.transform.weight.to(left.offset, copy=True), each_base(kernel.base_kernel)
+    sharers: dict[Kernel, tuple[int, ...]] = {}
+    for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
+        sharers[base] = (*sharers.get(base, ()), latent)
+    return mixture([(base, weight[:, latents], latents) for base, latents in sharers.items()], left, right)
 
 
 class _LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
@@ -126,8 +140,15 @@ class _LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
         return self.evaluate_kernel()._diagonal()
 
     def _select(self, rows: Index, columns: Index) -> LinearOperator:
-        first = self.x1[..., rows, :]
-        second = first if columns is rows and self.x2 is self.x1 else self.x2[..., columns, :]
+        outputs = self.kernel.num_outputs_per_input(self.x1, self.x2)
+        inputs = [
+            _whole_inputs(index, length, outputs)
+            for index, length in zip((rows, columns), self.shape[-2:], strict=True)
+        ]
+        if inputs[0] is None or inputs[1] is None:
+            return self.evaluate_kernel()._select(rows, columns)
+        first = self.x1[..., inputs[0], :]
+        second = first if columns is rows and self.x2 is self.x1 else self.x2[..., inputs[1], :]
         with torch.set_grad_enabled(self._is_grad_enabled):
             return _LazyKernel(first, second, **self._kwargs)
 
@@ -135,6 +156,14 @@ class _LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
         return self.evaluate_kernel()._rebatch(change)
 
     repeat = LinearOperator.repeat
+
+
+def _whole_inputs(index: Index, length: int, outputs: int) -> Index | None:
+    """The inputs whose outputs are exactly these rows, if there are such."""
+    if outputs == 1 or not isinstance(index, slice):
+        return index if outputs == 1 else None
+    start, stop, step = index.indices(length)
+    return slice(start // outputs, stop // outputs) if step == 1 and start % outputs == stop % outputs == 0 else None
 
 
 @as_covariance.register(_LazyKernel)

@@ -2,31 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import singledispatch
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from gpytorch.kernels import AdditiveKernel, InducingPointKernel, Kernel, ScaleKernel
+from gpytorch.kernels import (
+    AdditiveKernel,
+    InducingPointKernel,
+    Kernel,
+    LCMKernel,
+    MultitaskKernel,
+    ProductKernel,
+    ScaleKernel,
+)
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from gpytorch.means import ConstantMean, Mean, ZeroMean
+from gpytorch.means import ConstantMean, Mean, MultitaskMean, ZeroMean
 from torch import Tensor
 
 from .._autograd import Promoting
+from .._matrices.sparse import Identity
 from .._modules import in_float64, stock_forward
+from .._operators.affine import transformed
 from .._operators.covariance import Covariance, ExactOperator, Sum, as_covariance, presented
+from .._operators.mixed import Mixed
 from .._routes.choose import route_covariance
 from .._routes.native import set_trace_term
 from .._rows import Rows, Term, same_support
+from .outputs import Reading
 
 
 class Component(NamedTuple):
-    """One term of a covariance: the product of ``scales`` times a kernel that cannot be taken apart, on some rows."""
+    """One term of a covariance: the product of ``scales`` times a kernel that cannot be taken apart, read twice.
+
+    ``latents`` says which latent processes of a mixture the columns of the readings' weights stand for.
+    """
 
     kernel: Kernel
     scales: tuple[ScaleKernel, ...]
-    left: Rows
-    right: Rows
+    left: Reading
+    right: Reading
+    latents: tuple[int, ...] = ()
+
+    def between(self, left: Rows, right: Rows) -> Covariance:
+        """The scaled kernel's covariance between single-output rows."""
+        term = self._scaled(route_covariance(self.kernel, left, right))
+        if isinstance(self.kernel, InducingPointKernel) and self.kernel.training:
+            exact = self._scaled(prior_covariance(self.kernel.base_kernel, left, right))
+            set_trace_term(self.kernel, self._read(exact).diagonal(), self._read(term).diagonal())
+        return term
+
+    def covariance(self) -> Covariance:
+        return self._read(self.between(self.left.rows, self.right.rows))
+
+    def _scaled(self, covariance: Covariance) -> Covariance:
+        for scale in self.scales:
+            covariance = covariance.times(scale.outputscale.to(torch.float64, copy=True))
+        return covariance
+
+    def _read(self, covariance: Covariance) -> Covariance:
+        left, right = self.left, self.right
+        every_output = left.outer is None and right.outer is None
+        if left.weights is None or right.weights is None or (left.weights.shape[-1] == 1 and not every_output):
+            first = left.matrix()
+            return transformed(first, covariance, first if right is left else right.matrix())
+        mixed = Mixed(covariance, left.weights, right.weights)
+        first = Identity.of(mixed.shape[-2], mixed) if left.outer is None else left.outer
+        second = Identity.of(mixed.shape[-1], mixed) if right.outer is None else right.outer
+        return transformed(first, mixed, first if right is left else second)
 
 
 def prior_covariance(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = False) -> Covariance:
@@ -34,33 +78,25 @@ def prior_covariance(kernel: Kernel, left: Rows, right: Rows, *, selected: bool 
 
     ``selected`` says that the kernel's own ``active_dims`` has been applied.
     """
+    return Sum.of(*(part.covariance() for part in components(kernel, left, right, selected=selected)))
+
+
+def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = False) -> Iterator[Component]:
+    """The terms that add up to the covariance. A subclass with its own ``forward`` is not taken apart."""
     if left.dimension != right.dimension:
         raise ValueError(
             f"Got points with {left.dimension} coordinates; expected {right.dimension}, as in the observed points. "
             "Points have shape (N, D); for one point, pass [[x, y]]."
         )
-    return Sum.of(*map(component_covariance, components(kernel, left, right, selected=selected)))
-
-
-def component_covariance(part: Component) -> Covariance:
-    def scaled(covariance: Covariance) -> Covariance:
-        for scale in part.scales:
-            covariance = covariance.times(scale.outputscale.to(torch.float64, copy=True))
-        return covariance
-
-    term = scaled(route_covariance(part.kernel, part.left, part.right))
-    if isinstance(part.kernel, InducingPointKernel) and part.kernel.training:
-        exact = scaled(prior_covariance(part.kernel.base_kernel, part.left, part.right))
-        set_trace_term(part.kernel, exact.diagonal(), term.diagonal())
-    return term
-
-
-def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = False) -> Iterator[Component]:
-    """The terms that add up to the covariance. A subclass with its own ``forward`` is not taken apart."""
     if kernel.active_dims is not None and not selected:
-        narrowed = left.on_dimensions(kernel.active_dims)
-        left, right = narrowed, narrowed if right is left else right.on_dimensions(kernel.active_dims)
+        left, right = both(lambda rows: rows.on_dimensions(kernel.active_dims), left, right)
     yield from take_apart(kernel, left, right)
+
+
+def both(change: Callable, left: Any, right: Any) -> tuple[Any, Any]:
+    """``change`` of each side, as one object if the sides are one."""
+    first = change(left)
+    return first, first if right is left else change(right)
 
 
 @singledispatch
@@ -72,16 +108,65 @@ def take_apart(kernel: Kernel, left: Rows, right: Rows) -> Iterator[Component]:
     elif forward is ScaleKernel.forward:  # It takes over its base's active_dims.
         for part in components(kernel.base_kernel, left, right, selected=True):
             yield part._replace(scales=(*part.scales, kernel))
+    elif forward is LCMKernel.forward:
+        for term in kernel.covar_module_list:
+            yield from components(term, left, right, selected=True)
+    elif forward is MultitaskKernel.forward:
+        tasks = kernel.task_covar_module
+        weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(tasks.var.double().sqrt())], -1)
+        yield from mixture([(kernel.data_covar_module, weights, ())], left, right, selected=True)
+    elif kernel_outputs(kernel) is None:
+        yield Component(kernel, (), *both(lambda rows: Reading.of(rows, None), left, right))
     else:
-        yield Component(kernel, (), left, right)
+        raise TypeError(
+            f"Got a {type(kernel).__name__} with several outputs; expected Mixing, MultitaskKernel or LCMKernel, "
+            "or sums and multiples of them. Multiply the latent kernels, not the mixed ones."
+        )
+
+
+def mixture(
+    latents: list[tuple[Kernel, Tensor, tuple[int, ...]]], left: Rows, right: Rows, *, selected: bool = False
+) -> Iterator[Component]:
+    """The components of kernels that each stand for some latents, given those latents' weights and numbers."""
+    readings = both(lambda rows: Reading.of(rows, latents[0][1].shape[-2]), left, right)
+    for kernel, weights, numbers in latents:
+        for part in components(kernel, *(reading.rows for reading in readings), selected=selected):
+            first = readings[0]._replace(rows=part.left.rows, weights=weights)
+            second = first if right is left else readings[1]._replace(rows=part.right.rows, weights=weights)
+            yield part._replace(left=first, right=second, latents=numbers)
+
+
+@singledispatch
+def kernel_outputs(kernel: Kernel) -> int | None:
+    """How many outputs a kernel has at each input, or None for a single-output kernel."""
+    if isinstance(kernel, MultitaskKernel):
+        return kernel.num_tasks
+    if isinstance(kernel, LCMKernel):
+        return kernel.covar_module_list[0].num_tasks
+    parts = kernel.kernels if isinstance(kernel, AdditiveKernel | ProductKernel) else ()
+    counts = set(map(kernel_outputs, [kernel.base_kernel] if isinstance(kernel, ScaleKernel) else parts))
+    if len(counts) > 1:
+        raise ValueError(f"Cannot combine kernels with {sorted(c or 1 for c in counts)} outputs; expected one number.")
+    if counts:
+        return counts.pop()
+    count = kernel.num_outputs_per_input(*[torch.empty(0, kernel.ard_num_dims or 1)] * 2)
+    return None if count == 1 else count
+
+
+@singledispatch
+def mean_outputs(mean: Mean) -> int | None:
+    return mean.num_tasks if isinstance(mean, MultitaskMean) else None
 
 
 @singledispatch
 def prior_mean(mean: Mean, rows: Rows) -> Tensor:
-    """The float64 mean of some rows."""
+    """The float64 mean of some rows, flat."""
+    if isinstance(mean, MultitaskMean):
+        return mixed_mean(rows, mean.num_tasks, lambda plain: each_mean(mean.base_means, plain))
+    rows = Reading.of(rows, None).rows
     if type(mean) in (ZeroMean, ConstantMean):  # The usual case, which needs no pass over the points.
         level = rows.offset.new_zeros(mean.batch_shape) if type(mean) is ZeroMean else mean.constant.double()
-        return rows.offset + level.unsqueeze(-1) * sum(term.row_sums for term in rows.terms)
+        return rows.offset + level.unsqueeze(-1) * rows.row_sums
     precise = in_float64(mean)
 
     def values(term: Term) -> Tensor:
@@ -90,11 +175,22 @@ def prior_mean(mean: Mean, rows: Rows) -> Tensor:
         if result.shape[-1:] != term.points.shape[-2:-1]:
             raise ValueError(
                 f"The {type(mean).__name__} returned shape {tuple(result.shape)} for {term.points.shape[-2]} points; "
-                "expected one value for each point."
+                "expected one value for each point. For several outputs, use a MultitaskMean."
             )
         return result.double()
 
     return rows.evaluate(values)
+
+
+def mixed_mean(rows: Rows, outputs: int, every_output: Callable[[Rows], Tensor]) -> Tensor:
+    """The mean of rows, given a function for the (..., R, P) means of rows with no offset that name no output."""
+    reading = Reading.of(rows, outputs)
+    plain = replace(reading.rows, offset=torch.zeros_like(reading.rows.offset))
+    return reading.pick(every_output(plain), rows.offset)
+
+
+def each_mean(means: Iterable[Mean], rows: Rows) -> Tensor:
+    return torch.stack(torch.broadcast_tensors(*(prior_mean(mean, rows) for mean in means)), -1)
 
 
 def rows_at(first: Tensor, second: Tensor) -> tuple[Rows, Rows]:
@@ -112,7 +208,11 @@ def _same_view(first: Tensor, second: Tensor) -> bool:
 @as_covariance.register(LazyEvaluatedKernelTensor)
 def _(operator: LazyEvaluatedKernelTensor) -> ExactOperator:
     kernel, first, second = operator.kernel, operator.x1, operator.x2
-    if operator.params or operator.last_dim_is_batch or kernel.num_outputs_per_input(first, second) != 1:
+    foreign_outputs = kernel.num_outputs_per_input(first, second) != 1 and type(kernel) not in (
+        MultitaskKernel,
+        LCMKernel,
+    )
+    if operator.params or operator.last_dim_is_batch or foreign_outputs:
         return as_covariance(operator.evaluate_kernel())
     with torch.set_grad_enabled(operator._is_grad_enabled):
         covariance = prior_covariance(kernel, *rows_at(first, second), selected=True)

@@ -10,10 +10,10 @@ from linear_operator import LinearOperator
 from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
-from .._arrays import as_finite
+from .._arrays import as_targets
 from .._autograd import lasting
 from .._operators.covariance import precise, presented
-from .._operators.posterior import Conditioning
+from .._operators.observations import Observations
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
@@ -28,21 +28,23 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 f"The targets have shape {tuple(train_labels.shape)}; expected {tuple(train_prior_dist.event_shape)}, "
                 "one value for each training input."
             )
-        super().__init__(train_inputs, train_prior_dist, as_finite(train_labels, "The target"), likelihood)
+        super().__init__(train_inputs, train_prior_dist, as_targets(train_labels, "The target"), likelihood)
         marginal, mean = precise(self.lik_train_train_covar), train_prior_dist.loc
         if gpytorch.settings.detach_test_caches.on():
             marginal, mean = marginal.detach(), mean.detach()
         with torch.set_grad_enabled(torch.is_grad_enabled() and gpytorch.settings.detach_test_caches.off()):
-            self._conditioning = Conditioning(marginal, self.train_labels, mean)
+            self._observations = Observations(marginal, self.train_labels, mean).solved()
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        cross = precise(test_train_covar)
-        mean = self._conditioning.mean(test_mean.double(), cross).to(test_mean.dtype)
+        mean, covariance = self._observations.posterior(
+            test_mean.double(), precise(test_test_covar), precise(test_train_covar)
+        )
+        mean = mean.to(test_mean.dtype).contiguous()
         if gpytorch.settings.skip_posterior_variances.on():
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
-        return mean, presented(self._conditioning.covariance(precise(test_test_covar), cross), mean.dtype)
+        return mean, presented(covariance, mean.dtype)
 
     def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> None:
         """None, so that the new model conditions on all of its data when it is first called."""

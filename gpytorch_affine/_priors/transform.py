@@ -1,6 +1,7 @@
 """What a transform is, and the pointwise one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -24,16 +25,20 @@ class Transform(nn.Module):
         """Rows that read g, rewritten to read f. The mean and every covariance follow from this."""
         raise NotImplementedError
 
+    def outputs(self, base_outputs: int | None) -> int | None:
+        """How many outputs g has at each input, given f's. None is a single-output process."""
+        return base_outputs
+
+    def register_value(self, name: str, value: Any) -> None:
+        """Hold a checked ``Parameter`` to be learned, or any other array as a buffer."""
+        checked = as_finite(value, name)
+        if isinstance(value, nn.Parameter):
+            self.register_parameter(name, value)
+        else:
+            self.register_buffer(name, checked)
+
     def check_base(self, batch_shape: torch.Size) -> None:
         """Raise if this transform does not suit a base kernel of this batch shape."""
-
-
-def check_parts(owner: str, base: Any, kind: type, transform: Any) -> None:
-    if not isinstance(base, kind) or not isinstance(transform, Transform):
-        raise TypeError(
-            f"{owner} got a {type(base).__name__} and a {type(transform).__name__}; expected a GPyTorch "
-            f"{kind.__name__} and a transform, as in `{owner}(base, Pointwise(2.0))` or `{owner}(base, Block(map))`."
-        )
 
 
 class Pointwise(Transform):
@@ -56,11 +61,8 @@ class Pointwise(Transform):
                 setattr(self, name, value)
             elif isinstance(value, Real):
                 setattr(self, name, as_finite(value, name).item())  # A Python float survives `.float()` unrounded.
-            elif isinstance(value, nn.Parameter):
-                as_finite(value, name)
-                self.register_parameter(name, value)
             else:
-                self.register_buffer(name, as_finite(value, name))
+                self.register_value(name, value)
         self.batch_shape = broadcast_batches(*(_batch_values(value).shape for value in self._tensors()))
 
     def _tensors(self) -> list[Tensor]:
@@ -72,14 +74,15 @@ class Pointwise(Transform):
                 raise ValueError(
                     f"Pointwise got a tensor of shape {tuple(value.shape)} for a kernel of batch shape "
                     f"{tuple(batch_shape)}; expected one value, or one for each batch element. For a value at each "
-                    "input, pass a function of the inputs, so that it is defined at new inputs too."
+                    "input, pass a function of the inputs, so that it is defined at new inputs too. For one for each "
+                    "output, use a Mixing."
                 )
 
     def pull_back(self, rows: Rows) -> Rows:
         terms, offset = [], rows.offset
         for term in rows.terms:
             scale, shift = (self._at(name, term) for name in ("scale", "shift"))
-            terms.append(Term(term.support, compose(term.matrix, Sparse.diagonal_of(scale))))
+            terms.append(replace(term, matrix=compose(term.matrix, Sparse.diagonal_of(scale))))
             offset = offset + times_vector(term.matrix, shift)
         return Rows(tuple(terms), offset)
 

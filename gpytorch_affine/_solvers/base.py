@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -10,9 +11,10 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory
+from .. import _memory, settings
 from .._autograd import first_order
 from .._matrices.base import EVERYTHING, multiply
+from .._progress import Progress
 
 # Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
 Whitener = Callable[[slice], Tensor]
@@ -38,6 +40,11 @@ class Solver:
 
     def __init__(self, operator: LinearOperator) -> None:
         self.operator = operator
+        self.sampling_tolerance = settings.sampling_tolerance.value()
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        """S rhs, with gradients."""
+        return multiply(self.operator, rhs)
 
     def _solve(self, rhs: Tensor) -> Tensor:
         raise NotImplementedError
@@ -71,7 +78,7 @@ class Solver:
         with torch.no_grad():
             solution = self._solve(rhs)
         if self._tracks_operator:
-            product = multiply(self.operator, solution)
+            product = self._product(solution)
             if not self.operator.is_psd:  # Entries given one by one must get a symmetric gradient.
                 product = (product + multiply(self.operator.mT, solution)) / 2
             return _Correction.apply(self, solution, rhs - product)
@@ -82,10 +89,46 @@ class Solver:
         with torch.no_grad():
             solution = self._solve(rhs)
         # The maximum of 2 αᵀv − αᵀSα, so a fixed α gives the right gradient, and its error enters only squared.
-        return (solution * (2 * rhs - multiply(self.operator, solution))).sum(-2)
+        return (solution * (2 * rhs - self._product(solution))).sum(-2)
 
     def inv_quad_logdet(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
         return self.inv_quad(rhs), self.logdet()
+
+    def inverse_diagonal(self) -> Tensor:
+        """The diagonal of S⁻¹: infinite for a row that the others determine."""
+        size, device = self.operator.shape[-1], self.operator.device
+        if self.is_iterative and size > self.draws_for_variances // 2:
+            return self.mean_square(lambda count: self.solve_for_variances(self.operator.draw(count)), size)
+
+        def entries(some: slice) -> Tensor:
+            units = torch.arange(size, device=device).unsqueeze(-1) == torch.arange(
+                some.start, some.stop, device=device
+            )
+            return self._solve(units.double())[..., some, :].diagonal(dim1=-2, dim2=-1)
+
+        return _memory.in_chunks(
+            entries, _memory.spans(size, _memory.chunk_length(size, device)), dim=-1, requires_grad=False
+        )
+
+    @property
+    def draws_for_variances(self) -> int:
+        """The relative error of a standard deviation from n draws is 1 / √(2n); this n leaves a margin."""
+        return math.ceil(0.65 / self.sampling_tolerance**2)
+
+    def solve_for_variances(self, rhs: Tensor) -> Tensor:
+        """S⁻¹ rhs for draws of the rows, only as closely as sampled variances need."""
+        return self._solve(rhs)
+
+    @torch.no_grad()
+    def mean_square(self, draw: Callable[[int], Tensor], size: int) -> Tensor:
+        """Variances from zero-mean draws of about this size. They repeat, and the user's random numbers go on."""
+        device, count, total = self.operator.device, self.draws_for_variances, torch.zeros(())
+        with Progress("Sampling variances") as bar, torch.random.fork_rng([] if device.type == "cpu" else [device]):
+            torch.manual_seed(0)
+            for some in _memory.spans(count, max(8, min(256, _memory.chunk_length(size // 2, device)))):
+                total = total + draw(some.stop - some.start).square().sum(-1)
+                bar.update(some.stop / count)
+        return total / count
 
     def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
         """What to multiply ``cross`` by for the posterior mean, given ``weights`` = S⁻¹ residuals."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _memory, _parallel, settings
 from .._arrays import as_numpy
 from .._autograd import with_gradient_of
-from .._matrices.base import fold_batch, multiply
+from .._matrices.base import fold_batch
 from .base import Solver
 from .preconditioners import Apply, choose_preconditioner
 
@@ -40,11 +40,10 @@ class ConjugateGradientSolver(Solver):
         super().__init__(operator)
         self._fixed = operator.detach()
         self._tolerance = settings.cg_tolerance.value()
-        self.sampling_tolerance = settings.sampling_tolerance.value()
         with torch.no_grad():
             self._preconditioner = choose_preconditioner(self._fixed)
 
-    def _product(self, vectors: Tensor) -> Tensor:
+    def _times(self, vectors: Tensor) -> Tensor:
         return self._fixed._matmul(vectors.mT).mT
 
     def _in_blocks(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
@@ -69,8 +68,8 @@ class ConjugateGradientSolver(Solver):
         limits = (self._tolerance * rhs.norm(dim=-1)).clamp_min(slack)
         solution, residuals = torch.zeros_like(rhs), rhs
         for _ in range(_MOST_RESTARTS):
-            solution += _iterate(self._product, self._preconditioner.solve, residuals, limits)[0]
-            residuals = rhs - self._product(solution)  # The recurrence drifts from the true residual.
+            solution += _iterate(self._times, self._preconditioner.solve, residuals, limits)[0]
+            residuals = rhs - self._times(solution)  # The recurrence drifts from the true residual.
             if (residuals.norm(dim=-1) <= 2 * limits).all():
                 return solution
         raise _not_converged(residuals, rhs)
@@ -86,7 +85,7 @@ class ConjugateGradientSolver(Solver):
         probes = _coloured_signs(preconditioner.order, count)
 
         def whitened(vectors: Tensor) -> Tensor:
-            return preconditioner.whiten(self._product(preconditioner.whiten_transposed(vectors)))
+            return preconditioner.whiten(self._times(preconditioner.whiten_transposed(vectors)))
 
         def work(some: slice) -> Tensor:
             solutions, history = _iterate(
@@ -105,7 +104,7 @@ class ConjugateGradientSolver(Solver):
             value, u, solutions = self._probed
         if not self._tracks_operator:
             return value
-        return with_gradient_of(value, (solutions.mT * multiply(self.operator, u.mT)).sum())
+        return with_gradient_of(value, (solutions.mT * self._product(u.mT)).sum())
 
 
 def _iterate(product: Apply, precondition: Apply, rhs: Tensor, limits: Tensor) -> tuple[Tensor, list[Tensor]]:

@@ -73,6 +73,9 @@ class CholeskySolver(Solver):
     def _inverse(self) -> Tensor:
         return cholesky_inverse(self.factor)
 
+    def inverse_diagonal(self) -> Tensor:
+        return self._inverse().diagonal(dim1=-2, dim2=-1).clone()
+
     def _log_pivots(self) -> Tensor:
         return 2 * self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
@@ -117,6 +120,12 @@ class PivotedSolver(CholeskySolver):
     def _inverse(self) -> Tensor:
         white = self.whiten(torch.diag_embed(torch.ones_like(self._variances)))
         return white.mT @ white
+
+    def inverse_diagonal(self) -> Tensor:
+        rows = (~self._kept).reshape(-1, self._kept.shape[-1]).any(0)
+        weights = (self._relations(rows) * ~self._kept[..., rows, None]).abs() * self._variances.sqrt().unsqueeze(-2)
+        involved = (weights > 1e-6 * weights.amax(-1, keepdim=True)).any(-2) | ~self._kept
+        return super().inverse_diagonal().masked_fill(involved.gather(-1, self._order.argsort(-1)), torch.inf)
 
     def _relations(self, rows: Tensor) -> Tensor:
         """For each of these pivot positions, the combination of rows that has only that pivot's variance left."""

@@ -11,6 +11,7 @@ from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, outer_product
 from .._matrices.sparse import Identity, is_selection
 from .base import AGREEMENT, ContradictionError, Solver
+from .structure import KroneckerForm
 
 
 def eigenbasis(factors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -68,9 +69,12 @@ class KroneckerSolver(Solver):
 
     def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         form = left.kronecker_form() if left is right and not self._tracks_operator else None
-        if form is None or not isinstance(form.right, Identity) or not is_selection(form.left):
-            return super().explained_diagonal(left, right)
-        if [factor.shape[1] for factor in form.factors] != [len(vectors) for vectors in self._vectors]:
-            return super().explained_diagonal(left, right)
+        whole = None if form is None or not isinstance(form.right, Identity) else self.explained_by_axes(form)
+        return super().explained_diagonal(left, right) if whole is None else whole
+
+    def explained_by_axes(self, form: KroneckerForm) -> Tensor | None:
+        """The diagonal of X S⁻¹ Xᵀ, if X is some rows of a Kronecker product on this lattice."""
+        if not is_selection(form.left) or [factor.shape[1] for factor in form.factors] != list(map(len, self._vectors)):
+            return None
         squares = [(factor @ vectors).square() for factor, vectors in zip(form.factors, self._vectors, strict=True)]
         return explicit(form.left).squared()._matmul(along_axes(squares, self._inverse)).squeeze(-1)

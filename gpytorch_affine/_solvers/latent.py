@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _memory
 from .._autograd import with_gradient_of
 from .._matrices.algebra import Product, explicit, is_sparse, scale_rows, take_rows
-from .._matrices.base import multiply, multiply_transposed
+from .._matrices.base import generic_vector, multiply, multiply_transposed
 from .._matrices.sparse import Identity
 from .base import Solver, Whitener
 from .factor import cholesky_inverse, clear_cholesky
@@ -55,6 +55,11 @@ class LatentSolver(Solver):
             value = with_gradient_of(value, (precision * self._core + posterior * self._gram).sum((-2, -1)))
         return value + self._noise.log().sum(-1)
 
+    def inverse_diagonal(self) -> Tensor:
+        compress = self._compress.to_dense()
+        kept = torch.linalg.solve_triangular(self._root, compress, upper=False)
+        return 1 / self._noise - compress.square().sum(-2) + kept.square().sum(-2)
+
     def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
         if self._tracks_operator or not self._spans(cross):
             return weights
@@ -82,7 +87,7 @@ class LatentSolver(Solver):
     @torch.no_grad()
     def _spans(self, cross: LinearOperator) -> bool:
         """Whether a generic combination of the rows of ``cross`` lies in the range of U."""
-        generic = torch.arange(1, cross.shape[-2] + 1, dtype=cross.dtype, device=cross.device).square().sin()
+        generic = generic_vector(cross.shape[-2], cross)
         probe = multiply(cross.mT, generic.unsqueeze(-1))
         inside = self._noise.unsqueeze(-1) * multiply_transposed(self._compress, multiply(self._compress, probe))
         return bool((probe - inside).norm() <= 1e-9 * probe.norm())
@@ -94,7 +99,7 @@ def _gram(factor: LinearOperator, noise: Tensor) -> Tensor:
         sparse = explicit(factor)
         rows, columns = sparse.shape[-2:]
         if len(sparse.pattern.rows) ** 2 < rows**2 * columns:  # Fewer pairs of entries than a dense U has entries.
-            return sparse.mT.times_sparse(scale_rows(sparse, 1 / noise)).to_dense()
+            return sparse.mT.times_sparse(explicit(scale_rows(sparse, 1 / noise))).to_dense()
     dense = factor.to_dense()
     return dense.mT @ (dense / noise.unsqueeze(-1))
 
@@ -108,5 +113,5 @@ def _compression(factor: LinearOperator, noise: Tensor, gram: Tensor) -> tuple[L
         basis, reduced = torch.linalg.qr(factor.to_dense() / deviations)
         return DenseLinearOperator((basis / deviations).mT), reduced
     inverse = torch.linalg.solve_triangular(root, torch.diag_embed(torch.ones_like(variances)), upper=False)
-    weighted = scale_rows(explicit(factor), 1 / noise).mT
+    weighted = explicit(scale_rows(factor, 1 / noise)).mT
     return Product(DenseLinearOperator(inverse), weighted), inverse @ gram

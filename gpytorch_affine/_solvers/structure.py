@@ -21,3 +21,14 @@ class LatticeForm(NamedTuple):
     outer: LinearOperator
     cosine_variances: Tensor  # The variance of each cosine coefficient under L, in the lattice's shape.
     entries: Callable[[Tensor, Tensor], Tensor]  # Blocks of L, from cells (..., m) and (..., n).
+
+
+class OutputForm(NamedTuple):
+    """C = outer Σ Cⱼ ⊗ VⱼWⱼᵀ, from ``terms`` (Cⱼ, Vⱼ, Wⱼ).
+
+    ``reduce(form, statistics, noise)`` gives C again, and the covariances of those statistics of the noisy outputs.
+    """
+
+    outer: LinearOperator
+    terms: list[tuple[LinearOperator, Tensor, Tensor]]
+    reduce: Callable

@@ -13,7 +13,7 @@ from .._matrices.sparse import Sparse
 from .._rows import Rows
 
 
-def boxes(lower: Any, upper: Any, nodes: Any = 6) -> AffineMap:
+def boxes(lower: Any, upper: Any, nodes: Any = 6, *, output: int | None = None) -> AffineMap:
     """The mean of f over each box, by Gauss-Legendre quadrature. It is differentiable in the bounds.
 
     Args:
@@ -21,12 +21,13 @@ def boxes(lower: Any, upper: Any, nodes: Any = 6) -> AffineMap:
         upper: The upper corners.
         nodes: Nodes along every axis, or along each. The rule is exact for polynomials of degree 2 nodes − 1;
             take about three for each lengthscale that a box spans.
+        output: Which output of a multi-output prior to read. None reads them all.
 
     >>> means = boxes([0.0], [3.0], nodes=2)
     >>> round(means.apply(means.points[:, 0] ** 2).item(), 9)
     3.0
     """
-    return AffineMap._built_by(_quadrature, lower=lower, upper=upper, nodes=nodes)
+    return AffineMap._built_by(_quadrature, lower=lower, upper=upper, nodes=nodes).of_output(output)
 
 
 def _quadrature(lower: Any, upper: Any, nodes: Any) -> Rows:

@@ -14,7 +14,7 @@ from .._matrices.sparse import Pattern, Sparse
 from .._rows import Rows, Support
 
 
-def average(points: Any, groups: Any, weights: Any = None) -> AffineMap:
+def average(points: Any, groups: Any, weights: Any = None, *, output: int | None = None) -> AffineMap:
     """The mean of f over each group: Σ wᵢ f(xᵢ) / Σ wᵢ.
 
     Args:
@@ -23,21 +23,22 @@ def average(points: Any, groups: Any, weights: Any = None) -> AffineMap:
             for each distinct label, in the sorted order given by ``labels``. A negative or missing label leaves
             the point out.
         weights: A weight for each point, such as its area or population. None weighs them equally.
+        output: Which output of a multi-output prior to read. None reads them all.
 
     >>> means = average([0.0, 1.0, 2.0, 3.0], ["b", "a", "b", None])
     >>> means.labels.tolist(), means.apply([1.0, 5.0, 3.0, 9.0]).tolist()
     (['a', 'b'], [5.0, 2.0])
     """
-    return _grouped(points, groups, weights, normalise=True)
+    return _grouped(points, groups, weights, normalise=True).of_output(output)
 
 
-def total(points: Any, groups: Any, weights: Any = None) -> AffineMap:
+def total(points: Any, groups: Any, weights: Any = None, *, output: int | None = None) -> AffineMap:
     """The sum of f over each group: Σ wᵢ f(xᵢ). The arguments are those of ``average``.
 
     >>> total([0.0, 1.0, 2.0], [7, 7, -1]).apply([1.0, 5.0, 3.0]).tolist()
     [6.0]
     """
-    return _grouped(points, groups, weights, normalise=False)
+    return _grouped(points, groups, weights, normalise=False).of_output(output)
 
 
 def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineMap:

@@ -14,17 +14,18 @@ from .._matrices.sparse import Identity, Sparse
 from .._rows import Rows
 
 
-def pool(grid: Grid | AffineMap, factor: Any) -> AffineMap:
+def pool(grid: Grid | AffineMap, factor: Any, *, output: int | None = None) -> AffineMap:
     """The means of blocks of cells, in row-major order.
 
     Args:
         grid: A ``Grid``, or a map whose rows lie on one, such as a convolution.
         factor: Cells in a block along every axis, or along each. It must divide the axes' lengths.
+        output: Which output of a multi-output prior to read. None reads them all.
 
     >>> pool(Grid([0, 1, 2, 3]), 2).apply([1.0, 3.0, 5.0, 9.0]).tolist()
     [2.0, 7.0]
     """
-    source, lattice = _on_a_lattice(grid, "pool")
+    source, lattice = _on_a_lattice(grid, "pool", output)
     factors = whole_numbers(factor, "factor", len(lattice.shape))
     if any(length % each for length, each in zip(lattice.shape, factors, strict=True)):
         raise ValueError(
@@ -35,18 +36,19 @@ def pool(grid: Grid | AffineMap, factor: Any) -> AffineMap:
     return _filter(source, lattice, taps / taps.numel(), factors)
 
 
-def convolve(grid: Grid | AffineMap, psf: Any, stride: Any = 1) -> AffineMap:
+def convolve(grid: Grid | AffineMap, psf: Any, stride: Any = 1, *, output: int | None = None) -> AffineMap:
     """True convolution, (psf ∗ f)[i] = Σⱼ psf[j] f[i − j], wherever the PSF lies wholly inside the grid.
 
     Args:
         grid: A ``Grid``, or a map whose rows lie on one.
         psf: The point-spread function, with one dimension for each axis. It is not normalised, and may be learned.
         stride: Keep every so many outputs, along every axis or along each.
+        output: Which output of a multi-output prior to read. None reads them all.
 
     >>> convolve(Grid([0, 1, 2]), [1.0, 0.0]).apply([1.0, 3.0, 5.0]).tolist()
     [3.0, 5.0]
     """
-    source, lattice = _on_a_lattice(grid, "convolve")
+    source, lattice = _on_a_lattice(grid, "convolve", output)
     shape = as_finite(psf, "psf").shape
     if len(shape) != len(lattice.shape) or not all(0 < p <= n for p, n in zip(shape, lattice.shape, strict=True)):
         raise ValueError(
@@ -56,13 +58,13 @@ def convolve(grid: Grid | AffineMap, psf: Any, stride: Any = 1) -> AffineMap:
     return _filter(source, lattice, psf, whole_numbers(stride, "stride", len(shape)))
 
 
-def difference(grid: Grid | AffineMap, axis: int = 0) -> AffineMap:
+def difference(grid: Grid | AffineMap, axis: int = 0, *, output: int | None = None) -> AffineMap:
     """The slopes (f[i + 1] − f[i]) / (x[i + 1] − x[i]) between neighbours along one axis, in row-major order.
 
     >>> difference(Grid([4, 2, 1]), 0).apply([8.0, 4.0, 3.0]).tolist()
     [2.0, 1.0]
     """
-    source, lattice = _on_a_lattice(grid, "difference")
+    source, lattice = _on_a_lattice(grid, "difference", output)
     dimension = len(lattice.shape)
     if not isinstance(axis, Integral) or not -dimension <= axis < dimension or lattice.shape[axis] < 2:
         raise ValueError(f"axis is {axis!r}; expected the index of an axis of {tuple(lattice.shape)} longer than 1.")
@@ -93,11 +95,11 @@ def _filtered(source: Rows, psf: Any, lattice: Shape, stride: Shape) -> Rows:
     return source.after(Filter(taps, lattice=lattice, stride=stride))
 
 
-def _on_a_lattice(grid: Any, name: str) -> tuple[AffineMap, Grid]:
+def _on_a_lattice(grid: Any, name: str, output: int | None) -> tuple[AffineMap, Grid]:
     source = as_map(grid) if isinstance(grid, Grid | AffineMap) else None
     if source is None or source.grid is None:
         raise TypeError(
             f"maps.{name} got {type(grid).__name__ if source is None else 'a map whose rows are not on a lattice'}; "
             "expected a Grid, or the result of `pool`, `convolve` or `difference`. Build one with `Grid(y, x)`."
         )
-    return source, source.grid
+    return source.of_output(output), source.grid

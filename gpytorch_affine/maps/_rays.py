@@ -13,7 +13,7 @@ from .._matrices.sparse import Sparse
 from .._rows import Rows
 
 
-def rays(grid: Grid, start: Any, end: Any) -> AffineMap:
+def rays(grid: Grid, start: Any, end: Any, *, output: int | None = None) -> AffineMap:
     """The integral of f along each segment, from its exact length in each cell.
 
     Cells are centred on the grid's points and meet halfway between them. f counts as zero outside the grid.
@@ -23,6 +23,7 @@ def rays(grid: Grid, start: Any, end: Any) -> AffineMap:
         start: Where the segments start, (R, D), with coordinates in the order of the grid's axes. One point, as for
             the source of a fan, serves for all.
         end: Where they end.
+        output: Which output of a multi-output prior to read. None reads them all.
 
     >>> rays(Grid([0, 1], [0, 1]), [[0, -5]], [[0, 5]]).apply([[1.0, 2.0], [4.0, 8.0]]).round().tolist()
     [3.0]
@@ -31,7 +32,7 @@ def rays(grid: Grid, start: Any, end: Any) -> AffineMap:
         raise TypeError(f"maps.rays got a {type(grid).__name__}; expected a Grid. Build one with `Grid(y, x)`.")
     if min(grid.shape) < 2:
         raise ValueError(f"The grid has shape {tuple(grid.shape)}; cells need at least 2 points on each axis.")
-    return AffineMap._built_by(_integrals, grid=grid, start=start, end=end)
+    return AffineMap._built_by(_integrals, grid=grid, start=start, end=end).of_output(output)
 
 
 def _integrals(grid: Grid, start: Any, end: Any) -> Rows:

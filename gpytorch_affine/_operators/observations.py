@@ -1,0 +1,133 @@
+"""Observed rows, with gaps left out and any trend integrated out: their density, and what they say of a query."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor
+
+from .._matrices.base import EVERYTHING, BatchChange, Index, multiply
+from .._solvers.base import Solver
+from .affine import low_rank
+from .covariance import Covariance, Diagonal, Sum
+from .exact import present_rows
+from .posterior import JointDraws, PosteriorCovariance, selected_draws
+
+
+class Trend(Diagonal):
+    """H β with a flat prior on β. As a matrix it is zero: it rides in a sum so that adding noise keeps it."""
+
+    def __init__(self, basis: Tensor) -> None:
+        Covariance.__init__(self, basis)
+        self.basis, self.variances = basis, basis.new_zeros(basis.shape[:-1])
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        return Trend(self.basis[..., rows, :]) if rows is columns else super()._select(rows, columns)
+
+    def _rebatch(self, change: BatchChange) -> Trend:
+        return Trend(change(self.basis, 2))
+
+    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self.basis.new_zeros(*self.batch_shape, left.shape[-2], right.shape[-2])
+
+
+def without_gaps(marginal: Covariance, targets: Tensor) -> tuple[Covariance, Tensor | None, Index]:
+    """The covariance and the trend's basis on the rows that have targets, and those rows."""
+    present = present_rows(targets.unsqueeze(-1))
+    terms = marginal.terms if isinstance(marginal, Sum) else (marginal,)
+    basis = next((term.basis[..., present, :] for term in terms if isinstance(term, Trend)), None)
+    if basis is not None:
+        marginal = Sum.of(*(term for term in terms if not isinstance(term, Trend)))
+    return marginal if present is EVERYTHING else marginal._select(present, present), basis, present
+
+
+class Observations:
+    """Targets with covariance S, solved once for any number of queries.
+
+    Args:
+        marginal: S, the prior covariance of the rows plus their noise, with a ``Trend`` among its terms or not.
+        targets: Their values, in the precision that the user gave them. NaN is a gap.
+        mean: Their prior mean.
+    """
+
+    def __init__(self, marginal: Covariance, targets: Tensor, mean: Tensor) -> None:
+        marginal, self._basis, self.present = without_gaps(marginal, targets)
+        targets, mean = targets[..., self.present], mean[..., self.present]
+        self.solver = marginal.solver()
+        self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
+        rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
+        if self._basis is not None:
+            self._residuals = self._residuals - self._basis @ self._trend.coefficients
+        self.solver.check_consistent(self._residuals, rounding.unsqueeze(-1))
+
+    @cached_property
+    def _trend(self) -> _GeneralisedLeastSquares:
+        assert self._basis is not None
+        return _GeneralisedLeastSquares(self.solver, self._basis, self._residuals)
+
+    def solved(self) -> Observations:
+        """These observations with their weights S⁻¹ r, which only a density can do without."""
+        self._weights = self.solver.solve(self._residuals)
+        return self
+
+    def log_density(self) -> Tensor:
+        """With a trend, this is the restricted likelihood."""
+        quadratic, logdet = self.solver.inv_quad_logdet(self._residuals)
+        rank = torch.as_tensor(self.solver.rank, dtype=logdet.dtype, device=logdet.device)
+        if self._basis is not None:
+            logdet, rank = logdet + self._trend.logdet, rank - self._basis.shape[-1]
+        return -0.5 * (quadratic.squeeze(-1) + logdet + rank * math.log(2 * math.pi))
+
+    def posterior(
+        self,
+        mean: Tensor,
+        prior: Covariance,
+        cross: Covariance,
+        draws: JointDraws | None = None,
+        basis: Tensor | None = None,
+    ) -> tuple[Tensor, Covariance]:
+        """A query's posterior from its prior, its covariance with all rows, and its values of the trend's basis."""
+        if self.present is not EVERYTHING:
+            cross, draws = cross._select(EVERYTHING, self.present), selected_draws(draws, EVERYTHING, self.present)
+        mean = mean + multiply(cross, self.solver.weights_for(cross, self._residuals, self._weights)).squeeze(-1)
+        covariance = PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
+        if basis is None:
+            return mean, covariance
+        # Given β the posterior is the one above. What β's own spread adds is independent of it, and of low rank.
+        spread = DenseLinearOperator(basis @ self._trend.root - multiply(cross, self._trend.solved))
+        return mean + (basis @ self._trend.coefficients).squeeze(-1), Sum(covariance, low_rank(spread, spread))
+
+    def coefficients(self) -> tuple[Tensor, Covariance]:
+        root = DenseLinearOperator(self._trend.root)
+        return self._trend.coefficients.squeeze(-1), low_rank(root, root)
+
+    def leave_one_out(self) -> tuple[Tensor, Tensor]:
+        """Each row's target less its prediction from the other rows, and the variance of that."""
+        precisions = self.solver.inverse_diagonal()
+        if self._basis is not None:
+            remaining = precisions - self._trend.solved.square().sum(-1)
+            precisions = torch.where(remaining > 1e-12 * precisions.nan_to_num(posinf=0), remaining, 0.0)
+        return torch.where(precisions > 0, self._weights.squeeze(-1) / precisions, torch.nan), 1 / precisions
+
+
+class _GeneralisedLeastSquares:
+    """β's posterior mean, a root R of its covariance, S⁻¹ H R, and log det HᵀS⁻¹H."""
+
+    def __init__(self, solver: Solver, basis: Tensor, residuals: Tensor) -> None:
+        # A basis such as (1, easting) is nearly singular, so the normal equations use an orthonormal one.
+        triangle = torch.linalg.qr(basis.detach(), mode="r").R
+        identity = torch.diag_embed(torch.ones_like(triangle[..., 0]))
+        change = torch.linalg.solve_triangular(triangle, identity, upper=True)
+        orthonormal = basis @ change
+        solved = solver.solve(orthonormal)
+        factor = torch.linalg.cholesky(orthonormal.mT @ solved)
+        inverse = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
+        self.root, self.solved = change @ inverse, solved @ inverse
+        # A large trend is taken out first, so that an iterative solver's error does not scale with it.
+        ordinary = orthonormal.mT @ residuals
+        self.coefficients = change @ ordinary + self.root @ (self.solved.mT @ (residuals - orthonormal @ ordinary))
+        self.logdet = 2 * (factor.diagonal(dim1=-2, dim2=-1) * triangle.diagonal(dim1=-2, dim2=-1).abs()).log().sum(-1)

@@ -1,0 +1,128 @@
+"""A Kronecker lattice with a few cells missing and a few other rows added, by exact low-rank corrections."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .. import _memory
+from .._autograd import with_gradient_of
+from .._matrices.algebra import explicit
+from .._matrices.base import generic_vector, multiply
+from .._matrices.lattice import along_axes
+from .._matrices.sparse import Sparse, is_selection
+from .base import Solver
+from .kronecker import KroneckerSolver
+from .structure import KroneckerForm
+
+_MOST_CORRECTIONS = 2048
+
+
+class Border(NamedTuple):
+    """How rows relate to a lattice: E picks their cells, with an empty row for each of ``extra``."""
+
+    picks: Sparse
+    factors: Sequence[Tensor]
+    noise: Tensor
+    gaps: Tensor
+    extra: Tensor
+
+
+def find_border(signal: LinearOperator, noise: Tensor) -> Border | None:
+    """The lattice inside a covariance, if it has positive, even noise and few enough gaps and other rows."""
+    form = signal.largest_kronecker_form()
+    if form is None or form.right is not form.left or not is_selection(form.left):
+        return None
+    picks = explicit(form.left)
+    rows, cells = picks.pattern.rows, picks.pattern.columns
+    corrections = picks.shape[0] + picks.shape[1] - 2 * len(rows)
+    if not len(rows) or corrections > _MOST_CORRECTIONS or not _memory.fits(6, corrections, max(picks.shape)):
+        return None
+    plain = not picks.requires_grad and bool((picks.values == 1).all()) and picks.pattern.transposed[0].is_selection
+    if not plain or not (noise[rows] == noise[rows[0]]).all() or noise[rows[0]] <= 0 or not _holds_on(form, signal):
+        return None
+    gaps, extra = (
+        torch.isin(torch.arange(n, device=rows.device), used, invert=True).nonzero()[:, 0]
+        for n, used in ((picks.shape[1], cells), (picks.shape[0], rows))
+    )
+    return Border(
+        picks, form.factors, noise[rows[0]].expand(picks.shape[1]).index_copy(0, cells, noise[rows]), gaps, extra
+    )
+
+
+@torch.no_grad()
+def _holds_on(form: KroneckerForm, covariance: LinearOperator) -> bool:
+    """Whether no other term adds anything between the rows and columns that this form covers."""
+    probe = multiply(form.right, generic_vector(form.right.shape[-1], covariance).unsqueeze(-1))
+    expected = multiply(form.left.mT, multiply(form.left, along_axes(form.factors, multiply(form.right.mT, probe))))
+    actual = multiply(form.left.mT, multiply(covariance, probe))
+    return bool((actual - expected).norm() <= 1e-12 * expected.norm())
+
+
+class BorderedSolver(Solver):
+    """S⁻¹ = E (L⁻¹ − G Gᵀ) Eᵀ + X Xᵀ, for L the whole lattice's covariance.
+
+    G takes the gaps out, as if their values were unknown with a flat prior. X is the Schur complement's correction.
+    """
+
+    name = "kronecker"
+
+    def __init__(self, operator: LinearOperator, border: Border) -> None:
+        super().__init__(operator)
+        self._border, picks = border, border.picks
+        self._lattice = KroneckerSolver(operator, border.factors, border.noise)
+        with torch.no_grad():
+            solved = self._lattice._solve(Sparse.selection(border.gaps, picks.shape[1]).to_dense().mT)
+            self._removed, gap_logdet = _orthonormalised(solved, solved[border.gaps])
+            units = Sparse.selection(border.extra, picks.shape[0]).to_dense().mT
+            columns = operator._getitem(slice(None), border.extra).to_dense() if len(border.extra) else units
+            innovations = units - self._solve_on_lattice(columns)
+            self._added, extra_logdet = _orthonormalised(innovations, columns.mT @ innovations)
+        self._logdet = gap_logdet + extra_logdet
+
+    def _solve_on_lattice(self, rhs: Tensor) -> Tensor:
+        cells = self._border.picks._t_matmul(rhs)
+        return self._border.picks._matmul(self._lattice._solve(cells) - self._removed @ (self._removed.mT @ cells))
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return self._solve_on_lattice(rhs) + self._added @ (self._added.mT @ rhs)
+
+    def logdet(self) -> Tensor:
+        if not self._tracks_operator:
+            return self._lattice.logdet() + self._logdet
+        lattice = along_axes(self._border.factors, self._removed) + self._border.noise.unsqueeze(-1) * self._removed
+        surrogate = (self._added * self._product(self._added)).sum() - (self._removed * lattice).sum()
+        return self._lattice.logdet() + with_gradient_of(self._logdet, surrogate)
+
+    def inverse_diagonal(self) -> Tensor:
+        cells = self._lattice.inverse_diagonal() - self._removed.square().sum(-1)
+        return self._border.picks._matmul(cells.unsqueeze(-1)).squeeze(-1) + self._added.square().sum(-1)
+
+    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        form = left.largest_kronecker_form() if left is right and not self._tracks_operator else None
+        covers = form is not None and is_selection(form.left) and len(explicit(form.left).values) == left.shape[-2]
+        same = covers and is_selection(form.right) and _same_picks(explicit(form.right), self._border.picks)
+        whole = self._lattice.explained_by_axes(form) if same and _holds_on(form, left) else None
+        if whole is None:
+            return super().explained_diagonal(left, right)
+        size = _memory.chunk_length(left.shape[-2], left.device)
+        for some in _memory.spans(self._removed.shape[1], size):
+            whole = whole - multiply(form.left, along_axes(form.factors, self._removed[:, some])).square().sum(-1)
+        for some in _memory.spans(self._added.shape[1], size):
+            whole = whole + multiply(left, self._added[:, some]).square().sum(-1)
+        return whole
+
+
+def _same_picks(first: Sparse, second: Sparse) -> bool:
+    parts = ((each.pattern.rows, each.pattern.columns, each.values) for each in (first, second))
+    return first.shape == second.shape and all(map(torch.equal, *parts))
+
+
+def _orthonormalised(vectors: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
+    """V L⁻ᵀ for L Lᵀ = gram, and the log determinant of that."""
+    factor = torch.linalg.cholesky(gram)
+    return torch.linalg.solve_triangular(factor.mT, vectors, upper=True, left=False), 2 * factor.diagonal().log().sum()
