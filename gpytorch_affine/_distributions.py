@@ -1,5 +1,7 @@
 """GPyTorch's Gaussian distributions, without their absolute floor on variances."""
 
+from typing import Any
+
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from torch import Tensor
@@ -62,7 +64,7 @@ def _variances(distribution: MultivariateNormal) -> Tensor:
     return distribution.__dict__[key].clamp_min(0).expand(*distribution.batch_shape, -1)
 
 
-def _checked_value(distribution: MultivariateNormal, value: Tensor) -> Tensor:
+def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
     event_shape = distribution.event_shape
     several = isinstance(value, list | tuple) and len(event_shape) == 1
     value = concatenated(value) if several else as_targets(value, "The target")

@@ -45,6 +45,8 @@ class AffineMap(nn.Module):
     tensor([13.], dtype=torch.float64)
     """
 
+    grid: Grid | None
+
     __array_ufunc__ = None  # NumPy then leaves `array @ map` and `array * map` to this class.
 
     def __init__(self, points: Any, matrix: Any = None, offset: Any = None, *, output: int | None = None) -> None:
@@ -71,7 +73,7 @@ class AffineMap(nn.Module):
         self.labels = labels
         definition = _Definition(build, inputs)
         rows = definition()
-        self.grid: Grid | None = None
+        self.grid = None
         self._length, self.dimension = len(rows), rows.dimension
         self._fixed = None if definition.is_learned else rows
         self.definition = definition if definition.is_learned else None

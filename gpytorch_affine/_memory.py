@@ -77,7 +77,7 @@ def in_chunks(
     first = compute(chunks[0]).movedim(dim, 0)
     result = first.new_empty(chunks[-1].stop, *first.shape[1:])
     result[chunks[0]] = first
-    parts = map(compute, chunks[1:]) if threads_on is None else _parallel.each(compute, chunks[1:], threads_on)
-    for chunk, part in zip(chunks[1:], parts, strict=True):
+    each = map if threads_on is None else functools.partial(_parallel.each, device=threads_on)
+    for chunk, part in zip(chunks[1:], each(compute, chunks[1:]), strict=True):
         result[chunk] = part.movedim(dim, 0)
     return result.movedim(0, dim)

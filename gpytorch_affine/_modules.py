@@ -52,7 +52,7 @@ def with_parameters(module: M, replacements: Mapping[Tensor, Tensor], like: Tens
     return twin(module, lambda tensor: replacements[tensor] if tensor in replacements else tensor.to(like))
 
 
-def rebatch_(module: M, change: BatchChange, batch_shape: torch.Size) -> M:
+def rebatch_(module: Any, change: BatchChange, batch_shape: torch.Size) -> Any:
     """Change the batch dimensions of a kernel and its parts in place, to ``batch_shape``.
 
     GPyTorch's own indexing takes every buffer for a batched one, and so corrupts ``active_dims``.

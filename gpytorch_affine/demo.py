@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from gpytorch.kernels import MaternKernel, ScaleKernel
 from matplotlib import cbook
 from matplotlib.figure import Figure
 from scipy.spatial import KDTree
@@ -17,7 +18,7 @@ KM_PER_DEGREE = 111.2
 
 def load_elevation() -> tuple[ga.Grid, np.ndarray]:
     """The USGS raster of the Jacksboro fault that Matplotlib ships: heights in metres, on axes in kilometres."""
-    with cbook.get_sample_data("jacksboro_fault_dem.npz") as data:  # type: ignore[union-attr]
+    with np.load(cbook.get_sample_data("jacksboro_fault_dem.npz", asfileobj=False)) as data:
         heights, latitude = data["elevation"], float(data["ymin"])
         north_step, east_step = KM_PER_DEGREE * data["dy"], KM_PER_DEGREE * data["dx"] * np.cos(np.radians(latitude))
     northings, eastings = np.arange(len(heights))[::-1] * north_step, np.arange(heights.shape[1]) * east_step
@@ -55,7 +56,9 @@ def main() -> None:
     observed = ga.maps.average(grid, zones)
     zone_means = observed.apply(truth).numpy()
 
-    model = ga.ExactAffineGP(observed, zone_means, noise=0)
+    # Terrain is rougher than the default kernel, and a Matérn-1/2 has the higher likelihood here.
+    kernel = ScaleKernel(MaternKernel(nu=0.5))
+    model = ga.ExactAffineGP(observed, zone_means, kernel=kernel, noise=0)
     ga.fit(model)
     field = model(grid)
     mean, deviation = (part.reshape(grid.shape).numpy() for part in (field.mean, field.stddev))

@@ -9,6 +9,9 @@ settings.register_profile("quick", max_examples=60, derandomize=True, deadline=N
 settings.register_profile("thorough", max_examples=3000, deadline=None, database=None)
 settings.load_profile("quick")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores already.
+    torch.set_num_threads(1)
+
 
 @pytest.fixture(autouse=True)
 def seeded_float64(request):
@@ -23,6 +26,10 @@ def seeded_float64(request):
 def small_tiles(monkeypatch):
     """Makes a few dozen points span many tiles, chunks and threads."""
     monkeypatch.setattr("gpytorch_affine._memory.tile_size", lambda device: 8)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

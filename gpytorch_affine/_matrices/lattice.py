@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -68,7 +69,7 @@ class Filter(Matrix):
         """This filter as one for each axis, if its taps are fixed and an outer product."""
         if self.taps.requires_grad or not self.taps.any():
             return None
-        peak = tuple(unravel(self.taps.abs().argmax(), self.taps.shape))
+        peak: tuple[Any, ...] = tuple(unravel(self.taps.abs().argmax(), self.taps.shape))
         profiles = [self.taps[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(len(peak))]
         profiles[1:] = [profile / self.taps[peak] for profile in profiles[1:]]
         if (outer_product(profiles) - self.taps).abs().max() > 1e-14 * self.taps[peak].abs():

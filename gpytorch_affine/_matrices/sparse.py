@@ -61,10 +61,11 @@ class Pattern:
         return self.row_starts.to(dtype), self.columns.to(dtype)
 
     def csr(self, values: Tensor) -> Tensor:
+        starts, columns = self._compressed_indices
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
             return torch.sparse_csr_tensor(
-                *self._compressed_indices, values.contiguous(), self.shape, device=values.device, check_invariants=False
+                starts, columns, values.contiguous(), self.shape, device=values.device, check_invariants=False
             )
 
     def sample_product(self, left: Tensor, right: Tensor) -> Tensor:

@@ -145,7 +145,8 @@ class ExactAffineGP(ExactGP):
         if self.training or gpytorch.settings.prior_mode.on() or self.train_targets.isnan().all():
             return self.forward(query)
         rows = self._rows(query)
-        return gaussian(*self._posterior().at(rows), self.train_targets.dtype, self._outputs(rows))
+        mean, covariance = self._posterior().at(rows)
+        return gaussian(mean, covariance, self.train_targets.dtype, self._outputs(rows))
 
     def components(self, query: Any) -> MultivariateNormal:
         """The joint posterior, (rows, terms), of the terms of a sum kernel or of the latents of a ``Mixing``.
@@ -159,8 +160,8 @@ class ExactAffineGP(ExactGP):
         """The posterior of the trend's coefficients, (p,) or (p, outputs). "linear" has the intercept first."""
         if self.trend is None:
             raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or a function.")
-        moments = self._posterior().observations.coefficients()
-        return gaussian(*moments, self.train_targets.dtype, kernel_outputs(self.covar_module))
+        mean, covariance = self._posterior().observations.coefficients()
+        return gaussian(mean, covariance, self.train_targets.dtype, kernel_outputs(self.covar_module))
 
     @torch.no_grad()
     def leave_one_out(self) -> LeaveOneOut:

@@ -106,11 +106,12 @@ class DataSetsLikelihood(_GaussianLikelihoodBase):
                 f"The likelihood covers the {length} values of {len(self.shapes)} data sets, but got {base_shape[-1]}. "
                 "For new rows like those of data set i, use `model.likelihood[i]`."
             )
-        variances, correlated = [], []
+        variances, correlated, start = [], [], 0
         for likelihood, shape in zip(self.likelihoods, self.shapes, strict=True):
-            noise, start = noise_of(likelihood, shape), sum(map(len, variances))
+            noise = noise_of(likelihood, shape)
             if not isinstance(noise, Diagonal):
                 rows = torch.arange(start, start + shape.numel(), device=noise.device)
                 correlated.append(AffineCovariance(Sparse.selection(rows, length).mT, noise))
             variances.append(noise.diagonal() * isinstance(noise, Diagonal))
+            start += shape.numel()
         return Sum.of(Diagonal(torch.cat(variances)), *correlated)

@@ -1,6 +1,7 @@
 """The basis of a trend whose coefficients are integrated out."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .._autograd import Promoting
 from .._matrices.base import generic_vector, multiply
 from .._operators.mixed import kron
 from .._priors.outputs import Reading
-from .._rows import Rows
+from .._rows import Rows, Term
 
 TrendLike = str | Callable[[Tensor], Any]
 
@@ -27,13 +28,13 @@ def trend_basis(trend: TrendLike, rows: Rows, outputs: int | None, roughened: bo
     """H, the rows applied to each basis function, and for several outputs to each output: (rows, p × outputs)."""
     reading = Reading.of(rows, outputs)
 
-    def applied(term: Any) -> Tensor:
+    def applied(term: Term) -> Tensor:
         values = _at_points(trend, term.points)
         return multiply(
             term.matrix, values * generic_vector(values.shape[-2], values).unsqueeze(-1) if roughened else values
         )
 
-    basis = sum(map(applied, reading.rows.terms))
+    basis = reduce(torch.add, map(applied, reading.rows.terms))
     if outputs is None:
         return basis
     basis = kron(basis, torch.eye(outputs, dtype=basis.dtype, device=basis.device))

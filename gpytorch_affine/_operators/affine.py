@@ -11,12 +11,12 @@ from linear_operator import operators as stock
 from torch import Tensor
 
 from .._arrays import as_finite
-from .._matrices.algebra import compacted, compose, explicit, is_sparse, take_rows
+from .._matrices.algebra import compose, explicit, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.convert import as_matrix, holds_a_kernel, is_operator
-from .._matrices.sparse import Identity, Pattern, Sparse
+from .._matrices.sparse import Identity, Sparse
 from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
-from .covariance import Covariance, Diagonal, ExactOperator, Scaled, as_covariance, precise, presented
+from .covariance import Covariance, Diagonal, as_covariance, precise
 
 
 class AffineCovariance(Covariance):
@@ -118,9 +118,9 @@ class AffineCovariance(Covariance):
         return AffineCovariance(left, change(self.covariance, 2), *right)
 
     def times(self, factor: Tensor) -> Covariance:
-        if not isinstance(self.covariance, OnLattice):
+        if not self._middle.is_tabulated:
             return super().times(factor)
-        return AffineCovariance(self.left, self.covariance.times(factor), self.right)  # Its table is the smaller.
+        return AffineCovariance(self.left, self._middle.times(factor), self.right)
 
     def routes(self) -> set[str]:
         return self._middle.routes()
@@ -183,42 +183,6 @@ class AffineCovariance(Covariance):
         return super().draw(count)
 
 
-class OnLattice(Covariance):
-    """An unbatched covariance with fast products, whose entries can also be looked up."""
-
-    is_fast = True
-
-    def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
-        """The dense block of these rows and columns."""
-        raise NotImplementedError
-
-    def _project_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        return super()._project(left, right)
-
-    def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        shorter = min(left.shape[-2], right.shape[-2])
-        if not is_sparse(left) or not is_sparse(right) or (shorter <= 2 and left.shape[-2:].numel() > 2**24):
-            return self._project_large(left, right)
-        first, rows = compacted(left)
-        second, columns = (first, rows) if right is left else compacted(right)
-        # Looking an entry up takes about a tenth of the time that a product spends on a cell.
-        if len(rows) * len(columns) > max(2**18, min(4 * shorter * max(self.shape), 2**26)):
-            return self._project_large(left, right)
-        return multiply(second, multiply(first, self._entries(rows, columns)).mT).mT
-
-    def forms_rows_against(self, right: LinearOperator) -> bool:
-        return False
-
-    def _select(self, rows: Index, columns: Index) -> Covariance:
-        left = take_rows(Identity.of(self.shape[0], self), rows)
-        return AffineCovariance(
-            left, self, left if rows is columns else take_rows(Identity.of(self.shape[1], self), columns)
-        )
-
-    def _rebatch(self, change: BatchChange) -> Covariance:
-        return Scaled(self, change(torch.ones((), dtype=self.dtype, device=self.device), 0))
-
-
 def transformed(left: LinearOperator, covariance: Covariance, right: LinearOperator) -> Covariance:
     """L C Rᵀ, with no wrapper if L and R are identities."""
     if isinstance(left, Identity) and isinstance(right, Identity):
@@ -247,42 +211,3 @@ def _unevaluated(covariance: Any) -> LinearOperator:
 
 def _has_disjoint_rows(matrix: LinearOperator) -> bool:
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.transposed[0].is_selection)
-
-
-@as_covariance.register(stock.RootLinearOperator)
-def _(operator: stock.RootLinearOperator) -> ExactOperator:
-    if isinstance(operator, stock.CholLinearOperator):  # Its `root` may be the transpose of one.
-        root = operator.root.to_dense()
-        root = stock.DenseLinearOperator(root.mT if operator.upper else root).double()
-    else:
-        root = operator.root.double()
-    return presented(low_rank(root, root), operator.dtype)
-
-
-@as_covariance.register(stock.MatmulLinearOperator)
-def _(operator: stock.MatmulLinearOperator) -> ExactOperator:
-    return presented(low_rank(operator.left_linear_op.double(), operator.right_linear_op.mT.double()), operator.dtype)
-
-
-@as_covariance.register(stock.InterpolatedLinearOperator)
-def _(operator: stock.InterpolatedLinearOperator) -> ExactOperator:
-    base = precise(operator.base_linear_op)
-    sides = [
-        (operator.left_interp_indices, operator.left_interp_values),
-        (operator.right_interp_indices, operator.right_interp_values),
-    ]
-    left = _interpolation(*sides[0], base.shape[-2])
-    same = base.is_square and all(
-        first is second or torch.equal(first, second) for first, second in zip(*sides, strict=True)
-    )
-    right = left if same else _interpolation(*sides[1], base.shape[-1])
-    return presented(AffineCovariance(left, base, right), operator.dtype)
-
-
-def _interpolation(indices: Tensor, values: Tensor, columns: int) -> Sparse:
-    """Interpolation weights of shape (..., rows, neighbours) on the union of their batch's patterns."""
-    rows = indices.shape[-2]
-    keys = (indices + columns * torch.arange(rows, device=indices.device).unsqueeze(-1)).flatten(-2)
-    keys, places = keys.unique(return_inverse=True)
-    entries = values.new_zeros(*places.shape[:-1], len(keys)).scatter_add(-1, places, values.flatten(-2))
-    return Sparse(entries.double(), pattern=Pattern(keys // columns, keys % columns, (rows, columns)))

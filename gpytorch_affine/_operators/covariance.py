@@ -28,6 +28,7 @@ from .._solvers.factor import clear_cholesky, singular_root
 from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from . import projection
 from .exact import ExactSolves
+from .passes import PlusDiagonal, TimesNumber
 
 
 class ExactOperator(ExactSolves):
@@ -67,6 +68,9 @@ class Covariance(ExactOperator):
 
     is_fast = False
     """Whether products and draws cost far less than C has entries."""
+
+    is_tabulated = False
+    """Whether C is held in a table far smaller than its projections, which is then the cheaper thing to scale."""
 
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         return projection.by_products(self, left, right)
@@ -298,7 +302,7 @@ class Scaled(Covariance):
         return self.inner.is_psd and bool((self.factor >= 0).all())
 
     def _scale(self, matrix: Tensor) -> Tensor:
-        return matrix * self.factor[..., None, None] if self.factor.dim() else _TimesNumber.apply(matrix, self.factor)
+        return matrix * self.factor[..., None, None] if self.factor.dim() else TimesNumber.apply(matrix, self.factor)
 
     def _size(self) -> torch.Size:
         return torch.Size((*broadcast_batches(self.inner.batch_shape, self.factor.shape), *self.inner.shape[-2:]))
@@ -473,7 +477,7 @@ class Sum(Covariance):
         signal, noise = self.split_noise()
         if signal is None or noise is None:
             return reduce(torch.add, (term.to_dense() for term in self.terms))
-        return _PlusDiagonal.apply(signal.to_dense().expand(self.shape), noise.expand(self.shape[:-1]))
+        return PlusDiagonal.apply(signal.to_dense().expand(self.shape), noise.expand(self.shape[:-1]))
 
 
 class Cast(ExactOperator):
@@ -531,7 +535,7 @@ def precise(operator: Tensor | LinearOperator) -> Covariance:
 
 
 @singledispatch
-def as_covariance(operator: Tensor | LinearOperator) -> ExactOperator:
+def as_covariance(operator: Any) -> ExactOperator:
     """The same matrix in the class that knows its structure. Other modules register the structures they know."""
     if isinstance(operator, ExactOperator):
         return operator
@@ -557,36 +561,3 @@ def _(operator: stock.ConstantMulLinearOperator) -> ExactOperator:
 @as_covariance.register(stock.ZeroLinearOperator)
 def _(operator: stock.ZeroLinearOperator) -> Diagonal:
     return Diagonal(torch.zeros(operator.shape[:-1], dtype=operator.dtype, device=operator.device))
-
-
-class _TimesNumber(torch.autograd.Function):
-    """matrix × number, with a dot product for the number's gradient where autograd would allocate a matrix."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, number: Tensor) -> Tensor:
-        ctx.save_for_backward(matrix if ctx.needs_input_grad[1] else None, number)
-        if matrix.dim() == 2 and matrix.mT.is_contiguous():
-            return torch.mul(matrix.mT, number, out=_memory.empty(matrix.mT.shape, matrix)).mT
-        return torch.mul(matrix, number, out=_memory.empty(matrix.shape, matrix))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        matrix, number = ctx.saved_tensors
-        return (
-            _TimesNumber.apply(grad, number) if ctx.needs_input_grad[0] else None,
-            None if matrix is None else grad.flatten() @ matrix.flatten(),
-        )
-
-
-class _PlusDiagonal(torch.autograd.Function):
-    """matrix + diag(diagonal) in one pass over the matrix, and none for the gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, diagonal: Tensor) -> Tensor:
-        result = _memory.empty(matrix.shape, matrix).copy_(matrix)
-        result.diagonal(dim1=-2, dim2=-1).add_(diagonal)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.diagonal(dim1=-2, dim2=-1)

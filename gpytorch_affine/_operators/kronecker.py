@@ -12,8 +12,8 @@ from .._matrices.lattice import along_axes, outer_product, unravel
 from .._matrices.sparse import Identity
 from .._solvers.cosine import cosine_transform
 from .._solvers.structure import KroneckerForm, LatticeForm
-from .affine import OnLattice
 from .covariance import Plain
+from .on_lattice import OnLattice
 
 
 class KroneckerCovariance(OnLattice):

@@ -29,7 +29,7 @@ _FFT_COST = 1500
 class Patch(NamedTuple):
     """Some rows on some lines. ``spectra`` has shape (frequencies, lines, real and imaginary parts, rows)."""
 
-    rows: slice | Tensor  # In the order of `Lines.order`.
+    rows: Any  # A slice or a tensor, in the order of `Lines.order`.
     lines: slice
     spectra: Tensor
 
@@ -47,10 +47,9 @@ class Lines:
         )
         self.order = first.argsort(stable=True)
         self._rows = self.order.argsort()[pattern.rows]
-        first, last = first[self.order].tolist(), last[self.order].tolist()
-        self._extents = [
-            (rows, slice(first[rows.start], max(last[rows]) + 1)) for rows in _memory.spans(self.count, _GROUP)
-        ]
+        firsts, lasts = first[self.order].tolist(), last[self.order].tolist()
+        groups = _memory.spans(self.count, _GROUP)
+        self._extents = [(rows, slice(firsts[rows.start], max(lasts[rows]) + 1)) for rows in groups]
 
     @cached_property
     def is_compact(self) -> bool:

@@ -22,8 +22,8 @@ class Trend(Diagonal):
     """H β with a flat prior on β. As a matrix it is zero: it rides in a sum so that adding noise keeps it."""
 
     def __init__(self, basis: Tensor) -> None:
-        Covariance.__init__(self, basis)
-        self.basis, self.variances = basis, basis.new_zeros(basis.shape[:-1])
+        super().__init__(basis.new_zeros(basis.shape[:-1]))
+        self.basis, self._args = basis, (basis,)
 
     def _select(self, rows: Index, columns: Index) -> Covariance:
         return Trend(self.basis[..., rows, :]) if rows is columns else super()._select(rows, columns)

@@ -21,8 +21,8 @@ from .._matrices.sparse import Identity
 from .._solvers.cosine import cosine_diagonal
 from .._solvers.structure import LatticeForm
 from . import lines
-from .affine import OnLattice
 from .covariance import Covariance
+from .on_lattice import OnLattice
 
 # Takes a count, and returns that many draws, one in each column. None means that it cannot.
 Sampler = Callable[[int], Tensor | None]

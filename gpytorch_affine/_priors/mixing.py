@@ -57,7 +57,7 @@ def as_base(owner: str, base: Any, kind: type, transform: Any) -> nn.Module:
             f"{owner} got a {type(base).__name__} and a {type(transform).__name__}; expected a GPyTorch "
             f"{kind.__name__} and a transform, as in `{owner}(base, Pointwise(2.0))`. Only a Mixing takes a list."
         )
-    if several and len(base) != transform.weight.shape[1]:
+    if isinstance(transform, Mixing) and several and len(base) != transform.weight.shape[1]:
         raise ValueError(
             f"{owner} got a list of {len(base)} for a weight of shape {tuple(transform.weight.shape)}; expected "
             f"{transform.weight.shape[1]}, one for each column. Is the weight transposed?"

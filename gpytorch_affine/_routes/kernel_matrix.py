@@ -74,6 +74,7 @@ class KernelMatrix(Covariance):
         return KernelMatrix(*points, *self.tensors, formula=self.formula, symmetric=self.is_psd and rows is columns)
 
     def _rebatch(self, change: BatchChange) -> KernelMatrix:
+        tensors: Sequence[Tensor]
         formula, tensors = self.formula, self.tensors
         if formula.batch_shape:
             formula, tensors = formula.rebatch(change, *tensors)

@@ -33,7 +33,7 @@ def kronecker_covariance(kernel: Kernel, left: Term, right: Term) -> Covariance:
     right_outer, rights = (left_outer, lefts) if right is left else _axis_terms(right)
     factors = [tiled_covariance(kernel, *pair).to_dense() for pair in zip(lefts, rights, strict=True)]
     # Each factor holds the other axes at lag 0, and so has k(0) from each of them.
-    origin = Term(lefts[0].support[:1], Identity.of(1, factors[0]))
+    origin = Term(lefts[0].points[:1], Identity.of(1, factors[0]))
     factors[0] = factors[0] / tiled_covariance(kernel, origin, origin).diagonal() ** (len(factors) - 1)
     return transformed(left_outer, KroneckerCovariance(*factors, symmetric=right is left), right_outer)
 

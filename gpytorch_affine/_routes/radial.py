@@ -133,7 +133,8 @@ class Radial(Formula):
             return super().project(left, right, symmetric, *arguments)
 
         with torch.no_grad():
-            evaluate = self._evaluator(*self.prepare(*arguments), slope=True, by_dimension=count > 1)
+            u, v = self.prepare(*arguments)
+            evaluate = self._evaluator(u, v, slope=True, by_dimension=count > 1)
 
             def tiles(rows: slice, columns: slice) -> list[Tensor]:
                 value, slope, squares = evaluate(rows, columns)
@@ -166,7 +167,7 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         first, second, slope, squares = ctx.saved_tensors
         return None, *ctx.formula._pull(first, second, slope * grad, squares)
 

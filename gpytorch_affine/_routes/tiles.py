@@ -77,7 +77,7 @@ class AnyKernel(Formula):
         @torch.enable_grad()
         def gradients(rows: slice, columns: slice, tile_grad: Tensor) -> Sequence[Tensor | None]:
             inputs = [first[..., rows, :], second[..., columns, :], *sources]
-            tile = evaluate(kernel, *inputs[:2]).expand_as(tile_grad)
+            tile = evaluate(kernel, inputs[0], inputs[1]).expand_as(tile_grad)
             wanted = [tensor for tensor in inputs if tensor.requires_grad]
             if not tile.requires_grad:
                 return [None] * len(inputs)

@@ -49,17 +49,15 @@ class Block(NamedTuple):
     def spread(self, source: Tensor) -> Tensor:
         """``matrixᵀ`` times this block's rows of ``source``."""
         rows = source[..., self.rows, :]
-        if self.pattern is None:
-            return rows if self.matrix is None else self.matrix.mT @ rows
-        return self.matrix.mT @ rows if _is_dense(self.matrix) else _as_sparse(self.matrix, self.pattern).mT @ rows
+        if self.matrix is None:
+            return rows
+        if self.pattern is not None and isinstance(self.matrix, Tensor) and not _is_dense(self.matrix):
+            return Sparse(Tensor.values(self.matrix), pattern=self.pattern)._t_matmul(rows)
+        return self.matrix.mT @ rows
 
 
 def _is_dense(matrix: Tensor | Sparse | None) -> bool:
     return isinstance(matrix, Tensor) and matrix.layout == torch.strided
-
-
-def _as_sparse(matrix: Tensor | Sparse, pattern: Pattern) -> Sparse:
-    return matrix if isinstance(matrix, Sparse) else Sparse(matrix.values(), pattern=pattern)
 
 
 def _product(matrix: Tensor | Sparse, values: Tensor) -> Tensor:

@@ -104,10 +104,8 @@ class BorderedSolver(Solver):
 
     def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         form = left.largest_kronecker_form() if left is right and not self._tracks_operator else None
-        covers = form is not None and is_selection(form.left) and len(explicit(form.left).values) == left.shape[-2]
-        same = covers and is_selection(form.right) and _same_picks(explicit(form.right), self._border.picks)
-        whole = self._lattice.explained_by_axes(form) if same and _holds_on(form, left) else None
-        if whole is None:
+        whole = self._lattice.explained_by_axes(form) if form is not None and self._is_all_of(form, left) else None
+        if form is None or whole is None:
             return super().explained_diagonal(left, right)
         size = _memory.chunk_length(left.shape[-2], left.device)
         for some in _memory.spans(self._removed.shape[1], size):
@@ -115,6 +113,13 @@ class BorderedSolver(Solver):
         for some in _memory.spans(self._added.shape[1], size):
             whole = whole + multiply(left, self._added[:, some]).square().sum(-1)
         return whole
+
+    def _is_all_of(self, form: KroneckerForm, cross: LinearOperator) -> bool:
+        """Whether this form is the whole of a cross-covariance with the lattice's rows."""
+        if not (is_selection(form.left) and is_selection(form.right)):
+            return False
+        every_row = len(explicit(form.left).values) == cross.shape[-2]
+        return every_row and _same_picks(explicit(form.right), self._border.picks) and _holds_on(form, cross)
 
 
 def _same_picks(first: Sparse, second: Sparse) -> bool:

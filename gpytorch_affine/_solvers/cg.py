@@ -109,7 +109,8 @@ class ConjugateGradientSolver(Solver):
 
 def _iterate(product: Apply, precondition: Apply, rhs: Tensor, limits: Tensor) -> tuple[Tensor, list[Tensor]]:
     """CG from zero until each residual is below its limit. Also returns each step's coefficients."""
-    solution, residuals, history = torch.zeros_like(rhs), rhs.clone(), []
+    solution, residuals = torch.zeros_like(rhs), rhs.clone()
+    history: list[Tensor] = []
     direction, previous = torch.zeros_like(rhs), torch.ones_like(limits)
     for step in range(_MOST_STEPS):
         norms = residuals.norm(dim=-1)

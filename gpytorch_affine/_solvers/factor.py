@@ -52,10 +52,10 @@ def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor,
     tolerance = max(size, 64) * np.finfo(np.float64).eps
     factors, orders, ranks, _ = zip(*(dpstrf(each, tol=tolerance, lower=1) for each in correlations), strict=True)
     # LAPACK accepts any positive first pivot.
-    ranks = np.where(correlations.diagonal(0, 1, 2).max(-1) > tolerance, ranks, 0)
+    counts = np.where(correlations.diagonal(0, 1, 2).max(-1) > tolerance, ranks, 0)
 
     order = torch.as_tensor(np.stack(orders), device=matrix.device).long().view(scales.shape) - 1
-    rank = torch.as_tensor(ranks, device=matrix.device).view(*scales.shape[:-1], 1)
+    rank = torch.as_tensor(counts, device=matrix.device).view(*scales.shape[:-1], 1)
     kept = torch.arange(size, device=matrix.device) < rank
     factor = torch.as_tensor(np.stack(factors), device=matrix.device).reshape(matrix.shape).tril()
     factor = torch.where(kept.unsqueeze(-2), factor * scales.gather(-1, order).unsqueeze(-1), 0.0)
