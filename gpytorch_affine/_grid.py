@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cached_property, reduce
 from typing import Any
 
@@ -58,12 +59,20 @@ class Grid:
             steps.append(step)
         return torch.stack(steps)
 
-    def nearest(self, points: Tensor) -> list[Tensor]:
-        """For (N, D) points, the index along each axis of the nearest grid point."""
+    def nearest(self, coordinates: Sequence[Tensor]) -> list[Tensor]:
+        """For some coordinates along each axis, the indices of the nearest ones on that axis."""
         indices = []
-        for axis, values in zip(self.axes, points.detach().double().unbind(-1), strict=True):
+        for axis, values in zip(self.axes, coordinates, strict=True):
             sign = 1 if axis[-1] > axis[0] else -1
-            indices.append(torch.bucketize(sign * values, sign * (axis[1:].double() + axis[:-1]) / 2))
+            indices.append(torch.bucketize(sign * values.detach().double(), sign * (axis[1:].double() + axis[:-1]) / 2))
+        return indices
+
+    def locate(self, coordinates: Sequence[Tensor]) -> list[Tensor] | None:
+        """The same, or None unless every coordinate is on its axis, to float64 rounding error."""
+        indices = self.nearest(coordinates)
+        for axis, index, values in zip(self.axes, indices, coordinates, strict=True):
+            if ((axis[index].double() - values).abs() > 4 * torch.finfo(torch.float64).eps * axis.abs().max()).any():
+                return None
         return indices
 
     @property

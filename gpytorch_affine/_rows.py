@@ -15,6 +15,7 @@ from ._grid import Grid
 from ._matrices.algebra import add, compose, take_rows
 from ._matrices.base import broadcast_batches, times_vector
 from ._matrices.convert import cast
+from ._matrices.lattice import Kronecker
 from ._matrices.sparse import Identity, Sparse
 
 Support = Grid | Tensor
@@ -98,7 +99,8 @@ class Rows:
         return replace(self, terms=tuple(replace(term, support=term.points[..., dimensions]) for term in self.terms))
 
     def snapped_to(self, grids: Sequence[Grid]) -> Rows:
-        """These rows with fixed points that all lie on one of the grids read from that grid."""
+        """These rows with each support that lies on one of the grids read from the largest such."""
+        grids = sorted(grids, key=len, reverse=True)
         terms = [next(filter(None, (_on_grid(term, grid) for grid in grids)), term) for term in self.terms]
         return self if terms == list(self.terms) else replace(self, terms=merged(terms))
 
@@ -112,17 +114,21 @@ class Rows:
 
 
 def _on_grid(term: Term, grid: Grid) -> Term | None:
-    if isinstance(term.support, Grid) or term.support.dim() > 2 or term.support.requires_grad:
-        return None
-    cells = torch.zeros_like(term.points[:, 0], dtype=torch.long)
-    for axis, index, values in zip(grid.axes, grid.nearest(term.points), term.points.unbind(-1), strict=True):
-        if not torch.equal(axis[index].double(), values):
-            return None
-        cells = cells * len(axis) + index
+    """The term read from this grid, if its support is a smaller grid within it, or fixed points on it."""
+    support = term.support
+    if isinstance(support, Grid):
+        places = grid.locate(support.axes) if len(support) < len(grid) else None
+        picks = places and Kronecker(*map(Sparse.selection, places, grid.shape))
+    else:
+        places = grid.locate(term.points.unbind(-1)) if support.dim() == 2 and not support.requires_grad else None
+        picks = places and _cells(places, grid)
+    return None if picks is None else replace(term, support=grid, matrix=compose(term.matrix, picks))
+
+
+def _cells(places: list[Tensor], grid: Grid) -> LinearOperator:
+    cells = reduce(lambda total, axis: total * axis[1] + axis[0], zip(places, grid.shape, strict=True), 0 * places[0])
     whole = len(cells) == len(grid) and bool((cells.diff() == 1).all())
-    return replace(
-        term, support=grid, matrix=term.matrix if whole else compose(term.matrix, Sparse.selection(cells, len(grid)))
-    )
+    return Identity.of(len(grid), cells.double()) if whole else Sparse.selection(cells, len(grid))
 
 
 def points_of(support: Support) -> Tensor:

@@ -69,7 +69,8 @@ def test_learned_transforms_are_saved():
         transformed_gp(points, targets, ga.Pointwise(SCALES["module"](), torch.randn(())), matern()) for _ in range(2)
     )
     before = log_likelihood(first)
-    ga.fit(first, max_steps=2000)
+    with pytest.warns(ga.ConvergenceWarning):
+        ga.fit(first, max_steps=10)
     assert log_likelihood(first) > before + 1
     second.load_state_dict(first.state_dict())
     assert_close(second.eval()(points / 2).mean, first.eval()(points / 2).mean)

@@ -68,7 +68,7 @@ def test_frozen_parameters_priors_and_constraints_are_honoured():
     kernel = kernels.ScaleKernel(kernels.MaternKernel(**options), gpytorch.priors.LogNormalPrior(2.0, 0.001))
     model = ga.ExactAffineGP(ga.maps.average(points, groups), targets, kernel=kernel, mean=constant(-1))
     model.mean_module.requires_grad_(False)
-    ga.fit(model)
+    assert ga.fit(model).converged
     assert model.mean_module.constant == -1
     assert 0.5 <= kernel.base_kernel.lengthscale < 0.51
     assert_close(kernel.outputscale.log(), 2.0, 1e-3)

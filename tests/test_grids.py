@@ -112,6 +112,32 @@ def test_points_on_the_grid_and_a_pointwise_scale_keep_the_fft():
     assert model.routes(query).covariance == ("fft",)
 
 
+@pytest.mark.parametrize(("kernel", "route"), [(matern, "fft"), (rbf, "kronecker")])
+@pytest.mark.parametrize("shape", [(35, 31), (18, 16)], ids=str)
+def test_a_query_on_a_finer_or_coarser_grid_keeps_the_route(kernel, route, shape):
+    grid, query = even_grid(*shape), even_grid(53 - shape[0], 47 - shape[1])
+    observed = ga.maps.convolve(grid, torch.ones(3, 2), 4)
+    model = check_model(observed, observed.matrix.to_dense(), kernel(), ga.AffineMap(query))
+    assert model.routes(query).covariance == (route,)
+    assert (model(query).rsample((2000,)).std(0) / model(query).stddev - 1).abs().max() < 0.08
+
+
+def test_a_small_exact_data_set_does_not_make_a_large_grid_dense():
+    grid = even_grid(192, 256)
+    observed = [ga.maps.pool(grid, 2), torch.rand(5, 2)]
+    for noise in (0, torch.eye(5) + 1):
+        model = ga.ExactAffineGP(observed, [torch.randn(96, 128), torch.randn(5)], noise=[0.1, noise])
+        assert model.routes().solver == "cg"
+
+
+def test_sampled_variances_at_a_long_lengthscale():
+    grid = even_grid(36, 30)
+    model = ga.ExactAffineGP(grid, torch.randn(36, 30), kernel=matern(2.5, 10.0), noise=0.05).eval()
+    exact = model(grid).stddev
+    with ga.settings.solver_route("cg"):
+        assert (model(grid).stddev / exact - 1).square().mean().sqrt() < 0.005
+
+
 def test_exact_block_means_with_a_smooth_kernel():
     grid = even_grid(64, 48)
     observed, field = ga.maps.pool(grid, 2), (3 * grid.points).sin().prod(-1)

@@ -140,6 +140,18 @@ def test_a_row_that_others_determine_has_no_leave_one_out_error():
     assert left_out.mean[[0, 2]].tolist() == [1, 1]
 
 
+def test_a_trend_explains_what_a_singular_kernel_cannot():
+    points, query = torch.arange(6.0)[:, None], torch.rand(1100, 1)
+    targets = torch.cat([points.sin() + 1, 2 * points.sin() - 3], 1)
+    options = {"kernel": ga.AffineKernel(matern(0.5, 2.0), ga.Mixing([[1], [2]])), "trend": "constant"}
+    exact, nearly = (ga.ExactAffineGP(points, targets, noise=noise, **options).eval() for noise in (0, 1e-8))
+    assert_posterior(exact(query[:9]), nearly(query[:9]).mean.flatten(), nearly(query[:9]).covariance_matrix, 1e-4)
+    assert_close(exact.trend_coefficients().covariance_matrix, nearly.trend_coefficients().covariance_matrix, 1e-5)
+    assert_close(exact(query).rsample((3000,)).std(0), exact(query).stddev, 0.06)
+    line = ga.ExactAffineGP(points, 2 + 3 * points, kernel=gpytorch.kernels.LinearKernel(), noise=0, trend="constant")
+    assert_close(line.eval()([10]).mean, [32.0])
+
+
 def test_fit_with_a_large_trend():
     points = 2000 + 10 * torch.rand(80, 1)
     targets = points[:, 0].sin() + 0.05 * torch.randn(80)

@@ -26,6 +26,7 @@ _GRADIENT_TOLERANCE = 1e-5
 _VALUE_TOLERANCE = 1e-9
 # A run that rounding error stops early has converged if its gradient is below this.
 _STALLED_GRADIENT = 1e-2
+_RESTARTS = 3
 # Few rows are cheap to fit, and their likelihood often has several peaks.
 _FEW_ROWS, _RUNS_FOR_FEW_ROWS = 150, 3
 
@@ -160,16 +161,20 @@ def _descend(
 
     if not len(coordinates.start):
         return start_loss, True
-    result = scipy.optimize.minimize(
-        loss_and_gradient,
-        coordinates.start,
-        jac=True,
-        method="L-BFGS-B",
-        bounds=scipy.optimize.Bounds(coordinates.lower, coordinates.upper),
-        options={"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": _VALUE_TOLERANCE, "maxcor": 20},
-    )
-    free_gradient = np.clip(result.x - result.jac, coordinates.lower, coordinates.upper) - result.x
-    return start_loss + result.fun, bool(result.status != 1 and np.abs(free_gradient).max() < _STALLED_GRADIENT)
+    point, value, bounds = coordinates.start, 0.0, scipy.optimize.Bounds(coordinates.lower, coordinates.upper)
+    options = {"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": _VALUE_TOLERANCE, "maxcor": 20}
+    for _ in range(_RESTARTS):
+        objective.failure = None
+        result = scipy.optimize.minimize(
+            loss_and_gradient, point, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+        )
+        is_flat = np.abs(np.clip(result.x - result.jac, bounds.lb, bounds.ub) - result.x).max() < _STALLED_GRADIENT
+        # Under a narrow prior the gradient stays large at the optimum, but a fresh start then gains nothing.
+        is_settled = result.status == 0 and value - result.fun < 100 * _VALUE_TOLERANCE and objective.failure is None
+        point, value = result.x, result.fun
+        if result.status == 1 or is_flat or is_settled:
+            break
+    return start_loss + value, bool(result.status != 1 and (is_flat or is_settled))
 
 
 @contextmanager

@@ -188,6 +188,12 @@ def is_selection(matrix: LinearOperator) -> bool:
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.is_selection)
 
 
+def sparse_product(csr: Tensor, rhs: Tensor) -> Tensor:
+    """``csr @ rhs`` without gradients, sparing torch's own two passes over the result."""
+    result = rhs.new_zeros(csr.shape[0], rhs.shape[1])
+    return torch.addmm(result, csr, rhs.detach().contiguous(), out=result)
+
+
 def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """All of ``range(starts[i], starts[i] + counts[i])`` end to end, as (i, position)."""
     owners = torch.repeat_interleave(counts)
@@ -202,7 +208,7 @@ class _SparseProduct(torch.autograd.Function):
     def forward(ctx: Any, pattern: Pattern, values: Tensor, rhs: Tensor) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(values, rhs if ctx.needs_input_grad[1] else None)
-        return pattern.csr(values) @ rhs.contiguous()
+        return sparse_product(pattern.csr(values.detach()), rhs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

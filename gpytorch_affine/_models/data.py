@@ -1,5 +1,6 @@
 """Targets and noise, matched to the rows of a map."""
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outpu
         observed, targets, noise, likelihood = [observed], [targets], [noise], [likelihood]
     given = {"targets": targets, "noise": noise, "likelihood": likelihood}
     for name, value in given.items():
-        if value is None or (name == "noise" and isinstance(value, int | float)):
+        if value is None or (name == "noise" and (isinstance(value, Real) or getattr(value, "ndim", 1) == 0)):
             given[name] = [value] * len(observed)
         elif not isinstance(value, list | tuple) or len(value) != len(observed):
             raise ValueError(f"Got {len(observed)} observed maps; expected {name} as a list with one entry for each.")
@@ -50,6 +51,8 @@ def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tens
     shapes = [(len(observed), *columns), (*observed.shape, *columns)]
     if values.shape not in shapes + ([] if columns else [(len(observed), 1)] + [()] * (len(observed) == 1)):
         advice = ", and each output. For one output, give the map `output=`" * bool(columns)
+        if outputs is None and values.dim() == 2 and len(values) == len(observed):
+            advice = ". For several outputs, pass a kernel that has them, such as an AffineKernel with a Mixing"
         raise ValueError(
             f"targets has shape {tuple(values.shape)}; expected {shapes[1]}, one value for each row of the "
             f"observed map{advice}."

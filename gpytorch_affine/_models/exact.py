@@ -165,7 +165,11 @@ class ExactAffineGP(ExactGP):
 
     @torch.no_grad()
     def leave_one_out(self) -> LeaveOneOut:
-        """Each observed value's prediction from all the others, in closed form, at the current hyperparameters."""
+        """Each observed value's prediction from all the others, at the current hyperparameters.
+
+        It is exact, except on the ``cg`` route, where each row's variance and residual has a sampling error of about
+        twice ``settings.sampling_tolerance``.
+        """
         observations, targets = self._posterior().observations, self.train_targets
 
         def in_place(values: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from linear_operator import LinearOperator
@@ -13,7 +13,7 @@ from torch import Tensor
 from .._matrices.base import EVERYTHING, BatchChange, Index, multiply
 from .._solvers.base import Solver
 from .affine import low_rank
-from .covariance import Covariance, Diagonal, Sum
+from .covariance import Covariance, Diagonal, Plain, Sum
 from .exact import present_rows
 from .posterior import JointDraws, PosteriorCovariance, selected_draws
 
@@ -57,7 +57,20 @@ class Observations:
     def __init__(self, marginal: Covariance, targets: Tensor, mean: Tensor) -> None:
         marginal, self._basis, self.present = without_gaps(marginal, targets)
         targets, mean = targets[..., self.present], mean[..., self.present]
-        self.solver = marginal.solver()
+        self.solver, self._widening = marginal.solver(), None
+        if (
+            self._basis is not None
+            and self.solver.name == "cholesky"
+            and torch.as_tensor(self.solver.rank).min() < targets.shape[-1]
+        ):
+            # Rows that the kernel alone would tie together may differ through the trend. A Gaussian term in H added
+            # to the flat one changes no result, and frees them.
+            variances = marginal.diagonal().detach().sum(-1)
+            self._widening = (
+                _orthonormalising(self._basis) * torch.where(variances > 0, variances, 1.0).sqrt()[..., None, None]
+            )
+            root = DenseLinearOperator(self._basis @ self._widening)
+            self.solver = Sum.of(marginal, low_rank(root, root)).solver()
         self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
         rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
         if self._basis is not None:
@@ -93,6 +106,10 @@ class Observations:
         """A query's posterior from its prior, its covariance with all rows, and its values of the trend's basis."""
         if self.present is not EVERYTHING:
             cross, draws = cross._select(EVERYTHING, self.present), selected_draws(draws, EVERYTHING, self.present)
+        if self._widening is not None and self._basis is not None and basis is not None:
+            asked, seen = (DenseLinearOperator(each @ self._widening) for each in (basis, self._basis))
+            prior, cross = Sum.of(prior, low_rank(asked, asked)), Sum.of(cross, low_rank(asked, seen))
+            draws = draws and partial(_widened_draws, draws, asked.tensor, seen.tensor)
         mean = mean + multiply(cross, self.solver.weights_for(cross, self._residuals, self._weights)).squeeze(-1)
         covariance = PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
         if basis is None:
@@ -102,8 +119,10 @@ class Observations:
         return mean + (basis @ self._trend.coefficients).squeeze(-1), Sum(covariance, low_rank(spread, spread))
 
     def coefficients(self) -> tuple[Tensor, Covariance]:
-        root = DenseLinearOperator(self._trend.root)
-        return self._trend.coefficients.squeeze(-1), low_rank(root, root)
+        covariance = self._trend.root @ self._trend.root.mT
+        if self._widening is not None:
+            covariance = covariance - self._widening @ self._widening.mT
+        return self._trend.coefficients.squeeze(-1), Plain(covariance)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Each row's target less its prediction from the other rows, and the variance of that."""
@@ -114,14 +133,24 @@ class Observations:
         return torch.where(precisions > 0, self._weights.squeeze(-1) / precisions, torch.nan), 1 / precisions
 
 
+def _orthonormalising(basis: Tensor) -> Tensor:
+    """The fixed triangular T that makes H T orthonormal."""
+    triangle = torch.linalg.qr(basis.detach(), mode="r").R
+    return torch.linalg.solve_triangular(triangle, torch.diag_embed(torch.ones_like(triangle[..., 0])), upper=True)
+
+
+def _widened_draws(draws: JointDraws, asked: Tensor, seen: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    (query, observed), white = draws(count), torch.randn(seen.shape[-1], count, dtype=seen.dtype, device=seen.device)
+    return query + asked @ white, observed + seen @ white
+
+
 class _GeneralisedLeastSquares:
     """β's posterior mean, a root R of its covariance, S⁻¹ H R, and log det HᵀS⁻¹H."""
 
     def __init__(self, solver: Solver, basis: Tensor, residuals: Tensor) -> None:
         # A basis such as (1, easting) is nearly singular, so the normal equations use an orthonormal one.
-        triangle = torch.linalg.qr(basis.detach(), mode="r").R
-        identity = torch.diag_embed(torch.ones_like(triangle[..., 0]))
-        change = torch.linalg.solve_triangular(triangle, identity, upper=True)
+        change = _orthonormalising(basis)
+        identity = torch.diag_embed(torch.ones_like(change[..., 0]))
         orthonormal = basis @ change
         solved = solver.solve(orthonormal)
         factor = torch.linalg.cholesky(orthonormal.mT @ solved)
@@ -130,4 +159,4 @@ class _GeneralisedLeastSquares:
         # A large trend is taken out first, so that an iterative solver's error does not scale with it.
         ordinary = orthonormal.mT @ residuals
         self.coefficients = change @ ordinary + self.root @ (self.solved.mT @ (residuals - orthonormal @ ordinary))
-        self.logdet = 2 * (factor.diagonal(dim1=-2, dim2=-1) * triangle.diagonal(dim1=-2, dim2=-1).abs()).log().sum(-1)
+        self.logdet = 2 * (factor.diagonal(dim1=-2, dim2=-1) / change.diagonal(dim1=-2, dim2=-1).abs()).log().sum(-1)

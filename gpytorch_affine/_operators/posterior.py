@@ -9,9 +9,9 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
+from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.sparse import Identity
-from .._solvers.base import Solver
+from .._solvers.base import Solver, fixed_random_numbers
 from .affine import transformed
 from .covariance import Covariance
 
@@ -20,6 +20,7 @@ JointDraws = Callable[[int], tuple[Tensor, Tensor]]
 
 # Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
 _FEW_VALUES = 1024
+_LEADING_DIRECTIONS = 32
 
 
 class PosteriorCovariance(Covariance):
@@ -75,14 +76,26 @@ class PosteriorCovariance(Covariance):
         return diagonal.clamp_min(0) if right is left and self.is_psd else diagonal
 
     def _sampled_variances(self, matrix: LinearOperator) -> Tensor:
+        """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""
         assert self._draws is not None
-        joint = self._draws
+        joint, solver = self._draws, self._observed
 
         def draws(count: int) -> Tensor:
             query, observed = joint(count)
-            return multiply(matrix, query - multiply(self.left, self._observed.solve_for_variances(observed)))
+            return multiply(matrix, query - multiply(self.left, solver.solve_for_variances(observed)))
 
-        return self._observed.mean_square(draws, self.shape[-1])
+        with torch.no_grad(), fixed_random_numbers(self.device, seed=1):
+            directions = torch.linalg.qr(draws(_LEADING_DIRECTIONS)).Q
+            products = multiply(matrix, self._matmul(multiply_transposed(matrix, directions)))
+            values, vectors = torch.linalg.eigh(directions.mT @ products)
+            kept = values > 1e-6 * values[-1]
+            directions, products = (each @ (vectors[:, kept] / values[kept].sqrt()) for each in (directions, products))
+
+        def remainders(count: int) -> Tensor:
+            whole = draws(count)
+            return whole - products @ (directions.mT @ whole)
+
+        return products.square().sum(-1) + solver.mean_square(remainders, self.shape[-1])
 
     def _diagonal(self) -> Tensor:
         everything = Identity.of(self.shape[-1], self)

@@ -105,7 +105,7 @@ class _RowDraws:
         grid = self._main.support
         assert isinstance(grid, Grid)
         cells = torch.zeros_like(points[:, :1], dtype=torch.long)
-        for nearest, length in zip(grid.nearest(points), grid.shape, strict=True):
+        for nearest, length in zip(grid.nearest(points.unbind(-1)), grid.shape, strict=True):
             width = min(length, _WINDOWS.get(len(grid.shape), 3))
             window = (nearest - width // 2).clamp(0, length - width).unsqueeze(-1) + torch.arange(
                 width, device=grid.device

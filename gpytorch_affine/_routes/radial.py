@@ -82,7 +82,11 @@ class Radial(Formula):
         batch_shape, dimension = self.like(first, second).shape, first.shape[-1]
         first, second = (points.detach().expand(*batch_shape, -1, -1) for points in (first, second))
         expand = not by_dimension and dimension > (4 if self.nu == 0.5 else 1) and _is_near_origin(first, second)
-        measure = (_by_expansion if expand else _by_differences)(first, second, self._sign)
+        measure = (
+            _by_expansion(first, second, self._sign, self.nu == 0.5)
+            if expand
+            else _by_differences(first, second, self._sign)
+        )
 
         def evaluate(rows: slice, columns: slice) -> tuple[Tensor, Tensor, list[Tensor]]:
             shape = (*batch_shape, rows.stop - rows.start, columns.stop - columns.start)
@@ -190,15 +194,17 @@ def _by_differences(first: Tensor, second: Tensor, sign: int) -> Measure:
     return measure
 
 
-def _by_expansion(first: Tensor, second: Tensor, sign: int) -> Measure:
+def _by_expansion(first: Tensor, second: Tensor, sign: int, has_cusp: bool) -> Measure:
     first_norms, second_norms = (points.square().sum(-1, keepdim=True) for points in (first, second))
+    rounding = 8 * torch.finfo(first.dtype).eps * float(first_norms.max() + second_norms.max())
+    if sign > 0 and not has_cusp:  # Keeps q positive, and moves a smooth kernel by no more than rounding does.
+        first_norms = first_norms + (rounding + _TINY)
     u = sign * torch.cat([-2 * first, first_norms, torch.ones_like(first_norms)], -1)
     v = torch.cat([second, torch.ones_like(second_norms), second_norms], -1).mT.contiguous()
-    rounding = 8 * torch.finfo(u.dtype).eps * float(first_norms.max() + second_norms.max())
 
     def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
         torch.matmul(u[..., rows, :], v[..., columns], out=squares[0])
-        if sign > 0:
+        if has_cusp:
             torch.threshold_(squares[0], rounding, _TINY)
 
     return measure

@@ -14,7 +14,7 @@ from .. import _memory, _parallel
 from .._autograd import lasting
 from .._matrices.algebra import explicit
 from .._matrices.base import broadcast_batches, fold_batch
-from .._matrices.sparse import Identity, Pattern, Sparse, ranges
+from .._matrices.sparse import Identity, Pattern, Sparse, ranges, sparse_product
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ def _is_dense(matrix: Tensor | Sparse | None) -> bool:
 
 def _product(matrix: Tensor | Sparse, values: Tensor) -> Tensor:
     if isinstance(matrix, Tensor) and not _is_dense(matrix):
-        return fold_batch(lambda columns: matrix @ columns.contiguous(), values)
+        return fold_batch(lambda columns: sparse_product(matrix, columns), values)
     return matrix @ values
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
@@ -121,10 +122,9 @@ class Solver:
 
     @torch.no_grad()
     def mean_square(self, draw: Callable[[int], Tensor], size: int) -> Tensor:
-        """Variances from zero-mean draws of about this size. They repeat, and the user's random numbers go on."""
+        """Variances from zero-mean draws of about this size."""
         device, count, total = self.operator.device, self.draws_for_variances, torch.zeros(())
-        with Progress("Sampling variances") as bar, torch.random.fork_rng([] if device.type == "cpu" else [device]):
-            torch.manual_seed(0)
+        with Progress("Sampling variances") as bar, fixed_random_numbers(device, seed=0):
             for some in _memory.spans(count, max(8, min(256, _memory.chunk_length(size // 2, device)))):
                 total = total + draw(some.stop - some.start).square().sum(-1)
                 bar.update(some.stop / count)
@@ -164,6 +164,14 @@ class Solver:
             return first, self.solve(first if left is right else right.dense_rows(rows).mT)
 
         return halves
+
+
+@contextmanager
+def fixed_random_numbers(device: torch.device, seed: int) -> Iterator[None]:
+    """The same model then gives the same estimates, and the user's own random numbers go on undisturbed."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device]):
+        torch.manual_seed(seed)
+        yield
 
 
 def _column_products(first: Tensor, second: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from .preconditioners import Apply, choose_preconditioner
 
 _CHECK_EVERY = 4
 _MOST_STEPS = 10_000
+_PATIENCE = 1000  # Steps in which some residual must halve.
 _MOST_RESTARTS = 3
 # Probes for a log determinant need not be solved for more closely than they sample it.
 _PROBE_TOLERANCE = 1e-5
@@ -112,13 +113,18 @@ def _iterate(product: Apply, precondition: Apply, rhs: Tensor, limits: Tensor) -
     solution, residuals = torch.zeros_like(rhs), rhs.clone()
     history: list[Tensor] = []
     direction, previous = torch.zeros_like(rhs), torch.ones_like(limits)
+    lowest = milestone = rhs.norm(dim=-1)
     for step in range(_MOST_STEPS):
         norms = residuals.norm(dim=-1)
-        active = norms > limits
+        active, lowest = norms > limits, torch.minimum(lowest, norms)
         if step % _CHECK_EVERY == 0 and step and not active.any():
             if not norms.isfinite().all():
                 break
             return solution, history
+        if step % _PATIENCE == 0:
+            if step and not (lowest < 0.5 * milestone)[active].any():
+                break
+            milestone = lowest
         preconditioned = precondition(residuals)
         energy = torch.linalg.vecdot(residuals, preconditioned)
         direction = preconditioned.addcmul_(direction, torch.where(active, energy / previous, 0.0).unsqueeze(-1))

@@ -37,7 +37,7 @@ def choose_solver(operator: LinearOperator) -> tuple[str, Callable[[], Solver]]:
     1. ``kronecker``: S = C₁ ⊗ C₂ ⊗ … + σ² I with over 256 rows, or that with few gaps and few other rows.
     2. ``outputs``: S = Σ Cⱼ ⊗ WⱼWⱼᵀ + I ⊗ D, with one term or with fewer latents than outputs.
     3. ``latent``: S = U C Uᵀ + D with D diagonal and positive, and U at least twice as tall as wide.
-    4. ``cg``: over 8,192 noisy rows, and products with S are fast.
+    4. ``cg``: over 8,192 rows, nine in ten of them noisy, and products with S are fast.
     5. ``cholesky``: four dense copies of S fit in the memory limit.
     6. ``cg``: products with S are fast, or there are at most 50,000 rows.
 
@@ -73,7 +73,7 @@ def choose_solver(operator: LinearOperator) -> tuple[str, Callable[[], Solver]]:
     if not batch_shape:
         valid["cg"] = partial(ConjugateGradientSolver, operator)
         if _memory.fits(_DENSE_COPIES, rows, rows):
-            preferred += ["cg"] * (rows > _MANY_ROWS and noisy and operator.is_fast)
+            preferred += ["cg"] * (rows > _MANY_ROWS and 10 * int((noise == 0).sum()) < rows and operator.is_fast)
         else:
             preferred += ["cg"] * (operator.is_fast or rows <= _MOST_UNSTRUCTURED_ROWS)
 
