@@ -26,7 +26,6 @@ _GRADIENT_TOLERANCE = 1e-5
 _VALUE_TOLERANCE = 1e-9
 # A run that rounding error stops early has converged if its gradient is below this.
 _STALLED_GRADIENT = 1e-2
-_RESTARTS = 3
 # Few rows are cheap to fit, and their likelihood often has several peaks.
 _FEW_ROWS, _RUNS_FOR_FEW_ROWS = 150, 3
 
@@ -161,20 +160,17 @@ def _descend(
 
     if not len(coordinates.start):
         return start_loss, True
-    point, value, bounds = coordinates.start, 0.0, scipy.optimize.Bounds(coordinates.lower, coordinates.upper)
-    options = {"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": _VALUE_TOLERANCE, "maxcor": 20}
-    for _ in range(_RESTARTS):
-        objective.failure = None
+    point, bounds = coordinates.start, scipy.optimize.Bounds(coordinates.lower, coordinates.upper)
+    # Slow progress usually means the end. Where a stiff direction caused it, the gradient says so, and the run goes on.
+    for value_tolerance in (_VALUE_TOLERANCE, 0.0):
+        options = {"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": value_tolerance, "maxcor": 20}
         result = scipy.optimize.minimize(
             loss_and_gradient, point, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
-        is_flat = np.abs(np.clip(result.x - result.jac, bounds.lb, bounds.ub) - result.x).max() < _STALLED_GRADIENT
-        # Under a narrow prior the gradient stays large at the optimum, but a fresh start then gains nothing.
-        is_settled = result.status == 0 and value - result.fun < 100 * _VALUE_TOLERANCE and objective.failure is None
-        point, value = result.x, result.fun
-        if result.status == 1 or is_flat or is_settled:
+        point, slope = result.x, np.abs(np.clip(result.x - result.jac, bounds.lb, bounds.ub) - result.x).max()
+        if result.status != 0 or slope < _STALLED_GRADIENT / 10:
             break
-    return start_loss + value, bool(result.status != 1 and (is_flat or is_settled))
+    return start_loss + result.fun, bool(result.status != 1 and slope < _STALLED_GRADIENT)
 
 
 @contextmanager
