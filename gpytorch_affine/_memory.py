@@ -29,7 +29,7 @@ def require(*shape: int, what: str, advice: str) -> None:
 
 def empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
     """An uninitialised tensor. NumPy asks Linux for huge pages, which makes a large one three times faster to fill."""
-    if like.device.type == "cpu" and like.dtype == torch.float64 and 8 * math.prod(shape) > _parallel.HEAP_BYTES:
+    if like.device.type == "cpu" and like.dtype == torch.float64 and math.prod(shape) >= 2**20:
         return torch.from_numpy(np.empty(shape))
     return like.new_empty(shape)
 

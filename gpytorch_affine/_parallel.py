@@ -12,7 +12,7 @@ import torch
 T = TypeVar("T")
 U = TypeVar("U")
 
-HEAP_BYTES = 31 * 2**20  # Just under the largest block that glibc will keep on its heap.
+_HEAP_BYTES = 31 * 2**20  # Just under the largest block that glibc will keep on its heap.
 _MOST_WORKERS = 8  # Beyond this they queue for the interpreter.
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 
@@ -46,4 +46,4 @@ def _keep_freed_tiles() -> None:
 
     It keeps freed blocks up to the size of the largest that it has seen freed, so this frees one, untouched.
     """
-    np.empty(HEAP_BYTES, dtype=np.uint8)
+    np.empty(_HEAP_BYTES, dtype=np.uint8)

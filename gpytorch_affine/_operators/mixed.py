@@ -129,24 +129,29 @@ def _picked(selection: LinearOperator, outputs: int) -> tuple[Sparse, Tensor, Te
     return Sparse(sparse.values, pattern=entries), distinct, columns % outputs, places
 
 
-def _reduced(form: OutputForm, statistics: Tensor, noise: Tensor) -> tuple[Covariance, list[Covariance]]:
+def _reduced(form: OutputForm, statistics: Tensor, noise: Tensor) -> tuple[Covariance, list[Covariance], Tensor]:
     """The signal with small kernels evaluated once, and the covariances of ``statistics`` of the noisy outputs.
 
-    With one term the statistics are uncorrelated, and come as one problem each.
+    With one term the statistics are uncorrelated, and come as one problem each. Each statistic's covariance
+    is still to be multiplied by its entry of the last result.
     """
     size = form.terms[0][0].shape[-1]
     dense = size <= _LARGEST_DENSE and form.terms[0][0].kronecker_form() is None
     terms = [(Plain(inner.to_dense()) if dense else inner, weights) for inner, weights, _ in form.terms]
     signal = Sum.of(*(Mixed(inner, weights) for inner, weights in terms))
     variances = statistics.square() @ noise
+    ones = torch.ones_like(variances)
     if len(terms) > 1:
         between = (statistics * noise) @ statistics.mT
         identity = Diagonal(variances.new_ones(size))
         parts = [Mixed(inner, statistics @ weights) for inner, weights in terms]
-        return signal, [Sum(*parts, Mixed(identity, between, torch.diag(torch.ones_like(variances))))]
+        return signal, [Sum(*parts, Mixed(identity, between, torch.diag(ones)))], ones
     inner, weights = terms[0]
     gains = (statistics @ weights).square().sum(-1)
     if dense and len(gains) > _MOST_FACTORISATIONS:
         product = KroneckerCovariance(inner.to_dense(), torch.diag(gains), symmetric=True)
-        return signal, [Sum(product, Diagonal(with_gradient_of(torch.ones_like(variances), variances).repeat(size)))]
-    return signal, [Sum(inner.times(gain), Diagonal(v.expand(size))) for gain, v in zip(gains, variances, strict=True)]
+        return signal, [Sum(product, Diagonal(with_gradient_of(ones, variances).repeat(size)))], ones
+    if gains.min() > 1e-6:  # Dividing the noise spares passes over the matrix, unless the gain is nearly zero.
+        return signal, [Sum(inner, Diagonal(ratio.expand(size))) for ratio in variances / gains], gains
+    parts = [Sum(inner.times(gain), Diagonal(v.expand(size))) for gain, v in zip(gains, variances, strict=True)]
+    return signal, list(parts), ones

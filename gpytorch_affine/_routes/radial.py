@@ -123,7 +123,9 @@ class Radial(Formula):
 
     def block(self, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
         """One dense, differentiable block, for a factor of a product."""
-        return _Block.apply(self, *self.prepare(first, second, lengthscale))
+        if first.requires_grad or second.requires_grad or lengthscale.numel() > 1:
+            return _Block.apply(self, *self.prepare(first, second, lengthscale), None)
+        return _Block.apply(self, *self.prepare(first, second, lengthscale.detach()), lengthscale.log())
 
     def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
         first, second, lengthscale = arguments
@@ -161,11 +163,13 @@ class Radial(Formula):
 
 
 class _Block(torch.autograd.Function):
+    """Gradients go to the scaled points or, far more cheaply, to the logarithm of a single lengthscale."""
+
     @staticmethod
-    def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor) -> Tensor:
+    def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor, log_lengthscale: Tensor | None) -> Tensor:
         evaluate = formula._evaluator(first, second, slope=any(ctx.needs_input_grad))
         value, slope, (squares,) = evaluate(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
-        ctx.formula = formula
+        ctx.formula, ctx.shape = formula, None if log_lengthscale is None else log_lengthscale.shape
         ctx.save_for_backward(first, second, slope, squares)
         return value
 
@@ -173,7 +177,15 @@ class _Block(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         first, second, slope, squares = ctx.saved_tensors
-        return None, *ctx.formula._pull(first, second, slope * grad, squares)
+        formula, weights = ctx.formula, slope * grad
+        if ctx.shape is None:
+            return None, *formula._pull(first, second, weights, squares), None
+        return (
+            None,
+            None,
+            None,
+            (formula._sign * formula._slope_factor * (weights.flatten() @ squares.flatten())).expand(ctx.shape),
+        )
 
 
 # Takes a tile's rows and columns, the tensors to write ±q into, and a spare one.

@@ -27,7 +27,8 @@ class OutputSolver(Solver):
         scales = noise.detach().rsqrt()
         rotation = torch.linalg.svd(weights * scales.unsqueeze(-1)).U.mT * scales
         self._statistics, self._rest = rotation[: weights.shape[1]], rotation[weights.shape[1] :]
-        self._signal, reduced = form.reduce(form, self._statistics, noise)
+        self._signal, reduced, self._scales = form.reduce(form, self._statistics, noise)
+        self._statistics = self._statistics * self._scales.detach().rsqrt().unsqueeze(-1)
         self._parts = [part.solver() for part in reduced]
         self._source = operator
 
@@ -50,7 +51,7 @@ class OutputSolver(Solver):
 
     def logdet(self) -> Tensor:
         outside = with_gradient_of(self._noise.log().sum(), (self._rest.square() @ self._noise).sum())
-        return self._places * outside + sum(part.logdet() for part in self._parts)
+        return self._places * (outside + self._scales.log().sum()) + sum(part.logdet() for part in self._parts)
 
     @property
     def _is_decoupled(self) -> bool:

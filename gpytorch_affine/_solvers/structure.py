@@ -26,7 +26,8 @@ class LatticeForm(NamedTuple):
 class OutputForm(NamedTuple):
     """C = outer Σ Cⱼ ⊗ VⱼWⱼᵀ, from ``terms`` (Cⱼ, Vⱼ, Wⱼ).
 
-    ``reduce(form, statistics, noise)`` gives C again, and the covariances of those statistics of the noisy outputs.
+    ``reduce(form, statistics, noise)`` gives C again, the covariances of those statistics of the noisy outputs,
+    and the factors that those are still to be multiplied by.
     """
 
     outer: LinearOperator
