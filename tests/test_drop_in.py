@@ -150,6 +150,14 @@ def test_the_801st_row(rows, fast):
             assert_posterior(model.eval()(inputs), *posterior, 1e-7)
 
 
+def test_the_settings_that_botorch_imposes_change_nothing():
+    points, kernel = torch.rand(860, 2), matern()
+    model = transformed_gp(points[:850], torch.randn(850), ga.Pointwise(-2.0), kernel, noise=1e-3)
+    mean = -2 * model.mean_module.base_mean.constant.expand(860)
+    with gpytorch.settings.fast_computations(False, False, False), gpytorch.settings.max_cholesky_size(4096):
+        check_against(model, mean, 4 * gram(kernel, points), points[850:])
+
+
 def test_nested_transforms_with_learned_matrix_offset_and_points():
     points, matrix, offset = (torch.nn.Parameter(torch.randn(shape)) for shape in ((12, 2), (5, 12), 5))
     observed, new, query, kernel = ga.AffineMap(points, matrix, offset), torch.randn(2, 12), torch.rand(3, 2), matern()

@@ -44,6 +44,7 @@ KERNELS = {
     "subclass": (Warped, "tiles"),
     "rq": (lambda: kernels.RQKernel(ard_num_dims=2), "tiles"),
     "product": (lambda: matern(0.5, active_dims=[0]) * (kernels.RBFKernel() + kernels.LinearKernel()), "tiles"),
+    "radial product": (lambda: matern(0.5, active_dims=[1]) * kernels.RBFKernel(ard_num_dims=2) * matern(2.5), "tiles"),
     "low-rank product": (lambda: kernels.LinearKernel() * kernels.RFFKernel(4, num_dims=2), "tiles"),
     "linear": (lambda: kernels.ScaleKernel(kernels.LinearKernel()), "native"),
     "rff": (lambda: kernels.RFFKernel(5), "native"),

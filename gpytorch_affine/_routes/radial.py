@@ -128,31 +128,8 @@ class Radial(Formula):
         return _Block.apply(self, *self.prepare(first, second, lengthscale.detach()), lengthscale.log())
 
     def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
-        first, second, lengthscale = arguments
-        count = lengthscale.shape[-1]
-        only_lengthscale = not any(
-            t is not None and t.requires_grad for t in (first, second, left.values, right.values)
-        )
-        shrinks = 4 * left.rows * right.rows <= left.columns * right.columns
-        one_pass = symmetric and only_lengthscale and shrinks and count <= _TABLE_LIMIT
-        if not (one_pass and lengthscale.requires_grad and torch.is_grad_enabled()):
-            return super().project(left, right, symmetric, *arguments)
-
-        with torch.no_grad():
-            u, v = self.prepare(*arguments)
-            evaluate = self._evaluator(u, v, slope=True, by_dimension=count > 1)
-
-            def tiles(rows: slice, columns: slice) -> list[Tensor]:
-                value, slope, squares = evaluate(rows, columns)
-                return [value, *(running.mul_(slope) for running in squares)]
-
-            value, *tables = tiling.Sweep(left, right, self.like(first, second), symmetric).project(tiles, 1 + count)
-        # dk/d(log lengthscale) is the slope times that coordinate's share of q; the tables hold running sums.
-        logs = self._sign * self._slope_factor * lengthscale.log()
-        steps = (logs - torch.nn.functional.pad(logs[..., 1:], (0, 1))).unsqueeze(-1).unbind(-2)
-        for table, step in zip(tables, steps, strict=True):
-            value = torch.addcmul(value, table, step - step.detach())
-        return value
+        result = in_one_pass([(self, arguments[0], arguments[2])], left) if symmetric else None
+        return super().project(left, right, symmetric, *arguments) if result is None else result
 
     def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
         return points.new_ones(points.shape[:-1])
@@ -160,6 +137,48 @@ class Radial(Formula):
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[Formula, Sequence[Tensor]]:
         lengthscale = change(tensors[0], 2)
         return Radial(self.nu, lengthscale.shape[:-2]), [lengthscale]
+
+
+def in_one_pass(factors: list[tuple[Radial, Tensor, Tensor]], side: tiling.Side) -> Tensor | None:
+    """A K Aᵀ for a product of radial kernels, each with its points and lengthscale, with the derivatives reduced too.
+
+    None where that would not pay, or where anything but the lengthscales needs gradients.
+    """
+    counts = [lengthscale.shape[-1] for _, _, lengthscale in factors]
+    others = [side.values, *(points for _, points, _ in factors)]
+    learned = torch.is_grad_enabled() and any(lengthscale.requires_grad for _, _, lengthscale in factors)
+    pays = 2 * side.rows <= side.columns and max(counts) <= _TABLE_LIMIT
+    if not learned or not pays or any(each is not None and each.requires_grad for each in others):
+        return None
+
+    with torch.no_grad():
+        scaled = [formula.prepare(points, points, lengthscale)[0] for formula, points, lengthscale in factors]
+        evaluators = [
+            formula._evaluator(u, u, slope=True, by_dimension=count > 1)
+            for (formula, _, _), u, count in zip(factors, scaled, counts, strict=True)
+        ]
+
+        def tiles(rows: slice, columns: slice) -> list[Tensor]:
+            product: list[Tensor] = []
+            for evaluate in evaluators:
+                value, slope, squares = evaluate(rows, columns)
+                own = [value, *(running.mul_(slope) for running in squares)]
+                if product:  # The product rule.
+                    product += [derivative.mul_(product[0]) for derivative in own[1:]]
+                    for earlier in product[: len(product) - len(squares)]:
+                        earlier.mul_(value)
+                product = product or own
+            return product
+
+        sweep = tiling.Sweep(side, side, factors[0][0].like(scaled[0], scaled[0]), symmetric=True)
+        result, *tables = sweep.project(tiles, 1 + sum(counts))
+
+    # dk/d(log lengthscale) is the slope times that coordinate's share of q; the tables hold running sums.
+    logs = [formula._sign * formula._slope_factor * lengthscale.log() for formula, _, lengthscale in factors]
+    steps = torch.cat([each - torch.nn.functional.pad(each[..., 1:], (0, 1)) for each in logs], -1)
+    for table, step in zip(tables, steps.unsqueeze(-1).unbind(-2), strict=True):
+        result = torch.addcmul(result, table, step - step.detach())
+    return result
 
 
 class _Block(torch.autograd.Function):

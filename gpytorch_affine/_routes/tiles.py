@@ -20,7 +20,7 @@ from .._operators.covariance import Covariance
 from .._rows import Term
 from . import tiling
 from .kernel_matrix import Formula, KernelMatrix
-from .radial import Radial, smoothness
+from .radial import Radial, in_one_pass, smoothness
 
 
 def tiled_covariance(kernel: Kernel, left: Term, right: Term, radial: bool = True) -> Covariance:
@@ -86,6 +86,13 @@ class AnyKernel(Formula):
 
         return gradients
 
+    def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
+        points, _, *tensors = arguments
+        result = None
+        if symmetric and not self.batch_shape and stock_forward(self._kernel) is ProductKernel.forward:
+            result = _radial_product(self._bound(points, tensors), points, left)
+        return super().project(left, right, symmetric, *arguments) if result is None else result
+
     def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
         kernel = self._bound(points, tensors)
         # Kernel.__call__ takes a batch of n diagonals of length n for a matrix unless the points have the batch too.
@@ -131,6 +138,20 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
     # GPyTorch would multiply two structured factors through approximate roots.
     combine = torch.mul if forward is ProductKernel.forward else torch.add
     return reduce(combine, (evaluate(part, first, second) for part in kernel.kernels))
+
+
+def _radial_product(product: ProductKernel, points: Tensor, side: tiling.Side) -> Tensor | None:
+    """A K Aᵀ in one pass, if every factor is a radial kernel, scaled or not."""
+    factors, scale = [], points.new_ones(())
+    for factor in product.kernels:
+        base = factor.base_kernel if type(factor) is ScaleKernel else factor
+        if (nu := smoothness(base)) is None:
+            return None
+        own = points if factor.active_dims is None else points[..., factor.active_dims]
+        factors.append((Radial(nu, base.batch_shape), own, base.lengthscale))
+        scale = scale if base is factor else scale * factor.outputscale
+    result = in_one_pass(factors, side)
+    return None if result is None else scale * result
 
 
 def _leaves(result: Tensor) -> list[Tensor]:
