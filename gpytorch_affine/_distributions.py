@@ -19,6 +19,13 @@ class Gaussian(MultivariateNormal):
     def variance(self) -> Tensor:
         return _variances(self)
 
+    def __getitem__(self, index: Any) -> MultivariateNormal:
+        """As in GPyTorch, whose single row has no usable covariance; here it is a distribution of one value."""
+        if isinstance(index, int) and not self.batch_shape:
+            row = range(self.event_shape[0])[index]
+            index = slice(row, row + 1)
+        return super().__getitem__(index)
+
     def log_prob(self, value: Tensor) -> Tensor:
         return _log_density(self, _checked_value(self, value))
 

@@ -121,9 +121,10 @@ def log_likelihood(model):
 
 
 def peak_megabytes(program):
-    """The peak memory of a fresh process that runs this program, imports included."""
-    header = "import torch, gpytorch, gpytorch_affine as ga\ntorch.set_default_dtype(torch.float64)\n"
-    footer = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    """The peak memory that this program adds to a fresh process. Imports differ too much between builds to count."""
+    read = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    header = f"import torch, gpytorch, gpytorch_affine as ga\ntorch.set_default_dtype(torch.float64)\n_base = {read}\n"
+    footer = f"\nprint({read} - _base)"
     done = subprocess.run([sys.executable, "-c", header + textwrap.dedent(program) + footer], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return int(done.stdout.split()[-1]) / 1000

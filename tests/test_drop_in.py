@@ -255,7 +255,7 @@ def test_variances_at_many_points():
         ready = ga.ExactAffineGP(observed, own.train_targets, kernel=matern(), noise=0.05)
         assert torch.allclose(own.eval()(block.inputs(query)).variance, ready.eval()(query).variance)
     """
-    assert peak_megabytes(program) < 700
+    assert peak_megabytes(program) < 350
 
 
 BLOCK = ga.Block(ga.AffineMap(torch.rand(3, 2), torch.ones(1, 3)))

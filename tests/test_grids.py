@@ -248,4 +248,4 @@ def test_a_million_cells():
         with pytest.raises(ValueError, match="memory limit"):
             field.covariance_matrix
     """
-    assert peak_megabytes(program) < 1000
+    assert peak_megabytes(program) < 650

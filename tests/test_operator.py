@@ -109,7 +109,7 @@ def test_no_operation_forms_the_covariance():
         sum(part.sum() for part in parts).backward()
         assert weights.grad.all() and kernel.raw_lengthscale.grad.all()
     """
-    assert peak_megabytes(program) < 900
+    assert peak_megabytes(program) < 550
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,14 @@ def test_a_far_query_does_not_move_the_kiss_grid():
     assert_posterior(model([0.3, 0.5, 4.2])[:2], near.mean, near.covariance_matrix)
 
 
+@pytest.mark.parametrize(
+    "index", [1, -1, slice(None, None, 2), torch.tensor([2, 0]), torch.tensor([True, False, True])], ids=str
+)
+def test_indexing_a_posterior(index):
+    posterior, rows = ga.ExactAffineGP(*wave()).eval()([0.0, 0.5, 2.0]), torch.arange(3)[index].reshape(-1)
+    assert_posterior(posterior[index], posterior.mean[rows], posterior.covariance_matrix[rows][:, rows])
+
+
 def test_second_derivatives_are_refused():
     model = ga.ExactAffineGP(*wave()).eval()
     with pytest.raises(NotImplementedError, match="first derivatives"):

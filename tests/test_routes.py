@@ -179,7 +179,7 @@ def test_structured_kernels_and_tall_matrices_need_little_memory():
         log_likelihood(model).backward()
         assert model.eval()(observed).variance.max() < 0.1
     """
-    assert peak_megabytes(program) < 1000
+    assert peak_megabytes(program) < 650
 
 
 def test_threads_are_left_as_they_were(small_tiles):
