@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from linear_operator import LinearOperator
@@ -74,13 +74,9 @@ class Observations:
         self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
         rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
         if self._basis is not None:
+            self._trend = _GeneralisedLeastSquares(self.solver, self._basis, self._residuals)
             self._residuals = self._residuals - self._basis @ self._trend.coefficients
         self.solver.check_consistent(self._residuals, rounding.unsqueeze(-1))
-
-    @cached_property
-    def _trend(self) -> _GeneralisedLeastSquares:
-        assert self._basis is not None
-        return _GeneralisedLeastSquares(self.solver, self._basis, self._residuals)
 
     def solved(self) -> Observations:
         """These observations with their weights S⁻¹ r, which only a density can do without."""

@@ -19,6 +19,7 @@ from .outputs import OutputSolver
 # A likelihood step holds S, its factor, its inverse and one temporary.
 _DENSE_COPIES = 4
 _FEW_ROWS = 256
+_FEW_BORDERED_ROWS = 2048
 _MANY_ROWS = 8192
 # Without a fast product, each CG step evaluates the whole kernel, and more rows than this would take days.
 _MOST_UNSTRUCTURED_ROWS = 50_000
@@ -54,7 +55,7 @@ def choose_solver(operator: LinearOperator) -> tuple[str, Callable[[], Solver]]:
     if form is not None and isinstance(form.left, Identity) and form.right is form.left and (noise == noise[0]).all():
         valid["kronecker"] = partial(KroneckerSolver, operator, form.factors, noise)
         preferred += ["kronecker"] * (rows > _FEW_ROWS)
-    elif signal is not None and not batch_shape and (wanted == "kronecker" or rows > _MANY_ROWS // 4):
+    elif signal is not None and not batch_shape and (wanted == "kronecker" or rows > _FEW_BORDERED_ROWS):
         border = find_border(signal, noise)
         if border is not None:
             valid["kronecker"] = partial(BorderedSolver, operator, border)
