@@ -1,6 +1,6 @@
 """Affine transforms y = A f + b of Gaussian-process priors, for GPyTorch."""
 
-from . import maps, settings
+from . import maps, plot, settings
 from ._fit.exact import ConvergenceWarning, FitResult, fit
 from ._grid import Grid
 from ._map import AffineMap, stack
@@ -34,6 +34,7 @@ __all__ = [
     "condition",
     "fit",
     "maps",
+    "plot",
     "settings",
     "stack",
     "transform",

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import _memory
-from ._arrays import as_finite, refuse_entries
+from . import _memory, _xarray
+from ._arrays import as_finite, as_numpy, refuse_entries
 from ._autograd import lasting
+from ._frame import Frame
 
 
 class Grid:
@@ -24,6 +26,8 @@ class Grid:
     Attributes:
         shape: The length of each axis. Values at the points reshape to it.
         points: The coordinates, of shape (N, D), with the last axis varying fastest.
+        dims: The name of each axis, if the grid came from xarray; otherwise None.
+        crs: The coordinate reference system that the xarray object stated, as text; otherwise None.
 
     >>> grid = Grid([10, 0], [1, 2, 3])
     >>> grid.shape, grid.points[1]
@@ -33,8 +37,92 @@ class Grid:
     def __init__(self, *axes: Any) -> None:
         if not axes:
             raise ValueError("Grid got no axes; expected the coordinates along each, as in `Grid(y, x)`.")
+        self.frame = _xarray.frame_of_axes(axes)
         self.axes = tuple(_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes))
         self.shape = torch.Size(len(axis) for axis in self.axes)
+
+    @staticmethod
+    def from_xarray(data: Any, dims: Any = None, *, time_unit: Any = "days") -> Grid:
+        """The grid that a DataArray or Dataset lies on. DataArrays are then matched to it by name and coordinate.
+
+        Args:
+            data: The xarray object. Its coordinates may ascend or descend.
+            dims: The dimensions to use, in order. The default is all, for a Dataset those of its largest variables.
+            time_unit: Dates become the number of these since 1970-01-01 UTC, and durations the number of these.
+                It is "days", "hours", "minutes", "seconds" or a timedelta.
+
+        >>> import pandas as pd, xarray as xr
+        >>> Grid.from_xarray(xr.DataArray([5, 7], {"time": pd.to_datetime(["1970-01-02", "1970-02-01"])}))
+        Grid(time: 2 from 1 to 31)
+        """
+        frame = _xarray.read_frame(data, dims, time_unit)
+        names = [f"The coordinate {name!r}" for name in frame.names]
+        numbers = (each.to_numbers(each.coordinates, name) for each, name in zip(frame.dimensions, names, strict=True))
+        return _framed(list(map(_as_axis, numbers, names)), frame)
+
+    def to_xarray(self, posterior: Any, *, dim: Hashable = "output") -> Any:
+        """A Dataset of a distribution at this grid's points. Read it as ``ds["mean"]`` and ``ds["std"]``.
+
+        Args:
+            posterior: The result of ``model(grid)`` or ``model.components(grid)``, or of a map whose ``grid`` this is.
+            dim: The name of the last dimension, if there are several outputs or components.
+
+        >>> from gpytorch.distributions import MultivariateNormal
+        >>> Grid([0, 1]).to_xarray(MultivariateNormal(torch.zeros(2), 4 * torch.eye(2)))["std"].values.tolist()
+        [2.0, 2.0]
+        """
+        frame = self.frame or _xarray.unnamed_frame(self.axes)
+        mean, deviation = rasters(posterior, self)
+        batch = mean.ndim - len(self.shape) - (len(posterior.event_shape) - 1)
+        names = [*(f"batch_{index}" for index in range(batch)), *frame.names, dim][: mean.ndim]
+        if len(set(names)) < len(names):
+            raise ValueError(f"The grid has a dimension named {dim!r} already; name the outputs' with `dim=`.")
+        return _xarray.to_dataset({"mean": mean, "std": deviation}, frame, names)
+
+    def points_at(self, coordinates: Any) -> Tensor:
+        """Points in this grid's numbers, (N, D), from labelled coordinates. They need not lie on the grid.
+
+        Args:
+            coordinates: A dict, DataFrame or Dataset that holds, for each of ``dims``, N coordinates or one for all.
+
+        >>> import pandas as pd, xarray as xr
+        >>> grid = Grid.from_xarray(xr.Dataset(coords={"time": pd.date_range("2024", periods=3), "depth": [0, 5]}))
+        >>> grid.points_at({"depth": [1, 2], "time": "1970-01-11"}).tolist()
+        [[10.0, 1.0], [10.0, 2.0]]
+        """
+        if self.frame is None:
+            raise ValueError("The grid has no named dimensions; build it with `Grid.from_xarray(data)`.")
+        if not hasattr(coordinates, "keys") or not all(name in coordinates for name in self.frame.names):
+            given = list(coordinates.keys())[:8] if hasattr(coordinates, "keys") else type(coordinates).__name__
+            raise ValueError(f"Got {given}; expected a dict or table with coordinates for each of {self.dims}.")
+        columns = [each.to_numbers(coordinates[each.name], repr(each.name)) for each in self.frame.dimensions]
+        shapes = [tuple(column.shape) for column in columns]
+        if len(set(shapes) - {(), (1,)}) > 1 or max(map(len, shapes)) > 1:
+            raise ValueError(f"The coordinates {self.dims} have shapes {shapes}; expected (N,) each, or one for all.")
+        columns = [column.to(self.device, torch.float64).view(-1) for column in columns]
+        return torch.stack(torch.broadcast_tensors(*columns), -1)
+
+    @property
+    def dims(self) -> tuple[Hashable, ...] | None:
+        return None if self.frame is None else self.frame.names
+
+    @property
+    def crs(self) -> str | None:
+        return None if self.frame is None else self.frame.crs
+
+    @property
+    def has_x_first(self) -> bool:
+        return self.frame is not None and self.frame.has_x_first
+
+    @cached_property
+    @lasting
+    def faces(self) -> tuple[Tensor, ...]:
+        """Along each axis, the float64 bounds of cells that are centred on the points and meet halfway between."""
+        if min(self.shape) < 2:
+            raise ValueError(f"The grid has shape {tuple(self.shape)}; cells need at least 2 points on each axis.")
+        axes = (axis.double() for axis in self.axes)
+        extended = (torch.cat([2 * axis[:1] - axis[1:2], axis, 2 * axis[-1:] - axis[-2:-1]]) for axis in axes)
+        return tuple((axis[1:] + axis[:-1]) / 2 for axis in extended)
 
     @cached_property
     @lasting
@@ -81,7 +169,11 @@ class Grid:
 
     def to(self, device: torch.device | str) -> Grid:
         """This grid on another device."""
-        return self if self.device == torch.device(device) else Grid(*(axis.to(device) for axis in self.axes))
+        return self if self.device == torch.device(device) else _framed([a.to(device) for a in self.axes], self.frame)
+
+    def with_axes(self, axes: Sequence[Tensor]) -> Grid:
+        """A grid at other coordinates along the same dimensions."""
+        return _framed(axes, self.frame and self.frame.moved(self.axes, axes))
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -95,10 +187,42 @@ class Grid:
         return hash(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grid, self.axes
+        return _framed, (self.axes, self.frame)
 
     def __repr__(self) -> str:
-        return f"Grid({', '.join(f'{len(axis)} from {axis[0]:g} to {axis[-1]:g}' for axis in self.axes)})"
+        names = [f"{name}: " for name in self.dims] if self.dims else [""] * len(self.axes)
+        parts = (f"{name}{len(a)} from {a[0]:g} to {a[-1]:g}" for name, a in zip(names, self.axes, strict=True))
+        return f"Grid({', '.join(parts)})"
+
+
+def by_coordinate(values: Any, support: Any, name: str, *, broadcast: bool = False) -> Any:
+    """A DataArray as an array that ends in a named grid's shape. Anything else is returned as it is.
+
+    With ``broadcast``, it may lack some of the grid's dimensions, and is then constant along them.
+    """
+    if not _xarray.is_xarray(values) or not isinstance(support, Grid) or support.frame is None:
+        return values
+    return _xarray.aligned(values, support.frame, support.axes, name, broadcast)
+
+
+def rasters(posterior: Any, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of a distribution at a grid's points, as (*batch, *grid.shape, *outputs)."""
+    if not isinstance(posterior, torch.distributions.Distribution):
+        raise TypeError(f"Got a {type(posterior).__name__}; expected a distribution, such as `model(grid)`.")
+    if posterior.event_shape[:1] != (len(grid),):
+        raise ValueError(
+            f"The distribution has shape {tuple(posterior.event_shape)}; expected {len(grid)} rows, one for each point "
+            f"of {grid}. Pass `model(grid)`, or for a pooled or convolved map, use `map.grid`."
+        )
+    shape = (*posterior.batch_shape, *grid.shape, *posterior.event_shape[1:])
+    with torch.no_grad():
+        return as_numpy(posterior.mean.clone()).reshape(shape), as_numpy(posterior.stddev).reshape(shape)
+
+
+def _framed(axes: Sequence[Tensor], frame: Frame | None) -> Grid:
+    grid = Grid(*axes)
+    grid.frame = frame
+    return grid
 
 
 def _as_axis(coordinates: Any, name: str) -> Tensor:

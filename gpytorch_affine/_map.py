@@ -13,12 +13,12 @@ from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from ._arrays import as_finite, as_numpy, as_points, as_tensor
-from ._grid import Grid
+from ._grid import Grid, by_coordinate
 from ._matrices.algebra import scale_rows, take_rows
 from ._matrices.base import as_positions, multiply, normal_index
 from ._matrices.convert import as_matrix, is_operator
 from ._matrices.sparse import Identity
-from ._rows import Rows, Support, joined, points_of, stacked, total
+from ._rows import Rows, Support, check_frames, joined, points_of, stacked, total
 
 
 class AffineMap(nn.Module):
@@ -111,7 +111,8 @@ class AffineMap(nn.Module):
         if callable(values):
             return super().apply(values)  # What `model.apply(function)` expects of its submodules.
         rows = self.rows()
-        term, values = joined(rows.terms), as_tensor(values, "values").to(rows.offset.device)
+        term = joined(rows.terms)
+        values = as_tensor(by_coordinate(values, term.support, "values"), "values").to(rows.offset.device)
         shape = term.support.shape if isinstance(term.support, Grid) else term.matrix.shape[-1:]
         if values.shape[-len(shape) :] == shape:
             values = values.flatten(-len(shape))
@@ -320,4 +321,5 @@ def _of_one_dimension(*parts: Rows) -> list[Rows]:
     dimensions = sorted({part.dimension for part in parts})
     if len(dimensions) > 1:
         raise ValueError(f"Cannot combine maps whose points have {dimensions} coordinates; expected one number.")
+    check_frames(*parts)
     return [part.to(parts[0].offset.device) for part in parts]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -133,6 +134,14 @@ def _cells(places: list[Tensor], grid: Grid) -> LinearOperator:
 
 def points_of(support: Support) -> Tensor:
     return support.points if isinstance(support, Grid) else support
+
+
+def check_frames(*parts: Rows) -> None:
+    """Raise if these rows read grids whose numbers stand for different places or times."""
+    grids = [term.support for part in parts for term in part.terms if isinstance(term.support, Grid)]
+    frames = list(dict.fromkeys(grid.frame for grid in grids if grid.frame is not None))
+    for first, second in itertools.combinations(frames, 2):
+        first.check_agrees(second)
 
 
 def total(parts: Sequence[Rows]) -> Rows:

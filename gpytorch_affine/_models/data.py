@@ -3,12 +3,14 @@
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import as_numpy, as_targets, listing
-from .._grid import Grid
+from .._grid import Grid, by_coordinate
 from .._map import AffineMap, as_map
+from .._xarray import is_xarray
 
 
 class DataSet(NamedTuple):
@@ -65,7 +67,13 @@ def flat_targets(sets: list[DataSet]) -> Tensor:
 
 
 def _by_label(values: Any, observed: AffineMap, name: str) -> Any:
-    """A pandas object in the order of the map's labels, if it has any. Anything else is returned as it is."""
+    """A pandas or xarray object in the order of the map's labels or grid, if it has either. Anything else as it is."""
+    if is_xarray(values) and observed.grid is not None and observed.grid.frame is not None:
+        # One variance may serve a whole row or column of a raster, but one target may not.
+        raster = by_coordinate(values, observed.grid, name, broadcast=name == "noise")
+        return np.moveaxis(raster.reshape(*raster.shape[: -len(observed.shape)], -1), -1, 0)
+    if is_xarray(values) and observed.labels is not None and values.dims and next(iter(values.dims)) in values.indexes:
+        values = values.to_pandas()
     if observed.labels is None or not hasattr(values, "reindex") or not hasattr(values, "iloc"):
         return values
     labels, index = as_numpy(observed.labels), values.index

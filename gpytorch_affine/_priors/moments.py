@@ -29,7 +29,7 @@ from .._operators.covariance import Covariance, ExactOperator, Sum, as_covarianc
 from .._operators.mixed import Mixed
 from .._routes.choose import route_covariance
 from .._routes.native import set_trace_term
-from .._rows import Rows, Term, same_support
+from .._rows import Rows, Term, check_frames, same_support
 from .outputs import Reading
 
 
@@ -88,6 +88,7 @@ def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = Fals
             f"Got points with {left.dimension} coordinates; expected {right.dimension}, as in the observed points. "
             "Points have shape (N, D); for one point, pass [[x, y]]."
         )
+    check_frames(left, right)
     if kernel.active_dims is not None and not selected:
         left, right = both(lambda rows: rows.on_dimensions(kernel.active_dims), left, right)
     yield from take_apart(kernel, left, right)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import as_numpy, as_tensor, is_missing, listing, refuse_entries
-from .._grid import Grid
+from .._arrays import as_numpy, is_missing
+from .._grid import by_coordinate
 from .._map import AffineMap, as_support
-from .._matrices.sparse import Pattern, Sparse
-from .._rows import Rows, Support
+from .._matrices.sparse import Pattern
+from ._weights import Members, one_for_each_point, weighted
 
 
 def average(points: Any, groups: Any, weights: Any = None, *, output: int | None = None) -> AffineMap:
@@ -43,7 +43,8 @@ def total(points: Any, groups: Any, weights: Any = None, *, output: int | None =
 
 def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineMap:
     support = as_support(points)
-    flat = _one_for_each_point(
+    groups = by_coordinate(groups, support, "groups", broadcast=True)
+    flat = one_for_each_point(
         np.array(groups, dtype=object) if _mixes_types(groups) else as_numpy(groups), "groups", support
     )
     members = np.flatnonzero(~_left_out(flat))
@@ -54,46 +55,15 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
         raise TypeError(f"groups mixes labels of types {kinds}; expected one type, so that they sort.") from error
     order = np.argsort(rows, kind="stable")
     pattern = Pattern(torch.from_numpy(rows[order]), torch.from_numpy(members[order]), (len(labels), len(flat)))
+    shares = torch.ones_like(pattern.columns, dtype=torch.float64)
     return AffineMap._built_by(
-        _weighted,
+        weighted,
         torch.from_numpy(labels) if isinstance(groups, Tensor) else labels,
         points=points,
-        weights=weights,
-        pattern=pattern,
-        divided_labels=labels if normalise else None,
+        weights=by_coordinate(weights, support, "weights", broadcast=True),
+        members=Members(pattern, shares, labels, "group", "leave it out with a missing label"),
+        normalise=normalise,
     )
-
-
-def _weighted(points: Any, weights: Any, pattern: Pattern, divided_labels: np.ndarray | None) -> Rows:
-    support = as_support(points)
-    pattern = pattern.on(support.device)
-    if weights is None:
-        values = torch.ones_like(pattern.columns, dtype=torch.float64)
-    else:
-        given = as_tensor(weights, "weights").to(support.device, torch.float64)
-        given = given.expand(pattern.shape[1]) if given.dim() == 0 else _one_for_each_point(given, "weights", support)
-        used = torch.zeros_like(given, dtype=torch.bool).index_fill(0, pattern.columns, True)
-        advice = "Expected a finite weight for each labelled point: fill it, or give the point a missing label"
-        refuse_entries(used & ~given.isfinite(), "weights", "NaN or infinite", advice)
-        values = given[pattern.columns]
-    if divided_labels is not None:
-        sums = values.new_zeros(pattern.shape[0]).index_add(0, pattern.rows, values)
-        if not sums.all():
-            raise ValueError(
-                f"The weights of group {listing(divided_labels[as_numpy(sums == 0)].tolist())} add up to 0, so it has "
-                "no average. Give it a positive weight, or leave it out with a missing label."
-            )
-        values = values / sums[pattern.rows]
-    return Rows.at(support).after(Sparse(values, pattern=pattern))
-
-
-def _one_for_each_point(values: Any, name: str, support: Support) -> Any:
-    shape = tuple(support.shape if isinstance(support, Grid) else support.shape[-2:-1])
-    count = int(np.prod(shape))
-    if tuple(values.shape) not in (shape, (count,), (count, 1)):
-        hint = " Its axes are in the reverse order: transpose it." if tuple(values.shape) == shape[::-1] else ""
-        raise ValueError(f"{name} has shape {tuple(values.shape)}; expected {shape}, one for each point.{hint}")
-    return values.reshape(-1)
 
 
 def _mixes_types(groups: Any) -> bool:

@@ -86,7 +86,7 @@ def _multiplied(source: Rows, matrix: Kronecker) -> Rows:
 def _filter(source: AffineMap, lattice: Grid, psf: Any, stride: Shape) -> AffineMap:
     result = AffineMap._built_by(_filtered, source=source, psf=psf, lattice=tuple(lattice.shape), stride=stride)
     sizes = zip(lattice.axes, as_finite(psf, "psf").shape, stride, strict=True)
-    result.grid = Grid(*(axis.double().unfold(0, taps, step).mean(-1) for axis, taps, step in sizes))
+    result.grid = lattice.with_axes([axis.double().unfold(0, taps, step).mean(-1) for axis, taps, step in sizes])
     return result
 
 

@@ -30,8 +30,6 @@ def rays(grid: Grid, start: Any, end: Any, *, output: int | None = None) -> Affi
     """
     if not isinstance(grid, Grid):
         raise TypeError(f"maps.rays got a {type(grid).__name__}; expected a Grid. Build one with `Grid(y, x)`.")
-    if min(grid.shape) < 2:
-        raise ValueError(f"The grid has shape {tuple(grid.shape)}; cells need at least 2 points on each axis.")
     return AffineMap._built_by(_integrals, grid=grid, start=start, end=end).of_output(output)
 
 
@@ -58,7 +56,7 @@ def _as_ends(values: Any, name: str, grid: Grid) -> Tensor:
 
 def _trace(grid: Grid, start: Tensor, end: Tensor, first_row: int) -> tuple[Tensor, Tensor, Tensor]:
     """Siddon's method: cut each segment wherever it crosses a cell's face, and find the cell of each piece."""
-    direction, faces = end - start, [_faces(axis.double()) for axis in grid.axes]
+    direction, faces = end - start, grid.faces
     cuts = [start.new_tensor([0.0, 1.0]).expand(len(start), 2)]
     for axis, planes in enumerate(faces):
         step = direction[:, axis, None]
@@ -74,8 +72,3 @@ def _trace(grid: Grid, start: Tensor, end: Tensor, first_row: int) -> tuple[Tens
         inside &= (index >= 0) & (index < count)
         cells = cells * count + (index if ascending else count - 1 - index)
     return first_row + inside.nonzero()[:, 0], cells[inside], lengths[inside]
-
-
-def _faces(axis: Tensor) -> Tensor:
-    extended = torch.cat([2 * axis[:1] - axis[1:2], axis, 2 * axis[-1:] - axis[-2:-1]])
-    return (extended[1:] + extended[:-1]) / 2

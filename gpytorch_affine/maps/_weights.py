@@ -1,0 +1,53 @@
+"""Weighted sums and means of f, over the points that each row holds."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import as_numpy, as_tensor, listing, refuse_entries
+from .._grid import Grid
+from .._map import as_support
+from .._matrices.sparse import Pattern, Sparse
+from .._rows import Rows, Support
+
+
+class Members(NamedTuple):
+    """Which points each row holds and how much of each, with the words that messages use for a row."""
+
+    pattern: Pattern
+    shares: Tensor
+    labels: np.ndarray
+    kind: str
+    how_to_leave_out: str
+
+
+def weighted(points: Any, weights: Any, members: Members, normalise: bool) -> Rows:
+    support = as_support(points)
+    pattern, values = members.pattern.on(support.device), members.shares.to(support.device)
+    if weights is not None:
+        given = as_tensor(weights, "weights").to(support.device, torch.float64)
+        given = given.expand(pattern.shape[1]) if given.dim() == 0 else one_for_each_point(given, "weights", support)
+        used = torch.zeros_like(given, dtype=torch.bool).index_fill(0, pattern.columns, True)
+        advice = f"Expected a finite weight for each point of a {members.kind}: fill it, or {members.how_to_leave_out}"
+        refuse_entries(used & ~given.isfinite(), "weights", "NaN or infinite", advice)
+        values = values * given[pattern.columns]
+    if normalise:
+        sums = values.new_zeros(pattern.shape[0]).index_add(0, pattern.rows, values)
+        if not sums.all():
+            raise ValueError(
+                f"The weights of {members.kind} {listing(members.labels[as_numpy(sums == 0)].tolist())} add up to 0, "
+                f"so it has no average. Give it a positive weight, or {members.how_to_leave_out}."
+            )
+        values = values / sums[pattern.rows]
+    return Rows.at(support).after(Sparse(values, pattern=pattern))
+
+
+def one_for_each_point(values: Any, name: str, support: Support) -> Any:
+    shape = tuple(support.shape if isinstance(support, Grid) else support.shape[-2:-1])
+    count = int(np.prod(shape))
+    if tuple(values.shape) not in (shape, (count,), (count, 1)):
+        hint = " Its axes are in the reverse order: transpose it." if tuple(values.shape) == shape[::-1] else ""
+        raise ValueError(f"{name} has shape {tuple(values.shape)}; expected {shape}, one for each point.{hint}")
+    return values.reshape(-1)

@@ -1,0 +1,223 @@
+"""Plots on Matplotlib axes. Matplotlib is imported only when one is drawn."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+
+from ._arrays import as_numpy, as_points
+from ._frame import Dimension
+from ._grid import Grid, rasters
+from ._map import AffineMap
+from ._rows import Rows
+from ._spans import Spans, observed_spans
+
+__all__ = ["calibration", "curve", "field"]
+
+
+def curve(
+    model: Any,
+    points: Any,
+    *,
+    ax: Any = None,
+    output: int | None = None,
+    level: float = 0.95,
+    observations: bool = True,
+    color: Any = None,
+) -> Any:
+    """The posterior of f on a line, with its band and the observations. Returns the axes.
+
+    Each observed row is drawn over its support, at the constant f that would give it: (target − offset) / row sum.
+    Gaps are left out, as are rows that cancel a constant, such as slopes, and rows that read another output.
+
+    Args:
+        model: A model of f on a line. It is in eval mode for the call.
+        points: Where to draw f: coordinates or a ``Grid``. They may be dates if the observed grid has dates.
+        ax: The axes to draw on. None makes a new figure.
+        output: Which output of a multi-output prior to draw.
+        level: The posterior probability within the band.
+        observations: Whether to draw the observed rows.
+        color: The colour of the mean and the band. None takes the axes' next.
+
+    >>> from gpytorch_affine import ExactAffineGP, maps
+    >>> model = ExactAffineGP(maps.boxes([0, 1], [1, 3]), [2.0, 5.0], noise=0)
+    >>> curve(model, np.linspace(0, 3)).get_legend_handles_labels()[1]
+    ['posterior mean', '95% band', 'observed']
+    """
+    half_width = -special.ndtri(_tail(level))
+    rows = model.observed.rows()
+    if rows.dimension != 1:
+        raise ValueError(f"The model's points have {rows.dimension} coordinates; expected 1. For 2, use `plot.field`.")
+    support, dimension = _on_a_line(points, rows)
+    with _predicting(model):
+        posterior = model(AffineMap(support, output=output))
+        mean, deviation = as_numpy(posterior.mean), as_numpy(posterior.stddev)
+    line = as_numpy(support.axes[0] if isinstance(support, Grid) else support[:, 0])
+    if mean.size != len(line):
+        raise ValueError(
+            f"The posterior has shape {mean.shape}; expected one value at each point. Choose an output with `output=`."
+        )
+    spans = observed_spans(rows, model.train_targets, output or 0) if observations else None
+
+    ax, order = _new_axes() if ax is None else ax, line.argsort()
+    x, mean, margin = _shown(line[order], dimension), mean.ravel()[order], half_width * deviation.ravel()[order]
+    color = ax.plot(x, mean, color=color, label="posterior mean")[0].get_color()
+    ax.fill_between(x, mean - margin, mean + margin, color=color, alpha=0.25, lw=0, label=f"{100 * level:g}% band")
+    if spans is not None:
+        _draw_spans(ax, spans, dimension)
+    _name_axis(ax.xaxis, dimension)
+    return ax
+
+
+def field(posterior: Any, grid: Grid, *, axes: Any = None, output: int | None = None) -> Any:
+    """The mean and standard deviation of a distribution on a 2-D grid, side by side. Returns the two axes.
+
+    The grid's first axis runs up and its second to the right, unless they are named as (x, y).
+
+    Args:
+        posterior: The result of ``model(grid)`` or ``model.components(grid)``.
+        grid: The grid that it lies on.
+        axes: Two axes to draw on. None makes a new figure.
+        output: Which output or component to draw, if there are several.
+
+    >>> from gpytorch_affine import ExactAffineGP
+    >>> grid, model = Grid([1, 0], [0, 1, 2]), ExactAffineGP([[0, 0], [1, 2]], [2.0, 5.0]).eval()
+    >>> [ax.get_title() for ax in field(model(grid), grid)]
+    ['Mean', 'Standard deviation']
+    """
+    if not isinstance(grid, Grid):
+        raise TypeError(f"grid is a {type(grid).__name__}; expected the Grid that the posterior lies on.")
+    if len(grid.shape) != 2:
+        raise ValueError(f"The grid has shape {tuple(grid.shape)}; expected two axes. For one, use `plot.curve`.")
+    if axes is not None and np.size(axes) != 2:
+        raise ValueError(f"Got {np.size(axes)} axes; expected 2, as from `plt.subplots(1, 2)`.")
+    images = [_one_image(each, posterior, output) for each in rasters(posterior, grid)]
+    across, up = (0, 1) if grid.has_x_first else (1, 0)
+    dimensions = (None, None) if grid.frame is None else grid.frame.dimensions
+    faces = [as_numpy(each) for each in grid.faces]
+    x, y = (_shown(faces[axis], dimensions[axis]) for axis in (across, up))
+    # Axes of very different lengths are taken to be in different units.
+    to_scale = not any(each and each.holds_times for each in dimensions) and 0.1 <= np.divide(*map(np.ptp, faces)) <= 10
+
+    axes = _new_axes(ncols=2, figsize=(11, 4.5), sharex=True, sharey=True) if axes is None else np.ravel(axes)
+    for ax, image, title, colours in zip(axes, images, ("Mean", "Standard deviation"), (None, "magma"), strict=True):
+        mesh = ax.pcolormesh(x, y, image.transpose(up, across), cmap=colours, rasterized=True)
+        ax.figure.colorbar(mesh, ax=ax)
+        ax.set(title=title, aspect="equal" if to_scale else "auto")
+        _name_axis(ax.xaxis, dimensions[across])
+        _name_axis(ax.yaxis, dimensions[up])
+    return axes
+
+
+def calibration(model: Any, *, ax: Any = None, level: float = 0.95) -> Any:
+    """Standardised leave-one-out residuals against normal quantiles. Returns the axes.
+
+    With honest error bars the points follow the diagonal. A steeper line means that the bars are too narrow.
+
+    Args:
+        model: An exact model.
+        ax: The axes to draw on. None makes a new figure.
+        level: The probability of the intervals whose coverage the title gives, and of the band around the diagonal,
+            which holds each point that often if the residuals are independent.
+
+    >>> from gpytorch_affine import ExactAffineGP
+    >>> calibration(ExactAffineGP([0, 1, 2], [1.0, 2.0, 2.5], noise=1.0)).get_title()
+    '95% intervals hold 100% of 3 values'
+    """
+    tail = _tail(level)
+    if not hasattr(model, "leave_one_out"):
+        raise TypeError(f"Got a {type(model).__name__}; expected a model with `leave_one_out`, an ExactAffineGP.")
+    residuals = as_numpy(model.leave_one_out().standardised)
+    residuals = np.sort(residuals[np.isfinite(residuals)])
+    count, ranks = len(residuals), np.arange(1, len(residuals) + 1)
+    if not count:
+        raise ValueError("No target can be predicted from the others; expected at least one that is not a gap.")
+    # The normal CDF of the k-th smallest of n is Beta(k, n + 1 − k).
+    low, middle, high = special.ndtri(special.betaincinv(ranks, count + 1 - ranks, [[tail], [0.5], [1 - tail]]))
+    covered = np.mean(np.abs(residuals) <= -special.ndtri(tail))
+
+    ax = _new_axes() if ax is None else ax
+    ax.fill_between(middle, low, high, color="0.85", lw=0, label=f"{100 * level:g}% band")
+    ax.plot(middle, middle, color="0.4", lw=1, label="calibrated")
+    ax.plot(middle, residuals, ".", label="residuals")
+    title = f"{100 * level:g}% intervals hold {100 * covered:.3g}% of {count:,} values"
+    ax.set(title=title, xlabel="Normal quantile", ylabel="Leave-one-out residual, in standard deviations")
+    return ax
+
+
+def _new_axes(**options: Any) -> Any:
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="compressed", **options)[1]
+
+
+def _tail(level: Any) -> float:
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
+    return (1 - float(level)) / 2
+
+
+@contextmanager
+def _predicting(model: Any) -> Iterator[None]:
+    """In training mode a model would give its prior."""
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            if was_training:
+                model.eval()
+            yield
+    finally:
+        if was_training:
+            model.train()
+
+
+def _on_a_line(points: Any, observed: Rows) -> tuple[Grid | torch.Tensor, Dimension | None]:
+    """The points as numbers, and the dimension that they or the observed rows lie along, if it is known."""
+    if isinstance(points, AffineMap):
+        raise TypeError("points is an AffineMap; expected the coordinates or the Grid at which to draw f.")
+    supports = [points, *(term.support for term in observed.terms)]
+    dimension = next((each.frame.dimensions[0] for each in supports if isinstance(each, Grid) and each.frame), None)
+    if isinstance(points, Grid):
+        return points, dimension
+    if dimension is not None and as_numpy(points).dtype.kind not in "iuf":
+        points = dimension.to_numbers(points, "points")
+    return as_points(points), dimension
+
+
+def _shown(numbers: np.ndarray, dimension: Dimension | None) -> np.ndarray:
+    return dimension.from_numbers(numbers) if dimension is not None and dimension.holds_dates else numbers
+
+
+def _name_axis(axis: Any, dimension: Dimension | None) -> None:
+    from matplotlib.dates import ConciseDateFormatter
+
+    if dimension is None:
+        return
+    unit = dimension.attributes.get("units")
+    if dimension.holds_dates:
+        axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+    elif dimension.holds_times:
+        unit = f"units of {dimension.time_unit.item()}".removesuffix(", 0:00:00")
+    axis.set_label_text(f"{dimension.name} ({unit})" if unit else str(dimension.name), parse_math=False, usetex=False)
+
+
+def _draw_spans(ax: Any, spans: Spans, dimension: Dimension | None) -> None:
+    lower, upper, wide = _shown(spans.lower, dimension), _shown(spans.upper, dimension), spans.upper > spans.lower
+    if wide.any():
+        ax.hlines(spans.level[wide], lower[wide], upper[wide], color="0.15", lw=1.5, label="observed")
+    if not wide.all():
+        ax.plot(lower[~wide], spans.level[~wide], "o", color="0.15", ms=3.5, label="observed at a point")
+
+
+def _one_image(values: np.ndarray, posterior: Any, output: Any) -> np.ndarray:
+    if posterior.batch_shape:
+        raise ValueError(f"The posterior has the batch shape {tuple(posterior.batch_shape)}; expected one. Index it.")
+    images = np.atleast_3d(values)
+    count = images.shape[-1]
+    if not (output is None and count == 1) and not (isinstance(output, Integral) and 0 <= int(output) < count):
+        raise ValueError(f"output is {output!r}, and the posterior has {count}; choose one with `output=`, from 0.")
+    return images[..., output or 0]
