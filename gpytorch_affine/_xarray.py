@@ -117,8 +117,8 @@ def _read_dimension(data: Any, name: Hashable, time_unit: np.timedelta64) -> Dim
     coordinates = _coordinates(data, name)
     if coordinates.dtype.kind not in "iufmM":
         raise TypeError(
-            f"The coordinate {name!r} holds {type(next(iter(coordinates), None)).__name__} values; expected numbers, dates "
-            "or durations. Leave it out with `dims=`, or for cftime dates use `data.convert_calendar('standard')`."
+            f"The coordinate {name!r} holds {type(next(iter(coordinates), None)).__name__} values; expected numbers, "
+            "dates or durations. Leave it out with `dims=`, or for cftime dates use `.convert_calendar('standard')`."
         )
     # These describe the coordinate's values, and would go stale on a derived grid.
     attributes = {key: value for key, value in data[name].attrs.items() if key not in ("bounds", "actual_range")}

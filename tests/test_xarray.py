@@ -10,6 +10,7 @@ import pyproj
 import pytest
 import torch
 import xarray as xr
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import RBFKernel
 
 import gpytorch_affine as ga
@@ -203,6 +204,13 @@ def test_grids_whose_numbers_mean_different_things_do_not_mix(data, other, messa
 def test_bad_input_gets_a_message(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_plain_grid_and_a_batch_get_default_names():
+    batch = MultivariateNormal(torch.arange(6.0).view(3, 2), torch.eye(2))
+    result = ga.Grid([5, 4]).to_xarray(batch)["mean"]
+    assert result.dims == ("batch_0", "dim_0")
+    assert result.sel(dim_0=4).values.tolist() == [1, 3, 5]
 
 
 def test_a_coordinate_still_serves_as_an_axis():

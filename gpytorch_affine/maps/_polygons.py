@@ -80,9 +80,10 @@ def _check_inside(grid: Grid, edges: Tensor, outlines: Outlines) -> None:
         advice = "They would fit with x and y swapped: the grid's axes are (y, x), and Shapely's coordinates (x, y)"
     elif outside.all():
         advice = "All lie outside it: check that they are in the grid's coordinate system, and its axes are (y, x)"
+    subject = "it" if len(culprits) == 1 else "the first"
     raise ValueError(
-        f"Polygon {listing(outlines.names[culprits].tolist())} leaves the grid: it spans {_described(spans)}, but the "
-        f"cells cover {_described(extent)}. {advice}."
+        f"Polygon {listing(outlines.names[culprits].tolist())} leaves the grid: {subject} spans {_described(spans)}, "
+        f"but the cells cover {_described(extent)}. {advice}."
     )
 
 
