@@ -1,17 +1,20 @@
 """Affine transforms y = A f + b of Gaussian-process priors, for GPyTorch."""
 
 from . import maps, plot, settings
-from ._fit.exact import ConvergenceWarning, FitResult, fit
+from ._fit.fit import ConvergenceWarning, FitResult, fit
 from ._grid import Grid
 from ._map import AffineMap, stack
 from ._matrices.convert import check_adjoint
+from ._models.counts import PoissonAffineGP
 from ._models.exact import ExactAffineGP
+from ._models.variational import VariationalAffineGP
 from ._operators.affine import AffineCovariance
 from ._priors.block import Block
 from ._priors.kernel import AffineKernel
 from ._priors.mean import AffineMean
 from ._priors.mixing import Mixing
 from ._priors.transform import Pointwise
+from ._ranks import share_work
 from ._solvers.cg import NotConvergedError
 from ._vectors import condition, transform
 
@@ -30,12 +33,15 @@ __all__ = [
     "Mixing",
     "NotConvergedError",
     "Pointwise",
+    "PoissonAffineGP",
+    "VariationalAffineGP",
     "check_adjoint",
     "condition",
     "fit",
     "maps",
     "plot",
     "settings",
+    "share_work",
     "stack",
     "transform",
 ]

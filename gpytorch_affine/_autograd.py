@@ -28,6 +28,20 @@ def first_order(backward: Callable) -> Callable:
     return checked
 
 
+class KnownGradients(torch.autograd.Function):
+    """A number, with gradients to some tensors that have been worked out already."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, grads: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.grads = grads
+        return value.clone()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(grad.to(each.dtype) * each for each in ctx.grads)
+
+
 def lasting(function: Callable) -> Callable:
     """For results that are cached: tensors made in inference mode could not be used with gradients later."""
 

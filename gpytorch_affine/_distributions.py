@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._arrays import as_targets, concatenated
 from ._matrices.base import broadcast_batches
-from ._operators.covariance import Covariance, precise, presented
+from ._operators.covariance import Covariance, as_covariance, precise, presented
 from ._operators.observations import Observations
 
 
@@ -61,6 +61,14 @@ def gaussian(
     if outputs is None:
         return Gaussian(mean, operator)
     return MultiOutputGaussian(mean.unflatten(-1, (mean.shape[-1] // outputs, outputs)), operator)
+
+
+def without_floor(distribution: MultivariateNormal) -> MultivariateNormal:
+    """The same distribution, with exact variances, densities and draws."""
+    covariance = as_covariance(distribution.lazy_covariance_matrix)
+    if isinstance(distribution, MultitaskMultivariateNormal):
+        return MultiOutputGaussian(distribution.mean, covariance, interleaved=distribution._interleaved)
+    return Gaussian(distribution.mean, covariance)
 
 
 def _variances(distribution: MultivariateNormal) -> Tensor:

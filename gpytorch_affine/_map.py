@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ._arrays import as_finite, as_numpy, as_points, as_tensor
 from ._grid import Grid, by_coordinate
-from ._matrices.algebra import scale_rows, take_rows
+from ._matrices.algebra import scale_rows
 from ._matrices.base import as_positions, multiply, normal_index
 from ._matrices.convert import as_matrix, is_operator
 from ._matrices.sparse import Identity
@@ -306,7 +306,7 @@ def _scaled(source: Rows, scale: Any, power: int) -> Rows:
 
 
 def _selected(source: Rows, positions: Tensor) -> Rows:
-    return source.after(take_rows(Identity.of(len(source), source.offset), positions))
+    return source.select(positions)
 
 
 def _added(source: Rows, other: Rows) -> Rows:

@@ -9,6 +9,8 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from . import _ranks
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -26,7 +28,7 @@ def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device) -> I
     _keep_freed_tiles()
     threads = torch.get_num_threads()
     workers = min(threads, _MOST_WORKERS, len(pieces) // 2)
-    work = torch.no_grad()(work)
+    work = _ranks.alone()(torch.no_grad()(work))  # Ranks could not agree on the order of their threads' messages.
     if device.type != "cpu" or workers < 2 or _inside_worker.get():
         yield from map(work, pieces)
         return

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ._autograd import lasting
 from ._grid import Grid
-from ._matrices.algebra import add, compose, take_rows
+from ._matrices.algebra import MatrixSum, Product, add, compacted, compose, is_sparse, take_rows
 from ._matrices.base import broadcast_batches, times_vector
 from ._matrices.convert import cast
-from ._matrices.lattice import Kronecker
+from ._matrices.lattice import Kronecker, ravel
 from ._matrices.sparse import Identity, Sparse
 
 Support = Grid | Tensor
@@ -83,6 +83,14 @@ class Rows:
         terms = tuple(replace(term, matrix=compose(matrix, term.matrix)) for term in self.terms)
         return Rows(terms, times_vector(matrix, self.offset))
 
+    def select(self, positions: Tensor) -> Rows:
+        return self.after(take_rows(Identity.of(len(self), self.offset), positions))
+
+    def trimmed(self, grids: bool = True) -> Rows:
+        """These rows on only the points that they read, if that is at most half; on a grid, only with ``grids``."""
+        terms = [term if isinstance(term.support, Grid) and not grids else _trimmed(term) for term in self.terms]
+        return self if terms == list(self.terms) else replace(self, terms=merged(terms))
+
     def shifted(self, shift: Tensor) -> Rows:
         return replace(self, offset=self.offset + shift)
 
@@ -114,6 +122,23 @@ class Rows:
         return Rows(tuple(terms), self.offset.to(device))
 
 
+def _trimmed(term: Term) -> Term:
+    # Only a selection of rows is written out, since a whole filter could be far larger than its grid.
+    selected = isinstance(term.matrix, Sparse) or 2 * term.matrix.shape[-2] <= _inner_rows(term.matrix)
+    if not selected or not is_sparse(term.matrix):
+        return term
+    matrix, used = compacted(term.matrix)
+    if 2 * len(used) > term.matrix.shape[-1]:
+        return term
+    return replace(term, support=points_of(term.support)[..., used, :], matrix=matrix)
+
+
+def _inner_rows(matrix: LinearOperator) -> int:
+    if isinstance(matrix, MatrixSum):
+        return max(map(_inner_rows, matrix.terms))
+    return matrix.inner.shape[-2] if isinstance(matrix, Product) else 0
+
+
 def _on_grid(term: Term, grid: Grid) -> Term | None:
     """The term read from this grid, if its support is a smaller grid within it, or fixed points on it."""
     support = term.support
@@ -127,7 +152,7 @@ def _on_grid(term: Term, grid: Grid) -> Term | None:
 
 
 def _cells(places: list[Tensor], grid: Grid) -> LinearOperator:
-    cells = reduce(lambda total, axis: total * axis[1] + axis[0], zip(places, grid.shape, strict=True), 0 * places[0])
+    cells = ravel(places, grid.shape)
     whole = len(cells) == len(grid) and bool((cells.diff() == 1).all())
     return Identity.of(len(grid), cells.double()) if whole else Sparse.selection(cells, len(grid))
 

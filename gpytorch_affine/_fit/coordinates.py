@@ -75,6 +75,13 @@ def linear_group(parameters: list[nn.Parameter], basis: Tensor) -> Group:
     return Group(parameters, lambda steps: origin + basis @ steps, start, start - torch.inf, start + torch.inf)
 
 
+def located_group(points: nn.Parameter, unit: Tensor, lower: Tensor, upper: Tensor) -> Group:
+    """Steps of this length along each axis from where the points are, within a box."""
+    origin = points.detach().clone()
+    start, lowest, highest = (((each - origin) / unit).flatten() for each in (origin, lower, upper))
+    return Group([points], lambda steps: origin + steps.view(origin.shape) * unit, start, lowest, highest)
+
+
 class Coordinates:
     """All groups as one vector for SciPy."""
 

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from gpytorch import kernels
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.means import ConstantMean, LinearMean
-from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from .._map import AffineMap
 from .._models.defaults import extent, gain, positive_or, variance_or_size
 from .._models.likelihood import DataSetsLikelihood
 from .._operators.covariance import precise
 from .._operators.observations import without_gaps
-from .._priors.moments import Component, components
-from .._rows import Rows
-from .coordinates import Coordinates, Limits, group_of, linear_group
+from .._priors.moments import Component
+from .coordinates import Group, Limits, group_of, linear_group
 
 # The kernels whose lengthscale is a distance.
 _SPATIAL = (
@@ -38,12 +35,26 @@ _SAMPLED_ROWS = 64
 
 
 class Starts:
-    """What the data say about a float64 model's parameters. Frozen ones are never changed."""
+    """What the data say about a float64 model's parameters.
 
-    def __init__(self, model: ExactGP) -> None:
-        self._model = model
-        self._constraints = {p: c for _, p, c in model.named_parameters_and_constraints() if p.requires_grad}
-        self._parts = list(_components(model))
+    Args:
+        model: Where the constraints, the means and the likelihood are found.
+        parameters: Those to be learned. No other is changed.
+        prior: Gives the prior of the rows at the current parameters.
+        parts: The components of its covariance.
+        targets: The rows' values.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        parameters: list[nn.Parameter],
+        prior: Callable[[], MultivariateNormal],
+        parts: list[Component],
+        targets: Tensor,
+    ) -> None:
+        self.parameters, self._prior, self._parts, self._targets = parameters, prior, parts, targets
+        self._constraints = {p: c for _, p, c in model.named_parameters_and_constraints() if p in set(parameters)}
         periods = [part.raw_period_length for part in model.modules() if isinstance(part, _PERIODIC)]
         self._set_periods = {period for period in periods if period.any()}  # No guess beats a period the user set.
         means = [part for part in model.modules() if type(part) in (ConstantMean, LinearMean)]
@@ -73,14 +84,14 @@ class Starts:
             self._match_variance(each_term=share > 0)
             yield
 
-    def coordinates(self) -> Coordinates:
+    def groups(self) -> list[Group]:
         """Coordinates around the model's current parameters."""
         limits = {p: Limits(*(ranges * limit for limit in _LENGTHSCALE_LIMITS)) for p, ranges in self._ranges().items()}
         for noise, variance in self._noises.items():
             limits[noise] = Limits(*(variance * limit for limit in _NOISE_LIMITS))
         others = [p for p in self._constraints if p not in set(self._coefficients)]
         groups = [group_of(parameter, self._constraints[parameter], limits.get(parameter)) for parameter in others]
-        return Coordinates([*groups, *([linear_group(self._coefficients, self._basis)] if self._coefficients else [])])
+        return [*groups, *([linear_group(self._coefficients, self._basis)] if self._coefficients else [])]
 
     def _ranges(self) -> dict[nn.Parameter, Tensor]:
         """For each learned lengthscale, the range of the coordinates that it scales."""
@@ -100,9 +111,6 @@ class Starts:
             inside = torch.minimum(torch.maximum(value, lower + margin), upper - margin)
             parameter.data.copy_(constraint.inverse_transform(inside))
 
-    def _prior(self) -> MultivariateNormal:
-        return self._model(*self._model.train_inputs)
-
     def _match_variance(self, each_term: bool) -> None:
         """Scale the terms, together or to equal shares, so that the rows' prior variance is the data's."""
         variances = [_mean_variance(part) for part in self._parts]
@@ -119,7 +127,7 @@ class Starts:
 
     def _least_squares(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Steps for the mean's coefficients, their least-squares values, and the targets after and before those."""
-        targets = self._model.train_targets
+        targets = self._targets
         saved = [parameter.data.clone() for parameter in self._coefficients]
         for parameter in self._coefficients:
             parameter.data.zero_()
@@ -156,16 +164,13 @@ def _variance(residuals: Tensor, targets: Tensor) -> Tensor:
     return variance_or_size(residuals.square().nanmean(0), targets.square().nanmean(0))
 
 
-def _noise_variances(likelihood: nn.Module, residuals: Tensor, targets: Tensor) -> Iterator[tuple[Any, Tensor]]:
+def _noise_variances(likelihood: nn.Module | None, residuals: Tensor, targets: Tensor) -> Iterator[tuple[Any, Tensor]]:
     """Each learned noise, with the variance of the targets that it applies to."""
     if isinstance(likelihood, DataSetsLikelihood):
-        sizes = [shape.numel() for shape in likelihood.shapes]
-        for part, shape, *values in zip(
-            likelihood.likelihoods, likelihood.shapes, residuals.split(sizes), targets.split(sizes), strict=True
-        ):
-            yield from _noise_variances(part, *(each.view(shape) for each in values))
+        for part, *values in zip(likelihood.likelihoods, *map(likelihood.split, (residuals, targets)), strict=True):
+            yield from _noise_variances(part, *values)
         return
-    for name, parameter in likelihood.named_parameters():
+    for name, parameter in likelihood.named_parameters() if likelihood else ():
         if name.endswith("raw_task_noises"):
             yield parameter, _variance(residuals.flatten(0, -2), targets.flatten(0, -2))
         elif name.endswith("raw_noise") and "noise_model" not in name:
@@ -176,18 +181,6 @@ def _mean_variance(part: Component) -> Tensor:
     covariance = part.covariance()
     sample = slice(0, None, max(1, covariance.shape[-1] // _SAMPLED_ROWS))
     return covariance[..., sample, sample].diagonal().mean()
-
-
-def _components(model: ExactGP) -> Iterator[Component]:
-    inputs = model.train_inputs[0]
-    if isinstance(inputs, AffineMap):
-        rows = inputs.rows(model.train_targets.device)
-        return components(model.covar_module, rows, rows)
-    lazy = model(*model.train_inputs).lazy_covariance_matrix
-    if not hasattr(lazy, "kernel"):
-        return iter(())
-    rows = Rows.at(lazy.x1)
-    return components(lazy.kernel, rows, rows, selected=True)
 
 
 def _spatial_kernels(kernel: kernels.Kernel, ranges: Tensor) -> Iterator[tuple[kernels.Kernel, Tensor]]:

@@ -7,9 +7,8 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
-from .._autograd import lasting
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
-from .sparse import Identity, Pattern, Sparse
+from .sparse import Identity, Sparse
 
 
 class Product(Matrix):
@@ -103,15 +102,10 @@ def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
     return compose(Sparse.diagonal_of(scale.expand(*scale.shape[:-1], matrix.shape[-2])), matrix)
 
 
-@lasting
 def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
     """A sparse matrix without its empty columns, and the columns that remain."""
     sparse = explicit(matrix)
-    pattern = sparse.pattern
-    if "compacted" not in pattern.plans:
-        used, places = pattern.columns.unique(return_inverse=True)
-        pattern.plans["compacted"] = Pattern(pattern.rows, places, (pattern.shape[0], len(used))), used
-    narrow, used = pattern.plans["compacted"]
+    narrow, used = sparse.pattern.compacted
     return Sparse(sparse.values, pattern=narrow), used
 
 
@@ -138,14 +132,29 @@ def _(matrix: DiagLinearOperator) -> Sparse:
 
 @explicit.register
 def _(matrix: Product) -> Sparse | DenseLinearOperator:
-    if is_sparse(matrix):
-        return explicit(matrix.outer).times_sparse(explicit(matrix.inner))
-    return DenseLinearOperator(matrix.to_dense())
+    if not is_sparse(matrix):
+        return DenseLinearOperator(matrix.to_dense())
+    outer = explicit(matrix.outer)
+    if 2 * len(outer.pattern.rows) > outer.shape[-1]:
+        return outer.times_sparse(explicit(matrix.inner))
+    narrow, used = compacted(outer)
+    return narrow.times_sparse(sparse_rows(matrix.inner, used))
 
 
 @explicit.register
 def _(matrix: MatrixSum) -> Sparse | DenseLinearOperator:
     return reduce(add, map(explicit, matrix.terms)) if is_sparse(matrix) else DenseLinearOperator(matrix.to_dense())
+
+
+@singledispatch
+def sparse_rows(matrix: LinearOperator, rows: Tensor) -> Sparse:
+    """Some rows of a sparse matrix, written out at a cost that the other rows do not add to."""
+    return explicit(compose(Sparse.selection(rows, matrix.shape[-2], matrix.dtype), matrix))
+
+
+@sparse_rows.register(DiagLinearOperator)
+def _(matrix: DiagLinearOperator, rows: Tensor) -> Sparse:
+    return sparse_rows(explicit(matrix), rows)
 
 
 @singledispatch

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from .. import _memory
 from .._autograd import lasting
-from .algebra import Product, compose, explicit, is_sparse, scale_rows
+from .algebra import Product, compose, explicit, is_sparse, scale_rows, sparse_rows
 from .base import Matrix, fold_batch, multiply
-from .sparse import Identity, Sparse
+from .sparse import Identity, Sparse, ranges
 
 Shape = tuple[int, ...]
 
@@ -128,6 +128,11 @@ def unravel(cells: Tensor, shape: Sequence[int]) -> list[Tensor]:
     return [cells // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape)]
 
 
+def ravel(indices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """The cells with these indices along each axis."""
+    return reduce(torch.add, (index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices)))
+
+
 def circular(fields: Tensor, taps: Tensor, shape: Shape, transposed: bool = False) -> Tensor:
     """The first ``shape`` values of a convolution that wraps around no sooner than that."""
     if not fields.numel():
@@ -189,32 +194,36 @@ def _(matrix: Kronecker) -> bool:
     return all(map(is_sparse, matrix.factors))
 
 
-@explicit.register
-def _(matrix: Filter) -> Sparse:
-    rows = matrix.shape[0]
-    _memory.require(rows, matrix.taps.numel(), 6, what="Writing this filter out", advice="Use a stationary kernel")
-    cells = torch.arange(matrix.shape[1], device=matrix.device).view(matrix.lattice)
-    corners = cells[tuple(slice(0, n * s, s) for n, s in zip(matrix.outputs, matrix.stride, strict=True))].flatten()
-    weights = matrix.taps.flip(tuple(range(cells.dim()))).flatten()
-    used = slice(None) if weights.requires_grad else weights != 0
-    offsets = cells[tuple(map(slice, matrix.taps.shape))].flatten()[used]
+@explicit.register(Filter | Kronecker)
+def _(matrix: Filter | Kronecker) -> Sparse | DenseLinearOperator:
+    if not is_sparse(matrix):
+        return DenseLinearOperator(matrix.to_dense())
+    return sparse_rows(matrix, torch.arange(matrix.shape[0], device=matrix.device))
+
+
+@sparse_rows.register
+def _(matrix: Filter, rows: Tensor) -> Sparse:
+    _memory.require(len(rows), matrix.taps.numel(), 6, what="Writing this filter out", advice="Use a stationary kernel")
+    weights = matrix.taps.flip(tuple(range(matrix.taps.dim()))).flatten()
+    used = torch.arange(len(weights), device=matrix.device) if weights.requires_grad else weights.nonzero().squeeze(-1)
+    places = [index * step for index, step in zip(unravel(rows, matrix.outputs), matrix.stride, strict=True)]
+    corners, offsets = (ravel(each, matrix.lattice) for each in (places, unravel(used, matrix.taps.shape)))
     return Sparse.from_entries(
-        torch.arange(rows, device=matrix.device).repeat_interleave(len(offsets)),
+        torch.arange(len(rows), device=matrix.device).repeat_interleave(len(offsets)),
         (corners.unsqueeze(-1) + offsets).flatten(),
-        weights[used].repeat(rows),
-        tuple(matrix.shape),
+        weights[used].repeat(len(rows)),
+        (len(rows), matrix.shape[1]),
     )
 
 
-@explicit.register
-def _(matrix: Kronecker) -> Sparse | DenseLinearOperator:
-    def kron(first: Sparse, second: Sparse) -> Sparse:
-        height, width = second.pattern.shape
-        return Sparse.from_entries(
-            (first.pattern.rows.unsqueeze(-1) * height + second.pattern.rows).flatten(),
-            (first.pattern.columns.unsqueeze(-1) * width + second.pattern.columns).flatten(),
-            torch.outer(first.values, second.values).flatten(),
-            (first.shape[0] * height, first.shape[1] * width),
-        )
-
-    return reduce(kron, map(explicit, matrix.factors)) if is_sparse(matrix) else DenseLinearOperator(matrix.to_dense())
+@sparse_rows.register
+def _(matrix: Kronecker, rows: Tensor) -> Sparse:
+    owners = torch.arange(len(rows), device=matrix.device)
+    columns, values = torch.zeros_like(owners), torch.ones_like(owners, dtype=matrix.dtype)
+    indices = unravel(rows, [factor.shape[0] for factor in matrix.factors])
+    for factor, index in zip(map(explicit, matrix.factors), indices, strict=True):
+        starts = factor.pattern.row_starts
+        mine, theirs = ranges(starts[index[owners]], starts.diff()[index[owners]])
+        owners, values = owners[mine], values[mine] * factor.values[theirs]
+        columns = columns[mine] * factor.shape[1] + factor.pattern.columns[theirs]
+    return Sparse.from_entries(owners, columns, values, (len(rows), matrix.shape[1]))

@@ -45,6 +45,13 @@ class Pattern:
         return Pattern(columns, self.rows[order], self.shape[::-1]), order
 
     @cached_property
+    @lasting
+    def compacted(self) -> tuple[Pattern, Tensor]:
+        """The pattern without its empty columns, and the columns that remain."""
+        used, places = self.columns.unique(return_inverse=True)
+        return Pattern(self.rows, places, (self.shape[0], len(used))), used
+
+    @cached_property
     def is_selection(self) -> bool:
         """Whether no row has more than one entry."""
         return bool((self.rows.diff() > 0).all())

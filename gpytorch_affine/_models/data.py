@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._arrays import as_numpy, as_targets, listing
 from .._grid import Grid, by_coordinate
-from .._map import AffineMap, as_map
+from .._map import AffineMap, as_map, stack
+from .._priors.outputs import with_every_output
 from .._xarray import is_xarray
 
 
@@ -60,6 +61,13 @@ def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tens
             f"observed map{advice}."
         )
     return values.reshape(shapes[0]).to(observed.rows().offset.device, copy=True)
+
+
+def joined_maps(maps: list[AffineMap], outputs: int | None) -> AffineMap:
+    """One map for several data sets, with a row for each of their values."""
+    if len(maps) == 1:
+        return maps[0]
+    return stack([AffineMap._built_by(with_every_output, rows=each, outputs=outputs) for each in maps])
 
 
 def flat_targets(sets: list[DataSet]) -> Tensor:

@@ -1,13 +1,18 @@
 """The default prior, started on the scale of the data."""
 
 import torch
+from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
 from .._matrices.base import generic_vector
 from .._rows import Rows
-from .likelihood import log_scale
+
+
+def log_scale() -> Positive:
+    """A positive constraint that treats all units alike, which softplus does not."""
+    return Positive(transform=torch.exp, inv_transform=torch.log)
 
 
 def extent(rows: Rows) -> Tensor:

@@ -5,31 +5,34 @@ from typing import Any
 import torch
 from gpytorch import likelihoods
 from gpytorch.constraints import Positive
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from .._distributions import gaussian
 from .._matrices.sparse import Sparse
 from .._noise import as_noise, noise_covariance
 from .._operators.affine import AffineCovariance
 from .._operators.covariance import Covariance, Diagonal, Sum, precise, presented
 from .data import DataSet
+from .defaults import level_and_variance, log_scale
 
 
-def log_scale() -> Positive:
-    """A positive constraint that treats all units alike, which softplus does not."""
-    return Positive(transform=torch.exp, inv_transform=torch.log)
+def likelihood_for(sets: list[DataSet]) -> Any:
+    parts = list(map(_likelihood_of, sets))
+    return parts[0] if len(parts) == 1 else DataSetsLikelihood(parts, [each.targets.shape for each in sets])
 
 
-def likelihood_for(data: DataSet, variance: Tensor) -> _GaussianLikelihoodBase:
-    """The user's likelihood, one for known noise, or one that learns a variance for each output from this start."""
+def _likelihood_of(data: DataSet) -> Any:
+    """The user's likelihood, one for known noise, or one that learns a variance for each output."""
     if data.likelihood is not None:
-        if not isinstance(data.likelihood, _GaussianLikelihoodBase):
-            raise TypeError(f"likelihood is {data.likelihood!r}; expected a GPyTorch Gaussian likelihood, or None.")
-        check_noise(data.likelihood, data.targets.shape)
+        if not isinstance(data.likelihood, likelihoods.Likelihood):
+            raise TypeError(f"likelihood is {data.likelihood!r}; expected a GPyTorch likelihood, or None.")
         return data.likelihood
     if data.noise is not None:
         return KnownNoiseLikelihood(data.noise, data.targets)
+    variance = 0.1 * level_and_variance(data.observed.rows(), data.targets)[1]
     if data.targets.dim() == 1:
         likelihood = likelihoods.GaussianLikelihood(noise_constraint=log_scale()).to(variance)
         likelihood.noise = variance
@@ -42,6 +45,11 @@ def likelihood_for(data: DataSet, variance: Tensor) -> _GaussianLikelihoodBase:
 
 def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
     """Raise unless the likelihood has noise for targets of this shape. GPyTorch's would silently give none."""
+    if not isinstance(likelihood, _GaussianLikelihoodBase):
+        raise TypeError(f"Got a {type(likelihood).__name__}; expected a Gaussian one. Use a VariationalAffineGP.")
+    if isinstance(likelihood, DataSetsLikelihood):
+        for part, own_shape in zip(likelihood.likelihoods, likelihood.shapes, strict=True):
+            check_noise(part, own_shape)
     if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood) and likelihood.noise.shape[-1:] != shape:
         raise ValueError(
             f"The fixed noise has shape {tuple(likelihood.noise.shape)}; "
@@ -99,13 +107,30 @@ class DataSetsLikelihood(_GaussianLikelihoodBase):
     def __getitem__(self, index: int) -> _GaussianLikelihoodBase:
         return self.likelihoods[index]
 
-    def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> LinearOperator:
-        length = sum(shape.numel() for shape in self.shapes)
-        if base_shape[-1] != length:
+    def split(self, values: Tensor) -> list[Tensor]:
+        """One value for each of the data sets' targets, in their shapes."""
+        self._check_length(values.shape[-1])
+        parts = values.split([shape.numel() for shape in self.shapes], -1)
+        return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
+        terms = []
+        for likelihood, values, mean, variance in zip(
+            self.likelihoods, *map(self.split, (target, input.mean, input.variance)), strict=True
+        ):
+            latent = gaussian(mean.flatten(), Diagonal(variance.flatten().double()), mean.dtype, *mean.shape[1:])
+            terms.append(likelihood.expected_log_prob(values, latent).flatten())
+        return torch.cat(terms)
+
+    def _check_length(self, length: int) -> None:
+        if length != (expected := sum(shape.numel() for shape in self.shapes)):
             raise ValueError(
-                f"The likelihood covers the {length} values of {len(self.shapes)} data sets, but got {base_shape[-1]}. "
-                "For new rows like those of data set i, use `model.likelihood[i]`."
+                f"The likelihood covers the {expected} values of {len(self.shapes)} data sets, but got {length}. For "
+                "new rows like those of data set i, use `model.likelihood[i]`; for a minibatch, `model.elbo(rows)`."
             )
+
+    def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> LinearOperator:
+        self._check_length(length := base_shape[-1])
         variances, correlated, start = [], [], 0
         for likelihood, shape in zip(self.likelihoods, self.shapes, strict=True):
             noise = noise_of(likelihood, shape)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
 from .._matrices.algebra import compose
 from .._matrices.base import multiply, times_vector
-from .._modules import stock_forward
 from .._operators.covariance import Covariance, Sum
 from .._operators.observations import Observations, Trend
 from .._priors.draws import JointDraws
-from .._priors.kernel import AffineKernel
 from .._priors.mean import AffineMean
 from .._priors.mixing import Mixing, each_base
 from .._priors.moments import (
@@ -29,6 +26,7 @@ from .._priors.moments import (
     mixed_mean,
     prior_covariance,
     prior_mean,
+    terms_of_sum,
 )
 from .._priors.outputs import Reading, embedding
 from .._rows import Rows
@@ -54,23 +52,27 @@ class Prior(NamedTuple):
         return covariance if basis is None else Sum.of(covariance, Trend(basis))
 
 
-class Posterior:
-    def __init__(self, prior: Prior, rows: Rows, noise: Covariance, targets: Tensor) -> None:
+class Conditioned:
+    """A prior, and some rows of it that something is known about. A subclass says what."""
+
+    def __init__(self, prior: Prior, rows: Rows) -> None:
         # A copy of the rows, so that no query is the same object and taken for a symmetric pair.
-        self._prior, self._rows, self._noise = prior, replace(rows), noise
-        marginal = Sum.of(prior.covariance_of(rows), noise)
-        self.observations = Observations(marginal, targets.flatten(), prior.mean_of(rows)).solved()
+        self.prior, self.rows = prior, replace(rows)
+
+    def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
+        """A query's posterior, from the components of its covariance with the rows, its mean and its trend's basis."""
+        raise NotImplementedError
 
     def at(self, query: Rows) -> tuple[Tensor, Covariance]:
-        parts = list(components(self._prior.kernel, query, self._rows))
-        return self._conditioned(parts, self._prior.mean_of(query), self._prior.basis_of(query))
+        parts = list(components(self.prior.kernel, query, self.rows))
+        return self._conditioned(parts, self.prior.mean_of(query), self.prior.basis_of(query))
 
     def of_components(self, query: Rows) -> tuple[Tensor, Covariance, int]:
         """The joint posterior of a sum's terms or a mixture's latents, interleaved, and how many there are."""
-        terms = list(_terms(self._prior.kernel, query, self._rows))
-        if len(terms) == 1 and all(part.latents for part in terms[0]):
-            return self._of_latents(query, terms[0])
-        if kernel_outputs(self._prior.kernel) is not None and not query.names_outputs:
+        terms = list(terms_of_sum(self.prior.kernel, query, self.rows))
+        if count := count_latents(terms):
+            return self._of_latents(query, terms[0], count)
+        if kernel_outputs(self.prior.kernel) is not None and not query.names_outputs:
             raise ValueError("The terms of a multi-output sum need a query of one output; give its map `output=`.")
         places = [embedding(len(query), len(terms), index, query.offset.device) for index in range(len(terms))]
         parts = [
@@ -80,44 +82,44 @@ class Posterior:
             for place, term in zip(places, terms, strict=True)
             for part in term
         ]
-        mean, basis = times_vector(places[0], self._prior.mean_of(query)), self._prior.basis_of(query)
+        mean, basis = times_vector(places[0], self.prior.mean_of(query)), self.prior.basis_of(query)
         return *self._conditioned(parts, mean, None if basis is None else multiply(places[0], basis)), len(terms)
 
-    def _of_latents(self, query: Rows, parts: list[Component]) -> tuple[Tensor, Covariance, int]:
+    def _of_latents(self, query: Rows, parts: list[Component], count: int) -> tuple[Tensor, Covariance, int]:
         if query.names_outputs:
             raise ValueError("Latent processes belong to no output; pass a query without `output=`.")
-        count = 1 + max(max(part.latents) for part in parts)
         units = torch.eye(count, dtype=torch.float64, device=query.offset.device)
         parts = [part._replace(left=Reading(part.left.rows, units[:, part.latents])) for part in parts]
-        mean = _latent_means(self._prior.mean, replace(query, offset=torch.zeros_like(query.offset)))
+        mean = _latent_means(self.prior.mean, replace(query, offset=torch.zeros_like(query.offset)))
         mean = (mean + query.offset.unsqueeze(-1)).expand(*mean.shape[:-1], count).flatten(-2)
-        basis = self._prior.basis_of(query)
+        basis = self.prior.basis_of(query)
         return *self._conditioned(
             parts, mean, None if basis is None else basis.new_zeros(mean.shape[-1], basis.shape[-1])
         ), count
 
-    def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
-        cross = Sum.of(*(part.covariance() for part in parts))
+    @staticmethod
+    def _covariances(parts: list[Component]) -> tuple[Covariance, Covariance]:
+        """The query's prior covariance, and that with the rows."""
         prior = Sum.of(*(part._replace(right=part.left).covariance() for part in parts))
-        return self.observations.posterior(mean, prior, cross, JointDraws(parts, self._noise), basis)
+        return prior, Sum.of(*(part.covariance() for part in parts))
 
 
-def _terms(kernel: Kernel, left: Rows, right: Rows, selected: bool = False) -> Iterator[list[Component]]:
-    """The components of each term of the outermost sum."""
-    forward = stock_forward(kernel)
-    pointwise = isinstance(kernel, AffineKernel) and not isinstance(kernel.transform, Mixing)
-    if forward not in (ScaleKernel.forward, AdditiveKernel.forward) and not pointwise:
-        yield list(components(kernel, left, right, selected=selected))
-        return
-    if kernel.active_dims is not None and not selected:
-        left, right = (rows.on_dimensions(kernel.active_dims) for rows in (left, right))
-    if pointwise:
-        yield from _terms(kernel.base_kernel, kernel.transform.pull_back(left), kernel.transform.pull_back(right))
-    elif forward is AdditiveKernel.forward:
-        yield from (list(components(term, left, right)) for term in kernel.kernels)
-    else:
-        for term in _terms(kernel.base_kernel, left, right, selected=True):
-            yield [part._replace(scales=(*part.scales, kernel)) for part in term]
+class Posterior(Conditioned):
+    """Given noisy targets."""
+
+    def __init__(self, prior: Prior, rows: Rows, noise: Covariance, targets: Tensor) -> None:
+        super().__init__(prior, rows)
+        self._noise, marginal = noise, Sum.of(prior.covariance_of(rows), noise)
+        self.observations = Observations(marginal, targets.flatten(), prior.mean_of(rows)).solved()
+
+    def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
+        return self.observations.posterior(mean, *self._covariances(parts), JointDraws(parts, self._noise), basis)
+
+
+def count_latents(terms: list[list[Component]]) -> int:
+    """How many latent processes there are, if the kernel is one mixture; otherwise 0."""
+    is_mixture = len(terms) == 1 and all(part.latents for part in terms[0])
+    return 1 + max(max(part.latents) for part in terms[0]) if is_mixture else 0
 
 
 def _latent_means(mean: Mean, rows: Rows) -> Tensor:

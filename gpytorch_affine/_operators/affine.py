@@ -190,6 +190,13 @@ def transformed(left: LinearOperator, covariance: Covariance, right: LinearOpera
     return AffineCovariance(left, covariance, right)
 
 
+def picked(covariance: Covariance, rows: Index, columns: Index) -> AffineCovariance:
+    """A submatrix, for a covariance that has no smaller form for one."""
+    left = take_rows(Identity.of(covariance.shape[-2], covariance), rows)
+    right = left if rows is columns else take_rows(Identity.of(covariance.shape[-1], covariance), columns)
+    return AffineCovariance(left, covariance, right)
+
+
 def low_rank(left: LinearOperator, right: LinearOperator) -> AffineCovariance:
     """L Rᵀ."""
     return AffineCovariance(left, Diagonal(torch.ones(left.shape[-1], dtype=left.dtype, device=left.device)), right)

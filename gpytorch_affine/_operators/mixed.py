@@ -9,11 +9,11 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._autograd import with_gradient_of
-from .._matrices.algebra import compose, explicit, take_rows
+from .._matrices.algebra import compose, explicit
 from .._matrices.base import BatchChange, Index, broadcast_batches
 from .._matrices.sparse import Identity, Pattern, Sparse, is_selection
 from .._solvers.structure import OutputForm
-from .affine import AffineCovariance
+from .affine import picked
 from .covariance import Covariance, Diagonal, Plain, Sum
 from .kronecker import KroneckerCovariance
 
@@ -68,8 +68,8 @@ class Mixed(Covariance):
         if isinstance(left, Identity) and isinstance(right, Identity):
             return kron(self.inner.to_dense(), self._between_outputs)
         if is_selection(left) and is_selection(right):
-            first, rows, row_outputs, row_places = _picked(left, self.left.shape[-2])
-            second, columns, column_outputs, column_places = _picked(right, self.right.shape[-2])
+            first, rows, row_outputs, row_places = _entries_of(left, self.left.shape[-2])
+            second, columns, column_outputs, column_places = _entries_of(right, self.right.shape[-2])
             block = self.inner._getitem(rows, columns).to_dense()[..., row_places, :][..., column_places]
             block = block * self._between_outputs[..., row_outputs, :][..., column_outputs]
             return second._matmul(first._matmul(block).mT).mT
@@ -83,9 +83,7 @@ class Mixed(Covariance):
         return reduce(torch.add, map(term, range(self.left.shape[-1])))
 
     def _select(self, rows: Index, columns: Index) -> Covariance:
-        left = take_rows(Identity.of(self.shape[-2], self), rows)
-        right = left if rows is columns else take_rows(Identity.of(self.shape[-1], self), columns)
-        return AffineCovariance(left, self, right)
+        return picked(self, rows, columns)
 
     def _rebatch(self, change: BatchChange) -> Mixed:
         return Mixed(change(self.inner, 2), *(change(part, 2) if part.dim() > 2 else part for part in self._args[1:]))
@@ -120,7 +118,7 @@ def mix_draws(weights: Tensor, draws: Tensor) -> Tensor:
     return (weights.unsqueeze(-3) @ draws.unflatten(-1, (weights.shape[-1], -1))).flatten(-3, -2)
 
 
-def _picked(selection: LinearOperator, outputs: int) -> tuple[Sparse, Tensor, Tensor, Tensor]:
+def _entries_of(selection: LinearOperator, outputs: int) -> tuple[Sparse, Tensor, Tensor, Tensor]:
     """A selection's weights on its entries, the distinct places that it reads, and each entry's output and place."""
     sparse = explicit(selection)
     rows, columns = sparse.pattern.rows, sparse.pattern.columns

@@ -19,7 +19,7 @@ from .covariance import Covariance
 JointDraws = Callable[[int], tuple[Tensor, Tensor]]
 
 # Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
-_FEW_VALUES = 1024
+FEW_VALUES = 1024
 _LEADING_DIRECTIONS = 32
 
 
@@ -119,7 +119,7 @@ class PosteriorCovariance(Covariance):
         return self.prior.unconditioned()
 
     def draw(self, count: int) -> Tensor:
-        few = self.shape[-1] <= (count if self._observed.is_iterative else _FEW_VALUES)
+        few = self.shape[-1] <= (count if self._observed.is_iterative else FEW_VALUES)
         if self._draws is None or few or self.batch_shape:
             return super().draw(count)
         # Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data.

@@ -16,7 +16,7 @@ from .. import _memory
 from .._autograd import lasting
 from .._matrices.algebra import explicit, is_sparse
 from .._matrices.base import fold_batch
-from .._matrices.lattice import Filter, circular, unravel
+from .._matrices.lattice import Filter, circular, ravel, unravel
 from .._matrices.sparse import Identity
 from .._solvers.cosine import cosine_diagonal
 from .._solvers.structure import LatticeForm
@@ -98,10 +98,7 @@ class Toeplitz(OnLattice):
         return self.table.flatten().index_select(0, lags.flatten()).view(lags.shape)
 
     def _table_offsets(self, cells: Tensor) -> Tensor:
-        offsets = torch.zeros_like(cells)
-        for index, length in zip(unravel(cells, self.lattice), self.table.shape, strict=True):
-            offsets = offsets * length + index
-        return offsets
+        return ravel(unravel(cells, self.lattice), self.table.shape)
 
     def _has_lines(self, matrix: LinearOperator) -> bool:
         """Whether this matrix's rows are short enough along the first axis for ``lines`` to beat whole FFTs."""

@@ -90,7 +90,9 @@ class Block(Transform):
         for each in self.maps:
             chosen = (numbers >= first) & (numbers < first + len(each))
             if chosen.any():
-                parts.append(each.rows(inputs.device).after(_selection(numbers - first, chosen, len(each))))
+                picks = _selection(numbers - first, chosen, len(each))
+                rows = each.rows(inputs.device).after(picks)
+                parts.append(rows if isinstance(picks, Identity) else rows.trimmed(grids=False))
             first += len(each)
         is_point = numbers == 0
         if is_point.any() or not parts:

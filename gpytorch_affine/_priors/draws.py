@@ -7,12 +7,14 @@ from functools import cached_property, reduce
 
 import torch
 from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .. import _memory, settings
 from .._grid import Grid
-from .._matrices.algebra import compose, take_rows
+from .._matrices.algebra import Product, compose, take_rows
 from .._matrices.base import generic_vector, multiply
+from .._matrices.lattice import ravel
 from .._matrices.sparse import Sparse
 from .._operators.covariance import Covariance
 from .._rows import Rows, Term, joined, stacked
@@ -22,6 +24,7 @@ from .moments import Component
 _FEW_ROWS = 4096
 # Cells along each axis from which a point off the grid is kriged, by the grid's dimension.
 _WINDOWS = {1: 32, 2: 10, 3: 6}
+_ANCHORS = 1024
 
 
 class JointDraws:
@@ -91,15 +94,33 @@ class _RowDraws:
         kriged = Rows((Term(self._main.support, compose(matrix, self._kriging_weights(term.points))),), offset)
 
         covariance, explained = self._covariance(actual).to_dense(), self._covariance(kriged).to_dense()
+        weights = kriged.terms[0].matrix
         # Exact weights would make the kriged values' covariance with the true ones equal their own.
-        error = torch.linalg.matrix_norm(self._covariance(actual, kriged).to_dense() - explained)
-        if error > settings.sampling_tolerance.value() * torch.linalg.matrix_norm(covariance):
-            raise ValueError(
-                f"Cannot draw {self._main.support} together with these other points to settings.sampling_tolerance: "
-                "they lie too far outside it. Extend the grid over all observed points."
-            )
+        if not _is_small(self._covariance(actual, kriged).to_dense() - explained, covariance):
+            weights, explained = self._regressed_on_the_whole_grid(actual, kriged)
         values, vectors = torch.linalg.eigh(covariance - explained)
-        return rows, kriged.terms[0].matrix, vectors * values.clamp_min(0).sqrt()
+        return rows, weights, vectors * values.clamp_min(0).sqrt()
+
+    def _regressed_on_the_whole_grid(self, actual: Rows, kriged: Rows) -> tuple[LinearOperator, Tensor]:
+        """Weights, and the covariance that they explain, for points outside: they depend on far cells too."""
+        grid = self._main.support
+        assert isinstance(grid, Grid)
+        # Chebyshev's spacing, which is closest at the edges.
+        angles = torch.linspace(0, torch.pi, round(_ANCHORS ** (1 / len(grid.shape))), device=grid.device)
+        axes = [((length - 1) * (1 - angles.cos()) / 2).round().long().unique() for length in grid.shape]
+        anchors = ravel(torch.meshgrid(*axes, indexing="ij"), grid.shape).flatten()
+        probes = (generic_vector(_ANCHORS // 4, grid).acos() / torch.pi * (len(grid) - 1)).long()
+        known, others = stacked([kriged, Rows.at(grid).select(anchors)]), Rows.at(grid).select(probes).trimmed()
+        matrix, known = known.terms[0].matrix, known.trimmed()
+        cross = self._covariance(actual, known).to_dense()
+        weights = cross @ torch.linalg.pinv(self._covariance(known).to_dense(), rtol=1e-12, hermitian=True)
+        wanted = self._covariance(actual, others).to_dense()
+        if not _is_small(weights @ self._covariance(known, others).to_dense() - wanted, wanted):
+            raise ValueError(
+                f"Cannot draw {grid} together with these other points to settings.sampling_tolerance: it is too "
+                "coarse for the kernel. Refine the grid, or pass its `.points`."
+            )
+        return Product(DenseLinearOperator(weights), matrix), weights @ cross.mT
 
     def _kriging_weights(self, points: Tensor) -> Sparse:
         grid = self._main.support
@@ -123,3 +144,7 @@ class _RowDraws:
         values = _memory.in_chunks(weights, chunks, dim=0, requires_grad=False)
         owners = torch.arange(len(points), device=grid.device).repeat_interleave(cells.shape[1])
         return Sparse.from_entries(owners, cells.flatten(), values.flatten(), (len(points), len(grid)))
+
+
+def _is_small(error: Tensor, size: Tensor) -> bool:
+    return bool(torch.linalg.matrix_norm(error) <= settings.sampling_tolerance.value() * torch.linalg.matrix_norm(size))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
+from gpytorch.models import ApproximateGP
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -21,6 +22,7 @@ from .mixing import Mixing, as_base, each_base
 from .moments import Component, both, components, kernel_outputs, mixture, prior_covariance, rows_at, take_apart
 from .strategy import ExactPredictionStrategy
 from .transform import Transform
+from .variational import make_scale_free
 
 
 class _ExactKernel(Kernel):
@@ -196,12 +198,19 @@ def _keep_exact(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     GPyTorch asks only the outermost kernel how to solve, and tells a kernel nothing of what wraps it. Without this,
     ``RBFKernel() + AffineKernel(...)`` would silently fall back to loose iterative solves above 800 rows. As with
     ``torch.nn.utils.parametrize``, that one object becomes an instance of a subclass; no other is touched.
+    The same goes for the variational strategy of a model that is given one.
     """
-    if isinstance(parent, Kernel) and child is not None and any(isinstance(m, AffineKernel) for m in child.modules()):
-        if type(parent) in _EXACT_VERSIONS:
-            parent.__class__ = _EXACT_VERSIONS[type(parent)]
-        elif type(parent).prediction_strategy is Kernel.prediction_strategy:
-            parent.prediction_strategy = ExactPredictionStrategy
+    if not isinstance(parent, Kernel | ApproximateGP) or child is None:
+        return
+    if not any(isinstance(part, AffineKernel) for part in child.modules()):
+        return
+    if isinstance(parent, ApproximateGP):
+        for strategy in parent.children():
+            make_scale_free(strategy)
+    elif type(parent) in _EXACT_VERSIONS:
+        parent.__class__ = _EXACT_VERSIONS[type(parent)]
+    elif type(parent).prediction_strategy is Kernel.prediction_strategy:
+        parent.prediction_strategy = ExactPredictionStrategy
 
 
 nn.modules.module.register_module_module_registration_hook(_keep_exact)

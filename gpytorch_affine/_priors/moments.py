@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import singledispatch
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ class Component(NamedTuple):
     """One term of a covariance: the product of ``scales`` times a kernel that cannot be taken apart, read twice.
 
     ``latents`` says which latent processes of a mixture the columns of the readings' weights stand for.
+    ``term`` says which term of the outermost sum it is in, or None if there is no sum outside a mixture.
     """
 
     kernel: Kernel
@@ -44,6 +46,7 @@ class Component(NamedTuple):
     left: Reading
     right: Reading
     latents: tuple[int, ...] = ()
+    term: int | None = None
 
     def between(self, left: Rows, right: Rows) -> Covariance:
         """The scaled kernel's covariance between single-output rows."""
@@ -94,6 +97,11 @@ def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = Fals
     yield from take_apart(kernel, left, right)
 
 
+def terms_of_sum(kernel: Kernel, left: Rows, right: Rows) -> Iterator[list[Component]]:
+    """The components of each term of the outermost sum."""
+    return (list(parts) for _, parts in groupby(components(kernel, left, right), lambda part: part.term))
+
+
 def both(change: Callable, left: Any, right: Any) -> tuple[Any, Any]:
     """``change`` of each side, as one object if the sides are one."""
     first = change(left)
@@ -104,8 +112,8 @@ def both(change: Callable, left: Any, right: Any) -> tuple[Any, Any]:
 def take_apart(kernel: Kernel, left: Rows, right: Rows) -> Iterator[Component]:
     forward = stock_forward(kernel)
     if forward is AdditiveKernel.forward:
-        for term in kernel.kernels:
-            yield from components(term, left, right)
+        for index, term in enumerate(kernel.kernels):
+            yield from (part._replace(term=index) for part in components(term, left, right))
     elif forward is ScaleKernel.forward:  # It takes over its base's active_dims.
         for part in components(kernel.base_kernel, left, right, selected=True):
             yield part._replace(scales=(*part.scales, kernel))
@@ -134,7 +142,7 @@ def mixture(
         for part in components(kernel, *(reading.rows for reading in readings), selected=selected):
             first = readings[0]._replace(rows=part.left.rows, weights=weights)
             second = first if right is left else readings[1]._replace(rows=part.right.rows, weights=weights)
-            yield part._replace(left=first, right=second, latents=numbers)
+            yield part._replace(left=first, right=second, latents=numbers, term=None)
 
 
 @singledispatch

@@ -9,10 +9,16 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import _memory, _ranks
 from .._autograd import first_order
+from .._matrices.algebra import explicit, is_sparse
 from .._matrices.base import BatchChange, Index, broadcast_batches
+from .._matrices.sparse import is_selection
 from .._operators.covariance import Covariance
 from . import tiling
+from .short_rows import row_variances
+
+_FEWEST_SHARED_TILES = 8
 
 
 class Formula:
@@ -20,6 +26,7 @@ class Formula:
 
     name: ClassVar[str]
     batch_shape: torch.Size
+    has_blocks = True
 
     def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The arguments of ``tiles`` and ``gradients``, as differentiable functions of the points and tensors."""
@@ -34,6 +41,10 @@ class Formula:
         raise NotImplementedError
 
     def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def blocks(self, points: Tensor, *tensors: Tensor) -> Tensor:
+        """K within each of a batch of sets of points, with gradients. Only a formula that ``has_blocks`` gives it."""
         raise NotImplementedError
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[Formula, Sequence[Tensor]]:
@@ -86,6 +97,18 @@ class KernelMatrix(Covariance):
             return super()._diagonal()
         return self.formula.diagonal(self.first, *self.tensors).expand(self.shape[:-1])
 
+    def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        by_blocks = self.is_psd and left is right and self.formula.has_blocks and is_sparse(left)
+        if not by_blocks or self.formula.batch_shape or is_selection(left):
+            return super().project_diagonal(left, right)
+        return row_variances(
+            explicit(left),
+            self.first,
+            lambda points: self.formula.blocks(points, *self.tensors),
+            lambda rows: Covariance.project_diagonal(self, rows, rows),
+            requires_grad=self.requires_grad or left.requires_grad,
+        )
+
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         symmetric = self.is_psd and left is right
         sides = tiling.Side(left), None if symmetric else tiling.Side(right)
@@ -94,6 +117,9 @@ class KernelMatrix(Covariance):
             batch_shape = broadcast_batches(self.batch_shape, left.batch_shape, right.batch_shape)
             return self.first.new_zeros(*batch_shape, first.rows, second.rows)
         points = self.first[..., first.order, :], self.second[..., second.order, :]
+        if first.columns * second.columns >= _FEWEST_SHARED_TILES * _memory.tile_size(self.device) ** 2:
+            first.team = second.team = _ranks.current()
+            first.team.check_same(*points, *self.tensors, first.values, second.values)
         # The left side reduces every tile, and the right side only what is left.
         if _cost(second, first) < _cost(first, second):
             return self.formula.project(second, first, False, *points[::-1], *self.tensors).mT
@@ -137,4 +163,5 @@ class _TiledProjection(torch.autograd.Function):
                     if total is not None and part is not None:
                         target = total[..., (rows, columns)[place], :] if place < 2 else total
                         target += part.sum_to_size(target.shape)
+        right.team.add_up_(*(total for total in totals if total is not None))
         return None, None, None, None, left_grad, right_grad, *totals

@@ -127,6 +127,9 @@ class Radial(Formula):
             return _Block.apply(self, *self.prepare(first, second, lengthscale), None)
         return _Block.apply(self, *self.prepare(first, second, lengthscale.detach()), lengthscale.log())
 
+    def blocks(self, points: Tensor, *tensors: Tensor) -> Tensor:
+        return self.block(points, points, tensors[0])
+
     def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
         result = in_one_pass([(self, arguments[0], arguments[2])], left) if symmetric else None
         return super().project(left, right, symmetric, *arguments) if result is None else result

@@ -10,7 +10,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory, _parallel
+from .. import _memory, _parallel, _ranks
 from .._autograd import lasting
 from .._matrices.algebra import explicit
 from .._matrices.base import broadcast_batches, fold_batch
@@ -72,6 +72,7 @@ class Side:
     Attributes:
         order: The columns in the order of the blocks.
         values: The tensor that holds the matrix's entries, if it has any.
+        team: The ranks that share its blocks.
     """
 
     def __init__(self, matrix: LinearOperator) -> None:
@@ -79,7 +80,7 @@ class Side:
         self.batch_shape = matrix.batch_shape
         self.order: slice | Tensor = slice(None)
         self.values: Tensor | None = None
-        self.work = matrix.shape[-1]
+        self.work, self.team = matrix.shape[-1], _ranks.ALONE
         if isinstance(matrix, Identity):
             self.blocks = [Block(span, span, span.stop, None) for span in _memory.spans(self.rows, size)]
         elif isinstance(matrix := explicit(matrix), Sparse):
@@ -98,9 +99,9 @@ class Side:
 @lasting
 def _plan(pattern: Pattern, size: int) -> tuple[Tensor, list[Block]]:
     by_column, entry_order = pattern.transposed
-    starts, counts = by_column.row_starts[:-1], by_column.row_starts.diff()
-    used = counts.nonzero().squeeze(-1)
-    order = used[by_column.columns[starts[used]].argsort(stable=True)]
+    used, counts = by_column.rows.unique_consecutive(return_counts=True)
+    starts = counts.cumsum(0) - counts
+    order = by_column.columns[starts].argsort(stable=True)
 
     blocks, row_stop = [], 0
     for span in _memory.spans(len(order), size):
@@ -113,7 +114,7 @@ def _plan(pattern: Pattern, size: int) -> tuple[Tensor, list[Block]]:
         adjacent = last + 1 - first == len(rows)
         entries = entry_order[places[by_row]]
         blocks.append(Block(span, slice(first, last + 1) if adjacent else rows, row_stop, None, entries, local))
-    return order, blocks
+    return used[order], blocks
 
 
 def _filled(block: Block, values: Tensor) -> Block:
@@ -142,12 +143,13 @@ class Sweep(NamedTuple):
         for block, parts in self._each(lambda block: [block.reduce(p.mT) for p in self._panels(tiles, count, block)]):
             for result, part in zip(transposed, parts, strict=True):
                 block.add_to(result[..., : part.shape[-1]], part)
+        self.right.team.add_up_(*transposed)
         return [_plus_transpose(result, result) if self.symmetric else result.mT for result in transposed]
 
     def tile_gradients(
         self, grad: Tensor, pull: Callable[[slice, slice, Tensor], T]
     ) -> Iterator[tuple[slice, slice, T]]:
-        """Each tile's columns of A and of B, and ``pull`` of those and of its part of Aᵀ G B, the gradient to K."""
+        """For this rank's tiles, their columns of A and B, and ``pull`` of those and of their part of Aᵀ G B."""
         transposed = _plus_transpose(grad, _memory.empty(grad.shape, grad)) if self.symmetric else grad.mT
 
         def pull_panel(second: Block) -> list[tuple[slice, slice, T]]:
@@ -180,10 +182,12 @@ class Sweep(NamedTuple):
         for block, part in whole._each(sample):
             place = block.columns if block.entries is None else block.entries
             result[..., place] = part.sum_to_size(*result.shape[:-1], part.shape[-1])
+        self.right.team.add_up_(result)
         return result
 
     def _each(self, work: Callable[[Block], T]) -> Iterator[tuple[Block, T]]:
-        blocks = self.right.blocks[::-1]  # The longest panels of a triangle go first, so that threads end together.
+        # The longest panels of a triangle go first, so that ranks and threads end together.
+        blocks = self.right.team.share(self.right.blocks[::-1])
         # Set once for all threads, which would race in setting and restoring it themselves.
         with gpytorch.settings.lazily_evaluate_kernels(False):
             yield from zip(blocks, _parallel.each(work, blocks, self.like.device), strict=True)

@@ -49,7 +49,9 @@ class ConjugateGradientSolver(Solver):
 
     def _in_blocks(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
         """Run a few vectors at a time to the end, so that they stay in cache."""
-        size = _memory.chunk_length(16 * self._fixed.shape[-1], self._fixed.device) if self._fixed.is_fast else 256
+        if not self._fixed.is_fast:  # Each product then shares its own tiles among threads and ranks.
+            return torch.cat(list(map(torch.no_grad()(work), _memory.spans(count, 256))))
+        size = _memory.chunk_length(16 * self._fixed.shape[-1], self._fixed.device)
         return torch.cat(list(_parallel.each(work, _memory.spans(count, size), self._fixed.device)))
 
     def _solve(self, rhs: Tensor, slack: Tensor | float = 0.0) -> Tensor:

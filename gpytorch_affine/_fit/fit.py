@@ -1,0 +1,99 @@
+"""``fit``, for exact and variational models."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from .. import _ranks
+from .._models.induced import InducedModel
+from .._progress import Progress
+from .exact import fit_exact
+from .variational import fit_variational
+
+
+class ConvergenceWarning(UserWarning):
+    """``fit`` stopped before it reached an optimum."""
+
+
+class FitResult(NamedTuple):
+    """The outcome of ``fit``.
+
+    ``log_likelihood`` is the total over all rows, or a variational model's bound on it, with the priors' log densities.
+    """
+
+    converged: bool
+    log_likelihood: float
+    evaluations: int
+
+
+def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, progress: bool = True) -> FitResult:
+    """Learn a model's parameters by maximising its marginal likelihood or its bound, and leave it in eval mode.
+
+    Frozen parameters, priors and constraints are honoured. The search starts from the best of the current values
+    and several guesses on the scale of the data. If it does not converge, a ``ConvergenceWarning`` says so. If it is
+    interrupted, the model keeps the best parameters found.
+
+    Args:
+        model: One of this package's models, or any ``ExactGP``.
+        max_steps: The most L-BFGS-B iterations from each start, and the number of minibatch steps.
+        batch_size: Rows in each minibatch of a variational model. Up to 16 times as many are taken whole instead.
+            The default is 256, or as few as 64 if rows are long.
+        progress: Whether to show a bar on standard error once the fit has taken two seconds.
+
+    >>> from gpytorch_affine import ExactAffineGP
+    >>> fit(ExactAffineGP([0.0, 1.0, 2.0, 3.0], [0.1, 0.9, 2.1, 2.9])).converged
+    True
+    """
+    if not isinstance(model, ExactGP | InducedModel) or model.train_targets is None:
+        raise TypeError(f"fit got a {type(model).__name__}; expected a model of this package, or an ExactGP with data.")
+    for name, value in (("max_steps", max_steps), ("batch_size", 1 if batch_size is None else batch_size)):
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1.")
+    if batch_size is not None and isinstance(model, ExactGP):
+        raise ValueError("Got batch_size for an exact model, which takes all rows at once. Use a VariationalAffineGP.")
+    _ranks.current().check_same(model.train_targets, *model.parameters())
+    if model.train_targets.isnan().all():
+        model.eval()
+        return FitResult(True, 0.0, 0)
+
+    with _training_in_float64(model), Progress("Fitting", progress and not _ranks.current().rank) as bar:
+        if isinstance(model, ExactGP):
+            result = FitResult(*fit_exact(model, max_steps, bar))
+        else:
+            result = FitResult(*fit_variational(model, max_steps, batch_size, bar))
+    if not result.converged:
+        warnings.warn(
+            f"fit did not converge in {result.evaluations} evaluations; the model has the best parameters found. "
+            "Raise `max_steps`, or, if the rows are noise-free and the kernel very smooth, allow some noise.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+@contextmanager
+def _training_in_float64(model: Any) -> Iterator[None]:
+    """A line search needs more digits than float32 has. Afterwards each tensor has its own dtype again."""
+    dtype, inputs = model.train_targets.dtype, getattr(model, "train_inputs", [None])
+    stores = [store for module in model.modules() for store in (module._parameters, module._buffers)]
+    precisions = [
+        (store, name, tensor.dtype) for store in stores for name, tensor in store.items() if tensor is not None
+    ]
+    model.double().train()
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        learned = [store[name].data for store, name, _ in precisions]
+        model.to(dtype).eval()
+        if isinstance(inputs[0], Tensor):
+            model.train_inputs = inputs
+        for (store, name, precision), values in zip(precisions, learned, strict=True):
+            store[name].data = values.to(precision)

@@ -1,0 +1,152 @@
+"""What the ready models share: their data, their prior, and a posterior that is cached until anything changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean, ZeroMean
+from torch import Tensor, nn
+
+from .._arrays import concatenated
+from .._autograd import lasting
+from .._distributions import gaussian
+from .._map import AffineMap, as_map
+from .._modules import Fingerprint, twin
+from .._priors.moments import kernel_outputs, mean_outputs
+from .._rows import Rows
+from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
+from .defaults import default_kernel, default_mean
+from .likelihood import DataSetsLikelihood
+from .posterior import Conditioned, Prior
+from .trend import TrendLike
+
+
+class AffineModel(gpytorch.Module):
+    observed: AffineMap
+    train_targets: Tensor
+    likelihood: Any
+    trend: TrendLike | None = None
+    prediction_strategy: Any = None
+
+    def _set_up(self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None) -> None:
+        """Take checked data, and start any default prior on their scale. The likelihood is in place already."""
+        self.observed, self.train_targets = observed, targets
+        outputs = None if kernel is None else kernel_outputs(kernel)
+        self._check_data(observed, targets, outputs)
+        rows, values = self._stand_in()
+        if mean is None:
+            mean = default_mean(rows, values, outputs) if self.trend is None else ZeroMean()
+        self.mean_module = mean
+        self.covar_module = default_kernel(rows, values) if kernel is None else kernel
+        for module in filter(None, (self.mean_module, self.covar_module, self.likelihood)):
+            module.to(targets)
+
+    def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
+        """Raise unless the model can take these rows and targets."""
+        raise NotImplementedError
+
+    def _stand_in(self) -> tuple[Rows, Tensor]:
+        """Rows, and values that they roughly have under f: what starting values are taken from."""
+        return self._rows(self.observed), self.train_targets
+
+    def _conditioned(self, keep: Callable[[Any], Any]) -> Conditioned:
+        """The posterior, built from ``keep`` of each module that it goes on reading."""
+        raise NotImplementedError
+
+    def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
+        """Replace the observed map, the targets or both. With ``strict``, the number of rows must not change."""
+        outputs = kernel_outputs(self.covar_module)
+        if inputs is None and isinstance(targets, list | tuple) and isinstance(self.likelihood, DataSetsLikelihood):
+            targets = concatenated(targets)
+        given = self.observed if inputs is None else inputs, self.train_targets if targets is None else targets
+        sets = as_data_sets(*given, None, None, outputs)
+        observed = joined_maps([each.observed for each in sets], outputs)
+        values = flat_targets(sets).to(self.train_targets)
+        if strict and len(observed) != len(self.observed):
+            raise ValueError(f"Got {len(observed)} rows in place of {len(self.observed)}; pass `strict=False`.")
+        self._check_data(observed, values, outputs)
+        self.observed, self.train_targets, self.prediction_strategy = observed, values, None
+
+    def forward(self, query: Any) -> MultivariateNormal:
+        """The prior of a map, a grid or points. A trend shows in its density, but not in its mean or variance."""
+        return self._prior_of(self._rows(query))
+
+    def components(self, query: Any) -> MultivariateNormal:
+        """The joint posterior, (rows, terms), of the terms of a sum kernel or of the latents of a ``Mixing``.
+
+        The terms of a sum add up to ``model(query)``: the first holds the mean, the trend and the query's offset.
+        """
+        mean, covariance, count = self._posterior().of_components(self._rows(query))
+        return gaussian(mean, covariance, self.train_targets.dtype, count)
+
+    def _prior_of(self, rows: Rows) -> MultivariateNormal:
+        prior = self._prior()
+        return gaussian(prior.mean_of(rows), prior.covariance_of(rows), self.train_targets.dtype, self._outputs(rows))
+
+    def _posterior_of(self, rows: Rows) -> MultivariateNormal:
+        mean, covariance = self._posterior().at(rows)
+        return gaussian(mean, covariance, self.train_targets.dtype, self._outputs(rows))
+
+    def _rows(self, query: Any) -> Rows:
+        if is_list_of_maps(query):
+            query = joined_maps(list(map(as_map, query)), kernel_outputs(self.covar_module))
+        return as_map(query).rows(self.train_targets.device)
+
+    def _outputs(self, rows: Rows) -> int | None:
+        return None if rows.names_outputs else kernel_outputs(self.covar_module)
+
+    def _prior(self, keep: Callable[[Any], Any] = lambda part: part) -> Prior:
+        return Prior(keep(self.mean_module), keep(self.covar_module), keep(self.trend))
+
+    @property
+    def _predicts_with_gradients(self) -> bool:
+        return gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled() and not self.training
+
+    @lasting
+    def _posterior(self) -> Any:
+        if self._predicts_with_gradients:
+            return self._conditioned(lambda part: part)
+        if self.prediction_strategy is None or not self.prediction_strategy[0].matches(self):
+            with torch.no_grad():
+                posterior = self._conditioned(_frozen)
+            self.prediction_strategy = Fingerprint(self), posterior
+        return self.prediction_strategy[1]
+
+    def _clear_cache(self) -> None:
+        self.prediction_strategy = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.train_targets, self.prediction_strategy = fn(self.train_targets), None
+        return nn.Module._apply(self, fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "prediction_strategy": None}
+
+
+def _frozen(part: Any) -> Any:
+    if not isinstance(part, nn.Module):
+        return part
+    # Switching modes drops what SGPR and KISS-GP kernels cached from earlier parameters.
+    return twin(part, lambda tensor: tensor.detach().clone()).train().eval()
+
+
+def checked_outputs(kernel: Any, mean: Any) -> int | None:
+    """The number of outputs of a prior, once its parts have been checked."""
+    for name, value, kind in (("kernel", kernel, Kernel), ("mean", mean, Mean)):
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} is {value!r}; expected an instance of a GPyTorch {kind.__name__}, or None.")
+    outputs = None if kernel is None else kernel_outputs(kernel)
+    if mean is not None and mean_outputs(mean) not in (None, outputs):
+        raise ValueError(f"The mean has {mean_outputs(mean)} outputs and the kernel {outputs or 1}; expected the same.")
+    return outputs
+
+
+def in_model_precision(targets: Tensor, *given: Any) -> Tensor:
+    """The targets, in float64 if any module that the user gave is."""
+    parameters = (parameter for module in given if module is not None for parameter in module.parameters())
+    return targets.double() if any(parameter.dtype == torch.float64 for parameter in parameters) else targets

@@ -1,0 +1,120 @@
+"""What the variational models share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from gpytorch.models import ApproximateGP
+from gpytorch.variational import CholeskyVariationalDistribution
+from torch import Tensor
+
+from .._map import AffineMap
+from .._matrices.algebra import explicit
+from .._matrices.base import as_positions, normal_index
+from .._matrices.sparse import Sparse
+from .._priors.variational import AffineVariationalStrategy
+from .._rows import Rows
+from .base import AffineModel
+from .bound import Bound, Expectation
+from .inducing import Inducing, inducing_points
+
+_SAMPLED_ROWS = 32
+
+
+class InducedModel(AffineModel, ApproximateGP):
+    """A model whose posterior comes from a Gaussian distribution of whitened inducing values."""
+
+    _has_closed_form = False
+
+    def __init__(
+        self,
+        observed: AffineMap,
+        targets: Tensor,
+        likelihood: Any,
+        kernel: Kernel | None,
+        mean: Mean | None,
+        inducing: Any,
+        learn_inducing_locations: bool,
+    ) -> None:
+        if any(module is not None and getattr(module, "batch_shape", ()) for module in (kernel, mean)):
+            raise ValueError("The kernel or mean has a batch shape; expected none. Use one model for each element.")
+        points = inducing_points(inducing, observed.rows(targets.device))
+        super().__init__(None)
+        self.likelihood = likelihood
+        self._set_up(observed, targets, kernel, mean)
+        points = points.to(torch.promote_types(points.dtype, targets.dtype))
+        with torch.no_grad():
+            count = Inducing(self._prior(), points).factor.shape[-1]
+        distribution = CholeskyVariationalDistribution(count).to(targets)
+        self.variational_strategy = AffineVariationalStrategy(self, points, distribution, learn_inducing_locations)
+        self.variational_strategy.to(targets.device).variational_params_initialized.fill_(1)  # It starts as the prior.
+
+    def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
+        rows = self._rows(query).trimmed()
+        return self._prior_of(rows) if prior or gpytorch.settings.prior_mode.on() else self._posterior_of(rows)
+
+    def elbo(self, rows: Any = None) -> Tensor:
+        """The evidence lower bound for all of the data, with the priors' log densities. It has gradients in any mode.
+
+        Args:
+            rows: Positions in ``observed``, a slice or a mask, to estimate it without bias from that minibatch.
+        """
+        count = len(self.observed)
+        index = normal_index(slice(None) if rows is None else rows, count)
+        index = slice(index, index + 1) if isinstance(index, int) else index
+        positions = as_positions(index, count, self.train_targets.device).flatten()
+        if count and not len(positions):
+            raise ValueError("elbo got no rows; expected at least one, or None for all.")
+        bound = Bound(self, positions, count / max(1, len(positions)))
+        return (bound.value(*self._belief()) + self._log_prior()).to(self.train_targets.dtype)
+
+    def get_fantasy_model(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            f"A {type(self).__name__} cannot add rows in closed form. Use an ExactAffineGP, or call "
+            "`set_train_data(..., strict=False)` and `fit`, which starts from the current parameters."
+        )
+
+    def _expectation(self, inducing: Inducing, positions: Tensor) -> Expectation:
+        raise NotImplementedError
+
+    def _features_for_each_row(self) -> float:
+        """How many covariances with the inducing values an ``_expectation`` holds for each of its rows."""
+        return max(1, self.train_targets.shape[1:].numel())
+
+    def _points_in_each_row(self) -> float:
+        rows = self._rows(self.observed)
+        sample = rows.select(torch.arange(0, len(rows), max(1, len(rows) // _SAMPLED_ROWS), device=rows.offset.device))
+        matrices = [explicit(term.matrix) for term in sample.terms]
+        entries = sum(len(each.pattern.rows) if isinstance(each, Sparse) else each.shape.numel() for each in matrices)
+        return max(1.0, entries / max(1, len(sample)))
+
+    def _batch(self, positions: Tensor) -> Rows:
+        rows = self._rows(self.observed)
+        is_all = len(positions) == len(rows) and bool((positions.diff() == 1).all())
+        return rows if is_all else rows.select(positions).trimmed()
+
+    def _log_prior(self) -> Tensor | float:
+        return sum(prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in self.named_priors())
+
+    def _belief(self, keep: Callable[[Any], Any] = lambda part: part) -> tuple[Tensor, Tensor]:
+        """The mean and lower triangular root of the whitened inducing values."""
+        distribution = keep(self.variational_strategy._variational_distribution)()
+        return distribution.mean.double(), distribution.lazy_covariance_matrix.cholesky().to_dense().double()
+
+    def _inducing(self, keep: Callable[[Any], Any] = lambda part: part) -> Inducing:
+        return Inducing(self._prior(keep), self.variational_strategy.inducing_points.clone())
+
+    def _conditioned(self, keep: Callable[[Any], Any]) -> Inducing:
+        posterior = self._inducing(keep)
+        posterior.mean, posterior.root = self._belief(keep)
+        return posterior
+
+    @property
+    def _predicts_with_gradients(self) -> bool:
+        return self.training or super()._predicts_with_gradients

@@ -1,0 +1,105 @@
+"""Inducing points on f: where they start, and the posterior that a distribution of their values gives."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _memory
+from .._map import as_support
+from .._matrices.algebra import compacted
+from .._matrices.sparse import Sparse
+from .._operators.covariance import Covariance, Diagonal, Sum
+from .._operators.induced import Whitened, jittered_factor, whiten
+from .._priors.draws import JointDraws
+from .._priors.moments import Component, components, kernel_outputs, terms_of_sum
+from .._rows import Rows, points_of
+from .defaults import extent
+from .posterior import Conditioned, Prior, count_latents
+
+_JITTER = 1e-9  # As a share of each inducing value's prior variance.
+_CANDIDATES_FOR_EACH = 32
+_LLOYD_STEPS = 5
+
+
+class Inducing(Conditioned):
+    """A prior and its inducing values: each output at each point, or each latent of a mixture that has fewer.
+
+    Set ``mean`` and ``root``, those of the whitened values, before asking for a posterior.
+    """
+
+    mean: Tensor
+    root: Tensor
+
+    def __init__(self, prior: Prior, points: Tensor) -> None:
+        rows = Rows.at(points.double())
+        super().__init__(prior, rows)
+        terms = list(terms_of_sum(prior.kernel, rows, rows))
+        latents = count_latents(terms)
+        fewer = 0 < latents <= (kernel_outputs(prior.kernel) or 0)
+        self._units = torch.eye(latents, dtype=torch.float64, device=points.device) if fewer else None
+        parts = [self._on_inducing(part) for term in terms for part in term]
+        covariance = Sum.of(*(part._replace(left=part.right).covariance() for part in parts))
+        what = f"A model with {covariance.shape[-1]:,} inducing values"
+        _memory.require(12, *covariance.shape, what=what, advice="Use fewer inducing points")
+        self.factor, self._jitter = jittered_factor(covariance.to_dense(), _JITTER)
+
+    def _on_inducing(self, part: Component) -> Component:
+        if self._units is None:
+            return part
+        return part._replace(right=part.right._replace(weights=self._units[:, part.latents]))
+
+    def features(self, query: Rows) -> Tensor:
+        """Φ, the covariance of the query with the whitened inducing values."""
+        parts = map(self._on_inducing, components(self.prior.kernel, query, self.rows))
+        return whiten(self.factor, Sum.of(*(part.covariance() for part in parts)).to_dense().mT).mT
+
+    def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
+        parts = list(map(self._on_inducing, parts))
+        draws = JointDraws(parts, Diagonal(self._jitter))
+        return Whitened(self.factor, self.mean, self.root).posterior(mean, *self._covariances(parts), draws)
+
+
+def inducing_points(inducing: Any, rows: Rows) -> Tensor:
+    """The user's points, or that many spread evenly over the points that the rows read."""
+    if isinstance(inducing, Integral) and not isinstance(inducing, bool) and int(inducing) > 0:
+        return _spread_over(rows, int(inducing))
+    if isinstance(inducing, Integral | float) or inducing is None:
+        raise ValueError(f"inducing is {inducing!r}; expected a whole number of at least 1, or points.")
+    points = points_of(as_support(inducing)).detach()
+    if points.shape[1:] != (rows.dimension,) or not len(points):
+        raise ValueError(
+            f"inducing has shape {tuple(points.shape)}; expected (M, {rows.dimension}), points with the coordinates "
+            "of the observed ones, or a count."
+        )
+    return points.to(rows.offset.device)
+
+
+@torch.no_grad()
+def _spread_over(rows: Rows, count: int) -> Tensor:
+    """Farthest points from a sample, then a few steps of k-means. If there are no more points than that, all."""
+    read = [
+        points_of(term.support)[compacted(term.matrix)[1] if isinstance(term.matrix, Sparse) else slice(None)]
+        for term in rows.terms
+    ]
+    points, generator = torch.cat(read), torch.Generator().manual_seed(0)
+    if not len(points):
+        return points.new_zeros(1, rows.dimension)
+    order = torch.randperm(len(points), generator=generator, device="cpu").to(points.device)
+    sample = points[order[: _CANDIDATES_FOR_EACH * count]].unique(dim=0)
+    if len(sample) <= count:
+        return sample
+    _memory.require(len(sample), count, what=f"Placing {count:,} inducing points", advice="Use fewer")
+    origin, ranges = sample.amin(0).double(), extent(rows)
+    scaled = ((sample - origin) / ranges).round(decimals=6)  # So that ties break alike in any units.
+    centres, distances = scaled.new_empty(count, rows.dimension), torch.full_like(scaled[:, 0], torch.inf)
+    for index in range(count):
+        centres[index] = scaled[distances.argmax()]
+        distances = torch.minimum(distances, (scaled - centres[index]).square().sum(-1))
+    for _ in range(_LLOYD_STEPS):
+        nearest = torch.cdist(scaled, centres).argmin(-1).unsqueeze(-1).expand_as(scaled)
+        centres = centres.scatter_reduce(0, nearest, scaled, "mean", include_self=False)
+    return (origin + centres * ranges).to(points.dtype)

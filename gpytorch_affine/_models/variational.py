@@ -1,0 +1,90 @@
+"""``VariationalAffineGP``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from .._map import AffineMap
+from .._rows import Rows
+from .base import checked_outputs, in_model_precision
+from .bound import Expectation
+from .data import as_data_sets, flat_targets, joined_maps
+from .expectations import check_likelihood, expected_log_likelihoods, is_gaussian, on_latent_scale
+from .induced import InducedModel
+from .inducing import Inducing
+from .likelihood import likelihood_for
+
+
+class VariationalAffineGP(InducedModel):
+    """A sparse variational model of targets with any scalar likelihood on A f(points) + b.
+
+    Call it on a map, a grid or points for their posterior. ``model(observed[rows])`` is a minibatch for GPyTorch's
+    ``VariationalELBO``, and ``model.elbo(rows)`` is that bound with gaps, known noise and data sets taken care of.
+
+    Args:
+        observed: What was measured, as for ``ExactAffineGP``.
+        targets: One value for each row, or (rows, outputs). NaN is a gap.
+        kernel: The covariance of f. The default is a scaled Matérn-3/2 with a lengthscale for each coordinate.
+        mean: The mean of f. The default is a learned constant for each output.
+        noise: None learns one variance for each output. A number or a vector is known, and must be positive.
+        likelihood: A GPyTorch likelihood, such as Student-t or Bernoulli, in place of ``noise``.
+        inducing: Points of f, or how many to spread over the observed ones.
+        learn_inducing_locations: Whether the inducing points are parameters.
+
+    >>> from gpytorch_affine import fit
+    >>> model = VariationalAffineGP(AffineMap([0.0, 1.0], [[1.0, 1.0]]), [4.0], noise=0.01)
+    >>> result = fit(model)
+    >>> round(model([0.0]).mean.item(), 3)
+    2.0
+    """
+
+    def __init__(
+        self,
+        observed: Any,
+        targets: Any,
+        *,
+        kernel: Kernel | None = None,
+        mean: Mean | None = None,
+        noise: Any = None,
+        likelihood: Any = None,
+        inducing: Any = 256,
+        learn_inducing_locations: bool = True,
+    ) -> None:
+        outputs = checked_outputs(kernel, mean)
+        sets = as_data_sets(observed, targets, noise, likelihood, outputs)
+        likelihood = likelihood_for(sets)
+        super().__init__(
+            joined_maps([each.observed for each in sets], outputs),
+            in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets)),
+            likelihood,
+            kernel,
+            mean,
+            inducing,
+            learn_inducing_locations,
+        )
+
+    @property
+    def _has_closed_form(self) -> bool:  # type: ignore[override]
+        return is_gaussian(self.likelihood)
+
+    def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
+        check_likelihood(self.likelihood, targets)
+
+    def _stand_in(self) -> tuple[Rows, Tensor]:
+        return self._rows(self.observed), on_latent_scale(self.likelihood, self.train_targets)
+
+    def _expectation(self, inducing: Inducing, positions: Tensor) -> Expectation:
+        rows = self._batch(positions)
+        level, features = inducing.prior.mean_of(rows), inducing.features(rows)
+        unexplained = inducing.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)
+
+        def expectation(mean: Tensor, covariance: Tensor) -> Tensor:
+            variances = unexplained.clamp_min(0) + (features @ covariance * features).sum(-1)
+            moments = level + features @ mean, variances
+            return expected_log_likelihoods(self.likelihood, self.train_targets, positions, *moments).sum()
+
+        return expectation
