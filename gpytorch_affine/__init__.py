@@ -1,6 +1,6 @@
 """Affine transforms y = A f + b of Gaussian-process priors, for GPyTorch."""
 
-from . import maps, plot, settings
+from . import design, maps, plot, settings
 from ._fit.fit import ConvergenceWarning, FitResult, fit
 from ._grid import Grid
 from ._map import AffineMap, stack
@@ -9,6 +9,7 @@ from ._models.counts import PoissonAffineGP
 from ._models.exact import ExactAffineGP
 from ._models.variational import VariationalAffineGP
 from ._operators.affine import AffineCovariance
+from ._priors import standardised  # noqa: F401  # It registers a hook.
 from ._priors.block import Block
 from ._priors.kernel import AffineKernel
 from ._priors.mean import AffineMean
@@ -37,6 +38,7 @@ __all__ = [
     "VariationalAffineGP",
     "check_adjoint",
     "condition",
+    "design",
     "fit",
     "maps",
     "plot",

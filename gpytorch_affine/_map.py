@@ -74,7 +74,7 @@ class AffineMap(nn.Module):
         definition = _Definition(build, inputs)
         rows = definition()
         self.grid = None
-        self._length, self.dimension = len(rows), rows.dimension
+        self._length, self.dimension, self.names_outputs = len(rows), rows.dimension, rows.names_outputs
         self._fixed = None if definition.is_learned else rows
         self.definition = definition if definition.is_learned else None
 

@@ -1,7 +1,8 @@
 """Copies of kernels and means that hold other tensors: in float64, frozen in time, or with another batch shape."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -101,6 +102,18 @@ class Fingerprint:
             *(value for value in held if isinstance(value, int | float | str | FunctionType)),
         ]
         return values, [value for value in held if isinstance(value, Tensor)]
+
+
+@contextmanager
+def predicting(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients, for as long as this lasts."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
 
 
 def stock_forward(kernel: nn.Module) -> Callable:

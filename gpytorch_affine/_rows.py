@@ -57,6 +57,9 @@ class Rows:
         offset = torch.zeros(length, dtype=torch.float64, device=support.device)
         return Rows((Term(support, Identity.of(length, offset)),), offset)
 
+    def __deepcopy__(self, memo: dict) -> Rows:
+        return self  # Nothing changes rows, and they keep their plans.
+
     def __len__(self) -> int:
         return self.offset.shape[-1]
 

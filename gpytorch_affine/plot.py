@@ -1,7 +1,5 @@
 """Plots on Matplotlib axes. Matplotlib is imported only when one is drawn."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,6 +11,7 @@ from ._arrays import as_numpy, as_points
 from ._frame import Dimension
 from ._grid import Grid, rasters
 from ._map import AffineMap
+from ._modules import predicting
 from ._rows import Rows
 from ._spans import Spans, observed_spans
 
@@ -53,7 +52,7 @@ def curve(
     if rows.dimension != 1:
         raise ValueError(f"The model's points have {rows.dimension} coordinates; expected 1. For 2, use `plot.field`.")
     support, dimension = _on_a_line(points, rows)
-    with _predicting(model):
+    with predicting(model):
         posterior = model(AffineMap(support, output=output))
         mean, deviation = as_numpy(posterior.mean), as_numpy(posterior.stddev)
     line = as_numpy(support.axes[0] if isinstance(support, Grid) else support[:, 0])
@@ -159,20 +158,6 @@ def _tail(level: Any) -> float:
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
     return (1 - float(level)) / 2
-
-
-@contextmanager
-def _predicting(model: Any) -> Iterator[None]:
-    """In training mode a model would give its prior."""
-    was_training = model.training
-    try:
-        with torch.no_grad():
-            if was_training:
-                model.eval()
-            yield
-    finally:
-        if was_training:
-            model.train()
 
 
 def _on_a_line(points: Any, observed: Rows) -> tuple[Grid | torch.Tensor, Dimension | None]:

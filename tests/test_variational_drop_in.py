@@ -223,6 +223,10 @@ def test_draws_above_800_values_have_the_whole_variance():
         assert_close(posterior.rsample((200,)).var(0).mean(), posterior.variance.mean(), 0.02)
 
 
+def bent(x):
+    return 2 + x[..., 0].tanh()
+
+
 class Suite(VariationalTestCase):
     """GPyTorch's own suite, on a model whose prior is transformed."""
 
@@ -231,7 +235,7 @@ class Suite(VariationalTestCase):
 
     def _make_model_and_likelihood(self, *args, **kwargs):
         model, likelihood = super()._make_model_and_likelihood(*args, **kwargs)
-        transform = ga.Pointwise(lambda x: 2 + x[..., 0].tanh(), 0.5)
+        transform = ga.Pointwise(bent, 0.5)
         model.mean_module = ga.AffineMean(model.mean_module, transform)
         model.covar_module = ga.AffineKernel(model.covar_module, transform)
         return model, likelihood

@@ -25,6 +25,8 @@ from .likelihood import DataSetsLikelihood
 from .posterior import Conditioned, Prior
 from .trend import TrendLike
 
+_SHOWN_VALUES = 6
+
 
 class AffineModel(gpytorch.Module):
     observed: AffineMap
@@ -32,6 +34,7 @@ class AffineModel(gpytorch.Module):
     likelihood: Any
     trend: TrendLike | None = None
     prediction_strategy: Any = None
+    _keeps_graph = False  # A fantasy's predictions have gradients to its new rows.
 
     def _set_up(self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None) -> None:
         """Take checked data, and start any default prior on their scale. The likelihood is in place already."""
@@ -100,6 +103,11 @@ class AffineModel(gpytorch.Module):
     def _outputs(self, rows: Rows) -> int | None:
         return None if rows.names_outputs else kernel_outputs(self.covar_module)
 
+    def _shape_of(self, query: AffineMap) -> torch.Size:
+        """That of a map's values: (rows,), or (rows, outputs)."""
+        outputs = kernel_outputs(self.covar_module)
+        return torch.Size([len(query)] if outputs is None or query.names_outputs else [len(query), outputs])
+
     def _prior(self, keep: Callable[[Any], Any] = lambda part: part) -> Prior:
         return Prior(keep(self.mean_module), keep(self.covar_module), keep(self.trend))
 
@@ -112,7 +120,7 @@ class AffineModel(gpytorch.Module):
         if self._predicts_with_gradients:
             return self._conditioned(lambda part: part)
         if self.prediction_strategy is None or not self.prediction_strategy[0].matches(self):
-            with torch.no_grad():
+            with torch.set_grad_enabled(self._keeps_graph):
                 posterior = self._conditioned(_frozen)
             self.prediction_strategy = Fingerprint(self), posterior
         return self.prediction_strategy[1]
@@ -123,6 +131,16 @@ class AffineModel(gpytorch.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.train_targets, self.prediction_strategy = fn(self.train_targets), None
         return nn.Module._apply(self, fn, recurse)
+
+    def __repr__(self) -> str:
+        lines = [f"observed={self.observed!r}", *([] if self.trend is None else [f"trend={self.trend!r}"])]
+        for name, parameter, constraint in self.named_parameters_and_constraints():
+            value = parameter.detach() if constraint is None else constraint.transform(parameter.detach())
+            numbers = ", ".join(f"{each:.4g}" for each in value.to_dense().flatten()[:_SHOWN_VALUES].tolist())
+            shown = numbers if value.numel() == 1 else f"[{numbers}]"
+            shown = shown if value.numel() <= _SHOWN_VALUES else f"<{' × '.join(map(str, value.shape))}>"
+            lines.append(f"{name.replace('raw_', '')}={shown}{'' if parameter.requires_grad else ' (frozen)'}")
+        return f"{type(self).__name__}(\n" + "".join(f"  {line},\n" for line in lines) + ")"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "prediction_strategy": None}

@@ -50,7 +50,7 @@ def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outpu
 def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tensor:
     """One value for each row, or one for each row and output. A raster is read row by row, and a series by label."""
     values = as_targets(_by_label(targets, observed, "targets"), "targets")
-    columns = () if outputs is None or observed.rows().names_outputs else (outputs,)
+    columns = () if outputs is None or observed.names_outputs else (outputs,)
     shapes = [(len(observed), *columns), (*observed.shape, *columns)]
     if values.shape not in shapes + ([] if columns else [(len(observed), 1)] + [()] * (len(observed) == 1)):
         advice = ", and each output. For one output, give the map `output=`" * bool(columns)

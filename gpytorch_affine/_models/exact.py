@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import gpytorch
 import torch
@@ -13,15 +14,20 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._arrays import as_targets
 from .._distributions import gaussian
-from .._map import AffineMap
+from .._map import AffineMap, as_map
+from .._modules import Fingerprint, twin
 from .._operators.covariance import Sum
 from .._operators.observations import without_gaps
 from .._priors.moments import kernel_outputs, prior_covariance
+from .._priors.outputs import with_every_output
+from .._rows import stacked
 from .._solvers.choose import choose_solver
 from .base import AffineModel, checked_outputs, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
-from .likelihood import check_noise, likelihood_for, noise_of
+from .fantasy import Part, likelihood_of_new_rows, parts_of, with_rows
+from .likelihood import KnownNoiseLikelihood, check_noise, likelihood_for, noise_of
 from .posterior import Posterior
 from .trend import TrendLike, check_identified, check_trend
 
@@ -120,12 +126,12 @@ class ExactAffineGP(AffineModel, ExactGP):
         It is exact, except on the ``cg`` route, where each row's variance and residual has a sampling error of about
         twice ``settings.sampling_tolerance``.
         """
-        observations, targets = self._posterior().observations, self.train_targets
+        observations, targets, shape = self._posterior().observations, self.train_targets, self._shape_of(self.observed)
 
         def in_place(values: Tensor) -> Tensor:
-            result = targets.new_full((*values.shape[:-1], targets.numel()), torch.nan)
+            result = targets.new_full((*values.shape[:-1], shape.numel()), torch.nan)
             result[..., observations.present] = values.to(result)
-            return result.unflatten(-1, targets.shape)
+            return result.unflatten(-1, shape)
 
         residuals, variances = map(in_place, observations.leave_one_out())
         return LeaveOneOut(targets - residuals, variances, residuals)
@@ -133,13 +139,53 @@ class ExactAffineGP(AffineModel, ExactGP):
     @torch.no_grad()
     def routes(self, query: Any = None) -> Routes:
         """The routes taken for the observed rows, or for their covariance with ``query``. Nothing is solved."""
-        rows, targets = self._rows(self.observed), self.train_targets
-        marginal = Sum.of(prior_covariance(self.covar_module, rows, rows), noise_of(self.likelihood, targets.shape))
+        rows, noise = self._rows(self.observed), noise_of(self.likelihood, self._shape_of(self.observed))
+        marginal = Sum.of(prior_covariance(self.covar_module, rows, rows), noise)
         shown = marginal if query is None else prior_covariance(self.covar_module, self._rows(query), rows)
-        return Routes(tuple(sorted(shown.routes())), choose_solver(without_gaps(marginal, targets.flatten())[0])[0])
+        return Routes(tuple(sorted(shown.routes())), choose_solver(without_gaps(marginal, self._flat_targets())[0])[0])
 
-    def get_fantasy_model(self, inputs: Any, targets: Any, **kwargs: Any) -> ExactAffineGP:
-        raise NotImplementedError("ExactAffineGP cannot add rows; build a new model on `[old_map, new_map]`.")
+    def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None) -> Self:
+        """A new model, in eval mode, with these rows added. It reuses this one's factorisation, and leaves it as it is.
+
+        Args:
+            inputs: The new rows: a map, a grid or points.
+            targets: Their values. A tensor with leading dimensions gives a batch of models, one for each.
+            noise: Their known (co)variance. None takes the model's own, if it has one that applies to any row.
+        """
+        new = as_map(inputs)
+        shape = self._shape_of(new)
+        batched = isinstance(targets, Tensor) and targets.dim() > len(shape) and targets.shape[-len(shape) :] == shape
+        first = targets[(0,) * (targets.dim() - len(shape))] if batched else targets
+        (data,) = as_data_sets([new], [first], [noise], None, kernel_outputs(self.covar_module))
+        part = None if noise is None else (KnownNoiseLikelihood(data.noise, data.targets), shape)
+        return self._with_rows(new, as_targets(targets, "targets") if batched else data.targets, part)
+
+    def _with_rows(self, new: AffineMap, targets: Tensor, part: Part | None) -> Self:
+        earlier, rows, outputs = self._posterior(), self._rows(new), kernel_outputs(self.covar_module)
+        # Maps are copied only for their parameters, since a fantasy's own hold tensors that cannot be.
+        shared = {} if any(True for _ in self.observed.parameters()) else {id(self.observed): self.observed}
+        model = copy.deepcopy(self, {**shared, id(self.train_targets): self.train_targets}).eval()
+        parts = parts_of(model.likelihood, self._shape_of(self.observed))
+        part = part or model._own_noise(new)
+        model.observed, model.train_targets, likelihood = with_rows(
+            model.observed, model.train_targets, parts, new, targets, part, outputs
+        )
+        model.likelihood = likelihood.to(self.train_targets.device)
+        model.eval()._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
+        both = [earlier.rows, rows]
+        if model.observed.names_outputs:
+            both = [with_every_output(each, outputs) for each in both]
+        noise = noise_of(twin(model.likelihood, Tensor.detach), model._shape_of(model.observed))
+        posterior = Posterior(earlier.prior, stacked(both), noise, model._flat_targets(), earlier.observations)
+        model.prediction_strategy = Fingerprint(model), posterior
+        return model
+
+    def _own_noise(self, new: AffineMap) -> Part:
+        parts = parts_of(self.likelihood, self._shape_of(self.observed))
+        return likelihood_of_new_rows(parts, new, self._shape_of(new), self.train_targets)
+
+    def _flat_targets(self) -> Tensor:
+        return self.train_targets.flatten(-len(self._shape_of(self.observed)))
 
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
         check_noise(self.likelihood, targets.shape)
@@ -147,5 +193,5 @@ class ExactAffineGP(AffineModel, ExactGP):
             check_identified(self.trend, observed.rows(targets.device), outputs, ~targets.isnan().flatten())
 
     def _conditioned(self, keep: Callable[[Any], Any]) -> Posterior:
-        noise = noise_of(self.likelihood, self.train_targets.shape)
-        return Posterior(self._prior(keep), self._rows(self.observed), noise, self.train_targets)
+        noise = noise_of(keep(self.likelihood), self._shape_of(self.observed))
+        return Posterior(self._prior(keep), self._rows(self.observed), noise, self._flat_targets())

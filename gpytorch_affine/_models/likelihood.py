@@ -82,6 +82,10 @@ class KnownNoiseLikelihood(_GaussianLikelihoodBase):
         if checked.dim() < 2:
             self.register_constraint("noise", Positive(transform=None))
 
+    @property
+    def is_constant_diagonal(self) -> bool:
+        return self.noise.dim() < 2 and not self.noise.requires_grad
+
     def _shaped_noise_covar(
         self, base_shape: torch.Size, *params: Any, noise: Any = None, **kwargs: Any
     ) -> LinearOperator:

@@ -105,12 +105,14 @@ class Conditioned:
 
 
 class Posterior(Conditioned):
-    """Given noisy targets."""
+    """Given noisy targets, flat. ``earlier`` may be the observations of their first rows."""
 
-    def __init__(self, prior: Prior, rows: Rows, noise: Covariance, targets: Tensor) -> None:
+    def __init__(
+        self, prior: Prior, rows: Rows, noise: Covariance, targets: Tensor, earlier: Observations | None = None
+    ) -> None:
         super().__init__(prior, rows)
         self._noise, marginal = noise, Sum.of(prior.covariance_of(rows), noise)
-        self.observations = Observations(marginal, targets.flatten(), prior.mean_of(rows)).solved()
+        self.observations = Observations(marginal, targets, prior.mean_of(rows), earlier).solved()
 
     def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
         return self.observations.posterior(mean, *self._covariances(parts), JointDraws(parts, self._noise), basis)

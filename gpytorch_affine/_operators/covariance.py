@@ -6,6 +6,7 @@ types. The classes here are closed under that arithmetic, so that adding noise o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce, singledispatch
 from numbers import Number
 from typing import Any
@@ -136,12 +137,16 @@ class Covariance(ExactOperator):
 
     def unconditioned(self) -> Covariance:
         """This operator with each posterior in it replaced by its prior."""
-        parts = [part.unconditioned() if isinstance(part, Covariance) else part for part in self._args]
-        return (
-            self
-            if all(new is old for new, old in zip(parts, self._args, strict=True))
-            else type(self)(*parts, **self._kwargs)
-        )
+        return self._with_parts(lambda part: part.unconditioned())
+
+    def held(self) -> Covariance:
+        """This operator with each posterior's cross-covariance in memory, for taking many columns one at a time."""
+        return self._with_parts(lambda part: part.held())
+
+    def _with_parts(self, change: Callable[[Covariance], Covariance]) -> Covariance:
+        parts = [change(part) if isinstance(part, Covariance) else part for part in self._args]
+        unchanged = all(new is old for new, old in zip(parts, self._args, strict=True))
+        return self if unchanged else type(self)(*parts, **self._kwargs)
 
     def dense_root(self) -> tuple[Tensor, bool]:
         """A square R with C = R Rᵀ, and whether it is lower triangular."""
@@ -522,6 +527,11 @@ class Cast(ExactOperator):
 
     def to_dense(self) -> Tensor:
         return self.inner.to_dense().to(self.precision)
+
+
+def in_memory(covariance: Covariance) -> Covariance:
+    """Dense, if that leaves room for the work on it."""
+    return Plain(covariance.to_dense()) if _memory.fits(8, *covariance.shape) else covariance
 
 
 def presented(covariance: Covariance, dtype: torch.dtype) -> ExactOperator:

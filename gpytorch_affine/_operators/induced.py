@@ -13,7 +13,7 @@ from .. import _memory
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, times_vector
 from .._matrices.sparse import Identity
 from .affine import picked, transformed
-from .covariance import Covariance, Plain
+from .covariance import Covariance, Plain, in_memory
 from .posterior import FEW_VALUES, JointDraws, selected_draws
 
 # A cross-covariance up to this size is evaluated once, for both the mean and the variances.
@@ -114,6 +114,9 @@ class Induced(Covariance):
     def _rebatch(self, change: BatchChange) -> Induced:
         tensors = (change(part, 2) if part.dim() > 2 else part for part in (self.factor, self.root))
         return Induced(change(self.prior, 2), change(self.cross, 2), *tensors)
+
+    def held(self) -> Covariance:
+        return Induced(self.prior, in_memory(self.cross), self.factor, self.root)
 
     def unconditioned(self) -> Covariance:
         return self.prior.unconditioned()

@@ -15,6 +15,7 @@ from .._solvers.base import Solver
 from .affine import low_rank
 from .covariance import Covariance, Diagonal, Plain, Sum
 from .exact import present_rows
+from .extended import extended
 from .posterior import JointDraws, PosteriorCovariance, selected_draws
 
 
@@ -52,11 +53,19 @@ class Observations:
         marginal: S, the prior covariance of the rows plus their noise, with a ``Trend`` among its terms or not.
         targets: Their values, in the precision that the user gave them. NaN is a gap.
         mean: Their prior mean.
+        earlier: The observations of the first rows alone, whose factorisation is then kept.
     """
 
-    def __init__(self, marginal: Covariance, targets: Tensor, mean: Tensor) -> None:
+    solver: Solver
+    _widening: Tensor | None
+
+    def __init__(
+        self, marginal: Covariance, targets: Tensor, mean: Tensor, earlier: Observations | None = None
+    ) -> None:
         marginal, self._basis, self.present = without_gaps(marginal, targets)
         targets, mean = targets[..., self.present], mean[..., self.present]
+        if earlier is not None and earlier._widening is None:
+            marginal = extended(earlier.solver, marginal)
         self.solver, self._widening = marginal.solver(), None
         if (
             self._basis is not None

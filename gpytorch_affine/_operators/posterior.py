@@ -13,7 +13,7 @@ from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, mu
 from .._matrices.sparse import Identity
 from .._solvers.base import Solver, fixed_random_numbers
 from .affine import transformed
-from .covariance import Covariance
+from .covariance import Covariance, in_memory
 
 # Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
 JointDraws = Callable[[int], tuple[Tensor, Tensor]]
@@ -114,6 +114,16 @@ class PosteriorCovariance(Covariance):
         if self.marginal.batch_shape:
             return PosteriorCovariance(prior, change(self.marginal, 2), *crosses, solver=None)
         return PosteriorCovariance(prior, self.marginal, *crosses, solver=self._observed)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> Covariance:
+        if tuple(batch_shape) == self.batch_shape:
+            return self
+        # The other parts broadcast, and expanding them would repeat their work.
+        return PosteriorCovariance(self.prior._expand_batch(batch_shape), *self._args[1:], solver=self._observed)
+
+    def held(self) -> Covariance:
+        crosses = map(in_memory, self._args[2:])
+        return PosteriorCovariance(self.prior.held(), self.marginal, *crosses, solver=self._observed)
 
     def unconditioned(self) -> Covariance:
         return self.prior.unconditioned()

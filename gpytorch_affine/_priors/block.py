@@ -28,6 +28,7 @@ class Block(Transform):
     def __init__(self, *maps: AffineMap) -> None:
         super().__init__()
         self.maps: Any = nn.ModuleList()
+        self._numbered = _SharedByCopies()
         for each in maps:
             if not isinstance(each, AffineMap):
                 raise TypeError(f"Block got a {type(each).__name__}; expected maps, as in `Block(AffineMap(x, A))`.")
@@ -48,13 +49,15 @@ class Block(Transform):
         return inputs
 
     def _first_number(self, query: AffineMap) -> int:
+        self.maps.extend(self._numbered[len(self.maps) :])
         first = 1
-        for known in self.maps:
-            if known is query:
+        for known, original in zip(self.maps, self._numbered, strict=True):
+            if query is known or query is original:
                 return first
             first += len(known)
         self._check_dimension(query.dimension)
         self.maps.append(query)
+        self._numbered.append(query)
         return first
 
     def _check_dimension(self, dimension: int) -> None:
@@ -65,7 +68,7 @@ class Block(Transform):
             )
 
     def outputs(self, base_outputs: int | None) -> int | None:
-        return None if base_outputs and any(each.rows().names_outputs for each in self.maps) else base_outputs
+        return None if base_outputs and any(each.names_outputs for each in self.maps) else base_outputs
 
     def pull_back(self, rows: Rows) -> Rows:
         parts = [
@@ -74,12 +77,13 @@ class Block(Transform):
         return total(parts).shifted(rows.offset)
 
     def _decoded(self, inputs: Tensor) -> Rows:
-        if self.maps and inputs.shape[-1] != self.maps[0].dimension + 1:
+        maps = [*self.maps, *self._numbered[len(self.maps) :]]
+        if maps and inputs.shape[-1] != maps[0].dimension + 1:
             raise ValueError(
-                f"Got inputs with {inputs.shape[-1]} columns; expected {self.maps[0].dimension + 1}. "
+                f"Got inputs with {inputs.shape[-1]} columns; expected {maps[0].dimension + 1}. "
                 "Make train, test and inducing inputs with `block.inputs(map_or_points)`."
             )
-        marks, count = inputs.detach()[..., -1], sum(map(len, self.maps))
+        marks, count = inputs.detach()[..., -1], sum(map(len, maps))
         numbers = marks.long()
         if ((numbers != marks) | (numbers < 0) | (numbers > count)).any():
             raise ValueError(
@@ -87,7 +91,7 @@ class Block(Transform):
                 "`inputs`, and do not rescale them."
             )
         parts, first = [], 1
-        for each in self.maps:
+        for each in maps:
             chosen = (numbers >= first) & (numbers < first + len(each))
             if chosen.any():
                 picks = _selection(numbers - first, chosen, len(each))
@@ -101,6 +105,13 @@ class Block(Transform):
             points = inputs[..., anywhere, :-1]
             parts.append(Rows.at(points).after(_selection(places, is_point, points.shape[-2])))
         return total(parts)
+
+
+class _SharedByCopies(list):
+    """A fantasy model holds a deep copy of its Block, and must read inputs that the original makes later."""
+
+    def __deepcopy__(self, memo: dict) -> list:
+        return self
 
 
 def _selection(columns: Tensor, chosen: Tensor, width: int) -> Sparse | Identity:

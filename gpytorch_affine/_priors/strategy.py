@@ -1,5 +1,7 @@
 """Prediction in a user's own ``ExactGP``."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import gpytorch
@@ -21,7 +23,12 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
 
     @lasting
     def __init__(
-        self, train_inputs: list[Tensor], train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Any
+        self,
+        train_inputs: list[Tensor],
+        train_prior_dist: MultivariateNormal,
+        train_labels: Tensor,
+        likelihood: Any,
+        earlier: Observations | None = None,
     ) -> None:
         if train_labels.shape[-len(train_prior_dist.event_shape) :] != train_prior_dist.event_shape:
             raise ValueError(
@@ -29,16 +36,27 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 "one value for each training input."
             )
         super().__init__(train_inputs, train_prior_dist, as_targets(train_labels, "The target"), likelihood)
-        marginal, mean = precise(self.lik_train_train_covar), train_prior_dist.loc
-        if gpytorch.settings.detach_test_caches.on():
+        self._condition(earlier)
+
+    def _condition(self, earlier: Observations | None = None) -> None:
+        self._solved_covariance = self.lik_train_train_covar
+        marginal, mean = precise(self.lik_train_train_covar), self.train_prior_dist.loc
+        # As in GPyTorch, a fantasy keeps its gradients: acquisition functions need those to the new inputs.
+        detach = gpytorch.settings.detach_test_caches.on() and earlier is None
+        if detach:
             marginal, mean = marginal.detach(), mean.detach()
-        with torch.set_grad_enabled(torch.is_grad_enabled() and gpytorch.settings.detach_test_caches.off()):
-            self._observations = Observations(marginal, self.train_labels, mean).solved()
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
+            self._observations = Observations(marginal, self.train_labels, mean, earlier).solved()
+
+    def _current(self) -> Observations:
+        if self._solved_covariance is not self.lik_train_train_covar:  # A variational fantasy replaces it.
+            self._condition()
+        return self._observations
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        mean, covariance = self._observations.posterior(
+        mean, covariance = self._current().posterior(
             test_mean.double(), precise(test_test_covar), precise(test_train_covar)
         )
         mean = mean.to(test_mean.dtype).contiguous()
@@ -46,5 +64,23 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
         return mean, presented(covariance, mean.dtype)
 
-    def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> None:
-        """None, so that the new model conditions on all of its data when it is first called."""
+    def get_fantasy_strategy(
+        self,
+        inputs: list[Tensor],
+        targets: Tensor,
+        full_inputs: list[Tensor],
+        full_targets: Tensor,
+        full_output: MultivariateNormal,
+        **kwargs: Any,
+    ) -> ExactPredictionStrategy:
+        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
+        if "noise" in kwargs and not isinstance(likelihood, gpytorch.likelihoods.FixedNoiseGaussianLikelihood):
+            raise ValueError(
+                f"Got `noise` for new rows, but a {type(likelihood).__name__} has its own; expected none. Use a "
+                "FixedNoiseGaussianLikelihood, or an ExactAffineGP."
+            )
+        is_constant = not any(each.requires_grad for each in (*full_inputs, full_targets))
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and not (is_constant and gpytorch.settings.detach_test_caches.on())
+        ):
+            return type(self)(full_inputs, full_output, full_targets, likelihood, self._current())

@@ -13,7 +13,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from .._distributions import gaussian, without_floor
-from .._operators.covariance import precise
+from .._operators.covariance import Plain, precise, presented
 from .._operators.induced import Whitened, jittered_factor, whiten
 
 
@@ -68,14 +68,15 @@ class _ScaleFree(variational._VariationalStrategy):
         return covariance
 
     @property
-    def pseudo_points(self) -> tuple[Tensor, Tensor]:
+    def pseudo_points(self) -> tuple[LinearOperator, Tensor]:
         """The noise and centred targets at the inducing points that would give this posterior."""
         current = self.variational_distribution
         factor, mean, root = self._whitened(*self._inducing_prior(), current.mean, current.lazy_covariance_matrix)
         left, directions = torch.linalg.eigh(root @ root.mT)
-        explained, basis = (1 - left).clamp_min(1e-8).unsqueeze(-1), factor @ directions
-        noise = basis @ (left.unsqueeze(-1) / explained * basis.mT)
-        return noise.to(current.mean), (basis @ (directions.mT @ mean.unsqueeze(-1) / explained)).to(current.mean)
+        dtype, basis = current.mean.dtype, factor @ directions
+        explained = (1 - left).clamp_min(torch.finfo(dtype).eps ** 0.5).unsqueeze(-1)
+        noise = presented(Plain(basis @ (left.unsqueeze(-1) / explained * basis.mT)), dtype)
+        return noise, (basis @ (directions.mT @ mean.unsqueeze(-1) / explained)).to(dtype)
 
 
 class AffineVariationalStrategy(_ScaleFree, variational.VariationalStrategy):

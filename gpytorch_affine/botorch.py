@@ -1,0 +1,155 @@
+"""A BoTorch model that is trained on A f. Importing this module imports BoTorch, which changes GPyTorch's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from botorch.fit import _fit_fallback
+from botorch.models.gpytorch import GPyTorchModel
+from botorch.models.model import FantasizeMixin
+from botorch.posteriors import GPyTorchPosterior
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from torch import Tensor, nn
+
+from ._arrays import as_finite
+from ._distributions import gaussian
+from ._fit.fit import fit
+from ._map import AffineMap
+from ._models.exact import ExactAffineGP
+from ._models.fantasy import Part
+from ._models.likelihood import KnownNoiseLikelihood, noise_of
+from ._operators.covariance import Covariance, Diagonal, Sum
+from ._priors.moments import kernel_outputs
+
+__all__ = ["BoTorchAffineGP"]
+
+# Takes designs of shape (..., q, d), and returns a map with one row for each.
+View = Callable[[Tensor], AffineMap]
+
+
+class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
+    """An ``ExactAffineGP`` for BoTorch's acquisition functions. It works in the data's units and needs no transforms.
+
+    Args:
+        observed: What has been measured, as for ``ExactAffineGP``.
+        targets: Its values.
+        objective: What ``posterior(X)`` is of: a function from designs (..., q, d) to a map with q rows, such as
+            ``lambda X: maps.boxes(X - h, X + h)``. The default is f at X.
+        measurement: What an experiment at X reads, for ``fantasize`` and ``condition_on_observations``. The default
+            is the objective.
+        options: ``kernel``, ``mean``, ``noise``, ``likelihood`` and ``trend``, as for ``ExactAffineGP``.
+    """
+
+    # BoTorch's version reads the training inputs as a tensor, to apply transforms that this model does not have.
+    load_state_dict = nn.Module.load_state_dict
+
+    def __init__(
+        self,
+        observed: Any,
+        targets: Any,
+        *,
+        objective: View = AffineMap,
+        measurement: View | None = None,
+        **options: Any,
+    ) -> None:
+        for name, view in (("objective", objective), ("measurement", measurement or objective)):
+            if not callable(view) or isinstance(view, AffineMap):
+                raise TypeError(f"{name} is {view!r}; expected a function from designs X to a map, as `lambda X: ...`.")
+        super().__init__(observed, targets, **options)
+        self.objective, self.measurement = objective, measurement or objective
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.train_targets.shape[: -len(self._shape_of(self.observed))]
+
+    @property
+    def num_outputs(self) -> int:
+        if kernel_outputs(self.covar_module) is None:
+            return 1
+        sample = self.train_targets.new_zeros(1, self.observed.dimension)
+        return self._shape_of(self._viewed(self.objective, sample))[1:].numel()
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: Any = None,
+    ) -> Any:
+        """The posterior of the objective at X, with BoTorch's usual arguments."""
+        posterior = self._posterior_through(self.objective, X, output_indices, observation_noise)
+        return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+
+    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> BoTorchAffineGP:
+        """The model that has also measured Y, of shape (..., q, m), at X. ``noise`` holds their known variances."""
+        new = self._viewed(self.measurement, X)
+        shape = self._shape_of(new)
+        if Y.shape[-2:] != (len(new), shape[1:].numel()):
+            raise ValueError(f"Y has shape {tuple(Y.shape)}; expected it to end in {(len(new), shape[1:].numel())}.")
+        return self._with_rows(new, Y.reshape(*Y.shape[:-2], *shape), self._noise_for(new, noise))
+
+    def fantasize(self, X: Tensor, sampler: Any, observation_noise: Tensor | None = None) -> BoTorchAffineGP:
+        """A batch of models, each conditioned on one of the sampler's draws of the measurements at X."""
+        noise = True if observation_noise is None else observation_noise
+        draws = sampler(self._posterior_through(self.measurement, X, None, noise))
+        return self.condition_on_observations(X, draws, observation_noise)
+
+    def custom_fit(self, mll: Any, **options: Any) -> Any:
+        """What ``fit_gpytorch_mll`` calls: this package's ``fit``, unless it was given options for BoTorch's."""
+        if type(mll) is not ExactMarginalLogLikelihood or any(option is not None for option in options.values()):
+            return _fit_fallback(mll, **options)
+        fit(self, progress=False)
+        return mll.eval()
+
+    @property
+    def _predicts_with_gradients(self) -> bool:
+        return False  # BoTorch asks for them to reach a fantasy's inputs, which they do anyway.
+
+    def _viewed(self, view: View, designs: Tensor) -> AffineMap:
+        result = view(as_finite(designs, "X"))
+        if not isinstance(result, AffineMap) or len(result) != designs.shape[-2]:
+            raise ValueError(f"Got {result!r} for {designs.shape[-2]} designs; expected a map with a row for each.")
+        return result
+
+    def _posterior_through(
+        self, view: View, designs: Tensor, chosen: list[int] | None, noise: bool | Tensor
+    ) -> GPyTorchPosterior:
+        query = self._viewed(view, designs)
+        outputs = self._shape_of(query)[1:].numel()
+        mean, covariance = self.eval()._posterior().at(self._rows(query))
+        if noise is not False:
+            covariance = Sum.of(covariance, self._added_noise(query, noise))
+        if chosen is not None:
+            if not chosen or not all(-outputs <= output < outputs for output in chosen):
+                raise ValueError(f"output_indices is {chosen}; expected some of the {outputs} outputs.")
+            places = torch.arange(mean.shape[-1], device=mean.device).view(-1, outputs)[:, chosen].flatten()
+            mean, covariance, outputs = mean[..., places], covariance._select(places, places), len(chosen)
+        return GPyTorchPosterior(gaussian(mean, covariance, designs.dtype, outputs if outputs > 1 else None))
+
+    def _added_noise(self, query: AffineMap, noise: bool | Tensor) -> Covariance:
+        if not isinstance(noise, Tensor):
+            return noise_of(*(self._noise_for(query, None) or self._own_noise(query))).detach()
+        shape = len(query), self._shape_of(query)[1:].numel()
+        if noise.dim() < 2 or any(
+            given not in (1, wanted) for given, wanted in zip(noise.shape[-2:], shape, strict=True)
+        ):
+            raise ValueError(f"The noise has shape {tuple(noise.shape)}; expected it to end in {shape}.")
+        return Diagonal(noise.double().expand(*noise.shape[:-2], *shape).flatten(-2))
+
+    def _noise_for(self, new: AffineMap, noise: Tensor | None) -> Part | None:
+        """Known noise for new rows. As in BoTorch, it is the mean of the model's if that is known row by row."""
+        shape = self._shape_of(new)
+        if noise is None and isinstance(self.likelihood, KnownNoiseLikelihood | FixedNoiseGaussianLikelihood):
+            own = noise_of(self.likelihood, self._shape_of(self.observed)).diagonal().detach()
+            by_output = self._shape_of(self.observed)[1:] == shape[1:]
+            noise = own.view(len(self.observed), -1).mean(0, keepdim=True) if by_output else own.mean().view(1, 1)
+        if noise is None:
+            return None
+        variances = self._added_noise(new, noise).diagonal()
+        variances = variances.reshape(variances.shape[:-1].numel(), *shape)
+        if (variances != variances[0]).any():
+            raise ValueError("The noise differs between batch elements; expected the same for each.")
+        return KnownNoiseLikelihood(variances[0], variances[0]), shape

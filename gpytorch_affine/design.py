@@ -1,0 +1,144 @@
+"""Choosing what to measure next."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _memory
+from ._map import as_map
+from ._matrices.base import EVERYTHING, multiply
+from ._models.base import AffineModel
+from ._modules import predicting
+from ._noise import as_noise
+from ._operators.covariance import Covariance, in_memory, precise
+
+__all__ = ["select"]
+
+# A candidate with less than this share of its prior variance left is taken to be known.
+_DETERMINED = 1e-12
+# Updates lose digits, so gains that have fallen to this share of their last exact value are worked out anew.
+_STALE = 1e-7
+
+
+@torch.no_grad()
+def select(model: Any, candidates: Any, count: int, *, target: Any, noise: Any) -> Tensor:
+    """The candidate rows that, taken one after another, most reduce the summed posterior variance of ``target``.
+
+    Returns their distinct indices in ``candidates``, best first. The choice does not depend on what they will read.
+
+    Args:
+        model: An ``ExactAffineGP`` or a ``VariationalAffineGP``, or your own GPyTorch model. It is not changed.
+        candidates: A map, a grid or points: one possible measurement for each row, of every output that it reads.
+            For your own model, its inputs.
+        count: How many to choose.
+        target: What should be known well, in the same form.
+        noise: The variance of a new measurement, or one for each candidate. It may be 0.
+
+    >>> from gpytorch_affine import ExactAffineGP
+    >>> model = ExactAffineGP([0.0, 1.0], [3.0, 5.0], noise=0.01)
+    >>> select(model, [0.0, 0.5, 5.0], 1, target=[0.4, 0.6], noise=0.01)
+    tensor([1])
+    """
+    joint, shape = _joint_covariance(model, target, candidates)
+    if not isinstance(count, Integral) or isinstance(count, bool) or not 0 <= count <= shape[0]:
+        raise ValueError(f"count is {count!r}; expected a whole number from 0 to {shape[0]}, the number of candidates.")
+    variances = as_noise(noise, shape).to(joint.device, torch.float64)
+    if variances.dim() == 2:
+        raise ValueError("noise is a covariance matrix; expected independent noise, one variance or one for each row.")
+    split = joint.shape[-1] - shape.numel()
+    among, cross = (joint._getitem(rows, slice(split, None)) for rows in (slice(split, None), slice(split)))
+    greedy = _Greedy(among, cross, variances.expand(shape.numel()).view(shape[0], shape[1:].numel()), int(count))
+    return torch.tensor([greedy.take_best() for _ in range(count)], dtype=torch.long, device=joint.device)
+
+
+def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covariance, torch.Size]:
+    """The posterior covariance of the target's values and then the candidates', and the shape of the latter."""
+    if isinstance(model, AffineModel):
+        candidates = as_map(candidates)
+        with predicting(model):
+            posterior = model([as_map(target), candidates])
+        shape = model._shape_of(candidates)
+    elif isinstance(model, torch.nn.Module) and isinstance(target, Tensor) and isinstance(candidates, Tensor):
+        with predicting(model):
+            posterior = model(torch.cat([target, candidates]))
+        shape = torch.Size([len(candidates), *posterior.event_shape[1:]])
+    else:
+        raise TypeError(
+            f"select got a {type(model).__name__} with a {type(candidates).__name__} of candidates; expected a model "
+            "of this package, or your own with tensors of its inputs, as from `block.inputs(map)`."
+        )
+    if posterior.batch_shape:
+        raise ValueError(f"The posterior has batch shape {tuple(posterior.batch_shape)}; expected one model.")
+    return precise(posterior.lazy_covariance_matrix).held(), shape
+
+
+class _Greedy:
+    """For each candidate, its covariance D and the Gram matrix N of its covariances with the target.
+
+    Measuring it lowers the target's summed variance by tr (D + noise)⁻¹ N. What has been taken so far lowers the
+    covariance among candidates by V Vᵀ, and that of the target with them by U Vᵀ.
+    """
+
+    def __init__(self, among: Covariance, cross: Covariance, noise: Tensor, count: int) -> None:
+        self._among, (self._rows, self._width) = among, noise.shape
+        _memory.require(sum(cross.shape), count * self._width, what=f"Choosing {count:,} rows", advice="Choose fewer")
+        self._cross = (
+            in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
+        )  # Solves for fewer.
+        self._u, self._v = (noise.new_empty(count * self._width, length) for length in cross.shape)
+        self._used, self._taken = 0, torch.zeros(self._rows, dtype=torch.bool, device=noise.device)
+        floor = _DETERMINED * among.unconditioned().diagonal().view(noise.shape) + 1e-300
+        self._noise = torch.diag_embed(noise + floor)
+        self._covariances = self._own_covariances() + self._noise
+        self._refresh()
+
+    def _own_covariances(self) -> Tensor:
+        outputs = [slice(output, None, self._width) for output in range(self._width)]
+        blocks = [self._among._getitem(first, second).diagonal() for first in outputs for second in outputs]
+        return torch.stack(blocks, -1).unflatten(-1, (self._width, self._width))
+
+    def _by_row(self, first: Tensor, second: Tensor) -> Tensor:
+        """firstᵀ second, within each candidate's own columns."""
+        first, second = (each.unflatten(-1, (self._rows, self._width)) for each in (first, second))
+        return (first.unsqueeze(-1) * second.unsqueeze(-2)).sum(0)
+
+    def _refresh(self) -> None:
+        def share(rows: slice) -> Tensor:
+            block = torch.addmm(
+                self._cross.dense_rows(rows), self._u[: self._used, rows].mT, self._v[: self._used], alpha=-1
+            )
+            return self._by_row(block, block)
+
+        chunks = _memory.spans(
+            self._cross.shape[0], _memory.chunk_length(self._width * self._cross.shape[1], self._u.device)
+        )
+        self._grams = _memory.summed(share, chunks, requires_grad=False)
+        self._exact = self._grams.diagonal(dim1=1, dim2=2).sum(-1)
+
+    def _best(self) -> int:
+        gains = torch.linalg.solve_ex(self._covariances, self._grams).result.diagonal(dim1=1, dim2=2).sum(-1)
+        return int(gains.nan_to_num(0, 0, 0).masked_fill(self._taken, -torch.inf).argmax())
+
+    def take_best(self) -> int:
+        best = self._best()
+        if self._grams[best].trace() < _STALE * self._exact[best]:
+            self._refresh()
+            best = self._best()
+        self._taken[best] = True
+        own = slice(best * self._width, (best + 1) * self._width)
+        u, v = self._u[: self._used], self._v[: self._used]
+        values, vectors = torch.linalg.eigh(self._covariances[best])
+        whiten = (vectors * torch.where(values > 0, values, torch.inf).rsqrt()).mT
+        new_u = whiten @ (self._cross._getitem(EVERYTHING, own).to_dense().mT - v[:, own].mT @ u)
+        new_v = whiten @ (self._among._getitem(EVERYTHING, own).to_dense().mT - v[:, own].mT @ v)
+        along = multiply(self._cross.mT, new_u.mT).mT - new_u @ u.mT @ v
+        change = self._by_row(new_v, new_u @ new_u.mT @ new_v / 2 - along)
+        self._grams = self._grams + change + change.mT
+        self._covariances = self._covariances - self._by_row(new_v, new_v)
+        fresh = slice(self._used, self._used + self._width)
+        self._u[fresh], self._v[fresh], self._used = new_u, new_v, fresh.stop
+        return best
