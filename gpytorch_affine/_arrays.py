@@ -59,6 +59,11 @@ def as_numpy(values: Any) -> np.ndarray:
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asanyarray(values)
 
 
+def common_device(*parts: Any) -> torch.device:
+    """Where to combine these: on the first accelerator among them, since NumPy input lands on the CPU unasked."""
+    return next((part.device for part in parts if part.device.type != "cpu"), torch.device("cpu"))
+
+
 def refuse_entries(bad: Tensor, name: str, problem: str, advice: str) -> None:
     """Raise an error that says where ``bad`` is true, if it is anywhere."""
     if bad.any():

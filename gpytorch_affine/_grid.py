@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _memory
-from ._arrays import as_finite, refuse_entries
+from ._arrays import as_finite, common_device, refuse_entries
 from ._autograd import lasting
 
 
@@ -33,7 +33,8 @@ class Grid:
     def __init__(self, *axes: Any) -> None:
         if not axes:
             raise ValueError("Grid got no axes; expected the coordinates along each, as in `Grid(y, x)`.")
-        self.axes = tuple(_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes))
+        checked = [_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes)]
+        self.axes = tuple(axis.to(common_device(*checked)) for axis in checked)
         self.shape = torch.Size(len(axis) for axis in self.axes)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
@@ -12,12 +11,13 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from ._arrays import as_finite, as_numpy, as_points, as_tensor
+from ._arrays import as_finite, as_numpy, as_points, as_tensor, common_device
+from ._autograd import lasting
 from ._grid import Grid
 from ._matrices.algebra import scale_rows, take_rows
 from ._matrices.base import as_positions, multiply, normal_index
-from ._matrices.convert import as_matrix, is_operator
-from ._matrices.sparse import Identity
+from ._matrices.convert import as_matrix, cast, is_operator
+from ._matrices.sparse import Identity, Pattern
 from ._rows import Rows, Support, joined, points_of, stacked, total
 
 
@@ -46,6 +46,7 @@ class AffineMap(nn.Module):
     """
 
     grid: Grid | None
+    _lent: Rows | None = None  # A fixed map's copy on the device of a model that it does not belong to.
 
     __array_ufunc__ = None  # NumPy then leaves `array @ map` and `array * map` to this class.
 
@@ -82,10 +83,12 @@ class AffineMap(nn.Module):
         """The map's current value."""
         if self._fixed is None:
             assert self.definition is not None
-            rows = self.definition()
-        else:
-            rows = self._fixed
-        return rows if device is None else rows.to(device)
+            return self.definition() if device is None else self.definition().to(device)
+        if device is None or device == self._fixed.offset.device:
+            return self._fixed
+        if self._lent is None or device != self._lent.offset.device:
+            self._lent = lasting(self._fixed.to)(device)
+        return self._lent
 
     @property
     def shape(self) -> torch.Size:
@@ -187,8 +190,13 @@ class AffineMap(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> AffineMap:
         if self._fixed is not None:
-            self._fixed = self._fixed.to(fn(self._fixed.offset[..., :0]).device)
+            self._fixed, self._lent = self.rows(fn(self._fixed.offset[..., :0]).device), None
+        if self.grid is not None:
+            self.grid = self.grid.to(fn(self.grid.axes[0][:0]).device)
         return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_lent": None}
 
     def __repr__(self) -> str:
         supports = (
@@ -238,23 +246,51 @@ class _Definition(nn.Module):
         self._build, self._names = build, tuple(inputs)
         self.is_learned = any(map(_is_learned, inputs.values()))
         for name, value in inputs.items():
-            fixed_array = self.is_learned and isinstance(value, Tensor | np.ndarray | list) and not _is_learned(value)
-            setattr(self, name, copy.deepcopy(value) if fixed_array else value)
+            setattr(self, name, _own_copy(value, name) if self.is_learned and not _is_learned(value) else value)
             if isinstance(value, LinearOperator) and value.requires_grad:
                 held = [part for part in value.representation() if isinstance(part, nn.Parameter)]
                 setattr(self, f"{name}_parameters", nn.ParameterList(held))
 
-    def forward(self) -> Rows:
-        inputs = {name: getattr(self, name) for name in self._names}
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Definition:
+        super()._apply(fn, recurse)
+        self._follow_parameters()
+        return self
+
+    @lasting
+    def _follow_parameters(self) -> torch.device | None:
+        """Keep the fixed inputs on the parameters' device, and return it. As buffers they would be cast too."""
         device = next((parameter.device for parameter in self.parameters()), None)
+        if device is None:
+            return None
+        for name in self._names:
+            match value := getattr(self, name):
+                case Pattern():
+                    setattr(self, name, value.on(device))
+                case LinearOperator() if not value.requires_grad:
+                    setattr(self, name, cast(value, value.dtype, device))
+                case Tensor() | Grid() if not _is_learned(value):
+                    setattr(self, name, value.to(device))
+        return device
+
+    def forward(self) -> Rows:
+        device = self._follow_parameters()
+        inputs = {name: getattr(self, name) for name in self._names}
         for name, value in inputs.items():
             if isinstance(value, AffineMap):
                 inputs[name] = value.rows(device)
             elif isinstance(value, LinearOperator) and value.requires_grad:
                 inputs[name] = value.representation_tree()(*value.representation())  # Without its stale caches.
-            elif isinstance(value, Tensor | Grid) and device is not None:
+            elif isinstance(value, Tensor) and device is not None:
                 inputs[name] = value.to(device)
         return self._build(**inputs)
+
+
+def _own_copy(value: Any, name: str) -> Any:
+    """A fixed input of a learned map, converted once to a form that can stay on a device."""
+    value = value.clone() if isinstance(value, Tensor) else value
+    if is_operator(value):
+        return as_matrix(value, name, torch.float64)
+    return as_tensor(value, name) if isinstance(value, np.ndarray | list) else value
 
 
 def _is_learned(value: Any) -> bool:
@@ -320,4 +356,5 @@ def _of_one_dimension(*parts: Rows) -> list[Rows]:
     dimensions = sorted({part.dimension for part in parts})
     if len(dimensions) > 1:
         raise ValueError(f"Cannot combine maps whose points have {dimensions} coordinates; expected one number.")
-    return [part.to(parts[0].offset.device) for part in parts]
+    device = common_device(*(part.offset for part in parts))
+    return [part.to(device) for part in parts]

@@ -1,5 +1,6 @@
 """How much may be allocated, and how work is cut to stay below that."""
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable
@@ -39,6 +40,11 @@ def tile_size(device: torch.device) -> int:
     return 512 if device.type == "cpu" else 4096
 
 
+def block_size(device: torch.device) -> int:
+    """Width of a panel in a blocked factorisation, chosen likewise."""
+    return 256 if device.type == "cpu" else 2048
+
+
 def chunk_length(width: int, device: torch.device) -> int:
     """How many vectors of this width to process at once."""
     elements = min(6 * tile_size(device) ** 2, int(settings.memory_limit.value()) // 64)
@@ -50,10 +56,16 @@ def spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, max(1, length), step)]
 
 
+def _recomputed(compute: Callable[[slice], Tensor], chunk: slice) -> Tensor:
+    """``compute(chunk)``, run again for gradients with the same settings, which a GPU's backward thread lacks."""
+    context = contextvars.copy_context()
+    return checkpoint(lambda: context.copy().run(compute, chunk), use_reentrant=False)
+
+
 def summed(compute: Callable[[slice], Tensor], chunks: list[slice], *, requires_grad: bool) -> Tensor:
     """Add up ``compute(chunk)``, holding one chunk's work at a time."""
     recompute = requires_grad and torch.is_grad_enabled() and len(chunks) > 1
-    parts = (checkpoint(compute, chunk, use_reentrant=False) if recompute else compute(chunk) for chunk in chunks)
+    parts = (_recomputed(compute, chunk) if recompute else compute(chunk) for chunk in chunks)
     return functools.reduce(torch.add, parts)
 
 
@@ -72,7 +84,7 @@ def in_chunks(
     if len(chunks) == 1:
         return compute(chunks[0])
     if requires_grad and torch.is_grad_enabled():
-        return torch.cat([checkpoint(compute, chunk, use_reentrant=False) for chunk in chunks], dim)
+        return torch.cat([_recomputed(compute, chunk) for chunk in chunks], dim)
     # Small results kept between large temporaries would fragment the heap, so they go straight into one array.
     first = compute(chunks[0]).movedim(dim, 0)
     result = first.new_empty(chunks[-1].stop, *first.shape[1:])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arrays import as_numpy, as_targets, listing
+from .._arrays import as_numpy, as_targets, common_device, listing
 from .._grid import Grid
 from .._map import AffineMap, as_map
 
@@ -41,7 +41,8 @@ def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outpu
         if variance is not None and own is not None:
             raise ValueError("Got both `noise` and `likelihood`; expected one, since a likelihood holds its own noise.")
         sets.append(DataSet(each, _targets_for(values, each, outputs), _by_label(variance, each, "noise"), own))
-    return sets
+    device = common_device(*(part for each in sets for part in (each.targets, each.observed.offset)))
+    return [each._replace(observed=each.observed.to(device), targets=each.targets.to(device)) for each in sets]
 
 
 def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tensor:
@@ -57,7 +58,7 @@ def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tens
             f"targets has shape {tuple(values.shape)}; expected {shapes[1]}, one value for each row of the "
             f"observed map{advice}."
         )
-    return values.reshape(shapes[0]).to(observed.rows().offset.device, copy=True)
+    return values.reshape(shapes[0]).clone()
 
 
 def flat_targets(sets: list[DataSet]) -> Tensor:

@@ -134,7 +134,7 @@ class ExactAffineGP(ExactGP):
         check_noise(self.likelihood, values.shape)
         if self.trend is not None:
             check_identified(self.trend, observed.rows(values.device), outputs, ~values.isnan().flatten())
-        self.observed, self.train_targets, self.prediction_strategy = observed, values, None
+        self.observed, self.train_targets, self.prediction_strategy = observed.to(values.device), values, None
 
     def forward(self, query: Any) -> MultivariateNormal:
         """The prior of a map, a grid or points. A trend shows in its density, but not in its mean or variance."""

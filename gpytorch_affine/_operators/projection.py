@@ -1,7 +1,8 @@
 """The parts of forming L C Rᵀ that do not depend on what C is."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
+from itertools import pairwise
 
 import torch
 from linear_operator import LinearOperator
@@ -11,7 +12,7 @@ from torch import Tensor
 from .. import _memory
 from .._matrices.algebra import MatrixSum, Product, explicit, is_sparse, take_rows
 from .._matrices.base import multiply
-from .._matrices.sparse import Identity, Sparse
+from .._matrices.sparse import Identity, Pattern, Sparse
 
 Project = Callable[[LinearOperator, LinearOperator], Tensor]
 
@@ -65,22 +66,32 @@ def diagonal(covariance: LinearOperator, left: LinearOperator, right: LinearOper
         if symmetric and left.pattern.is_selection:
             terms = left.values.square() * covariance.diagonal()[..., left.pattern.columns]
             return terms.new_zeros(*terms.shape[:-1], left.shape[-2]).index_add(-1, left.pattern.rows, terms)
-        chunks = _chunks_by_entries(left)
+        chunks, rows_of = _chunks_by_entries(left)
     else:
-        chunks = _memory.spans(left.shape[-2], 2 * _memory.tile_size(left.device))
+        chunks, rows_of = _memory.spans(left.shape[-2], 2 * _memory.tile_size(left.device)), partial(take_rows, left)
 
     def block_diagonal(rows: slice) -> Tensor:
-        block = take_rows(left, rows)
+        block = rows_of(rows)
         return covariance.project(block, block if symmetric else take_rows(right, rows)).diagonal(dim1=-2, dim2=-1)
 
     requires_grad = covariance.requires_grad or left.requires_grad or right.requires_grad
     return _memory.in_chunks(block_diagonal, chunks, dim=-1, requires_grad=requires_grad)
 
 
-def _chunks_by_entries(matrix: Sparse) -> list[slice]:
-    """Ranges of rows that touch about a tile's worth of columns."""
-    rows = matrix.shape[-2]
-    work = matrix.pattern.row_starts[:-1] + torch.arange(rows, device=matrix.device) // 2
+def _chunks_by_entries(matrix: Sparse) -> tuple[list[slice], Callable[[slice], LinearOperator]]:
+    """Ranges of rows that touch about a tile's worth of columns, and a function that takes one with its plans."""
+    whole = matrix.pattern
+    work = whole.row_starts[:-1] + torch.arange(whole.shape[0], device=matrix.device) // 2
     _, counts = (work // _memory.tile_size(matrix.device)).unique_consecutive(return_counts=True)
-    stops = counts.cumsum(0).tolist() or [0]
-    return [slice(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
+    edges = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    first_entry = dict(torch.stack([edges, whole.row_starts[edges]], -1).tolist())
+
+    def rows_of(rows: slice) -> Sparse:
+        entries = slice(first_entry[rows.start], first_entry[rows.stop])
+        part = Pattern(
+            whole.rows[entries] - rows.start, whole.columns[entries], (rows.stop - rows.start, whole.shape[1])
+        )
+        part.plans = whole.plans.setdefault(("rows", rows.start, rows.stop), {})
+        return Sparse(matrix.values[..., entries], pattern=part)
+
+    return [slice(*pair) for pair in pairwise(first_entry)] or [slice(0, 0)], rows_of

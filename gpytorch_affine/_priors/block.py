@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._arrays import common_device
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Identity, Pattern, Sparse
 from .._rows import Rows, points_of, total
@@ -25,6 +26,8 @@ class Block(Transform):
     (tensor([[0., 1.]], dtype=torch.float64), tensor([[0.2500, 0.0000]], dtype=torch.float64))
     """
 
+    _place: Tensor  # Follows the model, so that new inputs are made on its device.
+
     def __init__(self, *maps: AffineMap) -> None:
         super().__init__()
         self.maps: Any = nn.ModuleList()
@@ -32,19 +35,21 @@ class Block(Transform):
             if not isinstance(each, AffineMap):
                 raise TypeError(f"Block got a {type(each).__name__}; expected maps, as in `Block(AffineMap(x, A))`.")
             self._first_number(each)
+        device = common_device(*(each.offset for each in maps))
+        self.register_buffer("_place", torch.empty(0, dtype=torch.long, device=device), persistent=False)
 
     def inputs(self, query: Any) -> Tensor:
         """The tensor that stands for a map's rows, a grid or points, as train, test or inducing inputs."""
         if not isinstance(query, AffineMap):
             points = points_of(as_support(query))
             self._check_dimension(points.shape[-1])
-            return torch.nn.functional.pad(points, (0, 1))
+            return torch.nn.functional.pad(points.to(common_device(self._place, points)), (0, 1))
         points = points_of(query.rows().terms[0].support)
         first = self._first_number(query)
         if first + len(query) > 2 / torch.finfo(points.dtype).eps:
             raise ValueError(f"{points.dtype} cannot number {first + len(query):,} rows; use float64 points.")
-        inputs = points.new_zeros(len(query), query.dimension + 1)
-        inputs[:, -1] = torch.arange(first, first + len(query), device=points.device)
+        inputs = points.new_zeros(len(query), query.dimension + 1, device=common_device(self._place, points))
+        inputs[:, -1] = torch.arange(first, first + len(query), device=inputs.device)
         return inputs
 
     def _first_number(self, query: AffineMap) -> int:

@@ -10,6 +10,7 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from torch import Tensor
 
+from .. import _memory
 from .._autograd import first_order
 from .._matrices.base import BatchChange
 from . import tiling
@@ -212,7 +213,7 @@ Measure = Callable[[slice, slice, list[Tensor], Tensor], None]
 
 
 def _by_differences(first: Tensor, second: Tensor, sign: int) -> Measure:
-    tiny = first.new_tensor(_TINY)
+    tiny = first.new_full((), _TINY)
     us, vs = first.movedim(-1, 0).unsqueeze(-1).contiguous(), second.movedim(-1, 0).unsqueeze(-2).contiguous()
 
     def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
@@ -242,4 +243,7 @@ def _by_expansion(first: Tensor, second: Tensor, sign: int, has_cusp: bool) -> M
 
 
 def _is_near_origin(*points: Tensor) -> bool:
+    """Whether they are known to be. Asking makes the host wait for a GPU, which is not done for a tile or two."""
+    if not points[0].is_cpu and max(each.shape[-2] for each in points) <= 2 * _memory.tile_size(points[0].device):
+        return False
     return all(float(each.square().sum(-1).max()) < _EXPANSION_LIMIT for each in points)

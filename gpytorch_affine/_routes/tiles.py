@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import gpytorch
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, RQKernel, ScaleKernel
+from gpytorch.kernels.kernel import sq_dist
 from linear_operator import to_dense
 from torch import Tensor
 
@@ -62,7 +64,11 @@ class AnyKernel(Formula):
         return AnyKernel(frozen, outside), [*parameters, *outside]
 
     def _bound(self, like: Tensor, tensors: Sequence[Tensor]) -> Kernel:
-        return with_parameters(self._kernel, dict(zip(self._kernel.parameters(), tensors, strict=False)), like)
+        kernel = with_parameters(self._kernel, dict(zip(self._kernel.parameters(), tensors, strict=False)), like)
+        for part in () if like.is_cpu else kernel.modules():
+            if getattr(type(part), "covar_dist", None) is Kernel.covar_dist:
+                part.covar_dist = _distances
+        return kernel
 
     def tiles(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tiling.Tiles:
         kernel = self._bound(first, [tensor.detach() for tensor in tensors])
@@ -138,6 +144,18 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
     # GPyTorch would multiply two structured factors through approximate roots.
     combine = torch.mul if forward is ProductKernel.forward else torch.add
     return reduce(combine, (evaluate(part, first, second) for part in kernel.kernels))
+
+
+def _distances(
+    x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, square_dist: bool = False, **_: Any
+) -> Tensor:
+    """``Kernel.covar_dist`` without its ``torch.equal``, which would make the host wait for a GPU in every tile."""
+    if last_dim_is_batch:
+        x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
+    squares = (x1 - x2).square().sum(-1) if diag else sq_dist(x1, x2)
+    if not diag and x1.shape == x2.shape:
+        squares.diagonal(dim1=-2, dim2=-1).masked_fill_((x1 == x2).all(-1), 0)
+    return squares if square_dist else squares.clamp_min(1e-30).sqrt()
 
 
 def _radial_product(product: ProductKernel, points: Tensor, side: tiling.Side) -> Tensor | None:

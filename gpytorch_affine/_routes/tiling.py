@@ -98,21 +98,28 @@ class Side:
 @lasting
 def _plan(pattern: Pattern, size: int) -> tuple[Tensor, list[Block]]:
     by_column, entry_order = pattern.transposed
-    starts, counts = by_column.row_starts[:-1], by_column.row_starts.diff()
-    used = counts.nonzero().squeeze(-1)
-    order = used[by_column.columns[starts[used]].argsort(stable=True)]
+    used, counts = by_column.rows.unique_consecutive(return_counts=True)
+    if not len(used):
+        return used, [Block(slice(0, 0), slice(0, 0), 0, None, used, Pattern(used, used, (0, 0)))]
+    starts = counts.cumsum(0) - counts
+    ranking = by_column.columns[starts].argsort(stable=True)
+    order, spans = used[ranking], _memory.spans(len(used), size)
+
+    # All blocks are sorted by row together, so that the host reads from the device once and not for each.
+    columns, places = ranges(starts[ranking], counts[ranking])
+    keys, by_row = (columns // size * pattern.shape[0] + by_column.columns[places]).sort(stable=True)
+    distinct, ranks = keys.unique_consecutive(return_inverse=True)
+    touched, columns, entries = distinct % pattern.shape[0], columns[by_row] % size, entry_order[places[by_row]]
+    edges = torch.searchsorted(keys, pattern.shape[0] * torch.arange(len(spans) + 1, device=keys.device))
+    lows, highs = ranks[edges[:-1]], ranks[edges[1:] - 1]
+    bounds = torch.stack([edges[:-1], edges[1:], lows, highs, touched[lows], touched[highs]], -1).tolist()
 
     blocks, row_stop = [], 0
-    for span in _memory.spans(len(order), size):
-        columns, places = ranges(starts[order[span]], counts[order[span]])
-        touched, by_row = by_column.columns[places].sort(stable=True)
-        rows, local_rows = touched.unique_consecutive(return_inverse=True)
-        first, last = (int(rows[0]), int(rows[-1])) if len(rows) else (0, -1)
+    for span, (start, stop, low, high, first, last) in zip(spans, bounds, strict=True):
         row_stop = max(row_stop, last + 1)
-        local = Pattern(local_rows, columns[by_row], (len(rows), span.stop - span.start))
-        adjacent = last + 1 - first == len(rows)
-        entries = entry_order[places[by_row]]
-        blocks.append(Block(span, slice(first, last + 1) if adjacent else rows, row_stop, None, entries, local))
+        local = Pattern(ranks[start:stop] - low, columns[start:stop], (high + 1 - low, span.stop - span.start))
+        rows = slice(first, last + 1) if last - first == high - low else touched[low : high + 1]
+        blocks.append(Block(span, rows, row_stop, None, entries[start:stop], local))
     return order, blocks
 
 

@@ -169,8 +169,13 @@ class Solver:
 @contextmanager
 def fixed_random_numbers(device: torch.device, seed: int) -> Iterator[None]:
     """The same model then gives the same estimates, and the user's own random numbers go on undisturbed."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device]):
-        torch.manual_seed(seed)
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        # `torch.manual_seed` would also seed every other device, and those are not restored.
+        if device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).manual_seed(seed)
         yield
 
 

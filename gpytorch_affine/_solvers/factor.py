@@ -10,12 +10,11 @@ from .._arrays import as_numpy
 
 # A pivot this small against its row's variance may be rounding error, which only pivoting can tell.
 _SUSPECT_PIVOT = 1e-9
-_BLOCK = 256
 
 
 def clear_cholesky(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSPECT_PIVOT) -> Tensor | None:
     """The Cholesky factor, or None if the matrix is singular or nearly so on the scale of ``variances``."""
-    if matrix.requires_grad or matrix.shape[-1] <= 4 * _BLOCK:
+    if matrix.requires_grad or matrix.shape[-1] <= 4 * _memory.block_size(matrix.device):
         factor, info = torch.linalg.cholesky_ex(matrix)
     else:
         factor, info = _blocked_cholesky(matrix)
@@ -26,7 +25,7 @@ def clear_cholesky(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSP
 def _blocked_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """``cholesky_ex`` without its transposing copy and its pass over the upper triangle, a third of its time."""
     factor, failures = _memory.empty(matrix.shape, matrix), []
-    for block in _memory.spans(matrix.shape[-1], _BLOCK):
+    for block in _memory.spans(matrix.shape[-1], _memory.block_size(matrix.device)):
         done, rest, width = slice(0, block.start), slice(block.start, None), block.stop - block.start
         panel = matrix[..., rest, block] - factor[..., rest, done] @ factor[..., block, done].mT
         corner, info = torch.linalg.cholesky_ex(panel[..., :width, :])
@@ -82,7 +81,7 @@ def reorder(matrix: Tensor, order: Tensor) -> Tensor:
 def whiten_wide(factor: Tensor, rhs: Tensor) -> Tensor:
     """L⁻¹ rhs for far more columns than rows, by matrix products with the inverses of small diagonal blocks."""
     result = _memory.empty(rhs.shape, rhs)
-    for block in _memory.spans(len(factor), _BLOCK // 4):
+    for block in _memory.spans(len(factor), _memory.block_size(factor.device) // 4):
         corner = factor[block, block]
         inverse = torch.linalg.solve_triangular(corner, torch.diag(corner.new_ones(len(corner))), upper=False)
         torch.mm(inverse, rhs[block], out=result[block])
@@ -94,7 +93,7 @@ def cholesky_inverse(factor: Tensor) -> Tensor:
     """(L Lᵀ)⁻¹, by Takahashi's recursion in blocks: all matrix products, and twice as fast as LAPACK's routine."""
     size = factor.shape[-1]
     inverse = _memory.empty(factor.shape, factor)
-    for block in reversed(_memory.spans(size, _BLOCK)):
+    for block in reversed(_memory.spans(size, _memory.block_size(factor.device))):
         rest = slice(block.stop, size)
         corner = torch.cholesky_inverse(factor[..., block, block])
         if block.stop < size:

@@ -1,5 +1,6 @@
 """Averages and totals over labelled groups of points."""
 
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -55,12 +56,11 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
     order = np.argsort(rows, kind="stable")
     pattern = Pattern(torch.from_numpy(rows[order]), torch.from_numpy(members[order]), (len(labels), len(flat)))
     return AffineMap._built_by(
-        _weighted,
+        partial(_weighted, divided_labels=labels if normalise else None),
         torch.from_numpy(labels) if isinstance(groups, Tensor) else labels,
         points=points,
         weights=weights,
         pattern=pattern,
-        divided_labels=labels if normalise else None,
     )
 
 
