@@ -31,7 +31,8 @@ def model_for(observed, targets, base, lengthscale, outputscale=OUTPUTSCALE, noi
     kernel = kernels.ScaleKernel(base, outputscale_constraint=log_scale())
     likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=log_scale())
     base.lengthscale, kernel.outputscale, likelihood.noise = map(torch.tensor, (lengthscale, outputscale, noise))
-    return ga.ExactAffineGP(observed, targets, kernel=kernel, mean=gpytorch.means.ZeroMean(), likelihood=likelihood)
+    model = ga.ExactAffineGP(observed, targets, kernel=kernel, mean=gpytorch.means.ZeroMean(), likelihood=likelihood)
+    return model.to(torch.get_default_device())
 
 
 def our_step(model):
@@ -133,8 +134,8 @@ BLUR = {"lengthscale": [12.0, 12.0], "outputscale": 0.08, "noise": 1e-4}
 
 
 def blur_data(shape, missing=0.0):
-    image = np.kron(skimage.data.camera() / 255 - 0.5, np.ones((2, 2)))
-    step_size = 1024 // max(shape)
+    image = np.kron(skimage.data.camera() / 255 - 0.5, np.ones([max(2, max(shape) // 512)] * 2))
+    step_size = len(image) // max(shape)
     lags = np.indices((9, 9)) - 4
     psf = np.hypot(*lags) <= 4
     grid, random = ga.Grid(*map(np.arange, shape)), np.random.default_rng(0)

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,10 @@ import torch
 
 
 class Workload(NamedTuple):
-    """`ours` and `rival` build their inputs and return the function to time, which returns arrays to compare."""
+    """`ours` and `rival` build their inputs and return the function to time, which returns arrays to compare.
+
+    They build with the chosen device as torch's default. A model of NumPy data needs `.to(torch.get_default_device())`.
+    """
 
     name: str
     target: str
@@ -26,42 +30,75 @@ def memory(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def measure(build):
-    """The median time after a first call, the memory that building and all calls add at their peak, and the answer."""
+def watch_memory(device):
+    """A function that gives the most memory that has been added on this device since now."""
+    if device.type == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = memory("VmRSS")
+        return lambda: memory("VmHWM") - before
+    return partial(torch.accelerator.max_memory_allocated, device)  # A fresh process holds none yet.
+
+
+def clock(device):
+    """The time once the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+class Measurement(NamedTuple):
+    """The median time after a first call, the memory that building and all calls add at their peak, and the answer.
+
+    `note` marks work that stayed on the CPU, as NumPy's does. Its memory is then the host's.
+    """
+
+    seconds: float
+    peak: int
+    answer: list[np.ndarray]
+    note: str
+
+    def __str__(self):
+        return f"{self.seconds:.3g} s, {self.peak / 1e6:.0f} MB{self.note}"
+
+
+def measure(build, device):
+    device = torch.device(device)
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = memory("VmRSS")
-    run = build()
+    peaks = {each.type: watch_memory(each) for each in (torch.device("cpu"), device)}
+    with device:  # Only while building, since a default device slows every torch call.
+        run = build()
     times = []
     while len(times) < 2 or (sum(times) < 3 and len(times) < 16):
-        start = time.perf_counter()
+        start = clock(device)
         answer = run()
-        times.append(time.perf_counter() - start)
-        if times[0] > 20:
+        times.append(clock(device) - start)
+        if times[0] > 20 and device.type == "cpu":  # A GPU's first call also loads its libraries.
             break
-    arrays = [np.ravel(part.detach() if isinstance(part, torch.Tensor) else part) for part in answer]
-    return statistics.median(times[1:] or times), memory("VmHWM") - before, arrays
+    used = answer[0].device.type if isinstance(answer[0], torch.Tensor) else "cpu"
+    peak = peaks[used]()
+    arrays = [np.ravel(part.detach().cpu() if isinstance(part, torch.Tensor) else part) for part in answer]
+    return Measurement(statistics.median(times[1:] or times), peak, arrays, " on the CPU" * (used != device.type))
 
 
-def in_fresh_process(build):
+def in_fresh_process(build, device):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, build).result()
+        return pool.submit(measure, build, device).result()
 
 
-def report(workloads):
+def report(workloads, device="cpu"):
     print("| Work | Ours | Rival | Faster | Less memory | Difference | Target |\n|" + " --- |" * 7)
     for workload in workloads:
-        seconds, peak, answer = in_fresh_process(workload.ours)
-        cells = [f"{seconds:.3g} s, {peak / 1e6:.0f} MB", "", "", "", ""]
+        ours = in_fresh_process(workload.ours, device)
+        cells = [str(ours), "", "", "", ""]
         if workload.rival:
-            their_seconds, their_peak, theirs = in_fresh_process(workload.rival)
-            difference = max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(answer, theirs, strict=True))
+            theirs = in_fresh_process(workload.rival, device)
+            pairs = zip(ours.answer, theirs.answer, strict=True)
             cells[1:] = [
-                f"{their_seconds:.3g} s, {their_peak / 1e6:.0f} MB",
-                f"{their_seconds / seconds:.1f}×",
-                f"{their_peak / peak:.1f}×",
-                f"{difference:.0e}",
+                str(theirs),
+                f"{theirs.seconds / ours.seconds:.1f}×",
+                f"{theirs.peak / ours.peak:.1f}×",
+                f"{max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs):.0e}",
             ]
         print("| " + " | ".join([workload.name, *cells, workload.target]) + " |", flush=True)
 

@@ -55,9 +55,11 @@ def dense_groups(*size):
     rows, counts = len(targets), torch.bincount(groups)
 
     def loss():
-        half = torch.zeros(rows, len(points)).index_add(0, groups, kernel(points).to_dense())
-        covariance = torch.zeros(rows, rows).index_add(1, groups, half) / counts / counts[:, None]
-        return log_density(covariance + likelihood.noise * torch.eye(rows), targets - mean.constant)
+        half = points.new_zeros(rows, len(points)).index_add(0, groups, kernel(points).to_dense())
+        covariance = points.new_zeros(rows, rows).index_add(1, groups, half) / counts / counts[:, None]
+        return log_density(
+            covariance + likelihood.noise * torch.eye(rows, device=points.device), targets - mean.constant
+        )
 
     return step(loss, kernel, mean, likelihood)
 

@@ -1,0 +1,506 @@
+"""Everything follows `model.to(device)`: on CUDA where there is one, and otherwise on a simulated device.
+
+A scenario is a function of a `Place` that returns tensors. It runs on the CPU and on the device, and the two must
+agree. To add one, write it under `@scenario`, or add a line to `MAPS` or `KERNELS`.
+"""
+
+import copy
+import functools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import gpytorch
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+import torch
+from gpytorch import kernels, means
+from linear_operator.operators import DiagLinearOperator, ToeplitzLinearOperator
+from torch import nn
+
+import gpytorch_affine as ga
+from benchmarks import harness
+from benchmarks.scattered import dense_groups, our_groups
+
+from . import simulated_device
+from .oracle import StockGP, assert_close, assert_posterior, constant, log_likelihood, matern
+
+CPU = torch.device("cpu")
+HAS_ACCELERATOR = torch.accelerator.is_available()
+
+
+@pytest.fixture
+def simulated():
+    if HAS_ACCELERATOR:
+        pytest.skip("torch allows one accelerator in a process; hide the real one to simulate another")
+    with simulated_device.device() as device:
+        yield device
+
+
+@pytest.fixture(
+    params=[
+        "simulated",
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")),
+    ]
+)
+def device(request):
+    return request.getfixturevalue("simulated") if request.param == "simulated" else torch.device(request.param, 0)
+
+
+class Place(NamedTuple):
+    """Inputs are made on `start`, and models compute on `device`."""
+
+    start: torch.device
+    device: torch.device
+    dtype: torch.dtype = torch.float64
+
+    def given(self, values):
+        """An input for building a model."""
+        values = torch.as_tensor(values)
+        return values.to(self.start, self.dtype if values.is_floating_point() else None)
+
+    def there(self, values):
+        return self.given(values).to(self.device)
+
+    def rand(self, *shape):
+        return self.given(torch.rand(shape))
+
+    def learned(self, *shape):
+        return nn.Parameter(self.rand(*shape))
+
+    def grid(self, *shape):
+        return ga.Grid(*(self.given(torch.arange(length) / 8) for length in shape or (6, 4)))
+
+    def zones(self, support, count=5):
+        return ga.maps.average(support, self.given(torch.arange(len(support)) * count // len(support)))
+
+    def moved(self, model):
+        """A model built from tensors on the device must be there without being told."""
+        model = model.to(self.dtype)
+        return model if self.start == self.device else model.to(self.device)
+
+    def model(self, observed, targets=None, **options):
+        targets = self.rand(len(observed)) if targets is None else targets
+        return self.moved(ga.ExactAffineGP(observed, targets, **options))
+
+
+def step(model):
+    value = log_likelihood(model)
+    gradients = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+    return [value, torch.cat([gradient.to_dense().flatten() for gradient in gradients])]
+
+
+def moments(distribution):
+    return [distribution.mean, distribution.variance]
+
+
+def results(at, model, query=None):
+    """The likelihood, its gradient, and posteriors of a query on the device and of one on the host."""
+    query = ga.maps.total(np.random.default_rng(0).random((6, 2)), np.arange(6) // 3) if query is None else query
+    return [*step(model), *moments(model.eval()(at.there(torch.rand(3, 2)))), *moments(model(query))]
+
+
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__.replace("_", " ")] = function
+    return function
+
+
+def sparse(rows, columns):
+    return scipy.sparse.random(rows, columns, 0.4, "csr", random_state=0)
+
+
+MAPS = {
+    "NumPy": lambda at: ga.AffineMap(np.eye(2), np.ones((3, 2)).cumsum(0), [1, 2, 3]),
+    "matrices": lambda at: ga.stack(
+        ga.AffineMap(at.rand(6, 2), matrix, at.rand(len(matrix) if torch.is_tensor(matrix) else 1))
+        for matrix in (
+            at.rand(2, 6),
+            at.rand(2, 6).to_sparse(),
+            sparse(3, 6),
+            DiagLinearOperator(at.rand(6)),
+            ToeplitzLinearOperator(at.rand(6)),
+        )
+    ),
+    "matrix-free": lambda at: ga.AffineMap(at.grid(), scipy.sparse.linalg.aslinearoperator(sparse(3, 24))),
+    "boxes and rays": lambda at: ga.stack(
+        [ga.maps.boxes(at.rand(3, 2), 1 + at.rand(3, 2), 2), ga.maps.rays(at.grid(), [0, 0], at.rand(4, 2))]
+    ),
+    "lattice": lambda at: ga.maps.difference(ga.maps.pool(ga.maps.convolve(at.grid(8, 6), at.rand(3, 3)), 2)),
+    "uneven slopes": lambda at: ga.maps.difference(ga.Grid(at.given([0.0, 0.2, 0.7]), np.arange(2))),
+    "algebra": lambda at: (at.rand(4, 4) @ (at.zones(at.grid(), 4) / at.rand(4) - ga.AffineMap(at.rand(4, 2)) + 1))[
+        at.given([3, 0, 1])
+    ][at.given([True, False, True])],
+    "learned matrix": lambda at: ga.AffineMap(np.arange(8).reshape(4, 2) / 8, at.learned(3, 4), at.learned(3)),
+    "learned points": lambda at: ga.AffineMap(at.learned(6, 2), sparse(3, 6)),
+    "learned weights": lambda at: at.learned(1) * ga.maps.average(at.grid(), np.arange(24) // 6, at.learned(24)),
+    "learned psf": lambda at: ga.maps.convolve(at.grid(), at.learned(2, 2), 2)[1:],
+    "learned ends": lambda at: ga.stack(
+        [ga.maps.boxes(-np.ones((2, 2)), at.learned(2, 2), 2), ga.maps.rays(at.grid(), [0, 0], at.learned(2, 2))]
+    ),
+}
+
+
+def on_map(build, at):
+    return results(at, at.model(build(at)))
+
+
+def sgpr():
+    return kernels.InducingPointKernel(
+        kernels.RBFKernel(), 4 * torch.rand(3, 2), gpytorch.likelihoods.GaussianLikelihood()
+    )
+
+
+def short(kernel):
+    kernel.lengthscale = 0.2
+    return kernel
+
+
+def blur(at):
+    return ga.maps.convolve(at.grid(8, 6), at.given([[0.5, 0.2], [0.1, 0.2]]))
+
+
+def scattered(at):
+    return at.zones(at.rand(20, 2))
+
+
+def tall(at):
+    return ga.AffineMap(at.rand(4, 2), at.rand(9, 4))
+
+
+# The covariance route, the solver, the kernel and the observed map.
+KERNELS = {
+    "radial": ("radial", "cholesky", matern, scattered),
+    "radial product": ("tiles", "cholesky", lambda: matern() * kernels.RBFKernel(active_dims=[1]), scattered),
+    "tiles": ("tiles", "cholesky", lambda: matern() * kernels.RQKernel() * kernels.PeriodicKernel(), scattered),
+    "linear": ("native", "latent", kernels.LinearKernel, scattered),
+    "SGPR": ("native", "cholesky", sgpr, scattered),
+    "fft": ("fft", "cholesky", matern, lambda at: at.zones(at.grid(30, 20))),
+    "kronecker": ("kronecker", "kronecker", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(), 2)),
+    "bordered": ("kronecker", "kronecker", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(8, 6), 2)[1:]),
+    "latent": ("radial", "latent", matern, tall),
+    "cg, cosine": ("fft", "cg", matern, blur),
+    "cg, neighbours": ("fft", "cg", matern, lambda at: blur(at)[1:]),
+    "cg, kronecker": ("kronecker", "cg", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(), 2)),
+    "cg, low rank": ("radial", "cg", matern, scattered),
+}
+
+
+def on_route(route, solver, kernel, build, at):
+    observed = build(at)
+    model = at.model(observed, kernel=kernel(), noise=0.5)
+    support = observed.rows().terms[0].support
+    forced = ga.settings.covariance_route("auto" if route == "native" else route)
+    with forced, ga.settings.solver_route(solver), ga.settings.cg_tolerance(1e-11):
+        assert model.routes() == ((route,), solver)
+        return [*step(model), *moments(model.eval()(support)), *model.leave_one_out()]
+
+
+SCENARIOS.update({name: functools.partial(on_map, build) for name, build in MAPS.items()})
+SCENARIOS.update({name: functools.partial(on_route, *parts) for name, parts in KERNELS.items()})
+
+
+@scenario
+def trend_and_gaps(at):
+    targets = torch.rand(8).index_fill(0, torch.tensor(2), torch.nan)
+    model = at.model(at.zones(at.rand(16, 2), 8), at.given(targets), trend="linear", noise=at.rand(8))
+    return [*results(at, model), *moments(model.trend_coefficients()), model.leave_one_out().variance.nan_to_num()]
+
+
+@scenario
+def data_sets_and_components(at):
+    observed = [at.zones(at.grid()), np.eye(2), at.rand(3, 2)]
+    targets, noise = [at.rand(5), np.ones(2, np.float32), at.rand(3)], [None, np.eye(2) + 0.5, 0.1]
+    model = at.model(observed, targets, noise=noise, kernel=matern() + kernels.RBFKernel(), trend=lambda x: x[:, 0])
+    return [*results(at, model), *moments(model.components(np.eye(2)))]
+
+
+def mixed(at):
+    return ga.AffineKernel([matern(), kernels.RBFKernel()], ga.Mixing(at.learned(3, 2)))
+
+
+@scenario
+def every_output(at):
+    model = at.model(scattered(at), at.rand(5, 3), kernel=mixed(at))
+    assert model.routes().solver == "outputs"
+    return [*results(at, model), *moments(model.components(np.eye(2)))]
+
+
+@scenario
+def named_outputs(at):
+    observed = [scattered(at).of_output(0), ga.AffineMap(at.rand(3, 2), output=1)]
+    kernel = kernels.MultitaskKernel(matern(), 2)
+    return results(at, at.model(observed, [at.rand(5), at.rand(3)], kernel=kernel), ga.AffineMap(np.eye(2), output=1))
+
+
+@scenario
+def dependent_exact_rows(at):
+    observed = ga.AffineMap(at.rand(2, 2), [[1, 0], [0, 1], [1, 1]])
+    return results(at, at.model(observed, at.given([1.0, 2.0, 3.0]), noise=0))
+
+
+@scenario
+def draws(at):
+    """Devices have their own random numbers, but every draw obeys exact rows."""
+    grid = at.grid(36, 30)
+    exact = at.zones(grid)
+    kernel = matern(1.5, 2.0) + short(kernels.RBFKernel())
+    model = at.model(ga.stack([exact, at.rand(2, 2)]), noise=0, kernel=kernel).eval()
+    on_grid = at.model(exact, noise=0, kernel=kernel).eval()
+    with torch.no_grad():
+        return [model(exact + 0 * exact).rsample(), exact.apply(on_grid(grid).rsample((2,)))]
+
+
+@scenario
+def fit(at):
+    points = at.given(torch.linspace(0, 1, 160))
+    model = at.model(points, (6 * points).sin() + at.rand(160), kernel=matern())
+    model.covar_module.requires_grad_(False)
+    assert ga.fit(model).converged
+    return moments(model([0.3, 0.4]))
+
+
+@scenario
+def moved_after_a_prediction(at):
+    model = ga.ExactAffineGP(at.zones(at.grid()), at.rand(5)).eval()
+    query = at.zones(at.grid(), 2)
+    before = model(query).variance.cpu()
+    after = results(at, at.moved(model), query)
+    assert model.observed.points.device == at.device
+    assert_close(copy.deepcopy(model).cpu()(query).variance, before, 1e-6)
+    return after
+
+
+@scenario
+def new_data(at):
+    model = at.model(scattered(at))
+    model.set_train_data(ga.AffineMap(np.eye(2), nn.Parameter(torch.rand(3, 2))), np.ones(3), strict=False)
+    return results(at, model)
+
+
+def stock(at, inputs, targets, transform, kernel=None):
+    parts = ga.AffineMean(constant(0.5), transform), ga.AffineKernel(kernel or matern(), transform)
+    return StockGP(inputs, targets, *parts).to(at.device, at.dtype)
+
+
+@scenario
+def pointwise(at):
+    model = stock(at, at.rand(6, 2), at.rand(6), ga.Pointwise(lambda x: 1 + x[..., 0], at.learned(1)))
+    return [*step(model), *moments(model.eval()(at.there(torch.rand(2, 3, 2))))]
+
+
+@scenario
+def block(at):
+    observed = scattered(at)
+    block = ga.Block(observed)
+    model = stock(at, block.inputs(observed), at.rand(5), block)
+    queries = np.eye(2, dtype=np.float32), ga.maps.total(torch.rand(4, 2).to(at.dtype), [0, 0, 1, 1])
+    return [
+        *step(model),
+        *(part for each in queries for part in moments(model.eval()(block.inputs(each).to(at.dtype)))),
+    ]
+
+
+class MultitaskGP(gpytorch.models.ExactGP):
+    def __init__(self, inputs, targets, kernel):
+        super().__init__(inputs, targets, gpytorch.likelihoods.MultitaskGaussianLikelihood(3))
+        self.mean, self.kernel = ga.AffineMean(means.ConstantMean(), kernel.transform), kernel
+
+    def forward(self, inputs):
+        return gpytorch.distributions.MultitaskMultivariateNormal(self.mean(inputs), self.kernel(inputs))
+
+
+@scenario
+def mixing(at):
+    model = MultitaskGP(at.rand(5, 2), at.rand(5, 3), mixed(at)).to(at.device, at.dtype)
+    return [*step(model), *moments(model.eval()(at.there(torch.rand(2, 2))))]
+
+
+@scenario
+def vectors(at):
+    prior = at.model(scattered(at))(at.rand(4, 2))
+    totals = ga.transform(prior, sparse(3, 4), [1, 2, 3])
+    given_totals = ga.condition(prior, at.rand(2, 4), [1.0, np.nan], noise=at.rand(2))
+    given_all = ga.condition(prior, np.tri(4), at.rand(4), offset=1, noise=0.1)
+    lazy = ga.AffineCovariance(at.rand(3, 4), prior.lazy_covariance_matrix)
+    return [
+        *moments(ga.transform(totals, 2.0)[[2, 0]]),
+        *moments(given_totals),
+        given_all.log_prob(np.ones(4)),
+        lazy[[2, 0]][:, ::-1].to_dense(),
+        lazy.add_jitter(0.1).solve(at.there(torch.rand(3))),
+    ]
+
+
+# Routes and solvers see only what the model holds, so it is maps and constructors that are built on the device.
+BUILT_THERE = [*MAPS, "data sets and components", "block", "vectors"]
+
+
+@pytest.mark.parametrize(
+    ("name", "built_there", "dtype"),
+    [
+        *((name, False, torch.float64) for name in SCENARIOS),
+        *((name, name in BUILT_THERE, torch.float32) for name in SCENARIOS),
+    ],
+    ids=lambda value: {True: "built there", False: "moved"}.get(value, str(value)),
+)
+def test_the_device_gives_the_answer_of_the_cpu(name, built_there, dtype, device):
+    expected = SCENARIOS[name](Place(CPU, CPU, dtype))
+    torch.manual_seed(0)
+    actual = SCENARIOS[name](Place(device if built_there else CPU, device, dtype))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.device, ours.dtype) == (device, theirs.dtype)
+        assert_close(ours.cpu(), theirs, 1e-7 if dtype == torch.float64 else 1e-5)
+
+
+@pytest.mark.parametrize("there", ["points", "targets"])
+def test_a_model_is_built_where_any_of_its_data_are(there, device):
+    data = {"points": torch.rand(4, 2), "targets": torch.rand(4)}
+    data[there] = data[there].to(device)
+    model = ga.ExactAffineGP([data["points"], ga.Grid([0], [1])], [data["targets"], [1.0]], kernel=matern())
+    assert {each.device for each in (*model.parameters(), model.train_targets, model.observed.offset)} == {device}
+
+
+def test_a_map_moves_its_grid_and_pickles_no_copy(device):
+    query = ga.maps.pool(ga.Grid(np.arange(4)), 2)
+    stored = len(pickle.dumps(query))
+    ga.ExactAffineGP([0.0], [1.0]).to(device).eval()(query)
+    assert len(pickle.dumps(query)) == stored
+    assert query.to(device).grid.device == device
+
+
+def test_sampled_variances_are_right_and_leave_the_random_numbers_alone(device):
+    at = Place(CPU, device)
+    grid = at.grid(8, 6)
+    model = at.model(blur(at), kernel=matern(), noise=0.1).eval()
+    exact, generators = model(grid).stddev, (torch, torch.get_device_module(device))
+    with ga.settings.covariance_route("fft"), ga.settings.solver_route("cg"), ga.settings.sampling_tolerance(0.1):
+        before = [each.get_rng_state() for each in generators]
+        assert (model(grid).stddev / exact - 1).square().mean().sqrt() < 0.1
+    assert all(torch.equal(each.get_rng_state(), state) for each, state in zip(generators, before, strict=True))
+
+
+def test_recomputed_chunks_keep_their_settings_in_the_backward_thread():
+    values, seen = torch.ones(2, requires_grad=True), set()
+
+    def compute(some):
+        seen.add(ga.settings.memory_limit.value())
+        return values[some].exp()
+
+    with ga.settings.memory_limit(1000), ThreadPoolExecutor(1) as pool:
+        pool.submit(ga._memory.summed(compute, ga._memory.spans(2, 1), requires_grad=True).backward).result()
+    assert seen == {1000}
+
+
+def test_float32_keeps_its_accuracy_with_tf32_products(device):
+    points, targets, query = (torch.rand(shape, dtype=torch.float32) for shape in ((60, 2), (30,), (8, 2)))
+    model = ga.ExactAffineGP(ga.AffineMap(points, torch.rand(30, 60)), targets, kernel=matern(2.5, 1.0), noise=1e-5)
+    single = copy.deepcopy(model.float()).to(device).eval()
+    expected = model.double().eval()(query)
+    torch.set_float32_matmul_precision("high")
+    try:
+        mean, covariance = single(query).mean, single(query).covariance_matrix
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert mean.dtype == torch.float32
+    assert_posterior(expected, mean.cpu(), covariance.cpu(), 1e-2)
+
+
+def test_the_simulated_device_is_as_strict_as_cuda(simulated):
+    there = torch.ones(2, device=simulated)
+    for mistake in (lambda: there + torch.ones(2), there.numpy, lambda: torch.ones(2)[there.long()]):
+        with pytest.raises((RuntimeError, TypeError), match="device"):
+            mistake()
+    for wait in (there.tolist, there.nonzero, there.unique, there[0].item, lambda: there[there > 0]):
+        assert waits(wait)
+    assert not waits(lambda: torch.where(there > 0, there * torch.tensor(2.0), 0.0))
+
+
+def waits(work):
+    """What makes the host wait in a second call, when plans are cached."""
+    work()
+    simulated_device.waits.clear()
+    work()
+    return list(simulated_device.waits)
+
+
+class Cauchy(kernels.Kernel):
+    has_lengthscale = True
+
+    def forward(self, x1, x2, **params):
+        return 1 / (1 + self.covar_dist(x1, x2, **params) / self.lengthscale.squeeze())
+
+
+TILED = {
+    "radial": lambda at: at.model(at.zones(at.rand(36, 2), 12), kernel=matern()),
+    "generic": lambda at: at.model(at.zones(at.rand(36, 2), 12), kernel=matern() * Cauchy()),
+    "learned map": lambda at: at.model(ga.maps.total(np.eye(36, 2), np.arange(36) // 3, at.learned(36))),
+    "gaps": lambda at: at.model(at.zones(at.rand(36, 2), 12), torch.arange(-1.0, 11).sqrt(), kernel=matern()),
+}
+
+
+@pytest.mark.parametrize("name", TILED)
+def test_more_tiles_make_the_host_wait_no_more_often(name, simulated, monkeypatch):
+    # Chunks, which hold gigabytes on a GPU, may each wait; their size is fixed here.
+    monkeypatch.setattr("gpytorch_affine._memory.chunk_length", lambda width, device: 1000)
+    at = Place(CPU, simulated)
+
+    def counts(tile):
+        monkeypatch.setattr("gpytorch_affine._memory.tile_size", lambda device: tile)
+        model, points, zones = TILED[name](at), torch.rand(36, 2), at.zones(at.rand(36, 2), 12)
+        calls = lambda: step(model), *(lambda query=query: moments(model.eval()(query)) for query in (points, zones))
+        return np.array([len(waits(call)) for call in calls])
+
+    few, many = counts(16), counts(9)
+    assert (many <= few).all(), (few, many)
+
+
+@pytest.mark.parametrize("name", ["cg, cosine", "cg, neighbours", "cg, kronecker"])
+def test_conjugate_gradients_wait_only_every_few_steps(name, simulated, monkeypatch):
+    route, solver, kernel, build = KERNELS[name]
+    at, steps = Place(CPU, simulated), []
+    iterate = ga._solvers.cg._iterate
+
+    def counted(product, precondition, rhs, limits):
+        """Without the preconditioner's result, so that it takes many steps."""
+        before = len(simulated_device.waits)
+        solution, history = iterate(product, lambda vectors: vectors + 0 * precondition(vectors), rhs, limits)
+        steps.append((len(history), len(simulated_device.waits) - before))
+        return solution, history
+
+    monkeypatch.setattr("gpytorch_affine._solvers.cg._iterate", counted)
+    with ga.settings.covariance_route(route), ga.settings.solver_route(solver):
+        model = at.model(build(at), kernel=kernel(), noise=0.01).eval()
+        model(np.eye(2)).variance  # noqa: B018
+    taken, waited = steps[-1]
+    assert taken >= 8
+    assert waited <= taken / 4 + 1
+
+
+def test_maps_are_copied_to_the_device_once(simulated):
+    at = Place(CPU, simulated)
+    observed = ga.maps.average(np.eye(20, 2), np.arange(20) // 4, at.learned(20))
+    model, query = at.model(observed, kernel=matern() + matern()), scattered(at)
+    block = ga.Block(observed)
+    own = stock(at, block.inputs(observed), at.rand(5), block).eval()
+    inputs = block.inputs(query)
+    for call in (observed.rows, lambda: moments(model.eval()(query)), lambda: moments(own(inputs))):
+        assert not [wait for wait in waits(call) if "from the host" in wait]
+
+
+def test_benchmarks_synchronise_and_say_what_stayed_on_the_cpu(simulated, monkeypatch):
+    events = []
+    monkeypatch.setattr(harness, "watch_memory", lambda device: lambda: device.type)
+    monkeypatch.setattr(torch.accelerator, "synchronize", events.append)
+    in_numpy = harness.measure(lambda: lambda: events.append("run") or [np.ones(1)], simulated)
+    assert events == [simulated, "run", simulated] * 16
+    assert (in_numpy.peak, in_numpy.note) == ("cpu", " on the CPU")
+    ours, rival = (
+        harness.measure(functools.partial(side, "RBF", 20, 2, 2), simulated) for side in (our_groups, dense_groups)
+    )
+    assert (ours.peak, ours.note) == (rival.peak, rival.note) == (simulated.type, "")
+    assert_close(np.concatenate(ours.answer), np.concatenate(rival.answer))
