@@ -155,6 +155,13 @@ def sgpr():
     )
 
 
+class Cauchy(kernels.Kernel):
+    has_lengthscale = True
+
+    def forward(self, x1, x2, **params):
+        return 1 / (1 + self.covar_dist(x1, x2, **params) / self.lengthscale.squeeze())
+
+
 def short(kernel):
     kernel.lengthscale = 0.2
     return kernel
@@ -176,7 +183,12 @@ def tall(at):
 KERNELS = {
     "radial": ("radial", "cholesky", matern, scattered),
     "radial product": ("tiles", "cholesky", lambda: matern() * kernels.RBFKernel(active_dims=[1]), scattered),
-    "tiles": ("tiles", "cholesky", lambda: matern() * kernels.RQKernel() * kernels.PeriodicKernel(), scattered),
+    "tiles": (
+        "tiles",
+        "cholesky",
+        lambda: Cauchy() * matern() * kernels.RQKernel() * kernels.PeriodicKernel(),
+        scattered,
+    ),
     "linear": ("native", "latent", kernels.LinearKernel, scattered),
     "SGPR": ("native", "cholesky", sgpr, scattered),
     "fft": ("fft", "cholesky", matern, lambda at: at.zones(at.grid(30, 20))),
@@ -249,10 +261,9 @@ def draws(at):
     grid = at.grid(36, 30)
     exact = at.zones(grid)
     kernel = matern(1.5, 2.0) + short(kernels.RBFKernel())
-    model = at.model(ga.stack([exact, at.rand(2, 2)]), noise=0, kernel=kernel).eval()
-    on_grid = at.model(exact, noise=0, kernel=kernel).eval()
-    with torch.no_grad():
-        return [model(exact + 0 * exact).rsample(), exact.apply(on_grid(grid).rsample((2,)))]
+    model = at.model(ga.stack([exact, at.rand(2, 2)]), noise=[0] * 5 + [0.1] * 2, kernel=kernel).eval()
+    few, field = (model(query).sample((2,)) for query in (exact, grid))
+    return [few, exact.to(at.device).apply(field)]
 
 
 @scenario
@@ -291,6 +302,13 @@ def stock(at, inputs, targets, transform, kernel=None):
 def pointwise(at):
     model = stock(at, at.rand(6, 2), at.rand(6), ga.Pointwise(lambda x: 1 + x[..., 0], at.learned(1)))
     return [*step(model), *moments(model.eval()(at.there(torch.rand(2, 3, 2))))]
+
+
+@scenario
+def stock_model_moved_after_a_prediction(at):
+    model = stock(at._replace(device=CPU), at.rand(4, 2), at.rand(4), ga.Pointwise(2.0), Cauchy()).eval()
+    model(at.rand(2, 2))
+    return moments(model.to(at.device)(at.there(torch.rand(2, 2))))
 
 
 @scenario
@@ -428,13 +446,6 @@ def waits(work):
     return list(simulated_device.waits)
 
 
-class Cauchy(kernels.Kernel):
-    has_lengthscale = True
-
-    def forward(self, x1, x2, **params):
-        return 1 / (1 + self.covar_dist(x1, x2, **params) / self.lengthscale.squeeze())
-
-
 TILED = {
     "radial": lambda at: at.model(at.zones(at.rand(36, 2), 12), kernel=matern()),
     "generic": lambda at: at.model(at.zones(at.rand(36, 2), 12), kernel=matern() * Cauchy()),
@@ -466,8 +477,8 @@ def test_conjugate_gradients_wait_only_every_few_steps(name, simulated, monkeypa
     iterate = ga._solvers.cg._iterate
 
     def counted(product, precondition, rhs, limits):
-        """Without the preconditioner's result, so that it takes many steps."""
         before = len(simulated_device.waits)
+        # The preconditioner runs, but its result is dropped so that there are many steps.
         solution, history = iterate(product, lambda vectors: vectors + 0 * precondition(vectors), rhs, limits)
         steps.append((len(history), len(simulated_device.waits) - before))
         return solution, history

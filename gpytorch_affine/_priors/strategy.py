@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._arrays import as_targets
 from .._autograd import lasting
-from .._operators.covariance import precise, presented
+from .._matrices.convert import cast
+from .._operators.covariance import Covariance, precise, presented
 from .._operators.observations import Observations
 
 
@@ -32,12 +33,19 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         marginal, mean = precise(self.lik_train_train_covar), train_prior_dist.loc
         if gpytorch.settings.detach_test_caches.on():
             marginal, mean = marginal.detach(), mean.detach()
+        self._condition(marginal, mean, mean.device)
+
+    @lasting
+    def _condition(self, marginal: Covariance, mean: Tensor, device: torch.device) -> None:
         with torch.set_grad_enabled(torch.is_grad_enabled() and gpytorch.settings.detach_test_caches.off()):
-            self._observations = Observations(marginal, self.train_labels, mean).solved()
+            self._marginal, self._mean = cast(marginal, torch.float64, device), mean.to(device)
+            self._observations = Observations(self._marginal, self.train_labels.to(device), self._mean).solved()
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
+        if test_mean.device != self._mean.device:  # ExactGP keeps its strategy when it is moved.
+            self._condition(self._marginal, self._mean, test_mean.device)
         mean, covariance = self._observations.posterior(
             test_mean.double(), precise(test_test_covar), precise(test_train_covar)
         )
