@@ -52,7 +52,9 @@ class Block(NamedTuple):
         if self.matrix is None:
             return rows
         if self.pattern is not None and isinstance(self.matrix, Tensor) and not _is_dense(self.matrix):
-            return Sparse(Tensor.values(self.matrix), pattern=self.pattern)._t_matmul(rows)
+            flipped = Sparse(Tensor.values(self.matrix), pattern=self.pattern)._transpose_nonbatch()
+            # `_matmul` first asks whether the block is diagonal, which would make the host wait for a GPU.
+            return flipped._matmul(rows) if rows.is_cpu else _product(flipped.pattern.csr(flipped.values), rows)
         return self.matrix.mT @ rows
 
 
