@@ -32,8 +32,7 @@ for count in (8000, 24_000):
     if distributed.get_rank() == 0:
         alone, expected = timed(run, nullcontext)
         difference = (gradient - expected).abs().max() / expected.abs().max()
-        print(
-            f"{count:,} points: {alone:.3g} s alone, {together:.3g} s shared, {alone / together:.2f}×, difference {difference:.0e}"
-        )
+        times = f"{alone:.3g} s alone, {together:.3g} s shared, {alone / together:.2f}×"
+        print(f"{count:,} points: {times}, difference {difference:.0e}")
     distributed.barrier()
 distributed.destroy_process_group()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _memory, _xarray
-from ._arrays import as_finite, as_numpy, refuse_entries
+from ._arrays import as_finite, as_numpy, common_device, refuse_entries
 from ._autograd import lasting
 from ._frame import Frame
 
@@ -38,7 +38,8 @@ class Grid:
         if not axes:
             raise ValueError("Grid got no axes; expected the coordinates along each, as in `Grid(y, x)`.")
         self.frame = _xarray.frame_of_axes(axes)
-        self.axes = tuple(_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes))
+        checked = [_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes)]
+        self.axes = tuple(axis.to(common_device(*checked)) for axis in checked)
         self.shape = torch.Size(len(axis) for axis in self.axes)
 
     @staticmethod

@@ -73,7 +73,7 @@ class AffineModel(gpytorch.Module):
         if strict and len(observed) != len(self.observed):
             raise ValueError(f"Got {len(observed)} rows in place of {len(self.observed)}; pass `strict=False`.")
         self._check_data(observed, values, outputs)
-        self.observed, self.train_targets, self.prediction_strategy = observed, values, None
+        self.observed, self.train_targets, self.prediction_strategy = observed.to(values.device), values, None
 
     def forward(self, query: Any) -> MultivariateNormal:
         """The prior of a map, a grid or points. A trend shows in its density, but not in its mean or variance."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._arrays import as_targets
 from .._autograd import lasting
+from .._matrices.convert import cast
 from .._operators.covariance import precise, presented
 from .._operators.observations import Observations
 
@@ -45,18 +46,23 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         detach = gpytorch.settings.detach_test_caches.on() and earlier is None
         if detach:
             marginal, mean = marginal.detach(), mean.detach()
+        self._marginal, self._mean = marginal, mean
         with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
             self._observations = Observations(marginal, self.train_labels, mean, earlier).solved()
 
-    def _current(self) -> Observations:
+    @lasting
+    def _current(self, device: torch.device) -> Observations:
         if self._solved_covariance is not self.lik_train_train_covar:  # A variational fantasy replaces it.
             self._condition()
+        if device != self._mean.device:  # ExactGP keeps its strategy when it is moved.
+            self._marginal, self._mean = cast(self._marginal, torch.float64, device), self._mean.to(device)
+            self._observations = Observations(self._marginal, self.train_labels.to(device), self._mean).solved()
         return self._observations
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        mean, covariance = self._current().posterior(
+        mean, covariance = self._current(test_mean.device).posterior(
             test_mean.double(), precise(test_test_covar), precise(test_train_covar)
         )
         mean = mean.to(test_mean.dtype).contiguous()
@@ -83,4 +89,4 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         with torch.set_grad_enabled(
             torch.is_grad_enabled() and not (is_constant and gpytorch.settings.detach_test_caches.on())
         ):
-            return type(self)(full_inputs, full_output, full_targets, likelihood, self._current())
+            return type(self)(full_inputs, full_output, full_targets, likelihood, self._current(full_targets.device))
