@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
@@ -72,6 +73,7 @@ class AffineMap(nn.Module):
 
     def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
         self.labels = labels
+        self.origin: tuple[str, Tensor | None] = uuid.uuid4().hex, None  # Which map's rows these are, and which rows.
         definition = _Definition(build, inputs)
         rows = definition()
         self.grid = None
@@ -151,7 +153,10 @@ class AffineMap(nn.Module):
         labels = self.labels
         if labels is not None:
             labels = labels[positions] if isinstance(labels, Tensor) else labels[as_numpy(positions)]
-        return self._built_by(_selected, labels, source=self, positions=positions)
+        result = self._built_by(_selected, labels, source=self, positions=positions)
+        name, earlier = self.origin
+        result.origin = name, positions if earlier is None else earlier[positions.to(earlier.device)]
+        return result
 
     def __add__(self, other: Any) -> AffineMap:
         if not isinstance(other, AffineMap):

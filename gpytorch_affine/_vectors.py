@@ -39,7 +39,7 @@ def transform(distribution: MultivariateNormal, matrix: Any, offset: Any = None)
     >>> total.mean, total.variance
     (tensor([5.]), tensor([2.]))
     """
-    mean, covariance = _moments(distribution)
+    mean, covariance = moments(distribution)
     operator, shape = _as_operator(matrix, distribution)
     mean = times_vector(operator, mean) + _per_row(0.0 if offset is None else offset, "offset", shape, mean)
     return gaussian(mean, AffineCovariance(operator, covariance), distribution.loc.dtype, *shape[1:])
@@ -64,7 +64,7 @@ def condition(
     >>> condition(x, [[1.0, 1.0]], [4.0]).mean
     tensor([2., 2.])
     """
-    mean, covariance = _moments(distribution)
+    mean, covariance = moments(distribution)
     operator, shape = _as_operator(matrix, distribution)
     shift = _per_row(0.0 if offset is None else offset, "offset", shape, mean)
     values = as_targets(targets, "targets").to(mean.device)
@@ -105,7 +105,7 @@ def _joint_draws(
     return latent, multiply(matrix, latent) + noise.draw(count)
 
 
-def _moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
+def moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
     """The float64 mean and covariance of the flattened values, outputs varying fastest."""
     if not isinstance(distribution, MultivariateNormal):
         raise TypeError(

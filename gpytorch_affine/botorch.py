@@ -19,8 +19,7 @@ from ._distributions import gaussian
 from ._fit.fit import fit
 from ._map import AffineMap
 from ._models.exact import ExactAffineGP
-from ._models.fantasy import Part
-from ._models.likelihood import KnownNoiseLikelihood, noise_of
+from ._models.likelihood import KnownNoiseLikelihood, Part, noise_of
 from ._operators.covariance import Covariance, Diagonal, Sum
 from ._priors.moments import kernel_outputs
 
@@ -103,6 +102,10 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
             return _fit_fallback(mll, **options)
         fit(self, progress=False)
         return mll.eval()
+
+    @property
+    def _supports_cache_root(self) -> bool:
+        return self.num_outputs == 1  # BoTorch's cache takes outputs to be independent.
 
     @property
     def _predicts_with_gradients(self) -> bool:

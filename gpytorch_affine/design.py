@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from . import _memory
+from ._arrays import as_tensor
 from ._map import as_map
 from ._matrices.base import EVERYTHING, multiply
+from ._matrices.convert import is_operator
 from ._models.base import AffineModel
+from ._models.data import by_label, is_list_of_maps
 from ._modules import predicting
 from ._noise import as_noise
-from ._operators.covariance import Covariance, in_memory, precise
+from ._operators.covariance import Covariance, in_memory
+from ._vectors import moments
 
 __all__ = ["select"]
 
@@ -43,9 +47,15 @@ def select(model: Any, candidates: Any, count: int, *, target: Any, noise: Any) 
     >>> select(model, [0.0, 0.5, 5.0], 1, target=[0.4, 0.6], noise=0.01)
     tensor([1])
     """
+    if isinstance(model, AffineModel):
+        candidates = as_map(candidates)
+        noise = by_label(noise, candidates, "noise")
     joint, shape = _joint_covariance(model, target, candidates)
     if not isinstance(count, Integral) or isinstance(count, bool) or not 0 <= count <= shape[0]:
         raise ValueError(f"count is {count!r}; expected a whole number from 0 to {shape[0]}, the number of candidates.")
+    noise = noise if is_operator(noise) else as_tensor(noise, "noise")
+    if len(shape) == 2 and noise.shape == shape[:1]:
+        noise = noise.unsqueeze(-1).expand(shape)
     variances = as_noise(noise, shape).to(joint.device, torch.float64)
     if variances.dim() == 2:
         raise ValueError("noise is a covariance matrix; expected independent noise, one variance or one for each row.")
@@ -58,13 +68,16 @@ def select(model: Any, candidates: Any, count: int, *, target: Any, noise: Any) 
 def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covariance, torch.Size]:
     """The posterior covariance of the target's values and then the candidates', and the shape of the latter."""
     if isinstance(model, AffineModel):
-        candidates = as_map(candidates)
         with predicting(model):
-            posterior = model([as_map(target), candidates])
+            posterior = model([*map(as_map, target if is_list_of_maps(target) else [target]), candidates])
         shape = model._shape_of(candidates)
     elif isinstance(model, torch.nn.Module) and isinstance(target, Tensor) and isinstance(candidates, Tensor):
         with predicting(model):
-            posterior = model(torch.cat([target, candidates]))
+            inputs = torch.cat([target, candidates])
+            # A BoTorch model applies its transforms only in `posterior`.
+            posterior = (
+                cast(Any, model).posterior(inputs).distribution if hasattr(model, "posterior") else model(inputs)
+            )
         shape = torch.Size([len(candidates), *posterior.event_shape[1:]])
     else:
         raise TypeError(
@@ -73,7 +86,7 @@ def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covaria
         )
     if posterior.batch_shape:
         raise ValueError(f"The posterior has batch shape {tuple(posterior.batch_shape)}; expected one model.")
-    return precise(posterior.lazy_covariance_matrix).held(), shape
+    return moments(posterior)[1].held(), shape
 
 
 class _Greedy:

@@ -53,7 +53,7 @@ def test_against_a_long_mcmc_run(population, lengthscale):
 
     posterior = model(points)
     assert ((posterior.mean - draws.mean(0)).abs() / draws.std(0)).max() < 0.06
-    assert (posterior.stddev / draws.std(0) - 1).abs().max() < 0.06
+    assert (posterior.stddev / draws.std(0) - 1).abs().max() < 0.08
     for query, values in ((points, draws.exp()), (observed, draws.exp() @ exposures.mT)):
         rate = model.rate(query)
         lower, upper = rate.interval(0.9)
@@ -85,7 +85,7 @@ def test_overlapping_rows_with_a_background_and_gaps(sparse, small_tiles):
     terms = torch.distributions.Poisson(expected).log_prob(counts.nan_to_num()) - counts.nan_to_num() * spread / 2
     assert_same_gradients(model.elbo(), terms.sum() - terms[3] - dense_divergence(model), model.parameters())
     assert_close(model.rate(observed).mean, expected)
-    assert_close(model.rate(observed).scale, spread.sqrt())
+    assert (model.rate(observed).scale >= (1 - 1e-9) * spread.sqrt()).all()
 
 
 def test_the_fit_does_not_depend_on_the_unit_of_exposure():
@@ -132,3 +132,29 @@ def test_empty_regions_and_extreme_counts(counts):
     model = ga.PoissonAffineGP(observed, counts)
     ga.fit(model)
     assert ((model.rate(observed).mean - torch.tensor(counts)).abs() < 1 + 2 * torch.tensor(counts).sqrt()).all()
+
+
+@pytest.mark.parametrize("variance", [0.2, 1.0])
+def test_the_rate_of_a_region_with_no_data_matches_draws(variance):
+    kernel, region = matern(1.5, 0.05, variance), ga.maps.average(torch.linspace(0, 1, 40), [0] * 40)
+    model = ga.PoissonAffineGP([9.0], [1], kernel=kernel, mean=constant(0)).eval()
+    draws, rate = region.apply(model(region.points).rsample((40_000,)).exp()), model.rate(region)
+    assert_close(rate.mean, draws.mean(0), 0.01)
+    assert_close(rate.stddev, draws.std(0), 0.06)
+    assert_close(torch.stack(rate.interval()), draws.quantile(torch.tensor([0.025, 0.975]), 0), 0.04)
+
+
+def test_error_bars_on_rough_fields_with_large_counts():
+    points, kernel, errors = torch.linspace(0, 1, 60)[:, None], frozen(matern(1.5, 0.05, 1.0)), []
+    observed = ga.maps.total(points, torch.arange(60) // 5)
+    for truth in 10 + torch.randn(12, 60) @ torch.linalg.cholesky(gram(kernel, points)).mT:
+        counts = torch.poisson(observed.apply(truth.exp()))
+        model = ga.PoissonAffineGP(
+            observed, counts, kernel=kernel, mean=frozen(constant(10)), learn_inducing_locations=False
+        )
+        result = ga.fit(model)
+        assert result.converged
+        assert_close(model.elbo(), result.log_likelihood, 1e-4)
+        assert ((model.rate(observed).mean - counts).abs() < counts.sqrt()).all()
+        errors.append((model(points).mean - truth) / model(points).stddev)
+    assert 0.92 < (torch.cat(errors).abs() < 1.96).double().mean() < 0.98

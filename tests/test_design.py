@@ -1,6 +1,7 @@
 """``design.select`` against brute force."""
 
 import gpytorch
+import pandas as pd
 import pytest
 import torch
 
@@ -95,3 +96,8 @@ def test_picks_stay_right_when_little_variance_is_left():
 def test_bad_input_is_named(count, noise, message):
     with pytest.raises(ValueError, match=message):
         ga.design.select(ga.ExactAffineGP([0, 1], [1, 2]), [0.1, 0.2, 0.3], count, target=[0.5], noise=noise)
+
+
+def test_noise_is_matched_by_label():
+    model, candidates = ga.ExactAffineGP([0, 1], [1, 2]), ga.maps.average([0.4, 0.5], ["a", "b"])
+    assert ga.design.select(model, candidates, 1, target=[0.5], noise=pd.Series({"b": 9, "a": 0})).tolist() == [0]

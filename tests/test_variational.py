@@ -1,5 +1,7 @@
 """``VariationalAffineGP``."""
 
+import pickle
+
 import gpytorch
 import numpy as np
 import pytest
@@ -319,3 +321,64 @@ def test_variances_at_many_points_take_little_memory():
 def test_bad_input_is_named(options, error, message):
     with pytest.raises(error, match=message):
         ga.VariationalAffineGP([0, 1, 2], [0, 1, 2], **options)
+
+
+@pytest.mark.parametrize("rows", [torch.tensor([4, 1, 9]), torch.arange(15).flip(0)])
+@pytest.mark.parametrize("kind", ["one", "selected", "two"])
+def test_the_stock_bound_finds_each_rows_noise(rows, kind):
+    _, _, observed, targets = grouped()
+    noise, targets[1] = torch.logspace(-3, 1, 15), torch.nan
+    data = {"one": (observed, targets, noise), "selected": (observed[torch.randperm(15)], targets, noise)}
+    observed, targets, noise = data.get(
+        kind, ([observed[:6], observed[6:]], [targets[:6], targets[6:]], [noise[:6], None])
+    )
+    model = pickle.loads(pickle.dumps(randomised(ga.VariationalAffineGP(observed, targets, noise=noise, inducing=5))))
+    stock = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=15)
+    assert_close(15 * stock(model(model.observed[rows]), model.train_targets[rows]), model.elbo(rows))
+
+
+def test_training_in_eval_mode_is_refused():
+    _, _, observed, targets = grouped()
+    model = ga.VariationalAffineGP(observed, targets, inducing=5).eval()
+    bound = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=15)(model(observed), targets)
+    assert_close(15 * bound, model.elbo())
+    with pytest.raises(RuntimeError, match=r"model.train\(\)"):
+        bound.backward()
+
+
+def test_a_few_precise_rows_among_many_are_not_missed():
+    many, few = torch.rand(1500), torch.linspace(0, 1, 6)
+    data = [many, few], [(6 * many).sin() + 3 * torch.randn(1500), (6 * few).sin()]
+    whole, batched = (ga.VariationalAffineGP(*data, noise=[None, 1e-4], inducing=6) for _ in "ab")
+    assert ga.fit(batched, batch_size=32, max_steps=60).log_likelihood > ga.fit(whole).log_likelihood - 1
+    assert_close(batched(few).stddev, whole(few).stddev, 0.1)
+
+
+def test_inducing_points_keep_their_digits_in_float32():
+    points = 2020 + torch.linspace(0, 0.02, 40)
+    model = ga.VariationalAffineGP(points, (600 * (points - 2020)).sin() + 0.01 * torch.randn(40), inducing=15)
+    ga.fit(model)
+    expected = model(points)
+    assert_posterior(model.float()(points), expected.mean, expected.covariance_matrix, 1e-2)
+
+
+class LogLinkPoisson(likelihoods._OneDimensionalLikelihood):
+    def forward(self, samples):
+        return torch.distributions.Poisson(samples.exp())
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "draw"),
+    [
+        (LogLinkPoisson, lambda latent: torch.poisson((6 + latent).exp())),
+        (likelihoods.LaplaceLikelihood, lambda latent: torch.distributions.Laplace(latent, 0.1).sample()),
+        (likelihoods.BetaLikelihood, lambda latent: (latent + 0.1 * torch.randn_like(latent)).sigmoid()),
+    ],
+)
+def test_other_likelihoods(likelihood, draw):
+    points = torch.linspace(0, 1, 40)
+    model = ga.VariationalAffineGP(points, draw((6 * points).sin()), likelihood=likelihood(), inducing=8)
+    assert ga.fit(model).converged
+    assert (model(points).mean - (6 * points).sin()).std() < 0.08
+    stock = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=40)
+    assert_close(40 * stock(model(points), model.train_targets), model.elbo(), 0.05)

@@ -266,3 +266,8 @@ class TestMeanField(WithoutFantasies, unittest.TestCase):
 
 class TestDelta(WithoutFantasies, unittest.TestCase):
     strategy_cls, distribution_cls = WHITENED, variational.DeltaVariationalDistribution
+
+
+def test_other_strategies_get_a_relative_jitter():
+    model = SVGP(torch.rand(5, 1), *wrapped(ga.Pointwise(1e-5)), variational.BatchDecoupledVariationalStrategy).eval()
+    assert_close(model(torch.rand(4, 1)).variance, torch.full((4,), 1.3e-10), 1e-4)

@@ -12,10 +12,12 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .. import _ranks
+from .._models.counts import PoissonAffineGP
 from .._models.induced import InducedModel
 from .._progress import Progress
+from .counts import CountFit
 from .exact import fit_exact
-from .variational import fit_variational
+from .variational import VariationalFit
 
 
 class ConvergenceWarning(UserWarning):
@@ -44,7 +46,7 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
         model: One of this package's models, or any ``ExactGP``.
         max_steps: The most L-BFGS-B iterations from each start, and the number of minibatch steps.
         batch_size: Rows in each minibatch of a variational model. Up to 16 times as many are taken whole instead.
-            The default is 256, or as few as 64 if rows are long.
+            The default is 256, or as few as 64 if rows are long, with up to about 200,000 points taken whole.
         progress: Whether to show a bar on standard error once the fit has taken two seconds.
 
     >>> from gpytorch_affine import ExactAffineGP
@@ -67,7 +69,8 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
         if isinstance(model, ExactGP):
             result = FitResult(*fit_exact(model, max_steps, bar))
         else:
-            result = FitResult(*fit_variational(model, max_steps, batch_size, bar))
+            method = CountFit if isinstance(model, PoissonAffineGP) else VariationalFit
+            result = FitResult(*method(model, bar).run(max_steps, batch_size))
     if not result.converged:
         warnings.warn(
             f"fit did not converge in {result.evaluations} evaluations; the model has the best parameters found. "

@@ -121,7 +121,7 @@ class AffineModel(gpytorch.Module):
             return self._conditioned(lambda part: part)
         if self.prediction_strategy is None or not self.prediction_strategy[0].matches(self):
             with torch.set_grad_enabled(self._keeps_graph):
-                posterior = self._conditioned(_frozen)
+                posterior = self._conditioned(frozen)
             self.prediction_strategy = Fingerprint(self), posterior
         return self.prediction_strategy[1]
 
@@ -146,7 +146,7 @@ class AffineModel(gpytorch.Module):
         return {**self.__dict__, "prediction_strategy": None}
 
 
-def _frozen(part: Any) -> Any:
+def frozen(part: Any) -> Any:
     if not isinstance(part, nn.Module):
         return part
     # Switching modes drops what SGPR and KISS-GP kernels cached from earlier parameters.

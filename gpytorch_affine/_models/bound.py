@@ -33,7 +33,7 @@ class Bound:
         self._team, self._tracked = _ranks.current(), torch.is_grad_enabled()
         self._team.check_same(positions, model.train_targets[positions], *model.parameters())
         with _ranks.alone():
-            self._inducing = model._inducing()
+            self._inducing = model._conditioned()
         width = model._features_for_each_row() * self._inducing.factor.shape[-1]
         mine = positions.tensor_split(self._team.size)[self._team.rank]
         self._chunks = [chunk for chunk in mine.split(max(1, int(_CHUNK_ENTRIES / width))) if len(chunk)]

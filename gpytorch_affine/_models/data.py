@@ -43,14 +43,14 @@ def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outpu
     for each, values, variance, own in zip(map(as_map, observed), *given.values(), strict=True):
         if variance is not None and own is not None:
             raise ValueError("Got both `noise` and `likelihood`; expected one, since a likelihood holds its own noise.")
-        sets.append(DataSet(each, _targets_for(values, each, outputs), _by_label(variance, each, "noise"), own))
+        sets.append(DataSet(each, _targets_for(values, each, outputs), by_label(variance, each, "noise"), own))
     device = common_device(*(part for each in sets for part in (each.targets, each.observed.offset)))
     return [each._replace(observed=each.observed.to(device), targets=each.targets.to(device)) for each in sets]
 
 
 def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tensor:
     """One value for each row, or one for each row and output. A raster is read row by row, and a series by label."""
-    values = as_targets(_by_label(targets, observed, "targets"), "targets")
+    values = as_targets(by_label(targets, observed, "targets"), "targets")
     columns = () if outputs is None or observed.names_outputs else (outputs,)
     shapes = [(len(observed), *columns), (*observed.shape, *columns)]
     if values.shape not in shapes + ([] if columns else [(len(observed), 1)] + [()] * (len(observed) == 1)):
@@ -75,7 +75,7 @@ def flat_targets(sets: list[DataSet]) -> Tensor:
     return sets[0].targets if len(sets) == 1 else torch.cat([each.targets.flatten() for each in sets])
 
 
-def _by_label(values: Any, observed: AffineMap, name: str) -> Any:
+def by_label(values: Any, observed: AffineMap, name: str) -> Any:
     """A pandas or xarray object in the order of the map's labels or grid, if it has either. Anything else as it is."""
     if is_xarray(values) and observed.grid is not None and observed.grid.frame is not None:
         # One variance may serve a whole row or column of a raster, but one target may not.

@@ -26,8 +26,8 @@ from .._rows import stacked
 from .._solvers.choose import choose_solver
 from .base import AffineModel, checked_outputs, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
-from .fantasy import Part, likelihood_of_new_rows, parts_of, with_rows
-from .likelihood import KnownNoiseLikelihood, check_noise, likelihood_for, noise_of
+from .fantasy import likelihood_of_new_rows, with_rows
+from .likelihood import KnownNoiseLikelihood, Part, check_noise, likelihood_for, noise_of, parts_of
 from .posterior import Posterior
 from .trend import TrendLike, check_identified, check_trend
 
@@ -90,7 +90,8 @@ class ExactAffineGP(AffineModel, ExactGP):
     ) -> None:
         outputs = checked_outputs(kernel, mean)
         sets = as_data_sets(observed, targets, noise, likelihood, outputs)
-        observed, likelihood = joined_maps([each.observed for each in sets], outputs), likelihood_for(sets)
+        observed = joined_maps([each.observed for each in sets], outputs)
+        likelihood = likelihood_for(sets, observed).to(sets[0].targets.device)
         targets = in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets))
         check_trend(trend)
         check_noise(likelihood, targets.shape)

@@ -11,16 +11,7 @@ from torch import Tensor
 from .._map import AffineMap, stack
 from .._matrices.base import broadcast_batches
 from .data import joined_maps
-from .likelihood import DataSetsLikelihood, KnownNoiseLikelihood, noise_of
-
-# A likelihood, and the shape of the targets that it covers.
-Part = tuple[Any, torch.Size]
-
-
-def parts_of(likelihood: Any, shape: torch.Size) -> list[Part]:
-    if isinstance(likelihood, DataSetsLikelihood):
-        return list(zip(likelihood.likelihoods, likelihood.shapes, strict=True))
-    return [(likelihood, shape)]
+from .likelihood import DataSetsLikelihood, KnownNoiseLikelihood, Part, noise_of
 
 
 def likelihood_of_new_rows(parts: list[Part], new: AffineMap, shape: torch.Size, like: Tensor) -> Part:

@@ -8,7 +8,7 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import InducingPointKernel, Kernel
 from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
@@ -27,10 +27,29 @@ from .inducing import Inducing, inducing_points
 _SAMPLED_ROWS = 32
 
 
+class _Strategy(AffineVariationalStrategy):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Strategy:
+        """Inducing points stay float64, as a map's points do: rounding coordinates would move the posterior."""
+        points = self.inducing_points.data
+        super()._apply(fn, recurse)
+        self.inducing_points.data, self.inducing_points.grad = points.to(self.inducing_points.device), None
+        return self
+
+    def kl_divergence(self) -> Tensor:
+        divergence = super().kl_divergence()
+        if divergence.requires_grad and not self.model._predicts_with_gradients:
+            divergence.register_hook(_refuse_training)
+        return divergence
+
+
+def _refuse_training(grad: Tensor) -> None:
+    raise RuntimeError("In eval mode, predictions have no gradients to the parameters. Call `model.train()` first.")
+
+
 class InducedModel(AffineModel, ApproximateGP):
     """A model whose posterior comes from a Gaussian distribution of whitened inducing values."""
 
-    _has_closed_form = False
+    _has_closed_form, _is_linear = False, True
 
     def __init__(
         self,
@@ -44,20 +63,23 @@ class InducedModel(AffineModel, ApproximateGP):
     ) -> None:
         if any(module is not None and getattr(module, "batch_shape", ()) for module in (kernel, mean)):
             raise ValueError("The kernel or mean has a batch shape; expected none. Use one model for each element.")
-        points = inducing_points(inducing, observed.rows(targets.device))
+        if kernel is not None and any(isinstance(part, InducingPointKernel) for part in kernel.modules()):
+            raise ValueError("Got an InducingPointKernel; expected its base kernel, with its points as `inducing`.")
+        points = inducing_points(inducing, observed.rows(targets.device)).double()
         super().__init__(None)
         self.likelihood = likelihood
         self._set_up(observed, targets, kernel, mean)
-        points = points.to(torch.promote_types(points.dtype, targets.dtype))
         with torch.no_grad():
             count = Inducing(self._prior(), points).factor.shape[-1]
         distribution = CholeskyVariationalDistribution(count).to(targets)
-        self.variational_strategy = AffineVariationalStrategy(self, points, distribution, learn_inducing_locations)
+        self.variational_strategy = _Strategy(self, points, distribution, learn_inducing_locations)
         self.variational_strategy.to(targets.device).variational_params_initialized.fill_(1)  # It starts as the prior.
 
     def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
         rows = self._rows(query).trimmed()
-        return self._prior_of(rows) if prior or gpytorch.settings.prior_mode.on() else self._posterior_of(rows)
+        result = self._prior_of(rows) if prior or gpytorch.settings.prior_mode.on() else self._posterior_of(rows)
+        result.origin = query.origin if isinstance(query, AffineMap) else None  # For a likelihood that differs by row.
+        return result
 
     def elbo(self, rows: Any = None) -> Tensor:
         """The evidence lower bound for all of the data, with the priors' log densities. It has gradients in any mode.
@@ -81,7 +103,27 @@ class InducedModel(AffineModel, ApproximateGP):
         )
 
     def _expectation(self, inducing: Inducing, positions: Tensor) -> Expectation:
+        rows = self._linear_rows(inducing, positions)
+        level, features = inducing.prior.mean_of(rows), inducing.features(rows)
+        unexplained = (inducing.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)).clamp_min(0)
+
+        def expectation(mean: Tensor, covariance: Tensor) -> Tensor:
+            variances = unexplained + (features @ covariance * features).sum(-1)
+            return self._expected_log_likelihoods(positions, level + features @ mean, variances).sum()
+
+        return expectation
+
+    def _linear_rows(self, inducing: Inducing, positions: Tensor) -> Rows:
+        """What the likelihood of these rows depends on."""
+        return self._batch(positions)
+
+    def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """For each value of these rows, given the moments of their ``_linear_rows``. Gaps give 0."""
         raise NotImplementedError
+
+    def _importance(self) -> Tensor:
+        """Each row's weight in a sample that should stand for all: 0 if it is a gap."""
+        return (~self.train_targets.isnan()).view(len(self.observed), -1).any(-1).double()
 
     def _features_for_each_row(self) -> float:
         """How many covariances with the inducing values an ``_expectation`` holds for each of its rows."""
@@ -107,13 +149,8 @@ class InducedModel(AffineModel, ApproximateGP):
         distribution = keep(self.variational_strategy._variational_distribution)()
         return distribution.mean.double(), distribution.lazy_covariance_matrix.cholesky().to_dense().double()
 
-    def _inducing(self, keep: Callable[[Any], Any] = lambda part: part) -> Inducing:
-        return Inducing(self._prior(keep), self.variational_strategy.inducing_points.clone())
-
-    def _conditioned(self, keep: Callable[[Any], Any]) -> Inducing:
-        posterior = self._inducing(keep)
-        posterior.mean, posterior.root = self._belief(keep)
-        return posterior
+    def _conditioned(self, keep: Callable[[Any], Any] = lambda part: part) -> Inducing:
+        return Inducing(self._prior(keep), self.variational_strategy.inducing_points.clone(), self._belief(keep))
 
     @property
     def _predicts_with_gradients(self) -> bool:

@@ -28,14 +28,11 @@ _LLOYD_STEPS = 5
 class Inducing(Conditioned):
     """A prior and its inducing values: each output at each point, or each latent of a mixture that has fewer.
 
-    Set ``mean`` and ``root``, those of the whitened values, before asking for a posterior.
+    ``belief`` is the mean and root of the whitened values, which only a posterior needs.
     """
 
-    mean: Tensor
-    root: Tensor
-
-    def __init__(self, prior: Prior, points: Tensor) -> None:
-        rows = Rows.at(points.double())
+    def __init__(self, prior: Prior, points: Tensor, belief: tuple[Tensor, ...] = ()) -> None:
+        rows, self._belief = Rows.at(points), belief
         super().__init__(prior, rows)
         terms = list(terms_of_sum(prior.kernel, rows, rows))
         latents = count_latents(terms)
@@ -60,7 +57,7 @@ class Inducing(Conditioned):
     def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
         parts = list(map(self._on_inducing, parts))
         draws = JointDraws(parts, Diagonal(self._jitter))
-        return Whitened(self.factor, self.mean, self.root).posterior(mean, *self._covariances(parts), draws)
+        return Whitened(self.factor, *self._belief).posterior(mean, *self._covariances(parts), draws)
 
 
 def inducing_points(inducing: Any, rows: Rows) -> Tensor:
@@ -102,4 +99,4 @@ def _spread_over(rows: Rows, count: int) -> Tensor:
     for _ in range(_LLOYD_STEPS):
         nearest = torch.cdist(scaled, centres).argmin(-1).unsqueeze(-1).expand_as(scaled)
         centres = centres.scatter_reduce(0, nearest, scaled, "mean", include_self=False)
-    return (origin + centres * ranges).to(points.dtype)
+    return origin + centres * ranges

@@ -1,6 +1,7 @@
-"""Gaussian likelihoods with no floor on the noise."""
+"""Likelihoods with no floor on the noise, for one data set or several."""
 
-from typing import Any
+import math
+from typing import Any, Self
 
 import torch
 from gpytorch import likelihoods
@@ -10,7 +11,8 @@ from gpytorch.likelihoods import _GaussianLikelihoodBase
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from .._distributions import gaussian
+from .._distributions import Gaussian
+from .._map import AffineMap
 from .._matrices.sparse import Sparse
 from .._noise import as_noise, noise_covariance
 from .._operators.affine import AffineCovariance
@@ -18,10 +20,13 @@ from .._operators.covariance import Covariance, Diagonal, Sum, precise, presente
 from .data import DataSet
 from .defaults import level_and_variance, log_scale
 
+# A likelihood, and the shape of the targets that it covers.
+Part = tuple[Any, torch.Size]
 
-def likelihood_for(sets: list[DataSet]) -> Any:
-    parts = list(map(_likelihood_of, sets))
-    return parts[0] if len(parts) == 1 else DataSetsLikelihood(parts, [each.targets.shape for each in sets])
+
+def likelihood_for(sets: list[DataSet], observed: AffineMap) -> Any:
+    parts, shapes = list(map(_likelihood_of, sets)), [each.targets.shape for each in sets]
+    return parts[0] if len(parts) == 1 else DataSetsLikelihood(parts, shapes).on(observed, (len(observed),))
 
 
 def _likelihood_of(data: DataSet) -> Any:
@@ -31,7 +36,7 @@ def _likelihood_of(data: DataSet) -> Any:
             raise TypeError(f"likelihood is {data.likelihood!r}; expected a GPyTorch likelihood, or None.")
         return data.likelihood
     if data.noise is not None:
-        return KnownNoiseLikelihood(data.noise, data.targets)
+        return KnownNoiseLikelihood(data.noise, data.targets).on(data.observed, data.targets.shape)
     variance = 0.1 * level_and_variance(data.observed.rows(), data.targets)[1]
     if data.targets.dim() == 1:
         likelihood = likelihoods.GaussianLikelihood(noise_constraint=log_scale()).to(variance)
@@ -46,7 +51,9 @@ def _likelihood_of(data: DataSet) -> Any:
 def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
     """Raise unless the likelihood has noise for targets of this shape. GPyTorch's would silently give none."""
     if not isinstance(likelihood, _GaussianLikelihoodBase):
-        raise TypeError(f"Got a {type(likelihood).__name__}; expected a Gaussian one. Use a VariationalAffineGP.")
+        raise TypeError(
+            f"Got a {type(likelihood).__name__}; expected a Gaussian likelihood. Use a VariationalAffineGP."
+        )
     if isinstance(likelihood, DataSetsLikelihood):
         for part, own_shape in zip(likelihood.likelihoods, likelihood.shapes, strict=True):
             check_noise(part, own_shape)
@@ -68,7 +75,35 @@ def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covarian
     return precise(likelihood._shaped_noise_covar(shape))
 
 
-class KnownNoiseLikelihood(_GaussianLikelihoodBase):
+class _ByRow(_GaussianLikelihoodBase):
+    """A likelihood that differs from row to row, and reads from a variational model's output which rows it is of."""
+
+    _rows: tuple[tuple[str, Tensor | None], torch.Size] | None = None
+
+    def on(self, observed: AffineMap, shape: Any) -> Self:
+        self._rows = observed.origin, torch.Size(shape)
+        return self
+
+    def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
+        origin = getattr(input, "origin", None)
+        if kwargs or self._rows is None or origin is None or origin[0] != self._rows[0][0]:
+            return self._in_order(target, input, *params, **kwargs)
+        ((_, own), shape), asked = self._rows, origin[1]
+        rows = torch.arange(shape[0], device="cpu") if asked is None else asked.cpu()
+        if own is not None:  # The observed map is itself a selection.
+            places = torch.full((1 + int(torch.cat([own.cpu(), rows]).max()),), -1, device="cpu")
+            rows = places.index_copy(0, own.cpu(), torch.arange(len(own), device="cpu"))[rows]
+            if (rows < 0).any():
+                return self._in_order(target, input, *params)
+        moments = input.mean.flatten().double(), input.variance.flatten().double()
+        terms = expected_log_likelihoods(self, shape, rows.to(target.device), target, *moments)
+        return terms.view(len(rows), -1).sum(-1).to(input.mean)
+
+    def _in_order(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
+        return super().expected_log_prob(target, input, *params, **kwargs)
+
+
+class KnownNoiseLikelihood(_ByRow):
     """Noise of known variance or covariance, which may be zero. For other rows, call it with ``noise=``."""
 
     def __init__(self, noise: Any, targets: Tensor) -> None:
@@ -100,7 +135,7 @@ class KnownNoiseLikelihood(_GaussianLikelihoodBase):
         return presented(noise_covariance(self.noise if noise is None else noise, shape.numel()), self.noise.dtype)
 
 
-class DataSetsLikelihood(_GaussianLikelihoodBase):
+class DataSetsLikelihood(_ByRow):
     """Independent noise for several data sets, one after another. ``likelihood[i]`` is that of one data set."""
 
     def __init__(self, parts: list[_GaussianLikelihoodBase], shapes: list[torch.Size]) -> None:
@@ -117,14 +152,10 @@ class DataSetsLikelihood(_GaussianLikelihoodBase):
         parts = values.split([shape.numel() for shape in self.shapes], -1)
         return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
-        terms = []
-        for likelihood, values, mean, variance in zip(
-            self.likelihoods, *map(self.split, (target, input.mean, input.variance)), strict=True
-        ):
-            latent = gaussian(mean.flatten(), Diagonal(variance.flatten().double()), mean.dtype, *mean.shape[1:])
-            terms.append(likelihood.expected_log_prob(values, latent).flatten())
-        return torch.cat(terms)
+    def _in_order(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
+        self._check_length(len(target))
+        rows, moments = torch.arange(len(target), device=target.device), (input.mean.double(), input.variance.double())
+        return expected_log_likelihoods(self, target.shape, rows, target, *moments).to(input.mean)
 
     def _check_length(self, length: int) -> None:
         if length != (expected := sum(shape.numel() for shape in self.shapes)):
@@ -144,3 +175,44 @@ class DataSetsLikelihood(_GaussianLikelihoodBase):
             variances.append(noise.diagonal() * isinstance(noise, Diagonal))
             start += shape.numel()
         return Sum.of(Diagonal(torch.cat(variances)), *correlated)
+
+
+def parts_of(likelihood: Any, shape: torch.Size) -> list[Part]:
+    if isinstance(likelihood, DataSetsLikelihood):
+        return list(zip(likelihood.likelihoods, likelihood.shapes, strict=True))
+    return [(likelihood, shape)]
+
+
+def expected_log_likelihoods(
+    likelihood: Any, shape: torch.Size, rows: Tensor, values: Tensor, mean: Tensor, variance: Tensor
+) -> Tensor:
+    """E log p(y | g), flat, for the values in some rows of targets of this shape, with g ~ N(mean, variance)."""
+    outputs = shape[1:].numel()
+    places = (rows.unsqueeze(-1) * outputs + torch.arange(outputs, device=rows.device)).flatten()
+    values, result, start = values.flatten().double(), torch.zeros_like(mean), 0
+    for part, own in parts_of(likelihood, shape):
+        chosen = ((places >= start) & (places < start + own.numel()) & ~values.isnan()).nonzero().squeeze(-1)
+        errors, spread = values[chosen] - mean[chosen], variance[chosen].clamp_min(1e-300)
+        if isinstance(part, _GaussianLikelihoodBase):
+            noise = _noise_at(part, own, places[chosen] - start)
+            terms = -((errors.square() + spread) / noise + (2 * math.pi * noise).log()) / 2
+        elif type(part) is likelihoods.LaplaceLikelihood:  # Quadrature would have a kink at each node.
+            ratio, scale = errors / (2 * spread).sqrt(), part.noise.sqrt()
+            distances = errors * ratio.erf() + (2 * spread / math.pi).sqrt() * (-ratio.square()).exp()
+            terms = -distances / scale - (2 * scale).log()
+        else:
+            latent = Gaussian(mean[chosen], Diagonal(spread))
+            terms = part.expected_log_prob(values[chosen], latent) if len(chosen) else errors
+        result, start = result.index_copy(0, chosen, terms.to(result)), start + own.numel()
+    return result
+
+
+def _noise_at(likelihood: Any, shape: torch.Size, places: Tensor) -> Tensor:
+    """The variances of some of the flattened values, at a cost that the others do not add to."""
+    if isinstance(likelihood, KnownNoiseLikelihood):
+        noise = likelihood.noise
+        return (noise.diagonal() if noise.dim() == 2 else noise.flatten().expand(shape.numel()))[places].double()
+    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+        return (likelihood.noise_covar.noise[places] + likelihood.second_noise).double()
+    by_output = noise_of(likelihood, torch.Size([1, *shape[1:]])).diagonal()
+    return by_output[places % len(by_output)]

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.means import Mean
 from torch import Tensor
 
 from .._map import AffineMap
 from .._rows import Rows
 from .base import checked_outputs, in_model_precision
-from .bound import Expectation
 from .data import as_data_sets, flat_targets, joined_maps
-from .expectations import check_likelihood, expected_log_likelihoods, is_gaussian, on_latent_scale
+from .expectations import check_likelihood, data_sets, is_gaussian, on_latent_scale
 from .induced import InducedModel
-from .inducing import Inducing
-from .likelihood import likelihood_for
+from .likelihood import expected_log_likelihoods, likelihood_for, noise_of
 
 
 class VariationalAffineGP(InducedModel):
     """A sparse variational model of targets with any scalar likelihood on A f(points) + b.
 
     Call it on a map, a grid or points for their posterior. ``model(observed[rows])`` is a minibatch for GPyTorch's
-    ``VariationalELBO``, and ``model.elbo(rows)`` is that bound with gaps, known noise and data sets taken care of.
+    ``VariationalELBO``, and ``model.elbo(rows)`` is that bound for all of the data, with gaps left out.
 
     Args:
         observed: What was measured, as for ``ExactAffineGP``.
@@ -56,9 +56,10 @@ class VariationalAffineGP(InducedModel):
     ) -> None:
         outputs = checked_outputs(kernel, mean)
         sets = as_data_sets(observed, targets, noise, likelihood, outputs)
-        likelihood = likelihood_for(sets)
+        observed = joined_maps([each.observed for each in sets], outputs)
+        likelihood = likelihood_for(sets, observed)
         super().__init__(
-            joined_maps([each.observed for each in sets], outputs),
+            observed,
             in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets)),
             likelihood,
             kernel,
@@ -77,14 +78,16 @@ class VariationalAffineGP(InducedModel):
     def _stand_in(self) -> tuple[Rows, Tensor]:
         return self._rows(self.observed), on_latent_scale(self.likelihood, self.train_targets)
 
-    def _expectation(self, inducing: Inducing, positions: Tensor) -> Expectation:
-        rows = self._batch(positions)
-        level, features = inducing.prior.mean_of(rows), inducing.features(rows)
-        unexplained = inducing.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)
+    def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        shape, values = self.train_targets.shape, self.train_targets[positions]
+        return expected_log_likelihoods(self.likelihood, shape, positions, values, mean, variance)
 
-        def expectation(mean: Tensor, covariance: Tensor) -> Tensor:
-            variances = unexplained.clamp_min(0) + (features @ covariance * features).sum(-1)
-            moments = level + features @ mean, variances
-            return expected_log_likelihoods(self.likelihood, self.train_targets, positions, *moments).sum()
-
-        return expectation
+    def _importance(self) -> Tensor:
+        """Each data set counts alike, and half of that goes by precision, if its noise is known row by row."""
+        shares = []
+        for likelihood, values in data_sets(self.likelihood, self.train_targets):
+            weights = [(~values.isnan()).double().flatten()]
+            if isinstance(likelihood, _GaussianLikelihoodBase):
+                weights.append(weights[0] / noise_of(likelihood, values.shape).diagonal().detach())
+            shares.append(torch.stack([each / each.sum().clamp_min(1e-300) for each in weights]).mean(0))
+        return torch.cat(shares).view(len(self.observed), -1).sum(-1)

@@ -23,20 +23,29 @@ class StandardisedMean(AffineMean):
 
     level: Tensor
     _standardise: Any
+    _model: Any
 
-    def __init__(self, mean: AffineMean, standardise: nn.Module, inputs: Tensor | None, targets: Any) -> None:
+    def __init__(self, mean: AffineMean, standardise: Any, model: nn.Module) -> None:
         super().__init__(mean.base_mean, mean.transform)
-        object.__setattr__(self, "_standardise", standardise)  # The model holds it, and saves it once.
-        level, spread = self._units()
-        if inputs is not None:
-            with torch.no_grad():
-                rows = self._on_the_base(inputs)
-                weights, values = rows.row_sums, (level + spread * targets - rows.offset).nan_to_num()
-                norms = weights.square().sum(-1, keepdim=True)
-                level = torch.where(norms > 1e-20, (weights * values).sum(-1, keepdim=True) / norms, 0.0).to(level)
-        self.register_buffer("level", level.clone())
+        # Not as submodules. A variational model has no data yet, so the level is found on first use.
+        self.__dict__.update(_standardise=standardise, _model=model)
+        self.register_buffer("level", torch.full_like(self._units()[0], torch.nan))
+
+    @torch.no_grad()
+    def _find_level(self) -> None:
+        """The constant f that best explains the training data."""
+        (level, spread), targets = self._units(), getattr(self._model, "train_targets", None)
+        if targets is not None:
+            rows = self._on_the_base(self._model.train_inputs[0])
+            targets = targets.mT if targets.shape[-1] != len(rows) else targets
+            weights, values = rows.row_sums, (level + spread * targets - rows.offset).nan_to_num()
+            norms = weights.square().sum(-1, keepdim=True)
+            level = torch.where(norms > 1e-20, (weights * values).sum(-1, keepdim=True) / norms, 0.0)
+        self.level.copy_(level)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.level.isnan().any():
+            self._find_level()
         rows, (centre, spread) = self._on_the_base(x), self._units()
         correction = (self.level * rows.row_sums + rows.offset - centre) / spread - rows.offset
         return super().forward(x) + correction.to(x.dtype)
@@ -54,25 +63,34 @@ class StandardisedMean(AffineMean):
         return rows
 
 
-def _keep_units(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """When a BoTorch model is given a transform, allow for it in the mean, or refuse it if nothing can."""
-    if name not in ("outcome_transform", "input_transform") or not type(child).__module__.startswith("botorch."):
-        return
-    gp: Any = getattr(parent, "model", parent)
-    blocks = [
-        part.transform for part in gp.modules() if isinstance(part, AffineKernel) and type(part.transform) is Block
-    ]
-    mean = getattr(gp, "mean_module", None)
-    if type(child).__name__ == "Standardize":
-        mean = AffineMean(mean, blocks[0]) if blocks and type(mean) in (ConstantMean, ZeroMean) else mean
-        if child is not None and type(mean) is AffineMean:
-            inputs = getattr(gp, "train_inputs", None) or [None]
-            gp.mean_module = StandardisedMean(mean, child, inputs[0], getattr(gp, "train_targets", None))
-    elif blocks:
+def _keep_units(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+    """Whenever a BoTorch model gets a transform or a part of its prior, make the mean allow for the transform.
+
+    Returns the module to hold in place of ``child``, if any.
+    """
+    if name not in _PARTS or not any(kind.__module__.startswith("botorch.") for kind in type(parent).__mro__):
+        return None
+    gp = parent._modules.get("model") or parent
+    parts: dict[str, Any] = {**gp._modules, **parent._modules, name: child}
+    kernel, mean, outcome = (parts.get(part) for part in _PARTS[:3])
+    transforms = [part.transform for part in (kernel.modules() if kernel else ()) if isinstance(part, AffineKernel)]
+    block = next((transform for transform in transforms if isinstance(transform, Block)), None)
+    if type(outcome).__name__ == "Standardize":
+        mean = AffineMean(mean, block) if block and isinstance(mean, ConstantMean | ZeroMean) else mean
+        if isinstance(mean, AffineMean) and type(mean).forward in _FORWARDS:
+            standardised, outcome = StandardisedMean(mean, outcome, gp), None
+            if name == "mean_module":
+                return standardised
+            gp._modules["mean_module"] = standardised
+    unreached = outcome or parts.get("input_transform")
+    if block and unreached:
         raise ValueError(
-            f"Got {name}={type(child).__name__} for a model with a Block, whose maps it would not reach; expected "
-            "none, or Standardize for outcomes. Transform the maps' points or the targets yourself."
+            f"Got {type(unreached).__name__} for a model with a Block, whose maps it would not reach; expected no "
+            "transform, or Standardize with an AffineMean. Transform the maps' points or the targets yourself."
         )
+    return None
 
 
-nn.modules.module.register_module_module_registration_hook(_keep_units)
+_PARTS = ("covar_module", "mean_module", "outcome_transform", "input_transform")
+_FORWARDS = (AffineMean.forward, StandardisedMean.forward)
+nn.modules.module.register_module_module_registration_hook(_keep_units)  # type: ignore[arg-type]

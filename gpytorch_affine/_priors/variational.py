@@ -120,6 +120,33 @@ class AffineUnwhitenedVariationalStrategy(_ScaleFree, variational.UnwhitenedVari
         self.variational_params_initialized.fill_(1)
 
 
+class _RelativeJitter(variational._VariationalStrategy):
+    """GPyTorch's own computation, with its default jitter in units of the inducing values' mean variance."""
+
+    @property
+    def jitter_val(self) -> float:
+        if self._jitter_val is not None:
+            return self._jitter_val
+        with torch.no_grad():
+            variances = self.model.forward(self.inducing_points).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
+        return settings.variational_cholesky_jitter.value(variances.dtype) * (float(variances.mean()) or 1.0)
+
+    @jitter_val.setter
+    def jitter_val(self, value: float) -> None:
+        self._jitter_val = value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
+        return without_floor(super().__call__(*args, **kwargs))
+
+
+class AffineCiqVariationalStrategy(_RelativeJitter, variational.CiqVariationalStrategy):
+    pass
+
+
+class AffineBatchDecoupledVariationalStrategy(_RelativeJitter, variational.BatchDecoupledVariationalStrategy):
+    pass
+
+
 class AffineLMCVariationalStrategy(variational.LMCVariationalStrategy):
     def __call__(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
         return without_floor(super().__call__(*args, **kwargs))
@@ -133,6 +160,8 @@ class AffineIndependentMultitaskVariationalStrategy(variational.IndependentMulti
 _SCALE_FREE_VERSIONS = {
     variational.VariationalStrategy: AffineVariationalStrategy,
     variational.UnwhitenedVariationalStrategy: AffineUnwhitenedVariationalStrategy,
+    variational.CiqVariationalStrategy: AffineCiqVariationalStrategy,
+    variational.BatchDecoupledVariationalStrategy: AffineBatchDecoupledVariationalStrategy,
     variational.LMCVariationalStrategy: AffineLMCVariationalStrategy,
     variational.IndependentMultitaskVariationalStrategy: AffineIndependentMultitaskVariationalStrategy,
 }

@@ -11,7 +11,7 @@ from .._arrays import as_numpy, is_missing
 from .._grid import by_coordinate
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Pattern
-from ._weights import Members, one_for_each_point, weighted
+from ._weights import RowNames, one_for_each_point, weighted
 
 
 def average(points: Any, groups: Any, weights: Any = None, *, output: int | None = None) -> AffineMap:
@@ -61,7 +61,9 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
         torch.from_numpy(labels) if isinstance(groups, Tensor) else labels,
         points=points,
         weights=by_coordinate(weights, support, "weights", broadcast=True),
-        members=Members(pattern, shares, labels, "group", "leave it out with a missing label"),
+        pattern=pattern,
+        shares=shares,
+        names=RowNames(labels, "group", "leave it out with a missing label"),
         normalise=normalise,
     )
 

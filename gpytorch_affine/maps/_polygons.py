@@ -10,7 +10,7 @@ from .._grid import Grid, by_coordinate
 from .._map import AffineMap
 from ._coverage import covered_areas
 from ._geometries import Outlines, read_outlines
-from ._weights import Members, weighted
+from ._weights import RowNames, weighted
 
 
 def polygons(
@@ -55,7 +55,9 @@ def polygons(
         outlines.names if outlines.has_labels else None,
         points=grid,
         weights=by_coordinate(weights, grid, "weights", broadcast=True),
-        members=Members(pattern, areas, outlines.names, "polygon", "drop the polygon"),
+        pattern=pattern,
+        shares=areas,
+        names=RowNames(outlines.names, "polygon", "drop the polygon"),
         normalise=not total,
     ).of_output(output)
 

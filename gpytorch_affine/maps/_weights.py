@@ -13,32 +13,31 @@ from .._matrices.sparse import Pattern, Sparse
 from .._rows import Rows, Support
 
 
-class Members(NamedTuple):
-    """Which points each row holds and how much of each, with the words that messages use for a row."""
+class RowNames(NamedTuple):
+    """The words that messages use for rows."""
 
-    pattern: Pattern
-    shares: Tensor
     labels: np.ndarray
     kind: str
     how_to_leave_out: str
 
 
-def weighted(points: Any, weights: Any, members: Members, normalise: bool) -> Rows:
+def weighted(points: Any, weights: Any, pattern: Pattern, shares: Tensor, names: RowNames, normalise: bool) -> Rows:
+    """``pattern`` says which points each row holds, and ``shares`` how much of each."""
     support = as_support(points)
-    pattern, values = members.pattern.on(support.device), members.shares.to(support.device)
+    pattern, values = pattern.on(support.device), shares.to(support.device)
     if weights is not None:
         given = as_tensor(weights, "weights").to(support.device, torch.float64)
         given = given.expand(pattern.shape[1]) if given.dim() == 0 else one_for_each_point(given, "weights", support)
         used = torch.zeros_like(given, dtype=torch.bool).index_fill(0, pattern.columns, True)
-        advice = f"Expected a finite weight for each point of a {members.kind}: fill it, or {members.how_to_leave_out}"
+        advice = f"Expected a finite weight for each point of a {names.kind}: fill it, or {names.how_to_leave_out}"
         refuse_entries(used & ~given.isfinite(), "weights", "NaN or infinite", advice)
         values = values * given[pattern.columns]
     if normalise:
         sums = values.new_zeros(pattern.shape[0]).index_add(0, pattern.rows, values)
         if not sums.all():
             raise ValueError(
-                f"The weights of {members.kind} {listing(members.labels[as_numpy(sums == 0)].tolist())} add up to 0, "
-                f"so it has no average. Give it a positive weight, or {members.how_to_leave_out}."
+                f"The weights of {names.kind} {listing(names.labels[as_numpy(sums == 0)].tolist())} add up to 0, "
+                f"so it has no average. Give it a positive weight, or {names.how_to_leave_out}."
             )
         values = values / sums[pattern.rows]
     return Rows.at(support).after(Sparse(values, pattern=pattern))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from botorch import acquisition, fit_gpytorch_mll
+from botorch.acquisition.multi_objective import qLogNoisyExpectedHypervolumeImprovement
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.models import SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.transforms import Log, Normalize, Standardize
@@ -182,6 +183,7 @@ def test_standardising_totals_of_unequal_groups(wrap_mean, outputs):
         block.inputs(observed), targets, torch.full_like(targets, 0.1), covar_module=kernel, mean_module=mean
     )
 
+    model.posterior(block.inputs(points))
     matrix, spread, level = (
         observed.matrix.to_dense(),
         model.outcome_transform.stdvs[0, 0],
@@ -247,3 +249,36 @@ def test_a_large_model_is_exact_under_botorchs_settings():
     model = BoTorchAffineGP(points, targets, kernel=matern(), mean=constant(0), noise=1e-3)
     expected = regression(matern(), 0, points, torch.eye(900), targets, 1e-3, query)[1:]
     assert_posterior(model.posterior(query).distribution, *expected, 1e-6)
+
+
+@pytest.mark.parametrize("how", ["assigned", "reused", "subclass"])
+def test_standardising_however_the_prior_arrives(how):
+    points = torch.linspace(0, 1, 36)[:, None]
+    block = ga.Block(observed := ga.maps.total(points, torch.arange(8).repeat_interleave(torch.arange(1, 9))))
+    data = block.inputs(observed), observed.apply(100 + points[:, 0])[:, None], torch.ones(8, 1)
+    kernel, own = ga.AffineKernel(matern(), block), type("Own", (ga.AffineMean,), {})
+    if how == "assigned":
+        model = SingleTaskGP(*data)
+        model.covar_module, model.mean_module = kernel, ga.AffineMean(constant(0), block)
+    else:
+        first = SingleTaskGP(*(each[:5] for each in data), covar_module=kernel)
+        mean = first.mean_module if how == "reused" else own(constant(0), block)
+        model = SingleTaskGP(*data, covar_module=kernel, mean_module=mean)
+    assert (model.posterior(block.inputs(points)).mean - 100 - points).abs().max() < 1
+
+
+def test_choosing_measurements_in_the_units_of_the_data():
+    x, candidates = torch.rand(5, 1), torch.linspace(0, 1, 30)[:, None]
+    picks = [
+        ga.design.select(
+            SingleTaskGP(x, unit * (6 * x).sin()), candidates, 5, target=candidates + 0.01, noise=0.01 * unit**2
+        )
+        for unit in (1, 1000)
+    ]
+    assert torch.equal(*picks)
+
+
+def test_several_objectives():
+    x = torch.rand(6, 1)
+    model = BoTorchAffineGP(window(x), torch.randn(6, 2), kernel=gpytorch.kernels.MultitaskKernel(matern(), 2))
+    assert qLogNoisyExpectedHypervolumeImprovement(model, [-3.0, -3.0], x)(torch.rand(3, 1, 1)).isfinite().all()

@@ -1,0 +1,63 @@
+"""Fitting counts by iterated linearisation: each row's log rate is held linear in f while the rest is optimised."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._models.counts import PoissonAffineGP
+from .._operators.induced import whiten
+from .natural import Belief
+from .search import Objective
+from .variational import VariationalFit
+
+_MOST_ROUNDS, _MOST_LINEARISATIONS = 20, 100
+_SMALL_MOVE = 0.01  # Of the belief, in posterior standard deviations.
+_SMALL_GAIN = 0.01  # Of the bound, from a round of optimising the hyperparameters.
+
+
+class CountFit(VariationalFit):
+    """Large counts pin f to a curved surface, along which steps on the whole bound would crawl."""
+
+    _model: PoissonAffineGP
+
+    def run(self, max_steps: int, batch_size: int | None) -> tuple[bool, float, int]:
+        self._model._linearise()
+        try:
+            return super().run(max_steps, batch_size)
+        finally:
+            self._model._linearised = None
+
+    def _on_rows(self, positions: Tensor, max_steps: int) -> tuple[bool, float]:
+        converged, _ = super()._on_rows(positions, max_steps)
+        objective = self._at_the_optimum(positions)
+        for _ in range(_MOST_ROUNDS if self._hyperparameters else 0):
+            start, before, settled = objective.best, objective.lowest, self._settled
+            converged = self._refine(objective, max_steps)
+            proposal = objective.best
+            # The linear rows held only near the start, so a shorter step may do better.
+            for share in (1.0, 0.5, 0.1, 0.0):
+                objective.restore([old.lerp(new, share) for old, new in zip(start, proposal, strict=True)])
+                objective = self._at_the_optimum(positions)
+                if objective.lowest < before + _SMALL_GAIN / len(positions) and (self._settled or not settled):
+                    break
+            if (before - objective.lowest) * len(positions) < _SMALL_GAIN:
+                return converged, objective.lowest
+        return not self._hyperparameters, objective.lowest
+
+    @torch.no_grad()
+    def _at_the_optimum(self, positions: Tensor) -> Objective:
+        """Linearise about the belief and solve again until it stays, with shorter steps if it swings."""
+        rate, last = 1.0, None
+        for _ in range(_MOST_LINEARISATIONS):
+            self._model._linearise()
+            start = Belief(*(each.clone() for each in self._belief))
+            objective = super()._at_the_optimum(positions)
+            move = torch.column_stack([new - old for new, old in zip(self._belief, start, strict=True)])
+            if last is not None and whiten(self._belief.root, move).norm(dim=0).max() < _SMALL_MOVE:
+                return objective
+            rate = max(0.05, rate / 2) if last is not None and (move * last).sum() < 0 else min(1.0, 1.5 * rate)
+            self._store(Belief(*(old.lerp(new, rate) for new, old in zip(self._belief, start, strict=True))))
+            last = move
+        self._settled = False
+        return objective
