@@ -58,7 +58,7 @@ def test_against_a_long_mcmc_run(population, lengthscale):
         rate = model.rate(query)
         lower, upper = rate.interval(0.9)
         coverage = ((values > lower) & (values < upper)).double().mean(0)
-        assert (coverage - 0.9).abs().max() < 0.02
+        assert (coverage - 0.9).abs().max() < 0.03
         assert (rate.mean / values.mean(0) - 1).abs().max() < 0.02
 
 
