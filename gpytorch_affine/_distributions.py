@@ -56,7 +56,7 @@ def gaussian(
 ) -> MultivariateNormal:
     """The distribution with these float64 moments, presented in ``dtype``. Several outputs are interleaved."""
     batch_shape = torch.Size(broadcast_batches(mean.shape[:-1], covariance.batch_shape))
-    mean = mean.to(dtype).expand(*batch_shape, mean.shape[-1]).contiguous()
+    mean = (mean.expand(*batch_shape, -1) if batch_shape else mean).to(dtype).contiguous()
     operator = presented(covariance._expand_batch(batch_shape), dtype)
     if outputs is None:
         return Gaussian(mean, operator)

@@ -1,6 +1,7 @@
 """Copies of kernels and means that hold other tensors: in float64, frozen in time, or with another batch shape."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from . import settings
+from ._arrays import common_device
 from ._matrices.base import BatchChange
 
+_CONTAINERS = {dict, OrderedDict, set}
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -75,33 +78,29 @@ class Fingerprint:
     """A module's parts, plain values and tensors, and this package's settings, to tell when any has changed."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._values, tensors = self._read(module)
-        self._tensors = [tensor.detach().clone() for tensor in tensors]
+        self._values, self._numbers = self._read(module)
 
     def matches(self, module: nn.Module) -> bool:
-        values, tensors = self._read(module)
-        if values != self._values or len(tensors) != len(self._tensors):
-            return False
-        return all(
-            torch.equal(new.to_dense().nan_to_num(math.inf), old.to_dense().nan_to_num(math.inf))
-            for new, old in zip(tensors, self._tensors, strict=True)
-        )
+        values, numbers = self._read(module)
+        return values == self._values and torch.equal(numbers, self._numbers)
 
     @staticmethod
-    def _read(module: nn.Module) -> tuple[list[Any], list[Tensor]]:
-        parts = list(module.modules())
-        held = [
-            value
-            for part in parts
-            for store in (vars(part), part._parameters, part._buffers)
-            for value in store.values()
-        ]
-        values = [
-            settings.snapshot(),
-            *parts[1:],
-            *(value for value in held if isinstance(value, int | float | str | FunctionType)),
-        ]
-        return values, [value for value in held if isinstance(value, Tensor)]
+    @torch.no_grad()
+    def _read(module: nn.Module) -> tuple[list[Any], Tensor]:
+        values: list[Any] = [settings.snapshot()]
+        tensors, pending = [], [module]
+        while pending:
+            part = pending.pop()
+            held = [value for value in vars(part).values() if type(value) not in _CONTAINERS]
+            values += [value for value in held if isinstance(value, (int, float, str, FunctionType))]
+            held += *part._parameters.values(), *part._buffers.values()
+            tensors += [value for value in held if isinstance(value, Tensor)]
+            children: Any = [child for child in part._modules.values() if child is not None]
+            values += children
+            pending += children
+        device = common_device(*tensors)
+        flat = [(each.to_dense() if each.layout != torch.strided else each).reshape(-1).to(device) for each in tensors]
+        return values, torch.cat(flat).nan_to_num(math.inf)
 
 
 @contextmanager

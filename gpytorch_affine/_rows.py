@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import combinations
 
 import torch
 from linear_operator import LinearOperator
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from ._autograd import lasting
 from ._grid import Grid
-from ._matrices.algebra import MatrixSum, Product, add, compacted, compose, is_sparse, take_rows
-from ._matrices.base import broadcast_batches, times_vector
+from ._matrices.algebra import MatrixSum, Product, add, compacted, compose, explicit, is_sparse, take_rows
+from ._matrices.base import joined_along, times_vector
 from ._matrices.convert import cast
 from ._matrices.lattice import Kronecker, ravel
 from ._matrices.sparse import Identity, Sparse
@@ -83,6 +84,8 @@ class Rows:
 
     def after(self, matrix: LinearOperator) -> Rows:
         """``matrix @ self``."""
+        if isinstance(matrix, Identity):
+            return self
         terms = tuple(replace(term, matrix=compose(matrix, term.matrix)) for term in self.terms)
         return Rows(terms, times_vector(matrix, self.offset))
 
@@ -174,6 +177,8 @@ def check_frames(*parts: Rows) -> None:
 
 def total(parts: Sequence[Rows]) -> Rows:
     """The sum of rows of one length."""
+    if len(parts) == 1:
+        return parts[0]
     return Rows(merged(term for part in parts for term in part.terms), reduce(torch.add, (p.offset for p in parts)))
 
 
@@ -181,12 +186,24 @@ def stacked(parts: Sequence[Rows]) -> Rows:
     """The parts' rows, one after another."""
     if len(parts) == 1:
         return parts[0]
+    terms = [part.terms[0] for part in parts if len(part.terms) == 1]
+    if len(terms) == len(parts) and _are_apart(terms):  # The usual case, in far fewer steps.
+        matrix = Sparse.block_diagonal([explicit(term.matrix) for term in terms])
+        term = Term(joined_along(-2, [points_of(term.support) for term in terms]), matrix, terms[0].output)
+        return Rows((term,), joined_along(-1, [part.offset for part in parts]))
     length, start, placed = sum(map(len, parts)), 0, []
     for part in parts:
         positions = torch.arange(start, start + len(part), device=part.offset.device)
         placed.append(part.after(Sparse.selection(positions, length).mT))
         start += len(part)
     return total(placed)
+
+
+def _are_apart(terms: Sequence[Term]) -> bool:
+    """Whether these are sparse, of one output, and on scattered points that they do not share."""
+    alike = all(isinstance(t.matrix, Sparse | Identity) and t.output == terms[0].output for t in terms)
+    scattered = alike and not any(isinstance(term.support, Grid) for term in terms)
+    return scattered and not any(same_support(a.support, b.support) for a, b in combinations(terms, 2))
 
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
@@ -210,9 +227,7 @@ def joined(terms: Sequence[Term]) -> Term:
     """One term on all of these terms' points."""
     if len(terms) == 1:
         return terms[0]
-    supports = [points_of(term.support) for term in terms]
-    batch_shape = broadcast_batches(*(support.shape[:-2] for support in supports))
-    points = torch.cat([support.expand(*batch_shape, -1, -1) for support in supports], -2)
+    points = joined_along(-2, [points_of(term.support) for term in terms])
     everything, start, matrices = Identity.of(points.shape[-2], terms[0].matrix), 0, []
     for term in terms:
         stop = start + term.matrix.shape[-1]

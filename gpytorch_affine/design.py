@@ -117,13 +117,12 @@ class _Greedy:
     def _by_row(self, first: Tensor, second: Tensor) -> Tensor:
         """firstᵀ second, within each candidate's own columns."""
         first, second = (each.unflatten(-1, (self._rows, self._width)) for each in (first, second))
-        return (first.unsqueeze(-1) * second.unsqueeze(-2)).sum(0)
+        return torch.linalg.vecdot(first.unsqueeze(-1), second.unsqueeze(-2), dim=0)
 
     def _refresh(self) -> None:
         def share(rows: slice) -> Tensor:
-            block = torch.addmm(
-                self._cross.dense_rows(rows), self._u[: self._used, rows].mT, self._v[: self._used], alpha=-1
-            )
+            block = self._cross.dense_rows(rows)
+            block = block - self._u[: self._used, rows].mT @ self._v[: self._used] if self._used else block
             return self._by_row(block, block)
 
         chunks = _memory.spans(

@@ -236,7 +236,7 @@ def mixed(at):
 
 @scenario
 def every_output(at):
-    model = at.model(scattered(at), at.rand(5, 3), kernel=mixed(at))
+    model = at.model(at.rand(43, 2), at.rand(43, 3), kernel=mixed(at))
     assert model.routes().solver == "outputs"
     return [*results(at, model), *moments(model.components(np.eye(2)))]
 

@@ -34,6 +34,11 @@ class MultitaskGP(gpytorch.models.ExactGP):
         return MultitaskMultivariateNormal(self.mean_module(inputs), self.covar_module(inputs))
 
 
+@pytest.fixture(autouse=True)
+def few_rows_take_the_outputs_solver(monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._solvers.choose._FEW_MIXED_ROWS", 0)
+
+
 def mixed_gram(bases, weight, points):
     bases = bases if isinstance(bases, list) else [bases] * weight.shape[1]
     return sum(

@@ -7,8 +7,13 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
+from .. import _memory
+from .._autograd import lasting
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
-from .sparse import Identity, Sparse
+from .sparse import Identity, Pattern, Sparse, has_no_entries
+
+# Up to this many entries, a dense product takes less time than starting a sparse one.
+_SMALL = 2**13
 
 
 class Product(Matrix):
@@ -55,6 +60,8 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
             return inner
         case _, Identity():
             return outer
+        case Sparse(), _ if has_no_entries(outer):
+            return Sparse(outer.values, pattern=Pattern(outer.pattern.rows, outer.pattern.columns, (rows, columns)))
         case Sparse(), Sparse() if (
             outer.requires_grad and rows >= middle and not (inner.requires_grad or inner.pattern.is_selection)
         ):
@@ -66,7 +73,10 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
         case Sparse(), Sparse() if outer.pattern.is_selection or inner.pattern.is_selection:
             return outer.times_sparse(inner)
         case Sparse(), Product() if outer.pattern.is_selection:
-            return Product(compose(outer, inner.outer), inner.inner)
+            front = compose(outer, inner.outer)
+            if has_no_entries(front):
+                return compose(front, inner.inner)
+            return inner.inner if _is_identity(front) else Product(front, inner.inner)
         case Sparse() | DenseLinearOperator(), DenseLinearOperator() if rows <= middle:
             return DenseLinearOperator(multiply(outer, inner.tensor))
         case DenseLinearOperator(), Sparse() if columns <= middle:
@@ -76,8 +86,16 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
     return Product(outer, inner)
 
 
+def _is_identity(matrix: LinearOperator) -> bool:
+    plain = isinstance(matrix, Sparse) and not matrix.requires_grad and not matrix.batch_shape
+    return plain and matrix.pattern.is_diagonal and bool((matrix.values == 1).all())
+
+
 def add(first: LinearOperator, second: LinearOperator) -> LinearOperator:
     """``first + second``."""
+    for empty, other in ((first, second), (second, first)):
+        if has_no_entries(empty) and not empty.batch_shape:
+            return other
     if isinstance(first, Sparse | Identity) and isinstance(second, Sparse | Identity):
         return explicit(first).plus_sparse(explicit(second))
     if isinstance(first, DenseLinearOperator) and isinstance(second, DenseLinearOperator):
@@ -93,6 +111,8 @@ def take_rows(matrix: LinearOperator, rows: Index) -> LinearOperator:
         return matrix
     if isinstance(matrix, DenseLinearOperator):
         return DenseLinearOperator(matrix.tensor[..., rows, :])
+    if isinstance(matrix, Sparse) and isinstance(rows, slice) and rows.step in (None, 1):
+        return matrix.between(*rows.indices(matrix.shape[-2])[:2])
     positions = as_positions(rows, matrix.shape[-2], matrix.device)
     return compose(Sparse.selection(positions, matrix.shape[-2], matrix.dtype), matrix)
 
@@ -107,6 +127,27 @@ def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
     sparse = explicit(matrix)
     narrow, used = sparse.pattern.compacted
     return Sparse(sparse.values, pattern=narrow), used
+
+
+def written_out(matrix: LinearOperator) -> tuple[LinearOperator, Tensor | slice]:
+    """A matrix's used columns, dense if that is small, and which they are. A fixed matrix keeps the result."""
+    if isinstance(matrix, Identity):
+        return matrix, slice(None)
+    known = matrix.__dict__.get("_written_out")
+    if known is not None:
+        return known
+    if matrix.requires_grad or not isinstance(matrix, Matrix):
+        return _used_part(matrix)
+    return matrix.__dict__.setdefault("_written_out", lasting(_used_part)(matrix))
+
+
+def _used_part(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Tensor | slice]:
+    entries = explicit(matrix)
+    used: Tensor | slice = slice(None)
+    if isinstance(entries, Sparse) and len(entries.pattern.rows) < entries.shape[-1]:
+        entries, used = compacted(entries)
+    small = entries.shape.numel() <= _SMALL and _memory.fits(*entries.shape)
+    return DenseLinearOperator(entries.to_dense()) if small else entries, used
 
 
 @singledispatch

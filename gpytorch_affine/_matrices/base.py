@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,14 @@ def batch_change(batch_shape: torch.Size, change: BatchChange) -> BatchChange:
 
 def broadcast_batches(*shapes: torch.Size) -> torch.Size:
     # torch.broadcast_shapes takes longer than a small matrix product.
-    return torch.Size(np.broadcast_shapes(*shapes)) if any(shapes) else torch.Size()
+    distinct = set(filter(None, shapes)) or {torch.Size()}
+    return torch.Size(distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*shapes))
+
+
+def joined_along(dim: int, parts: Sequence[Tensor]) -> Tensor:
+    """``torch.cat`` along a negative ``dim``, with the dimensions before it broadcast."""
+    batch_shape = broadcast_batches(*(part.shape[:dim] for part in parts))
+    return torch.cat([part.expand(*batch_shape, *part.shape[dim:]) if batch_shape else part for part in parts], dim)
 
 
 def generic_vector(length: int, like: Any) -> Tensor:
@@ -74,6 +81,20 @@ class Operator(LinearOperator):
         """This operator with ``change`` applied to the batch dimensions of its parts."""
         raise NotImplementedError
 
+    @property
+    def shape(self) -> torch.Size:
+        # linear_operator would walk the whole tree of parts at each of its many reads.
+        shape = self.__dict__.get("_known_shape")
+        if shape is None:
+            shape = self.__dict__["_known_shape"] = self._size()
+        return shape
+
+    def _any_part_requires_grad(self) -> bool:
+        # linear_operator asks each part twice, which doubles the work with each level of nesting.
+        return any(part.requires_grad for part in (*self._args, *self._differentiable_kwargs.values()))
+
+    requires_grad = property(_any_part_requires_grad, LinearOperator.requires_grad.fset)
+
     def evaluate_kernel(self) -> LinearOperator:
         return self
 
@@ -86,7 +107,7 @@ class Operator(LinearOperator):
         return self.matmul(other) if isinstance(other, Tensor | LinearOperator) else NotImplemented
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_memoize_cache"}
+        return {name: value for name, value in self.__dict__.items() if name not in ("_memoize_cache", "_written_out")}
 
     def __getitem__(self, index: Any) -> Tensor | LinearOperator:
         parts = list(index) if isinstance(index, tuple) else [index]

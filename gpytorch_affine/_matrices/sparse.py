@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from .. import _memory
 from .._autograd import lasting
-from .base import BatchChange, Matrix, broadcast_batches, fold_batch
+from .base import BatchChange, Matrix, broadcast_batches, fold_batch, joined_along
+
+_FEW_PRODUCTS = 2048  # Up to this many, adding them up takes less time than starting a sparse product.
 
 
 class Pattern:
@@ -121,10 +124,10 @@ class Sparse(Matrix):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if self.pattern.is_diagonal:
             return self.values.unsqueeze(-1) * rhs
-        if self.values.dim() == 1 and rhs.numel():
+        if self.values.dim() == 1 and len(self.values) * rhs.numel() > _FEW_PRODUCTS * rhs.shape[-2]:
             return fold_batch(lambda columns: _SparseProduct.apply(self.pattern, self.values, columns), rhs)
         shape = (*broadcast_batches(self.batch_shape, rhs.shape[:-2]), self.shape[-2], rhs.shape[-1])
-        terms = self.values.unsqueeze(-1) * rhs[..., self.pattern.columns, :]
+        terms = self.values.unsqueeze(-1) * rhs.index_select(-2, self.pattern.columns)
         return rhs.new_zeros(shape).index_add(-2, self.pattern.rows, terms)
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
@@ -142,6 +145,23 @@ class Sparse(Matrix):
         dense = self.values.new_zeros(self.shape)
         dense[..., self.pattern.rows, self.pattern.columns] = self.values
         return dense
+
+    def between(self, start: int, stop: int) -> Sparse:
+        """These adjacent rows."""
+        stop, pattern = max(start, stop), self.pattern
+        entries = slice(int(pattern.row_starts[start]), int(pattern.row_starts[stop]))
+        part = Pattern(pattern.rows[entries] - start, pattern.columns[entries], (stop - start, pattern.shape[1]))
+        return Sparse(self.values[..., entries], pattern=part)
+
+    @staticmethod
+    def block_diagonal(blocks: Sequence[Sparse]) -> Sparse:
+        rows, columns, height, width = [], [], 0, 0
+        for block in blocks:
+            rows.append(block.pattern.rows + height)
+            columns.append(block.pattern.columns + width)
+            height, width = height + block.shape[-2], width + block.shape[-1]
+        values = joined_along(-1, [block.values for block in blocks])
+        return Sparse(values, pattern=Pattern(torch.cat(rows), torch.cat(columns), (height, width)))
 
     def squared(self) -> Sparse:
         """Each entry squared."""
@@ -193,6 +213,10 @@ class Identity(Matrix):
 def is_selection(matrix: LinearOperator) -> bool:
     """Whether each row is a multiple of at most one column."""
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.is_selection)
+
+
+def has_no_entries(matrix: LinearOperator) -> bool:
+    return isinstance(matrix, Sparse) and not len(matrix.pattern.rows)
 
 
 def sparse_product(csr: Tensor, rhs: Tensor) -> Tensor:

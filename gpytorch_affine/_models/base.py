@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from .._arrays import concatenated
 from .._autograd import lasting
 from .._distributions import gaussian
-from .._map import AffineMap, as_map
+from .._grid import Grid
+from .._map import AffineMap, as_map, as_support
 from .._modules import Fingerprint, twin
 from .._priors.moments import kernel_outputs, mean_outputs
 from .._rows import Rows
@@ -98,7 +99,10 @@ class AffineModel(gpytorch.Module):
     def _rows(self, query: Any) -> Rows:
         if is_list_of_maps(query):
             query = joined_maps(list(map(as_map, query)), kernel_outputs(self.covar_module))
-        return as_map(query).rows(self.train_targets.device)
+        device = self.train_targets.device
+        return (
+            as_map(query).rows(device) if isinstance(query, AffineMap | Grid) else Rows.at(as_support(query).to(device))
+        )
 
     def _outputs(self, rows: Rows) -> int | None:
         return None if rows.names_outputs else kernel_outputs(self.covar_module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,6 @@ from torch import Tensor
 from .. import _ranks
 from .._autograd import KnownGradients
 from .._priors.variational import divergence
-
-if TYPE_CHECKING:
-    from .induced import InducedModel
 
 # Takes the mean and covariance of the whitened inducing values, and returns some rows' expected log likelihood.
 Expectation = Callable[[Tensor, Tensor], Tensor]
@@ -23,12 +20,12 @@ _HELD_ENTRIES = 2**25
 
 
 class Bound:
-    """The bound at the model's current hyperparameters, as estimated from the rows at ``positions``.
+    """The bound at an ``InducedModel``'s current hyperparameters, as estimated from the rows at ``positions``.
 
     With ``reused``, what does not depend on the inducing values' distribution is kept, if it is small.
     """
 
-    def __init__(self, model: InducedModel, positions: Tensor, weight: float = 1.0, reused: bool = False) -> None:
+    def __init__(self, model: Any, positions: Tensor, weight: float = 1.0, reused: bool = False) -> None:
         self._model, self._weight = model, weight
         self._team, self._tracked = _ranks.current(), torch.is_grad_enabled()
         self._team.check_same(positions, model.train_targets[positions], *model.parameters())

@@ -9,7 +9,7 @@ from gpytorch import likelihoods
 from torch import Tensor
 
 from .._map import AffineMap, stack
-from .._matrices.base import broadcast_batches
+from .._matrices.base import joined_along
 from .data import joined_maps
 from .likelihood import DataSetsLikelihood, KnownNoiseLikelihood, Part, noise_of
 
@@ -47,8 +47,7 @@ def with_rows(
     merged = _merged(parts[-1], new_part)
     parts = [*parts, new_part] if merged is None else [*parts[:-1], merged]
     values = [_flat(each, rows, outputs) for each, rows in ((targets, observed), (new_targets, new))]
-    batch_shape = broadcast_batches(*(each.shape[:-1] for each in values))
-    targets = torch.cat([each.to(targets).expand(*batch_shape, -1) for each in values], -1)
+    targets = joined_along(-1, [each.to(targets) for each in values])
     if len(parts) > 1:
         likelihood = DataSetsLikelihood([part for part, _ in parts], [shape for _, shape in parts])
         return joined_maps([observed, new], outputs), targets, likelihood

@@ -11,12 +11,14 @@ from linear_operator import operators as stock
 from torch import Tensor
 
 from .._arrays import as_finite
-from .._matrices.algebra import compose, explicit, take_rows
+from .._matrices.algebra import compose, explicit, is_sparse, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.convert import as_matrix, holds_a_kernel, is_operator
-from .._matrices.sparse import Identity, Sparse
+from .._matrices.sparse import Identity, Sparse, has_no_entries
 from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from .covariance import Covariance, Diagonal, as_covariance, precise
+
+_FEW_DENSE_ROWS = 256
 
 
 class AffineCovariance(Covariance):
@@ -124,6 +126,13 @@ class AffineCovariance(Covariance):
 
     def routes(self) -> set[str]:
         return self._middle.routes()
+
+    def is_empty(self) -> bool:
+        return has_no_entries(self.left) or has_no_entries(self.right)
+
+    def is_evaluated_whole(self) -> bool:
+        cheap = all(side.shape[-2] <= _FEW_DENSE_ROWS or is_sparse(side) for side in (self.left, self.right))
+        return cheap and self._middle.is_evaluated_whole()
 
     def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
         # A C Aᵀ keeps C's diagonal part diagonal if no two rows of A share a column.

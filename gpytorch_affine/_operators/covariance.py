@@ -29,7 +29,7 @@ from .._solvers.factor import clear_cholesky, singular_root
 from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from . import projection
 from .exact import ExactSolves
-from .passes import PlusDiagonal, TimesNumber
+from .passes import plus_diagonal, times_number
 
 
 class ExactOperator(ExactSolves):
@@ -83,6 +83,15 @@ class Covariance(ExactOperator):
     def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """The diagonal of L C Rᵀ."""
         return projection.diagonal(self, left, right)
+
+    def is_empty(self) -> bool:
+        """Whether C is zero for want of any entries."""
+        return False
+
+    def is_evaluated_whole(self) -> bool:
+        """Whether one product with C evaluates all of it, so that forming it costs little more."""
+        parts = [part for part in self._args if isinstance(part, Covariance)]
+        return bool(parts) and all(part.is_evaluated_whole() for part in parts)
 
     def times(self, factor: Tensor) -> Covariance:
         """c C, with one c for each batch element."""
@@ -306,8 +315,11 @@ class Scaled(Covariance):
     def is_psd(self) -> bool:  # type: ignore[override]
         return self.inner.is_psd and bool((self.factor >= 0).all())
 
+    def is_empty(self) -> bool:
+        return self.inner.is_empty()
+
     def _scale(self, matrix: Tensor) -> Tensor:
-        return matrix * self.factor[..., None, None] if self.factor.dim() else TimesNumber.apply(matrix, self.factor)
+        return matrix * self.factor[..., None, None] if self.factor.dim() else times_number(matrix, self.factor)
 
     def _size(self) -> torch.Size:
         return torch.Size((*broadcast_batches(self.inner.batch_shape, self.factor.shape), *self.inner.shape[-2:]))
@@ -329,6 +341,10 @@ class Scaled(Covariance):
 
     def _rebatch(self, change: BatchChange) -> Scaled:
         return Scaled(change(self.inner, 2) if self.inner.batch_shape else self.inner, change(self.factor, 0))
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        return self._scale(self.inner.to_dense())
 
     def _diagonal(self) -> Tensor:
         return self.factor.unsqueeze(-1) * self.inner._diagonal()
@@ -396,6 +412,9 @@ class Sum(Covariance):
     def is_psd(self) -> bool:  # type: ignore[override]
         return all(term.is_psd for term in self.terms)
 
+    def is_empty(self) -> bool:
+        return all(term.is_empty() for term in self.terms)
+
     def _size(self) -> torch.Size:
         return broadcast_batches(*(term.shape for term in self.terms))
 
@@ -411,8 +430,10 @@ class Sum(Covariance):
     def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         return reduce(torch.add, (term.project_diagonal(left, right) for term in self.terms))
 
-    def _select(self, rows: Index, columns: Index) -> Sum:
-        return Sum(*(term._select(rows, columns) for term in self.terms))
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        terms = [term._select(rows, columns) for term in self.terms]
+        # Stacked maps give a term for each pair of them, and most vanish on the rows of one.
+        return Sum.of(*([term for term in terms if term.batch_shape or not term.is_empty()] or terms[:1]))
 
     def _rebatch(self, change: BatchChange) -> Sum:
         return Sum(*(change(term, 2) for term in self.terms))
@@ -482,7 +503,7 @@ class Sum(Covariance):
         signal, noise = self.split_noise()
         if signal is None or noise is None:
             return reduce(torch.add, (term.to_dense() for term in self.terms))
-        return PlusDiagonal.apply(signal.to_dense().expand(self.shape), noise.expand(self.shape[:-1]))
+        return plus_diagonal(signal.to_dense(), noise, self.shape)
 
 
 class Cast(ExactOperator):

@@ -86,9 +86,10 @@ class ExactSolves(Operator):
 
 def present_rows(columns: Tensor) -> Index:
     """The rows that are not NaN, which must be the same in every column and batch element."""
-    missing = columns.isnan().movedim(-2, 0).flatten(1)
+    missing = columns.isnan()
     if not missing.any():
         return EVERYTHING
+    missing = missing.movedim(-2, 0).flatten(1)
     if not torch.equal(missing.any(1), missing.all(1)):
         raise ValueError("The targets' gaps differ between batch elements; expected the same. Use one model for each.")
     return (~missing.any(1)).nonzero().squeeze(-1)

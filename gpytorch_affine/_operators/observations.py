@@ -12,11 +12,14 @@ from torch import Tensor
 
 from .._matrices.base import EVERYTHING, BatchChange, Index, multiply
 from .._solvers.base import Solver
+from .._solvers.extended import ExtendedSolver
 from .affine import low_rank
 from .covariance import Covariance, Diagonal, Plain, Sum
 from .exact import present_rows
 from .extended import extended
 from .posterior import JointDraws, PosteriorCovariance, selected_draws
+
+_HELD_ENTRIES = 2**20
 
 
 class Trend(Diagonal):
@@ -58,6 +61,7 @@ class Observations:
 
     solver: Solver
     _widening: Tensor | None
+    _weights: Tensor
 
     def __init__(
         self, marginal: Covariance, targets: Tensor, mean: Tensor, earlier: Observations | None = None
@@ -81,21 +85,27 @@ class Observations:
             root = DenseLinearOperator(self._basis @ self._widening)
             self.solver = Sum.of(marginal, low_rank(root, root)).solver()
         self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
-        rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
         if self._basis is not None:
             self._trend = _GeneralisedLeastSquares(self.solver, self._basis, self._residuals)
             self._residuals = self._residuals - self._basis @ self._trend.coefficients
-        self.solver.check_consistent(self._residuals, rounding.unsqueeze(-1))
+        if self.solver.may_be_singular:
+            rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
+            self.solver.check_consistent(self._residuals, rounding.unsqueeze(-1))
+        self._earlier_weights = None if earlier is None or self._basis is not None else earlier._weights
 
     def solved(self) -> Observations:
         """These observations with their weights S⁻¹ r, which only a density can do without."""
-        self._weights = self.solver.solve(self._residuals)
+        if isinstance(self.solver, ExtendedSolver) and self._earlier_weights is not None:
+            self._weights = self.solver.updated(self._earlier_weights, self._residuals)
+        else:
+            self._weights = self.solver.solve(self._residuals)
         return self
 
     def log_density(self) -> Tensor:
         """With a trend, this is the restricted likelihood."""
         quadratic, logdet = self.solver.inv_quad_logdet(self._residuals)
-        rank = torch.as_tensor(self.solver.rank, dtype=logdet.dtype, device=logdet.device)
+        rank = self.solver.rank
+        rank = rank.double() if isinstance(rank, Tensor) else rank
         if self._basis is not None:
             logdet, rank = logdet + self._trend.logdet, rank - self._basis.shape[-1]
         return -0.5 * (quadratic.squeeze(-1) + logdet + rank * math.log(2 * math.pi))
@@ -115,6 +125,8 @@ class Observations:
             asked, seen = (DenseLinearOperator(each @ self._widening) for each in (basis, self._basis))
             prior, cross = Sum.of(prior, low_rank(asked, asked)), Sum.of(cross, low_rank(asked, seen))
             draws = draws and partial(_widened_draws, draws, asked.tensor, seen.tensor)
+        if cross.shape.numel() <= _HELD_ENTRIES and cross.is_evaluated_whole():  # Once, for the variances too.
+            cross = Plain(cross.to_dense())
         mean = mean + multiply(cross, self.solver.weights_for(cross, self._residuals, self._weights)).squeeze(-1)
         covariance = PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
         if basis is None:

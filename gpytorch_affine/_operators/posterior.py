@@ -71,7 +71,8 @@ class PosteriorCovariance(Covariance):
             if left.shape[-2] > count // 2 and self._draws is not None and not self.left.requires_grad:
                 return self._sampled_variances(left)
         explained = self._observed.explained_diagonal(*self._crosses(left, right))
-        diagonal = self.prior.project_diagonal(left, right) - explained
+        whole = isinstance(left, Identity) and isinstance(right, Identity)
+        diagonal = (self.prior._diagonal() if whole else self.prior.project_diagonal(left, right)) - explained
         # Where the data leave no variance, rounding error has either sign.
         return diagonal.clamp_min(0) if right is left and self.is_psd else diagonal
 

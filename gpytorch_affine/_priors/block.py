@@ -1,5 +1,6 @@
 """The block transform, and the plain tensors that stand for its rows."""
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from .._arrays import common_device
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Identity, Pattern, Sparse
-from .._rows import Rows, points_of, total
+from .._rows import Rows, points_of, stacked, total
 from .transform import Transform
+
+_MOST_RUNS = 8
 
 
 class Block(Transform):
@@ -88,6 +91,8 @@ class Block(Transform):
                 f"Got inputs with {inputs.shape[-1]} columns; expected {maps[0].dimension + 1}. "
                 "Make train, test and inducing inputs with `block.inputs(map_or_points)`."
             )
+        if (simple := _in_whole_runs(inputs, maps)) is not None:
+            return simple
         marks, count = inputs.detach()[..., -1], sum(map(len, maps))
         numbers = marks.long()
         if ((numbers != marks) | (numbers < 0) | (numbers > count)).any():
@@ -110,6 +115,34 @@ class Block(Transform):
             points = inputs[..., anywhere, :-1]
             parts.append(Rows.at(points).after(_selection(places, is_point, points.shape[-2])))
         return total(parts)
+
+
+def _in_whole_runs(inputs: Tensor, maps: list[AffineMap]) -> Rows | None:
+    """The rows, if the inputs are whole maps and points one after another, as train and test inputs usually are."""
+    marks = inputs.detach()[..., -1]
+    if not marks.numel() or (marks.dim() > 1 and (marks != marks.flatten(0, -2)[0]).any()):
+        return None
+    marks = marks[(0,) * (marks.dim() - 1)]
+    # Within a run, the mark stays 0 or goes up by 1.
+    breaks = (marks[1:] != marks[:-1] + marks[:-1].sign()).nonzero().squeeze(-1).add_(1)
+    if len(breaks) > _MOST_RUNS:
+        return None
+    edges = [0, *breaks.tolist(), len(marks)]
+    by_first = {
+        first: each for first, each in zip(accumulate(map(len, maps), initial=1), maps, strict=False) if len(each)
+    }
+    parts = []
+    for start, stop in pairwise(edges):
+        mark = float(marks[start])
+        if mark == 0:
+            parts.append(Rows.at(inputs[..., start:stop, :-1]))
+        while mark and start < stop:
+            whole = by_first.get(mark)  # type: ignore[call-overload]
+            if whole is None or len(whole) > stop - start:
+                return None
+            parts.append(whole.rows(inputs.device))
+            start, mark = start + len(whole), mark + len(whole)
+    return stacked(parts)
 
 
 class _SharedByCopies(list):

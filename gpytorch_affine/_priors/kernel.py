@@ -54,6 +54,15 @@ class _ExactKernel(Kernel):
         second = result.x1 if x2 is None else result.x2
         return _LazyKernel(result.x1, second, kernel=self, last_dim_is_batch=result.last_dim_is_batch, **result.params)
 
+    @property
+    def batch_shape(self) -> torch.Size:
+        # Kernel's own walks the parts again for each of them, and is read dozens of times in a prediction.
+        return broadcast_batches(*(part._batch_shape for part in self.modules() if isinstance(part, Kernel)))
+
+    @batch_shape.setter
+    def batch_shape(self, shape: torch.Size) -> None:
+        self._batch_shape = shape
+
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return kernel_outputs(self) or 1
 
@@ -94,7 +103,7 @@ class AffineKernel(_ExactKernel):
         self.base_kernel = as_base("AffineKernel", base, Kernel, transform)
         self.transform = transform
         transform.check_base(self.batch_shape)
-        self._batch_shape: torch.Size = broadcast_batches(self._batch_shape, transform.batch_shape)
+        self._batch_shape = broadcast_batches(self._batch_shape, transform.batch_shape)
         kernel_outputs(self)
 
 

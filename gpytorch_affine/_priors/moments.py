@@ -67,6 +67,8 @@ class Component(NamedTuple):
     def _read(self, covariance: Covariance) -> Covariance:
         left, right = self.left, self.right
         every_output = left.outer is None and right.outer is None
+        if every_output and left.weights is None and right.weights is None:
+            return covariance
         if left.weights is None or right.weights is None or (left.weights.shape[-1] == 1 and not every_output):
             first = left.matrix()
             return transformed(first, covariance, first if right is left else right.matrix())

@@ -30,13 +30,15 @@ class Reading(NamedTuple):
     @staticmethod
     def of(rows: Rows, outputs: int | None) -> Reading:
         """Rows that may name their outputs, as rows that do not and a choice among their outputs."""
+        if not rows.names_outputs:
+            return Reading(rows)
         named = sorted({term.output for term in rows.terms if term.output is not None})
-        if named and named[-1] >= (outputs or 1):
+        if named[-1] >= (outputs or 1):
             raise ValueError(
                 f"A map has output={named[-1]}, but the prior has {outputs or 1}; expected an index below that."
             )
-        if outputs is None or not named:
-            return Reading(_unnamed(rows) if named else rows)
+        if outputs is None:
+            return Reading(_unnamed(rows))
         if any(term.output is None for term in rows.terms):
             raise ValueError(
                 "Some of these rows name an output and some do not; expected all or none. Give each map `output=`, "

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .. import _memory, _ranks
 from .._autograd import first_order
-from .._matrices.algebra import explicit, is_sparse
-from .._matrices.base import BatchChange, Index, broadcast_batches
-from .._matrices.sparse import is_selection
+from .._matrices.algebra import explicit, is_sparse, written_out
+from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
+from .._matrices.sparse import Sparse, is_selection
 from .._operators.covariance import Covariance
 from . import tiling
 from .short_rows import row_variances
@@ -26,7 +26,7 @@ class Formula:
 
     name: ClassVar[str]
     batch_shape: torch.Size
-    has_blocks = True
+    takes_batches = True
 
     def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The arguments of ``tiles`` and ``gradients``, as differentiable functions of the points and tensors."""
@@ -43,8 +43,8 @@ class Formula:
     def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def blocks(self, points: Tensor, *tensors: Tensor) -> Tensor:
-        """K within each of a batch of sets of points, with gradients. Only a formula that ``has_blocks`` gives it."""
+    def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
+        """K whole, with gradients. The points may have batch dimensions of their own if it ``takes_batches``."""
         raise NotImplementedError
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[Formula, Sequence[Tensor]]:
@@ -74,6 +74,9 @@ class KernelMatrix(Covariance):
     def routes(self) -> set[str]:
         return {self.formula.name}
 
+    def is_evaluated_whole(self) -> bool:
+        return True
+
     def _size(self) -> torch.Size:
         return self._shape
 
@@ -98,19 +101,21 @@ class KernelMatrix(Covariance):
         return self.formula.diagonal(self.first, *self.tensors).expand(self.shape[:-1])
 
     def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        by_blocks = self.is_psd and left is right and self.formula.has_blocks and is_sparse(left)
+        by_blocks = self.is_psd and left is right and self.formula.takes_batches and is_sparse(left)
         if not by_blocks or self.formula.batch_shape or is_selection(left):
             return super().project_diagonal(left, right)
         return row_variances(
             explicit(left),
             self.first,
-            lambda points: self.formula.blocks(points, *self.tensors),
+            lambda points: self.formula.block(points, points, *self.tensors),
             lambda rows: Covariance.project_diagonal(self, rows, rows),
             requires_grad=self.requires_grad or left.requires_grad,
         )
 
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         symmetric = self.is_psd and left is right
+        if (result := self._in_one_block(left, right, symmetric)) is not None:
+            return result
         sides = tiling.Side(left), None if symmetric else tiling.Side(right)
         first, second = sides[0], sides[1] or sides[0]
         if first.columns == 0 or second.columns == 0:
@@ -124,6 +129,22 @@ class KernelMatrix(Covariance):
         if _cost(second, first) < _cost(first, second):
             return self.formula.project(second, first, False, *points[::-1], *self.tensors).mT
         return self.formula.project(first, second, symmetric, *points, *self.tensors)
+
+    def _in_one_block(self, left: LinearOperator, right: LinearOperator, symmetric: bool) -> Tensor | None:
+        """L K Rᵀ by plain autograd, if K is no larger than a tile where they read it: tiles need a plan."""
+        limit = _memory.tile_size(self.device) ** 2
+        if not 0 < self.batch_shape.numel() * _most_columns(left) * _most_columns(right) <= limit:
+            return None
+        first, rows = written_out(left)
+        second, columns = (first, rows) if right is left else written_out(right)
+        points = self.first if isinstance(rows, slice) else self.first[..., rows, :]
+        others = points if symmetric else self.second if isinstance(columns, slice) else self.second[..., columns, :]
+        block = self.formula.block(points, others, *self.tensors)
+        return multiply(second, multiply(first, block).mT).mT
+
+
+def _most_columns(matrix: LinearOperator) -> int:
+    return min(matrix.shape[-1], len(matrix.pattern.rows)) if isinstance(matrix, Sparse) else matrix.shape[-1]
 
 
 def _cost(left: tiling.Side, right: tiling.Side) -> int:

@@ -23,6 +23,7 @@ _TINY = 1e-280  # Added to squared distances, so that their inverse root is fini
 _TABLE_LIMIT = 3
 # |u|² + |v|² − 2 u·v is one matrix product, but its rounding error grows with |u|².
 _EXPANSION_LIMIT = 1e3
+_EXPANSION_SETUP = 2**16  # Preparing it takes as long as this many differences.
 
 
 def smoothness(kernel: Kernel) -> float | None:
@@ -48,7 +49,8 @@ class Radial(Formula):
     def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         unit = math.sqrt(0.5 / _LN2) if self.nu == math.inf else math.sqrt(2 * self.nu) / _LN2
         centre, scale = first.detach().mean(-2, keepdim=True), unit / tensors[0]
-        return (first - centre) * scale, (second - centre) * scale
+        scaled = (first - centre) * scale
+        return scaled, scaled if second is first else (second - centre) * scale
 
     def _profile(self, squares: Tensor, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
         """k, and −2 dk/dq divided by ``_slope_factor``, computed in the two spare tensors from ±q."""
@@ -82,7 +84,8 @@ class Radial(Formula):
         """
         batch_shape, dimension = self.like(first, second).shape, first.shape[-1]
         first, second = (points.detach().expand(*batch_shape, -1, -1) for points in (first, second))
-        expand = not by_dimension and dimension > (4 if self.nu == 0.5 else 1) and _is_near_origin(first, second)
+        passes = (dimension - (4 if self.nu == 0.5 else 1)) * first[..., 0].numel() * second.shape[-2]
+        expand = not by_dimension and passes > _EXPANSION_SETUP and _is_near_origin(first, second)
         measure = (
             _by_expansion(first, second, self._sign, self.nu == 0.5)
             if expand
@@ -115,21 +118,20 @@ class Radial(Formula):
         """The gradients to the points, Σⱼ wᵢⱼ (vⱼ − uᵢ) and its mirror, for w the slope times the tile's gradient."""
         if self.nu == 0.5:  # The cusp at zero distance has no slope.
             weights.masked_fill_(squares <= _TINY, 0)
-        u, v = (torch.nn.functional.pad(points, (0, 1), value=1.0) for points in (first, second))
-        first_grad, second_grad = (
-            self._slope_factor * (sums[..., :-1] - own * sums[..., -1:])
-            for own, sums in ((first, weights @ v), (second, (u.mT @ weights).mT))
-        )
-        return first_grad, second_grad
+        first_grad = torch.addcmul(weights @ second, first, weights.sum(-1, keepdim=True), value=-1)
+        second_grad = torch.addcmul((first.mT @ weights).mT, second, weights.sum(-2).unsqueeze(-1), value=-1)
+        return first_grad.mul_(self._slope_factor), second_grad.mul_(self._slope_factor)
 
-    def block(self, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
-        """One dense, differentiable block, for a factor of a product."""
-        if first.requires_grad or second.requires_grad or lengthscale.numel() > 1:
-            return _Block.apply(self, *self.prepare(first, second, lengthscale), None)
-        return _Block.apply(self, *self.prepare(first, second, lengthscale.detach()), lengthscale.log())
+    def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
+        (lengthscale,) = tensors
+        by_points = first.requires_grad or second.requires_grad or lengthscale.numel() > 1
+        first, second = self.prepare(first, second, lengthscale if by_points else lengthscale.detach())
+        if not first.requires_grad and not second.requires_grad and (by_points or not lengthscale.requires_grad):
+            return self.whole(first, second, slope=False)[0]
+        return _Block.apply(self, first, second, None if by_points else lengthscale.log())
 
-    def blocks(self, points: Tensor, *tensors: Tensor) -> Tensor:
-        return self.block(points, points, tensors[0])
+    def whole(self, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
+        return self._evaluator(first, second, slope)(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
 
     def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
         result = in_one_pass([(self, arguments[0], arguments[2])], left) if symmetric else None
@@ -151,7 +153,8 @@ def in_one_pass(factors: list[tuple[Radial, Tensor, Tensor]], side: tiling.Side)
     counts = [lengthscale.shape[-1] for _, _, lengthscale in factors]
     others = [side.values, *(points for _, points, _ in factors)]
     learned = torch.is_grad_enabled() and any(lengthscale.requires_grad for _, _, lengthscale in factors)
-    pays = 2 * side.rows <= side.columns and max(counts) <= _TABLE_LIMIT
+    # Each table costs one more reduction by A, which is most of the work if A is dense.
+    pays = 2 * side.rows <= side.columns and max(counts) <= (_TABLE_LIMIT if side.work <= 32 * side.columns else 1)
     if not learned or not pays or any(each is not None and each.requires_grad for each in others):
         return None
 
@@ -190,8 +193,7 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor, log_lengthscale: Tensor | None) -> Tensor:
-        evaluate = formula._evaluator(first, second, slope=any(ctx.needs_input_grad))
-        value, slope, (squares,) = evaluate(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
+        value, slope, (squares,) = formula.whole(first, second, slope=any(ctx.needs_input_grad))
         ctx.formula, ctx.shape = formula, None if log_lengthscale is None else log_lengthscale.shape
         ctx.save_for_backward(first, second, slope, squares)
         return value

@@ -51,7 +51,7 @@ class AnyKernel(Formula):
         self._outside = outside
         self.batch_shape = kernel.batch_shape
         # A user's own kernel may not expect a batch of points.
-        self.has_blocks = all(type(part).__module__.startswith(("gpytorch.", "torch.")) for part in kernel.modules())
+        self.takes_batches = all(type(part).__module__.startswith(("gpytorch.", "torch.")) for part in kernel.modules())
 
     @staticmethod
     def of(kernel: Kernel, points: Tensor) -> tuple[AnyKernel, Sequence[Tensor]]:
@@ -115,8 +115,8 @@ class AnyKernel(Formula):
         chunks = _memory.spans(points.shape[-2], 2 * _memory.tile_size(points.device))
         return _memory.in_chunks(variances, chunks, dim=-1, requires_grad=False)
 
-    def blocks(self, points: Tensor, *tensors: Tensor) -> Tensor:
-        return evaluate(self._bound(points, tensors), points, points)
+    def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
+        return evaluate(self._bound(first, tensors), first, second)
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[Formula, Sequence[Tensor]]:
         like = torch.empty(self.batch_shape, dtype=torch.float64, device=tensors[0].device if tensors else None)

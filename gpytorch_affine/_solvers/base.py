@@ -37,7 +37,7 @@ class Solver:
     """
 
     name: ClassVar[str]
-    is_iterative = False
+    is_iterative, may_be_singular = False, True
 
     def __init__(self, operator: LinearOperator) -> None:
         self.operator = operator

@@ -33,7 +33,7 @@ def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
 class CholeskySolver(Solver):
     """S = L Lᵀ."""
 
-    name = "cholesky"
+    name, may_be_singular = "cholesky", False
 
     def __init__(self, operator: LinearOperator, dense: Tensor, factor: Tensor) -> None:
         super().__init__(operator)
@@ -91,6 +91,8 @@ class CholeskySolver(Solver):
 
 class PivotedSolver(CholeskySolver):
     """A singular S, solved on a largest set of independent rows. The determinant is the pseudo-determinant."""
+
+    may_be_singular = True
 
     def __init__(self, operator: LinearOperator, dense: Tensor, variances: Tensor) -> None:
         factor, self._order, self._kept = pivoted_cholesky(dense.detach(), variances)

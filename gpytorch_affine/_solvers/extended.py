@@ -20,6 +20,7 @@ class ExtendedSolver(Solver):
         innovations = torch.cat([-gains, torch.diag_embed(torch.ones_like(gains[..., 0, :]))], -2)
         self._added = torch.linalg.solve_triangular(factor.mT, innovations, upper=True, left=False)
         self.name = earlier.name  # type: ignore[misc]
+        self.may_be_singular = earlier.may_be_singular
 
     def rebound(self, operator: LinearOperator) -> Solver:  # type: ignore[override]
         return operator.solver()
@@ -31,6 +32,12 @@ class ExtendedSolver(Solver):
         return self._padded(self._earlier.solve(rhs[..., : self._count, :])) + self._added @ (self._added.mT @ rhs)
 
     _solve = solve
+
+    def updated(self, solution: Tensor, rhs: Tensor) -> Tensor:
+        """The solution for ``rhs``, given that for its first rows alone."""
+        count = rhs.shape[-2] - solution.shape[-2]
+        added = self._added[..., self._added.shape[-1] - count :]
+        return torch.nn.functional.pad(solution, (0, 0, 0, count)) + added @ (added.mT @ rhs)
 
     def inv_quad(self, rhs: Tensor) -> Tensor:
         return self._earlier.inv_quad(rhs[..., : self._count, :]) + (self._added.mT @ rhs).square().sum(-2)

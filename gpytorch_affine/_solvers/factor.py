@@ -92,6 +92,8 @@ def whiten_wide(factor: Tensor, rhs: Tensor) -> Tensor:
 def cholesky_inverse(factor: Tensor) -> Tensor:
     """(L Lᵀ)⁻¹, by Takahashi's recursion in blocks: all matrix products, and twice as fast as LAPACK's routine."""
     size = factor.shape[-1]
+    if size <= _memory.block_size(factor.device):
+        return torch.cholesky_inverse(factor)
     inverse = _memory.empty(factor.shape, factor)
     for block in reversed(_memory.spans(size, _memory.block_size(factor.device))):
         rest = slice(block.stop, size)
