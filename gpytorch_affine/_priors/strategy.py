@@ -45,7 +45,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
 
     def _follow_parameters(self, test_mean: Tensor) -> None:
         """Solve again if parameters have changed in eval mode, as by a step on A, which ExactGP does not notice."""
-        if all(torch.equal(now.detach().to_dense().to(then), then) for now, then in self._solved_at.items()):
+        if all(_is_unchanged(now, then) for now, then in self._solved_at.items()):
             return
         old, lazy = self.train_prior_dist, self.train_prior_dist.lazy_covariance_matrix
         # ExactGP has just evaluated the mean of the training and test inputs together, and passed on the tail.
@@ -113,3 +113,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             torch.is_grad_enabled() and not (is_constant and gpytorch.settings.detach_test_caches.on())
         ):
             return type(self)(full_inputs, full_output, full_targets, likelihood, self._current(full_targets.device))
+
+
+def _is_unchanged(parameter: Tensor, saved: Tensor) -> bool:
+    return parameter.dtype == saved.dtype and torch.equal(parameter.detach().to_dense().to(saved.device), saved)

@@ -1,0 +1,36 @@
+"""Imports run one way, and optional packages load only on use."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import gpytorch_affine
+
+ROOT = Path(gpytorch_affine.__file__).parent
+
+
+def imported_parts(path):
+    package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}".split(".")[1] for alias in node.names)
+
+
+def test_imports_between_parts_have_no_cycle():
+    needs = {}
+    for path in ROOT.rglob("*.py"):
+        part = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        needs.setdefault(part, set()).update(set(imported_parts(path)) - {part})
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    layers = ["_matrices", "_solvers", "_operators", "_routes", "_priors", "_models", "_fit"]
+    assert [part for part in order if part in layers] == layers
+
+
+def test_importing_loads_no_optional_package():
+    program = "import sys, gpytorch_affine; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"botorch", "geopandas", "matplotlib", "pandas", "shapely", "xarray"} & set(loaded)
