@@ -112,7 +112,7 @@ class AffineMap(nn.Module):
         return self.rows().offset
 
     def apply(self, values: Any) -> Any:
-        """A values + b, for values of f at ``points``: shape (..., N), or (..., *grid.shape) on a grid."""
+        """A values + b, for values of f at ``points``: shape (..., N), or ``(..., *grid.shape)`` on a grid."""
         if callable(values):
             return super().apply(values)  # What `model.apply(function)` expects of its submodules.
         rows = self.rows()

@@ -90,6 +90,15 @@ def share_work(group: Any = None) -> AbstractContextManager[None]:
 
     Args:
         group: A ``torch.distributed`` process group. None is the default one.
+
+    Under ``torchrun``, ``init_process_group("gloo")`` is enough. This group has one rank:
+
+    >>> from gpytorch_affine import ExactAffineGP, fit
+    >>> distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    >>> with share_work():
+    ...     fit(ExactAffineGP([0.0, 1.0], [1.0, 1.0], noise=1.0)).converged
+    True
+    >>> distributed.destroy_process_group()
     """
     if not distributed.is_initialized():
         raise ValueError(

@@ -40,6 +40,14 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
         measurement: What an experiment at X reads, for ``fantasize`` and ``condition_on_observations``. The default
             is the objective.
         options: ``kernel``, ``mean``, ``noise``, ``likelihood`` and ``trend``, as for ``ExactAffineGP``.
+
+    >>> from gpytorch_affine import maps
+    >>> def window(X):
+    ...     return maps.boxes(X - 0.1, X + 0.1)
+    >>> X = torch.tensor([[0.2], [0.7]])
+    >>> model = BoTorchAffineGP(window(X), [1.0, 3.0], objective=window, noise=0)
+    >>> model.posterior(X).mean.round(decimals=3).tolist()
+    [[1.0], [3.0]]
     """
 
     # BoTorch's version reads the training inputs as a tensor, to apply transforms that this model does not have.

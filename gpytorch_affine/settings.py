@@ -3,6 +3,10 @@
 >>> with memory_limit(2**30):
 ...     memory_limit.value()
 1073741824
+>>> from gpytorch_affine import ExactAffineGP
+>>> with covariance_route("tiles"), solver_route("cg"), cg_tolerance(1e-6), sampling_tolerance(0.05):
+...     ExactAffineGP([0.0, 1.0], [3.0, 5.0]).routes()
+Routes(covariance=('tiles',), solver='cg')
 """
 
 from collections.abc import Iterator

@@ -21,13 +21,25 @@ from .variational import VariationalFit
 
 
 class ConvergenceWarning(UserWarning):
-    """``fit`` stopped before it reached an optimum."""
+    """``fit`` stopped before it reached an optimum.
+
+    >>> from gpytorch_affine import ExactAffineGP
+    >>> with warnings.catch_warnings(record=True, action="always", category=ConvergenceWarning) as caught:
+    ...     result = fit(ExactAffineGP([0.0, 1.0, 2.0, 3.0], [0.1, 0.9, 2.1, 2.9]), max_steps=1)
+    >>> result.converged, caught[-1].category.__name__
+    (False, 'ConvergenceWarning')
+    """
 
 
 class FitResult(NamedTuple):
     """The outcome of ``fit``.
 
     ``log_likelihood`` is the total over all rows, or a variational model's bound on it, with the priors' log densities.
+
+    >>> from gpytorch_affine import ExactAffineGP
+    >>> result = fit(ExactAffineGP([0.0, 1.0], [1.0, 1.0], noise=1.0))
+    >>> result.converged, round(result.log_likelihood, 2)
+    (True, -1.84)
     """
 
     converged: bool

@@ -83,6 +83,12 @@ class AffineModel(gpytorch.Module):
         """The joint posterior, (rows, terms), of the terms of a sum kernel or of the latents of a ``Mixing``.
 
         The terms of a sum add up to ``model(query)``: the first holds the mean, the trend and the query's offset.
+
+        >>> from gpytorch_affine import ExactAffineGP
+        >>> kernel = gpytorch.kernels.RBFKernel() + gpytorch.kernels.MaternKernel()
+        >>> model = ExactAffineGP([0.0], [4.0], kernel=kernel, mean=ZeroMean(), noise=0)
+        >>> model.components([0.0]).mean.round(decimals=6).tolist()
+        [[2.0, 2.0]]
         """
         mean, covariance, count = self._posterior().of_components(self._rows(query))
         return gaussian(mean, covariance, self.train_targets.dtype, count)

@@ -114,7 +114,12 @@ class ExactAffineGP(AffineModel, ExactGP):
         return self._posterior_of(self._rows(query))
 
     def trend_coefficients(self) -> MultivariateNormal:
-        """The posterior of the trend's coefficients, (p,) or (p, outputs). "linear" has the intercept first."""
+        """The posterior of the trend's coefficients, (p,) or (p, outputs). "linear" has the intercept first.
+
+        >>> model = ExactAffineGP([0.0, 1.0, 2.0], [1.0, 3.0, 5.0], trend="linear")
+        >>> model.trend_coefficients().mean.round(decimals=6).tolist()
+        [1.0, 2.0]
+        """
         if self.trend is None:
             raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or a function.")
         mean, covariance = self._posterior().observations.coefficients()
@@ -126,6 +131,10 @@ class ExactAffineGP(AffineModel, ExactGP):
 
         It is exact, except on the ``cg`` route, where each row's variance and residual has a sampling error of about
         twice ``settings.sampling_tolerance``.
+
+        >>> model = ExactAffineGP([0.0, 1.0], [3.0, 5.0], trend="constant")
+        >>> model.leave_one_out().mean.round(decimals=6).tolist()
+        [5.0, 3.0]
         """
         observations, targets, shape = self._posterior().observations, self.train_targets, self._shape_of(self.observed)
 
@@ -139,7 +148,11 @@ class ExactAffineGP(AffineModel, ExactGP):
 
     @torch.no_grad()
     def routes(self, query: Any = None) -> Routes:
-        """The routes taken for the observed rows, or for their covariance with ``query``. Nothing is solved."""
+        """The routes taken for the observed rows, or for their covariance with ``query``. Nothing is solved.
+
+        >>> ExactAffineGP([0.0, 1.0], [3.0, 5.0]).routes()
+        Routes(covariance=('radial',), solver='cholesky')
+        """
         rows, noise = self._rows(self.observed), noise_of(self.likelihood, self._shape_of(self.observed))
         marginal = Sum.of(prior_covariance(self.covar_module, rows, rows), noise)
         shown = marginal if query is None else prior_covariance(self.covar_module, self._rows(query), rows)
@@ -152,6 +165,10 @@ class ExactAffineGP(AffineModel, ExactGP):
             inputs: The new rows: a map, a grid or points.
             targets: Their values. A tensor with leading dimensions gives a batch of models, one for each.
             noise: Their known (co)variance. None takes the model's own, if it has one that applies to any row.
+
+        >>> model = ExactAffineGP(AffineMap([0.0, 1.0], [[1.0, 1.0]]), [4.0], noise=0)
+        >>> round(model.get_fantasy_model([0.0], [1.0])([1.0]).mean.item(), 6)
+        3.0
         """
         new = as_map(inputs)
         shape = self._shape_of(new)

@@ -86,6 +86,11 @@ class InducedModel(AffineModel, ApproximateGP):
 
         Args:
             rows: Positions in ``observed``, a slice or a mask, to estimate it without bias from that minibatch.
+
+        >>> from gpytorch_affine import VariationalAffineGP
+        >>> model = VariationalAffineGP([0.0, 1.0], [3.0, 5.0])
+        >>> torch.allclose(model.elbo(), (model.elbo([0]) + model.elbo([1])) / 2)
+        True
         """
         count = len(self.observed)
         index = normal_index(slice(None) if rows is None else rows, count)

@@ -26,7 +26,11 @@ class Rate(LogNormal):
     """Each row's log-normal posterior, with ``mean``, ``stddev``, ``icdf`` and ``interval``. Rows are not joint."""
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of the central interval with this probability."""
+        """The lower and upper ends of the central interval with this probability.
+
+        >>> [round(end.item(), 2) for end in Rate(0.0, 1.0).interval(0.9)]
+        [0.19, 5.18]
+        """
         if not 0 < level < 1:
             raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
         return self.icdf(self.loc.new_tensor((1 - level) / 2)), self.icdf(self.loc.new_tensor((1 + level) / 2))

@@ -28,7 +28,15 @@ _PROBE_TOLERANCE = 1e-5
 
 
 class NotConvergedError(RuntimeError):
-    """An iterative solve did not reach its tolerance."""
+    """An iterative solve did not reach its tolerance.
+
+    >>> from gpytorch_affine import ExactAffineGP
+    >>> model = ExactAffineGP(torch.arange(20.0), torch.arange(20.0).sin(), noise=0.1).eval()
+    >>> with settings.solver_route("cg"), settings.cg_tolerance(1e-30):
+    ...     model([0.5]).mean  # doctest: +IGNORE_EXCEPTION_DETAIL
+    Traceback (most recent call last):
+    NotConvergedError: ...
+    """
 
 
 class ConjugateGradientSolver(Solver):
