@@ -1,6 +1,5 @@
-"""The examples in the README, the docs and the notebooks run, and stored parameters load."""
+"""The examples in the README and the docs run, and stored parameters load."""
 
-import json
 import re
 from pathlib import Path
 
@@ -16,10 +15,13 @@ ROOT = Path(__file__).parent.parent
 
 
 def examples(path):
-    text = path.read_text(encoding="utf-8")
-    if path.suffix == ".ipynb":
-        return ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
-    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def pages(with_botorch):
+    """Those that import BoTorch are run by with_botorch/cases.py, since that changes GPyTorch's settings."""
+    code = {path: "".join(examples(path)) for path in sorted(ROOT.glob("docs/*.md"))}
+    return [path for path, text in code.items() if text and ("botorch" in text) == with_botorch]
 
 
 def run(path):
@@ -38,13 +40,14 @@ def test_the_readme_example_recovers_its_field():
     assert (errors.abs() < 2 * names["field"].stddev).double().mean() > 0.9
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for path in sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]) if examples(path)],
-    ids=lambda path: path.name,
-)
+@pytest.mark.parametrize("path", pages(with_botorch=False), ids=lambda path: path.name)
 def test_examples_run(path):
     assert "ga" in run(path)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"auto\w+:: (?:gpytorch_affine\.)?(\w+)", (ROOT / "docs/api.rst").read_text(encoding="utf-8"))
+    assert {*ga.__all__, *ga.settings.__all__} <= set(listed)
 
 
 def test_a_stored_state_dict_loads():

@@ -1,6 +1,7 @@
 """Run by test_botorch.py in a process of their own, since importing BoTorch changes GPyTorch's settings."""
 
 import copy
+import doctest
 
 import gpytorch
 import numpy as np
@@ -19,6 +20,7 @@ import gpytorch_affine as ga
 from gpytorch_affine.botorch import BoTorchAffineGP
 
 from ..oracle import assert_close, assert_posterior, assert_same_gradients, constant, matern, regression
+from ..test_manual import pages, run
 
 BOUNDS = torch.tensor([[0.0], [1.0]], dtype=torch.float64)
 
@@ -282,3 +284,13 @@ def test_several_objectives():
     x = torch.rand(6, 1)
     model = BoTorchAffineGP(window(x), torch.randn(6, 2), kernel=gpytorch.kernels.MultitaskKernel(matern(), 2))
     assert qLogNoisyExpectedHypervolumeImprovement(model, [-3.0, -3.0], x)(torch.rand(3, 1, 1)).isfinite().all()
+
+
+@pytest.mark.parametrize("path", pages(with_botorch=True), ids=lambda path: path.name)
+def test_the_manuals_examples_run(path):
+    assert "ga" in run(path)
+
+
+def test_the_docstrings_examples_run():
+    failed, attempted = doctest.testmod(ga.botorch)
+    assert attempted and not failed
