@@ -6,7 +6,8 @@ from ._grid import Grid
 from ._map import AffineMap, stack
 from ._matrices.convert import check_adjoint
 from ._models.counts import PoissonAffineGP
-from ._models.exact import ExactAffineGP
+from ._models.exact import ExactAffineGP, LeaveOneOut, Routes
+from ._models.rates import Rate
 from ._models.variational import VariationalAffineGP
 from ._operators.affine import AffineCovariance
 from ._priors import standardised  # noqa: F401  # It registers a hook.
@@ -19,7 +20,7 @@ from ._ranks import share_work
 from ._solvers.cg import NotConvergedError
 from ._vectors import condition, transform
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AffineCovariance",
@@ -31,10 +32,13 @@ __all__ = [
     "ExactAffineGP",
     "FitResult",
     "Grid",
+    "LeaveOneOut",
     "Mixing",
     "NotConvergedError",
     "Pointwise",
     "PoissonAffineGP",
+    "Rate",
+    "Routes",
     "VariationalAffineGP",
     "check_adjoint",
     "condition",

@@ -74,7 +74,7 @@ class Grid:
         """
         frame = self.frame or _xarray.unnamed_frame(self.axes)
         mean, deviation = rasters(posterior, self)
-        batch = mean.ndim - len(self.shape) - (len(posterior.event_shape) - 1)
+        batch = mean.ndim - len(self.shape) - (len(values_shape(posterior)) - 1)
         names = [*(f"batch_{index}" for index in range(batch)), *frame.names, dim][: mean.ndim]
         if len(set(names)) < len(names):
             raise ValueError(f"The grid has a dimension named {dim!r} already; name the outputs' with `dim=`.")
@@ -206,16 +206,21 @@ def by_coordinate(values: Any, support: Any, name: str, *, broadcast: bool = Fal
     return _xarray.aligned(values, support.frame, support.axes, name, broadcast)
 
 
+def values_shape(distribution: Any) -> torch.Size:
+    """(rows,) or (rows, outputs), also for rates, which are separate distributions."""
+    return distribution.event_shape or distribution.batch_shape
+
+
 def rasters(posterior: Any, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of a distribution at a grid's points, as (*batch, *grid.shape, *outputs)."""
     if not isinstance(posterior, torch.distributions.Distribution):
         raise TypeError(f"Got a {type(posterior).__name__}; expected a distribution, such as `model(grid)`.")
-    if posterior.event_shape[:1] != (len(grid),):
+    if values_shape(posterior)[:1] != (len(grid),):
         raise ValueError(
-            f"The distribution has shape {tuple(posterior.event_shape)}; expected {len(grid)} rows, one for each point "
-            f"of {grid}. Pass `model(grid)`, or for a pooled or convolved map, use `map.grid`."
+            f"The distribution has shape {tuple(values_shape(posterior))}; expected {len(grid)} rows, one for each "
+            f"point of {grid}. Pass `model(grid)`, or for a pooled or convolved map, use `map.grid`."
         )
-    shape = (*posterior.batch_shape, *grid.shape, *posterior.event_shape[1:])
+    shape = (*(posterior.batch_shape if posterior.event_shape else ()), *grid.shape, *values_shape(posterior)[1:])
     with torch.no_grad():
         return as_numpy(posterior.mean.clone()).reshape(shape), as_numpy(posterior.stddev).reshape(shape)
 

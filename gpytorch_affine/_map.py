@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ._arrays import as_finite, as_numpy, as_points, as_tensor, common_device
 from ._autograd import lasting
 from ._grid import Grid, by_coordinate
+from ._labels import by_label
 from ._matrices.algebra import scale_rows
 from ._matrices.base import as_positions, multiply, normal_index
 from ._matrices.convert import as_matrix, cast, is_operator
@@ -50,6 +51,7 @@ class AffineMap(nn.Module):
     _lent: Rows | None = None  # A fixed map's copy on the device of a model that it does not belong to.
 
     __array_ufunc__ = None  # NumPy then leaves `array @ map` and `array * map` to this class.
+    __pandas_priority__ = 5000  # And so does pandas.
 
     def __init__(self, points: Any, matrix: Any = None, offset: Any = None, *, output: int | None = None) -> None:
         super().__init__()
@@ -160,9 +162,12 @@ class AffineMap(nn.Module):
 
     def __add__(self, other: Any) -> AffineMap:
         if not isinstance(other, AffineMap):
-            return self._row_for_row(_shifted, shift=other)
+            return self._row_for_row(_shifted, shift=by_label(other, self, "The shift"))
         if len(other) != len(self):
-            raise ValueError(f"Cannot add maps of {len(self)} and {len(other)} rows; to join their rows, use `stack`.")
+            raise ValueError(
+                f"Cannot add maps of {len(self)} and {len(other)} rows; to join their rows, use `stack`, and to "
+                "repeat one, `map[[0] * count]`."
+            )
         if self.labels is None or other.labels is None or self.labels.tolist() == other.labels.tolist():
             return self._row_for_row(_added, other=other)
         return self._built_by(_added, source=self, other=other)
@@ -172,12 +177,12 @@ class AffineMap(nn.Module):
     def __mul__(self, scale: Any) -> AffineMap:
         if isinstance(scale, AffineMap):
             raise TypeError("The product of two maps is not affine; expected a number, or one for each row.")
-        return self._row_for_row(_scaled, scale=scale, power=1)
+        return self._row_for_row(_scaled, scale=by_label(scale, self, "The scale"), power=1)
 
     __rmul__ = __mul__
 
     def __truediv__(self, scale: Any) -> AffineMap:
-        return self._row_for_row(_scaled, scale=scale, power=-1)
+        return self._row_for_row(_scaled, scale=by_label(scale, self, "The scale"), power=-1)
 
     def __neg__(self) -> AffineMap:
         return self * -1

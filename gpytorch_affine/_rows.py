@@ -25,11 +25,15 @@ Support = Grid | Tensor
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """``matrix @ f(support)``, of one output of f, or of all."""
+    """``matrix @ f(support)``, of one output of f, or of all.
+
+    ``spacing`` is the least distance between nodes on each axis, if all rows are quadratures that stand for integrals.
+    """
 
     support: Support
     matrix: LinearOperator
     output: int | None = None
+    spacing: tuple[float, ...] | None = None
 
     @cached_property
     @lasting
@@ -111,7 +115,11 @@ class Rows:
                 f"The kernel has active_dims={dimensions.tolist()}, but the points have {self.dimension} "
                 "coordinates; expected indices below that."
             )
-        return replace(self, terms=tuple(replace(term, support=term.points[..., dimensions]) for term in self.terms))
+        terms = (
+            replace(t, support=t.points[..., dimensions], spacing=t.spacing and tuple(t.spacing[d] for d in dimensions))
+            for t in self.terms
+        )
+        return replace(self, terms=tuple(terms))
 
     def snapped_to(self, grids: Sequence[Grid]) -> Rows:
         """These rows with each support that lies on one of the grids read from the largest such."""
@@ -189,7 +197,12 @@ def stacked(parts: Sequence[Rows]) -> Rows:
     terms = [part.terms[0] for part in parts if len(part.terms) == 1]
     if len(terms) == len(parts) and _are_apart(terms):  # The usual case, in far fewer steps.
         matrix = Sparse.block_diagonal([explicit(term.matrix) for term in terms])
-        term = Term(joined_along(-2, [points_of(term.support) for term in terms]), matrix, terms[0].output)
+        term = Term(
+            joined_along(-2, [points_of(term.support) for term in terms]),
+            matrix,
+            terms[0].output,
+            finest_spacing(terms),
+        )
         return Rows((term,), joined_along(-1, [part.offset for part in parts]))
     length, start, placed = sum(map(len, parts)), 0, []
     for part in parts:
@@ -233,7 +246,12 @@ def joined(terms: Sequence[Term]) -> Term:
         stop = start + term.matrix.shape[-1]
         matrices.append(compose(term.matrix, take_rows(everything, slice(start, stop))))
         start = stop
-    return replace(terms[0], support=points, matrix=reduce(add, matrices))
+    return replace(terms[0], support=points, matrix=reduce(add, matrices), spacing=finest_spacing(terms))
+
+
+def finest_spacing(terms: Sequence[Term]) -> tuple[float, ...] | None:
+    spacings = [term.spacing for term in terms if term.spacing is not None]
+    return tuple(map(min, zip(*spacings, strict=True))) if len(spacings) == len(terms) else None
 
 
 def same_support(first: Support, second: Support) -> bool:

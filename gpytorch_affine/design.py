@@ -10,11 +10,12 @@ from torch import Tensor
 
 from . import _memory
 from ._arrays import as_tensor
+from ._labels import by_label
 from ._map import as_map
 from ._matrices.base import EVERYTHING, multiply
 from ._matrices.convert import is_operator
 from ._models.base import AffineModel
-from ._models.data import by_label, is_list_of_maps
+from ._models.data import is_list_of_maps
 from ._modules import predicting
 from ._noise import as_noise
 from ._operators.covariance import Covariance, in_memory

@@ -32,6 +32,7 @@ def curve(
 
     Each observed row is drawn over its support, at the constant f that would give it: (target − offset) / row sum.
     Gaps are left out, as are rows that cancel a constant, such as slopes, and rows that read another output.
+    Counts are drawn as log rates.
 
     Args:
         model: A model of f on a line. It is in eval mode for the call.
@@ -60,7 +61,8 @@ def curve(
         raise ValueError(
             f"The posterior has shape {mean.shape}; expected one value at each point. Choose an output with `output=`."
         )
-    spans = observed_spans(rows, model.train_targets, output or 0) if observations else None
+    seen, values = model._stand_in()
+    spans = observed_spans(seen, values, output or 0) if observations else None
 
     ax, order = _new_axes() if ax is None else ax, line.argsort()
     x, mean, margin = _shown(line[order], dimension), mean.ravel()[order], half_width * deviation.ravel()[order]
@@ -199,7 +201,7 @@ def _draw_spans(ax: Any, spans: Spans, dimension: Dimension | None) -> None:
 
 
 def _one_image(values: np.ndarray, posterior: Any, output: Any) -> np.ndarray:
-    if posterior.batch_shape:
+    if posterior.batch_shape and posterior.event_shape:
         raise ValueError(f"The posterior has the batch shape {tuple(posterior.batch_shape)}; expected one. Index it.")
     images = np.atleast_3d(values)
     count = images.shape[-1]

@@ -239,9 +239,10 @@ def check(seed):
             torch.testing.assert_close(actual, expected.expand_as(actual), rtol=tolerance, atol=tolerance * scale)
         moved = [parameter for parameter in query.map.parameters() if parameter.requires_grad]
         if moved and interface != "variational":
-            total = posterior.loc + posterior.covariance_matrix.sum(-1)
+            anchor = sum(parameter.sum() for parameter in moved)  # Gives gradients that are truly zero a scale.
+            total = anchor + posterior.loc + posterior.covariance_matrix.sum(-1)
             assert_same_gradients(
-                total, (expected_mean + expected_covariance.sum(-1)).expand_as(total), moved, tolerance
+                total, (anchor + expected_mean + expected_covariance.sum(-1)).expand_as(total), moved, tolerance
             )
 
 

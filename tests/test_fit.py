@@ -10,7 +10,7 @@ from gpytorch import kernels
 
 import gpytorch_affine as ga
 
-from .oracle import assert_close, assert_posterior, constant, gram, log_likelihood, matern
+from .oracle import StockGP, assert_close, assert_posterior, constant, gram, log_likelihood, matern
 
 
 def simulate(rows=170, noise=0.01):
@@ -113,3 +113,28 @@ def test_only_long_work_shows_progress(quiet_seconds, progress, shown, monkeypat
     monkeypatch.setattr("gpytorch_affine._progress._QUIET_SECONDS", quiet_seconds)
     ga.fit(ga.ExactAffineGP([0, 1, 2, 3], [1, 2, 3, 2], noise=0.1), progress=progress)
     assert ("Fitting [" in capsys.readouterr().err) == shown
+
+
+def test_a_stock_constant_mean_is_learned():
+    points = torch.linspace(0, 1, 30)
+    targets = 100 + (9 * points).sin() + 0.1 * torch.randn(30)
+    stock = StockGP(points, targets, gpytorch.means.ConstantMean(), matern())
+    assert_close(ga.fit(stock).log_likelihood, ga.fit(ga.ExactAffineGP(points, targets)).log_likelihood, 1e-3)
+
+
+def test_a_location_far_from_zero_moves_in_small_steps():
+    years, change = torch.arange(1870.0, 1970), torch.nn.Parameter(torch.tensor(1903.0))
+    step = ga.Pointwise(lambda x: (x[..., 0] - change).sigmoid())
+    step.change = change
+    targets = 3 * (years > 1898) + 0.3 * torch.randn(100)
+    kernel = ga.AffineKernel(gpytorch.kernels.ScaleKernel(gpytorch.kernels.ConstantKernel()), step)
+    ga.fit(ga.ExactAffineGP(years, targets, kernel=kernel))
+    assert abs(change - 1898.5) < 1.5
+
+
+def test_lengthscales_stay_above_the_spacing_of_quadrature_nodes():
+    centres = torch.linspace(0, 1, 6)
+    boxes = ga.maps.boxes(centres - 0.1, centres + 0.1, nodes=12)
+    model = ga.ExactAffineGP([boxes[:3], 2 * boxes[3:]], [[0.19, 0.66, 0.42], [0.54, 0.84, 0.0]], noise=2.5e-5)
+    assert ga.fit(model).converged
+    assert model.covar_module.base_kernel.lengthscale >= 0.999 * 0.2 / 12

@@ -131,3 +131,13 @@ LINE = ga.AffineMap([0.0, 1.0])
 def test_bad_input_is_explained(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_scales_and_shifts_are_matched_by_label():
+    totals, series = ga.maps.total([0, 1], ["a", "b"]), pd.Series({"b": 1.0, "a": 2.0})
+    for combined, expected in (
+        (totals * series, [6, 5]),
+        (series * totals, [6, 5]),
+        (series - totals / series, [0.5, -4]),
+    ):
+        assert combined.apply([3.0, 5.0]).tolist() == expected

@@ -135,3 +135,12 @@ def test_optional_packages_are_imported_only_in_functions():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 name = node.names[0].name if isinstance(node, ast.Import) else node.module or ""
                 assert name.split(".")[0] not in optional, path
+
+
+def test_counts_are_drawn_as_log_rates_and_rates_as_a_field():
+    grid = ga.Grid(range(3), range(4))
+    model = ga.PoissonAffineGP(ga.maps.total([0, 1], [0, 0], 50.0), [9])
+    assert ga.plot.curve(model, [0, 1]).collections[-1].get_segments()[0][0, 1] == pytest.approx(np.log(0.095))
+    rate = ga.PoissonAffineGP(ga.maps.total(grid, np.arange(12) // 6), [3, 9]).eval().rate(grid)
+    assert np.allclose(ga.plot.field(rate, grid)[0].collections[0].get_array().ravel(), rate.mean)
+    assert grid.to_xarray(rate)["std"].shape == (3, 4)

@@ -44,8 +44,10 @@ def values_of(tensor: Tensor) -> Tensor:
     )
 
 
-def group_of(parameter: nn.Parameter, constraint: Interval | None, limits: Limits | None) -> Group:
-    """Logarithms for a parameter with a lower bound, and otherwise its raw values over their size."""
+def group_of(
+    parameter: nn.Parameter, constraint: Interval | None, limits: Limits | None, step: Callable[[], float]
+) -> Group:
+    """Logarithms for a parameter with a lower bound, and otherwise its raw values in moderate steps."""
     raw = values_of(parameter).clone()
     if isinstance(constraint, GreaterThan):
         floor = constraint.lower_bound
@@ -61,7 +63,7 @@ def group_of(parameter: nn.Parameter, constraint: Interval | None, limits: Limit
 
         return Group([parameter], to_raw, start.flatten(), lower.flatten(), upper.flatten())
 
-    size = 1.0 if constraint is not None and constraint.enforced else float(raw.square().mean().sqrt()) or 1.0
+    size = 1.0 if constraint is not None and constraint.enforced else step()
     lower, upper = torch.full_like(raw, -torch.inf), torch.full_like(raw, torch.inf)
     if constraint is not None and not constraint.enforced:
         lower, upper = (bound.expand_as(raw) / size for bound in constraint)

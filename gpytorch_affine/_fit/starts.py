@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.means import ConstantMean, LinearMean
 from torch import Tensor, nn
 
+from .._matrices.base import generic_vector
 from .._models.defaults import extent, gain, positive_or, variance_or_size
 from .._models.likelihood import DataSetsLikelihood
 from .._operators.covariance import precise
 from .._operators.observations import without_gaps
 from .._priors.moments import Component
-from .coordinates import Group, Limits, group_of, linear_group
+from .._rows import finest_spacing
+from .coordinates import Group, Limits, group_of, linear_group, values_of
 
 # The kernels whose lengthscale is a distance.
 _SPATIAL = (
@@ -32,6 +35,8 @@ _GUESSES = ((0.2, 0.01), (0.05, 0.01), (0.2, 0.3), (0.01, 0.1), (1.0, 0.01))
 _LENGTHSCALE_LIMITS = (1e-6, 1e4)
 _NOISE_LIMITS = (1e-10, 1e4)
 _SAMPLED_ROWS = 64
+# A step of this share of a parameter shows how fast it changes the prior. A unit step may change it this many times.
+_PROBE, _LARGEST_CHANGE = 1e-7, 10.0
 
 
 class Starts:
@@ -75,7 +80,8 @@ class Starts:
         """Set the model to one guess after another. The first keeps the current lengthscales."""
         for share, noise_share in ((0.0, 0.1), *_GUESSES):
             for index, (parameter, ranges) in enumerate(self._ranges().items() if share else ()):
-                self._set(parameter, ranges * share / 4**index)  # Equal terms of a sum would stay equal.
+                guess = ranges * share / 4**index  # Equal terms of a sum would stay equal.
+                self._set(parameter, guess.maximum(self._shortest().get(parameter, guess)))
             for noise, variance in self._noises.items():
                 self._set(noise, noise_share * variance)
             values = self._coefficient_guess.split([parameter.numel() for parameter in self._coefficients])
@@ -87,11 +93,48 @@ class Starts:
     def groups(self) -> list[Group]:
         """Coordinates around the model's current parameters."""
         limits = {p: Limits(*(ranges * limit for limit in _LENGTHSCALE_LIMITS)) for p, ranges in self._ranges().items()}
+        for parameter, shortest in self._shortest().items():
+            if parameter in limits:
+                limits[parameter] = limits[parameter]._replace(lower=limits[parameter].lower.maximum(shortest))
         for noise, variance in self._noises.items():
             limits[noise] = Limits(*(variance * limit for limit in _NOISE_LIMITS))
         others = [p for p in self._constraints if p not in set(self._coefficients)]
-        groups = [group_of(parameter, self._constraints[parameter], limits.get(parameter)) for parameter in others]
+        groups = [group_of(p, self._constraints[p], limits.get(p), partial(self._step_of, p)) for p in others]
         return [*groups, *([linear_group(self._coefficients, self._basis)] if self._coefficients else [])]
+
+    @torch.no_grad()
+    def _step_of(self, parameter: nn.Parameter) -> float:
+        """A moderate step: the parameter's own size, or less if that would change the prior wholly, as for a year."""
+        values = values_of(parameter)
+        size, saved = float(values.square().mean().sqrt()) or 1.0, values.clone()
+        before = self._sampled_prior()
+        values += _PROBE * size * generic_vector(values.numel(), values).view(values.shape)
+        try:
+            after = self._sampled_prior()
+        finally:
+            values.copy_(saved)
+        variance = positive_or(before[1].diagonal(dim1=-2, dim2=-1).mean(), 1.0)
+        change = max(
+            (after[0] - before[0]).abs().max() / variance.sqrt(), (after[1] - before[1]).abs().max() / variance
+        )
+        return size / max(1.0, float(change) / _PROBE / _LARGEST_CHANGE)
+
+    def _sampled_prior(self) -> tuple[Tensor, Tensor]:
+        prior = self._prior()
+        sample = slice(0, None, max(1, prior.loc.shape[-1] // _SAMPLED_ROWS))
+        return prior.loc[..., sample].clone(), precise(prior.lazy_covariance_matrix[..., sample, sample]).to_dense()
+
+    def _shortest(self) -> dict[nn.Parameter, Tensor]:
+        """The spacing of quadrature nodes. Below it a lengthscale would fit the nodes, and not the integrals."""
+        found = {}
+        for part in self._parts:
+            spacing = finest_spacing(part.left.rows.terms)
+            for kernel, own in (
+                _spatial_kernels(part.kernel, part.left.rows.offset.new_tensor(spacing)) if spacing else ()
+            ):
+                if isinstance(kernel, _SPATIAL):
+                    found[kernel.raw_lengthscale] = own if kernel.raw_lengthscale.shape[-1] > 1 else own.max()
+        return found
 
     def _ranges(self) -> dict[nn.Parameter, Tensor]:
         """For each learned lengthscale, the range of the coordinates that it scales."""
@@ -131,7 +174,7 @@ class Starts:
         saved = [parameter.data.clone() for parameter in self._coefficients]
         for parameter in self._coefficients:
             parameter.data.zero_()
-        offset, columns = self._prior().mean, []
+        offset, columns = self._prior().mean.clone(), []  # A stock mean is a view of its parameter.
         step = positive_or(offset.abs().max(), 1.0)
         for flat in (parameter.data.view(-1) for parameter in self._coefficients):
             for index in range(len(flat)):

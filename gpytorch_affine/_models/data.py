@@ -3,15 +3,14 @@
 from numbers import Real
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import as_numpy, as_targets, common_device, listing
-from .._grid import Grid, by_coordinate
+from .._arrays import as_targets, common_device
+from .._grid import Grid
+from .._labels import by_label
 from .._map import AffineMap, as_map, stack
 from .._priors.outputs import with_every_output
-from .._xarray import is_xarray
 
 
 class DataSet(NamedTuple):
@@ -73,26 +72,3 @@ def joined_maps(maps: list[AffineMap], outputs: int | None) -> AffineMap:
 
 def flat_targets(sets: list[DataSet]) -> Tensor:
     return sets[0].targets if len(sets) == 1 else torch.cat([each.targets.flatten() for each in sets])
-
-
-def by_label(values: Any, observed: AffineMap, name: str) -> Any:
-    """A pandas or xarray object in the order of the map's labels or grid, if it has either. Anything else as it is."""
-    if is_xarray(values) and observed.grid is not None and observed.grid.frame is not None:
-        # One variance may serve a whole row or column of a raster, but one target may not.
-        raster = by_coordinate(values, observed.grid, name, broadcast=name == "noise")
-        return np.moveaxis(raster.reshape(*raster.shape[: -len(observed.shape)], -1), -1, 0)
-    if is_xarray(values) and observed.labels is not None and values.dims and next(iter(values.dims)) in values.indexes:
-        values = values.to_pandas()
-    if observed.labels is None or not hasattr(values, "reindex") or not hasattr(values, "iloc"):
-        return values
-    labels, index = as_numpy(observed.labels), values.index
-    if index.has_duplicates:
-        repeated = index[index.duplicated()].unique().tolist()
-        raise ValueError(f"{name} repeats the label {listing(repeated)}; expected one value for each. Aggregate them.")
-    places = index.get_indexer(labels)
-    if (places < 0).any():
-        raise ValueError(
-            f"{name} has no value for the label {listing(labels[places < 0].tolist())}; its index holds "
-            f"{listing(index.tolist())}. Index it by the map's labels, or pass `.to_numpy()` to match by position."
-        )
-    return values.iloc[places]

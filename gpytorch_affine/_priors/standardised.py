@@ -29,7 +29,12 @@ class StandardisedMean(AffineMean):
         super().__init__(mean.base_mean, mean.transform)
         # Not as submodules. A variational model has no data yet, so the level is found on first use.
         self.__dict__.update(_standardise=standardise, _model=model)
-        self.register_buffer("level", torch.full_like(self._units()[0], torch.nan))
+        self.register_buffer("level", torch.full_like(self._units()[0], torch.nan), persistent=False)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}raw_constant" in state_dict:  # Stored with the plain ConstantMean that this one wraps.
+            state_dict[f"{prefix}base_mean.raw_constant"] = state_dict.pop(f"{prefix}raw_constant")
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @torch.no_grad()
     def _find_level(self) -> None:

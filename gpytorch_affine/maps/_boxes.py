@@ -10,7 +10,7 @@ from .._arrays import as_points, refuse_entries, whole_numbers
 from .._map import AffineMap
 from .._matrices.lattice import outer_product
 from .._matrices.sparse import Sparse
-from .._rows import Rows
+from .._rows import Rows, Term
 
 
 def boxes(lower: Any, upper: Any, nodes: Any = 6, *, output: int | None = None) -> AffineMap:
@@ -46,4 +46,5 @@ def _quadrature(lower: Any, upper: Any, nodes: Any) -> Rows:
     points = (low.unsqueeze(-2) + shares * (high - low).unsqueeze(-2)).flatten(-3, -2)
     rows, columns = low.shape[-2], torch.arange(points.shape[-2], device=low.device)
     matrix = Sparse.from_entries(columns // len(weights), columns, weights.repeat(rows), (rows, len(columns)))
-    return Rows.at(points).after(matrix)
+    spacing = tuple(((high - low).detach().flatten(0, -2).amin(0) / low.new_tensor(counts)).tolist()) if rows else None
+    return Rows((Term(points, matrix, spacing=spacing),), points.new_zeros(rows))

@@ -294,3 +294,11 @@ def test_the_manuals_examples_run(path):
 def test_the_docstrings_examples_run():
     failed, attempted = doctest.testmod(ga.botorch)
     assert attempted and not failed
+
+
+def test_a_state_stored_with_a_plain_constant_mean_loads():
+    block = ga.Block(observed := window(torch.rand(4, 1)))
+    model = SingleTaskGP(block.inputs(observed), torch.rand(4, 1), covar_module=ga.AffineKernel(matern(), block))
+    stored = {key.replace("base_mean.", ""): value for key, value in model.state_dict().items()}
+    model.load_state_dict({**stored, "mean_module.raw_constant": torch.tensor(0.25)})
+    assert model.mean_module.base_mean.constant == 0.25
