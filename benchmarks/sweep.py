@@ -241,6 +241,13 @@ def own(problem):
     return exact_calls(problem, build, block.inputs)
 
 
+def stock(problem):
+    """GPyTorch alone on plain points: the fixed cost of any ExactGP, for comparison."""
+    prior = gpytorch.means.ZeroMean(), problem.base, problem.likelihood
+    calls = exact_calls(problem, lambda: StockGP(problem.observed.points, problem.targets, *prior))
+    return {name: call for name, call in calls.items() if name != "fit"}
+
+
 def botorch(problem):
     from gpytorch_affine.botorch import BoTorchAffineGP  # Last of all, since it changes GPyTorch's settings.
 
@@ -305,9 +312,9 @@ def dense_variational(problem):
 
 
 def timed(call, once=False):
-    """The least time over a quarter of a second of calls, and the answer."""
+    """The least time over a tenth of a second of calls, and the answer."""
     times = []
-    while not times or (not once and (len(times) < 2 or sum(times) < 0.25) and sum(times) < 2):
+    while not times or (not once and (len(times) < 2 or sum(times) < 0.1) and sum(times) < 0.5):
         start = time.perf_counter()
         answer = call()
         times.append(time.perf_counter() - start)
@@ -334,17 +341,23 @@ def check(call, ours, theirs, tolerance):
 CALLS = ["build", "step", "first mean", "variance", "draws", "update", "fit"]
 
 
+def applies(interface, name, size):
+    if interface is stock:
+        return name == "points" and size != "tenfold"
+    return name != "batch" or interface in (ready, own)
+
+
 def main(words):
     torch.set_default_dtype(torch.float64)
     print("| Interface | Map | Size | " + " | ".join(CALLS) + " |\n|" + " --- |" * (3 + len(CALLS)))
-    for interface in (ready, own, variational, botorch):
+    for interface in (ready, own, stock, variational, botorch):
         for name, size in ((name, size) for name in MAPS for size in SIZES):
             row = f"| {interface.__name__} | {name} | {size} |"
-            if not all(word in row for word in words) or (name == "batch" and interface in (variational, botorch)):
+            if not all(word in row for word in words) or not applies(interface, name, size):
                 continue
             theirs, cells = rival(name, size, interface is variational), {}
             for call, run in interface(Problem.of(name, size)).items():
-                if call == "fit" and size == "tenfold":
+                if call == "fit" and size != "usual":
                     continue
                 seconds, answer = timed(run, once=call == "fit")
                 cells[call] = f"{1000 * seconds:.3g}" if seconds < 1 else f"{1000 * seconds:.0f}"

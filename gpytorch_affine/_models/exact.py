@@ -15,16 +15,15 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._arrays import as_targets
+from .._autograd import lasting
 from .._distributions import gaussian
 from .._map import AffineMap, as_map
-from .._modules import Fingerprint, twin
+from .._modules import Fingerprint
 from .._operators.covariance import Sum
 from .._operators.observations import without_gaps
 from .._priors.moments import kernel_outputs, prior_covariance
-from .._priors.outputs import with_every_output
-from .._rows import stacked
 from .._solvers.choose import choose_solver
-from .base import AffineModel, checked_outputs, in_model_precision
+from .base import AffineModel, checked_outputs, frozen, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
 from .fantasy import likelihood_of_new_rows, with_rows
 from .likelihood import KnownNoiseLikelihood, Part, check_noise, likelihood_for, noise_of, parts_of
@@ -178,8 +177,9 @@ class ExactAffineGP(AffineModel, ExactGP):
         part = None if noise is None else (KnownNoiseLikelihood(data.noise, data.targets), shape)
         return self._with_rows(new, as_targets(targets, "targets") if batched else data.targets, part)
 
+    @lasting
     def _with_rows(self, new: AffineMap, targets: Tensor, part: Part | None) -> Self:
-        earlier, rows, outputs = self._posterior(), self._rows(new), kernel_outputs(self.covar_module)
+        earlier, outputs = self._posterior(), kernel_outputs(self.covar_module)
         # Maps are copied only for their parameters, since a fantasy's own hold tensors that cannot be.
         shared = {} if any(True for _ in self.observed.parameters()) else {id(self.observed): self.observed}
         model = copy.deepcopy(self, {**shared, id(self.train_targets): self.train_targets}).eval()
@@ -190,12 +190,8 @@ class ExactAffineGP(AffineModel, ExactGP):
         )
         model.likelihood = likelihood.to(self.train_targets.device)
         model.eval()._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
-        both = [earlier.rows, rows]
-        if model.observed.names_outputs:
-            both = [with_every_output(each, outputs) for each in both]
-        noise = noise_of(twin(model.likelihood, Tensor.detach), model._shape_of(model.observed))
-        posterior = Posterior(earlier.prior, stacked(both), noise, model._flat_targets(), earlier.observations)
-        model.prediction_strategy = Fingerprint(model), posterior
+        with torch.set_grad_enabled(model._keeps_graph and torch.is_grad_enabled()):
+            model.prediction_strategy = Fingerprint(model), model._conditioned(frozen, earlier)
         return model
 
     def _own_noise(self, new: AffineMap) -> Part:
@@ -210,6 +206,8 @@ class ExactAffineGP(AffineModel, ExactGP):
         if self.trend is not None:
             check_identified(self.trend, observed.rows(targets.device), outputs, ~targets.isnan().flatten())
 
-    def _conditioned(self, keep: Callable[[Any], Any]) -> Posterior:
+    def _conditioned(self, keep: Callable[[Any], Any], earlier: Posterior | None = None) -> Posterior:
+        """``earlier`` is the posterior of the first rows, under the same prior."""
         noise = noise_of(keep(self.likelihood), self._shape_of(self.observed))
-        return Posterior(self._prior(keep), self._rows(self.observed), noise, self._flat_targets())
+        prior, solved = (self._prior(keep), None) if earlier is None else (earlier.prior, earlier.observations)
+        return Posterior(prior, self._rows(self.observed), noise, self._flat_targets(), solved)

@@ -19,16 +19,16 @@ from linear_operator.utils.memoize import cached
 from torch import Tensor
 
 from .. import _memory
-from .._matrices.algebra import add, compose, explicit, take_rows
+from .._matrices.algebra import explicit, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
 from .._matrices.convert import cast, holds_a_kernel
-from .._matrices.sparse import Identity, Sparse, is_selection
+from .._matrices.sparse import Identity, Sparse
 from .._solvers.base import Solver
 from .._solvers.choose import choose_solver
 from .._solvers.factor import clear_cholesky, singular_root
-from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from . import projection
 from .exact import ExactSolves
+from .forms import Forms, ScaledForms, SumForms
 from .passes import plus_diagonal, times_number
 
 
@@ -57,7 +57,7 @@ class ExactOperator(ExactSolves):
         return tensor.expand(*tensor.shape[:-2], *self.shape[-2:])
 
 
-class Covariance(ExactOperator):
+class Covariance(ExactOperator, Forms):
     """A covariance or cross-covariance C that can form L C Rᵀ without forming itself.
 
     A subclass gives ``_size``, ``_transpose_nonbatch``, ``_project``, ``_select`` and ``_rebatch``, and overrides
@@ -104,27 +104,6 @@ class Covariance(ExactOperator):
     def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
         """C as the sum of an operator and a diagonal, either of which may be absent."""
         return self, None
-
-    def latent_widths(self) -> dict[int, int] | None:
-        """The widths of the blocks of U in ``latent_form``, if there is one, by the ids of their sources."""
-        return None
-
-    def latent_form(self) -> tuple[LinearOperator, Tensor]:
-        """A tall U and a dense M with C = U M Uᵀ."""
-        raise NotImplementedError
-
-    def kronecker_form(self) -> KroneckerForm | None:
-        return None
-
-    def largest_kronecker_form(self) -> KroneckerForm | None:
-        """That of the largest term that has one."""
-        return self.kronecker_form()
-
-    def lattice_form(self) -> LatticeForm | None:
-        return None
-
-    def output_form(self) -> OutputForm | None:
-        return None
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         """Whether a few rows of C Rᵀ cost only their share. If not, it is better taken a few columns at a time."""
@@ -302,8 +281,10 @@ class Diagonal(Covariance):
         return torch.diag_embed(self.variances)
 
 
-class Scaled(Covariance):
+class Scaled(Covariance, ScaledForms):
     """c C, with one c for each batch element."""
+
+    inner: Covariance
 
     def __init__(self, inner: Covariance, factor: Tensor) -> None:
         super().__init__(inner, factor)
@@ -356,30 +337,6 @@ class Scaled(Covariance):
             None if noise is None else self.factor.unsqueeze(-1) * noise,
         )
 
-    def latent_widths(self) -> dict[int, int] | None:
-        return self.inner.latent_widths()
-
-    def latent_form(self) -> tuple[LinearOperator, Tensor]:
-        factor, core = self.inner.latent_form()
-        return factor, self._scale(core)
-
-    def kronecker_form(self) -> KroneckerForm | None:
-        return self._scaled_form(self.inner.kronecker_form())
-
-    def largest_kronecker_form(self) -> KroneckerForm | None:
-        return self._scaled_form(self.inner.largest_kronecker_form())
-
-    def _scaled_form(self, form: KroneckerForm | None) -> KroneckerForm | None:
-        if form is None or self.factor.dim():
-            return None
-        return form._replace(factors=[self.factor * form.factors[0], *form.factors[1:]])
-
-    def lattice_form(self) -> LatticeForm | None:
-        form = self.inner.lattice_form()
-        return form and LatticeForm(
-            form.outer, self.factor * form.cosine_variances, lambda *at: self.factor * form.entries(*at)
-        )
-
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return self.inner.forms_rows_against(right)
 
@@ -395,8 +352,10 @@ class Scaled(Covariance):
         return self.factor.sqrt()[..., None, None] * draws
 
 
-class Sum(Covariance):
+class Sum(Covariance, SumForms):
     """C₁ + C₂ + …"""
+
+    terms: tuple[Covariance, ...]
 
     def __init__(self, *terms: Covariance) -> None:
         super().__init__(*terms)
@@ -446,49 +405,6 @@ class Sum(Covariance):
         signals = [signal for signal, _ in parts if signal is not None]
         noises = [noise for _, noise in parts if noise is not None]
         return Sum.of(*signals) if signals else None, reduce(torch.add, noises) if noises else None
-
-    def latent_widths(self) -> dict[int, int] | None:
-        parts = [term.latent_widths() for term in self.terms]
-        return None if None in parts else {source: width for part in parts if part for source, width in part.items()}
-
-    def latent_form(self) -> tuple[LinearOperator, Tensor]:
-        shared: dict[LinearOperator, Tensor] = {}
-        for factor, core in (term.latent_form() for term in self.terms):
-            shared[factor] = shared[factor] + core if factor in shared else core
-        factors, cores = list(shared), list(shared.values())
-        if len(factors) == 1:
-            return factors[0], cores[0]
-        size, start = sum(core.shape[-1] for core in cores), 0
-        placed_factors, placed_cores = [], []
-        for factor, core in zip(factors, cores, strict=True):
-            stop = start + core.shape[-1]
-            placed_factors.append(compose(factor, take_rows(Identity.of(size, core), slice(start, stop))))
-            placed_cores.append(torch.nn.functional.pad(core, (start, size - stop) * 2))
-            start = stop
-        return reduce(add, placed_factors), reduce(torch.add, placed_cores)
-
-    def largest_kronecker_form(self) -> KroneckerForm | None:
-        forms = [form for term in self.terms if (form := term.largest_kronecker_form()) is not None]
-        plain = [form for form in forms if is_selection(form.left) and is_selection(form.right)]
-        return max(
-            plain, key=lambda form: len(explicit(form.left).values) * len(explicit(form.right).values), default=None
-        )
-
-    def output_form(self) -> OutputForm | None:
-        forms = [form for term in self.terms if (form := term.output_form()) and isinstance(form.outer, Identity)]
-        if len(forms) < len(self.terms):
-            return None
-        return forms[0]._replace(terms=[term for form in forms for term in form.terms])
-
-    def lattice_form(self) -> LatticeForm | None:
-        """That of the largest lattice among the terms."""
-        forms = [form for term in self.terms if (form := term.lattice_form()) is not None]
-        if not forms:
-            return None
-        main = max(forms, key=lambda form: form.cosine_variances.numel())
-        alike = [form for form in forms if form.cosine_variances.shape == main.cosine_variances.shape]
-        variances = reduce(torch.add, (form.cosine_variances for form in alike))
-        return LatticeForm(main.outer, variances, lambda *at: reduce(torch.add, (form.entries(*at) for form in alike)))
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return all(term.forms_rows_against(right) for term in self.terms)
@@ -571,24 +487,3 @@ def as_covariance(operator: Any) -> ExactOperator:
     if isinstance(operator, ExactOperator):
         return operator
     return Plain(operator.evaluate_kernel() if holds_a_kernel(operator) else operator)
-
-
-@as_covariance.register(stock.DiagLinearOperator)
-def _(operator: stock.DiagLinearOperator) -> Diagonal:
-    return Diagonal(operator.diagonal(dim1=-2, dim2=-1))
-
-
-@as_covariance.register(stock.SumLinearOperator)
-def _(operator: stock.SumLinearOperator) -> ExactOperator:
-    return presented(Sum.of(*map(precise, operator.linear_ops)), operator.dtype)
-
-
-@as_covariance.register(stock.ConstantMulLinearOperator)
-def _(operator: stock.ConstantMulLinearOperator) -> ExactOperator:
-    factor = operator.expanded_constant[..., 0, 0].double()
-    return presented(Scaled(precise(operator.base_linear_op), factor), operator.dtype)
-
-
-@as_covariance.register(stock.ZeroLinearOperator)
-def _(operator: stock.ZeroLinearOperator) -> Diagonal:
-    return Diagonal(torch.zeros(operator.shape[:-1], dtype=operator.dtype, device=operator.device))

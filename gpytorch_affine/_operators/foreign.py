@@ -1,4 +1,4 @@
-"""The structure of linear_operator's low-rank and interpolated operators, in this package's terms."""
+"""The structure of linear_operator's own operators, in this package's terms."""
 
 from __future__ import annotations
 
@@ -8,7 +8,28 @@ from torch import Tensor
 
 from .._matrices.sparse import Pattern, Sparse
 from .affine import AffineCovariance, low_rank
-from .covariance import ExactOperator, as_covariance, precise, presented
+from .covariance import Diagonal, ExactOperator, Scaled, Sum, as_covariance, precise, presented
+
+
+@as_covariance.register(stock.DiagLinearOperator)
+def _(operator: stock.DiagLinearOperator) -> Diagonal:
+    return Diagonal(operator.diagonal(dim1=-2, dim2=-1))
+
+
+@as_covariance.register(stock.SumLinearOperator)
+def _(operator: stock.SumLinearOperator) -> ExactOperator:
+    return presented(Sum.of(*map(precise, operator.linear_ops)), operator.dtype)
+
+
+@as_covariance.register(stock.ConstantMulLinearOperator)
+def _(operator: stock.ConstantMulLinearOperator) -> ExactOperator:
+    factor = operator.expanded_constant[..., 0, 0].double()
+    return presented(Scaled(precise(operator.base_linear_op), factor), operator.dtype)
+
+
+@as_covariance.register(stock.ZeroLinearOperator)
+def _(operator: stock.ZeroLinearOperator) -> Diagonal:
+    return Diagonal(torch.zeros(operator.shape[:-1], dtype=operator.dtype, device=operator.device))
 
 
 @as_covariance.register(stock.RootLinearOperator)

@@ -6,10 +6,9 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import compacted, is_sparse, take_rows
+from .._matrices.algebra import compacted, is_sparse
 from .._matrices.base import BatchChange, Index, multiply
-from .._matrices.sparse import Identity
-from .affine import AffineCovariance
+from .affine import picked
 from .covariance import Covariance, Scaled
 
 
@@ -40,10 +39,7 @@ class OnLattice(Covariance):
         return False
 
     def _select(self, rows: Index, columns: Index) -> Covariance:
-        left = take_rows(Identity.of(self.shape[0], self), rows)
-        return AffineCovariance(
-            left, self, left if rows is columns else take_rows(Identity.of(self.shape[1], self), columns)
-        )
+        return picked(self, rows, columns)
 
     def _rebatch(self, change: BatchChange) -> Covariance:
         return Scaled(self, change(torch.ones((), dtype=self.dtype, device=self.device), 0))
