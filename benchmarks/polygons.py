@@ -7,7 +7,7 @@ import shapely
 
 import gpytorch_affine as ga
 
-from .harness import Workload, report
+from .harness import Workload
 
 SIDE = 1024
 AXIS = np.arange(SIDE) + 0.5
@@ -45,6 +45,3 @@ WORKLOADS = [
     Workload(f"Polygons: {count:,} on 1024²", target, partial(ours, count), partial(intersections, count))
     for count, target in ((3000, "seconds"), (30_000, ""))
 ]
-
-if __name__ == "__main__":
-    report(WORKLOADS)

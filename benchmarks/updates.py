@@ -46,15 +46,26 @@ def added_rows(size, own, rebuild):
 
 
 def design(rows, size, rebuild):
+    """The rival builds five posteriors of the target and the candidates, as a loop of one's own does for five picks.
+
+    Both sides return the target's variance before any pick.
+    """
     observed, targets, candidates = rows_of(size, rows), torch.randn(rows), rows_of(size, 5000)
     target, modules = ga.Grid(torch.linspace(0, 1, 32), torch.linspace(0, 1, 32)), prior()
-    if rebuild:  # What a user's own greedy loop would need after each pick, five times.
-        return lambda: [
-            ga.ExactAffineGP(observed, targets, **modules).eval()([target, candidates]).variance for _ in range(5)
-        ][:0]
-    model = ga.ExactAffineGP(observed, targets, **modules).eval()
-    model(target)
-    return lambda: [ga.design.select(model, candidates, 50, target=target, noise=0.01)][:0]
+
+    def rebuilt():
+        return ga.ExactAffineGP(observed, targets, **modules).eval()
+
+    if rebuild:
+        return lambda: [[rebuilt()([target, candidates]).variance for _ in range(5)][-1][: len(target)]]
+    model = rebuilt()
+    variance = model(target).variance
+
+    def run():
+        ga.design.select(model, candidates, 50, target=target, noise=0.01)
+        return [variance]
+
+    return run
 
 
 WORKLOADS = [

@@ -30,3 +30,24 @@ def by_label(values: Any, observed: Any, name: str) -> Any:
             f"{listing(index.tolist())}. Index it by the map's labels, or pass `.to_numpy()` to match by position."
         )
     return values.iloc[places]
+
+
+def is_labelled(values: Any) -> bool:
+    return is_xarray(values) or hasattr(values, "iloc")
+
+
+def remember_rows(distribution: Any, query: Any) -> Any:
+    """Note the map on the mean's tensor, which is all that GPyTorch's likelihoods pass on besides the covariance."""
+    if hasattr(query, "labels"):
+        _owner(distribution).rows_of = query
+    return distribution
+
+
+def by_label_of(values: Any, distribution: Any, name: str) -> Any:
+    """``by_label``, for the map that a distribution is of, if that is known."""
+    query = getattr(_owner(distribution), "rows_of", None) if is_labelled(values) else None
+    return values if query is None or len(query) != distribution.event_shape[0] else by_label(values, query, name)
+
+
+def _owner(distribution: Any) -> Any:
+    return distribution.loc if distribution.loc._base is None else distribution.loc._base

@@ -73,9 +73,11 @@ class AffineMap(nn.Module):
         result.grid = self.grid
         return result
 
+    @lasting
     def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
         self.labels = labels
-        self.origin: tuple[str, Tensor | None] = uuid.uuid4().hex, None  # Which map's rows these are, and which rows.
+        # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
+        self.origins: dict[str, Tensor | None] = {uuid.uuid4().hex: None}
         definition = _Definition(build, inputs)
         rows = definition()
         self.grid = None
@@ -156,8 +158,7 @@ class AffineMap(nn.Module):
         if labels is not None:
             labels = labels[positions] if isinstance(labels, Tensor) else labels[as_numpy(positions)]
         result = self._built_by(_selected, labels, source=self, positions=positions)
-        name, earlier = self.origin
-        result.origin = name, positions if earlier is None else earlier[positions.to(earlier.device)]
+        result.origins[next(iter(self.origins))] = positions
         return result
 
     def __add__(self, other: Any) -> AffineMap:

@@ -4,9 +4,11 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Number
 from types import FunctionType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -93,6 +95,7 @@ class Fingerprint:
             part = pending.pop()
             held = [value for value in vars(part).values() if type(value) not in _CONTAINERS]
             values += [value for value in held if isinstance(value, (int, float, str, FunctionType))]
+            values += filter(None, (_contents(v) for v in held if isinstance(v, (list, tuple, np.ndarray, np.generic))))
             held += *part._parameters.values(), *part._buffers.values()
             tensors += [value for value in held if isinstance(value, Tensor)]
             children: Any = [child for child in part._modules.values() if child is not None]
@@ -101,6 +104,12 @@ class Fingerprint:
         device = common_device(*tensors)
         flat = [(each.to_dense() if each.layout != torch.strided else each).reshape(-1).to(device) for each in tensors]
         return values, torch.cat(flat).nan_to_num(math.inf)
+
+
+def _contents(value: list | tuple | np.ndarray | np.generic) -> Any:
+    if isinstance(value, list | tuple):
+        return [each for each in value if isinstance(each, Number)]
+    return value.tobytes() if value.dtype.kind in "biuf" else None
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from ._models.data import is_list_of_maps
 from ._modules import predicting
 from ._noise import as_noise
 from ._operators.covariance import Covariance, in_memory
+from ._progress import Progress
 from ._vectors import moments
 
 __all__ = ["select"]
@@ -63,7 +64,12 @@ def select(model: Any, candidates: Any, count: int, *, target: Any, noise: Any) 
     split = joint.shape[-1] - shape.numel()
     among, cross = (joint._getitem(rows, slice(split, None)) for rows in (slice(split, None), slice(split)))
     greedy = _Greedy(among, cross, variances.expand(shape.numel()).view(shape[0], shape[1:].numel()), int(count))
-    return torch.tensor([greedy.take_best() for _ in range(count)], dtype=torch.long, device=joint.device)
+    picks = []
+    with Progress("Choosing") as bar:
+        for index in range(count):
+            bar.update(index / count)
+            picks.append(greedy.take_best())
+    return torch.tensor(picks, dtype=torch.long, device=joint.device)
 
 
 def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covariance, torch.Size]:
@@ -100,14 +106,12 @@ class _Greedy:
     def __init__(self, among: Covariance, cross: Covariance, noise: Tensor, count: int) -> None:
         self._among, (self._rows, self._width) = among, noise.shape
         _memory.require(sum(cross.shape), count * self._width, what=f"Choosing {count:,} rows", advice="Choose fewer")
-        self._cross = (
-            in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
-        )  # Solves for fewer.
+        # Forming it solves once for each column, so the shorter side goes there.
+        self._cross = in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
         self._u, self._v = (noise.new_empty(count * self._width, length) for length in cross.shape)
         self._used, self._taken = 0, torch.zeros(self._rows, dtype=torch.bool, device=noise.device)
         floor = _DETERMINED * among.unconditioned().diagonal().view(noise.shape) + 1e-300
-        self._noise = torch.diag_embed(noise + floor)
-        self._covariances = self._own_covariances() + self._noise
+        self._covariances = self._own_covariances() + torch.diag_embed(noise + floor)
         self._refresh()
 
     def _own_covariances(self) -> Tensor:

@@ -13,6 +13,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores already.
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(
+        key=lambda item: "tomography" not in item.name
+    )  # The longest test goes first, so that workers end together.
+
+
 @pytest.fixture(autouse=True)
 def seeded_float64(request):
     """Tests work in float64, except the hosts' own suites, which assume torch's default."""

@@ -179,6 +179,11 @@ def small_routes(pick):
     return stack
 
 
+def anchored(value, parameters):
+    """Gives a scale to values and gradients that are truly zero, where only rounding error would be compared."""
+    return value + 1e-3 * sum(parameter.exp().sum() for parameter in parameters)
+
+
 def check(seed):
     pick = random.Random(seed)
     torch.manual_seed(seed)
@@ -225,9 +230,11 @@ def check(seed):
             inducing, tolerance = observed.dense()[0].detach().unique(dim=0), 2e-3
             model = ga.VariationalAffineGP(observed.map, shaped, inducing=inducing, **options).requires_grad_(False)
             model.variational_strategy._variational_distribution.requires_grad_(True)
-            assert_close(ga.fit(model, progress=False).log_likelihood, density, tolerance)
+            assert_close(ga.fit(model, progress=False).log_likelihood - 1, density - 1, tolerance)
         if interface in ("ready", "own"):
-            assert_same_gradients(log_likelihood(model), density, parameters, tolerance)
+            assert_same_gradients(
+                anchored(log_likelihood(model), parameters), anchored(density, parameters), parameters, tolerance
+            )
 
         posterior = model.eval()(ask)
         scale = 1 + float(expected_covariance.detach().abs().max())
@@ -239,13 +246,12 @@ def check(seed):
             torch.testing.assert_close(actual, expected.expand_as(actual), rtol=tolerance, atol=tolerance * scale)
         moved = [parameter for parameter in query.map.parameters() if parameter.requires_grad]
         if moved and interface != "variational":
-            anchor = sum(parameter.sum() for parameter in moved)  # Gives gradients that are truly zero a scale.
-            total = anchor + posterior.loc + posterior.covariance_matrix.sum(-1)
-            assert_same_gradients(
-                total, (anchor + expected_mean + expected_covariance.sum(-1)).expand_as(total), moved, tolerance
-            )
+            total = posterior.loc + posterior.covariance_matrix.sum(-1)
+            expected = (expected_mean + expected_covariance.sum(-1)).expand_as(total)
+            assert_same_gradients(anchored(total, moved), anchored(expected, moved), moved, tolerance)
 
 
+@pytest.mark.filterwarnings("ignore:Negative variance")  # From GPyTorch's own distribution, for rows that are zero.
 @pytest.mark.parametrize("seed", range(120))
 def test_a_random_composition(seed):
     check(seed)

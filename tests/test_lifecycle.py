@@ -7,6 +7,7 @@ import pickle
 from pathlib import Path
 
 import gpytorch
+import numpy as np
 import pytest
 import torch
 from torch.nn import Parameter
@@ -194,3 +195,49 @@ def test_a_model_shows_its_parameters_in_the_users_units():
     text = repr(ga.ExactAffineGP(ga.maps.pool(ga.Grid(range(4)), 2), [1, 2], kernel=matern().requires_grad_(False)))
     assert "observed=AffineMap(2 rows on Grid(4 from 0 to 3))" in text
     assert "covar_module.base_kernel.lengthscale=0.3 (frozen)" in text
+
+
+class Warped(StockGP):
+    def forward(self, inputs):
+        return super().forward(self.warp(inputs))
+
+
+@pytest.mark.parametrize("change", ["mean", "fixed noise", "warp", "kernel", "before a fantasy", "of a fantasy"])
+@pytest.mark.parametrize("base", ["batch", "sgpr"])
+def test_your_own_model_follows_any_change_in_eval_mode(change, base):
+    likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.full((12,), 0.01))
+    inner = matern(batch_shape=torch.Size([3] * (base == "batch")))
+    kernel = inner if base == "batch" else gpytorch.kernels.InducingPointKernel(inner, POINTS[::2].clone(), likelihood)
+    model = Warped(POINTS, (6 * POINTS[:, 0]).sin(), constant(0), ga.AffineKernel(kernel, ga.Pointwise(2.0)))
+    model.warp, model.likelihood, query = torch.nn.Linear(1, 1), likelihood, torch.rand(4, 1)
+
+    def fantasy():
+        return model.get_fantasy_model(query[:1] + 0.1, torch.ones(1), noise=torch.ones(1))
+
+    with torch.no_grad():
+        model.eval()(query)
+        model = fantasy() if change == "of a fantasy" else model
+        changed = {
+            "mean": model.mean_module.raw_constant,
+            "fixed noise": likelihood.noise_covar.noise,
+            "warp": model.warp.weight,
+        }
+        changed.get(change, next(model.covar_module.base_kernel.named_parameters(recurse=True))[1]).add_(0.5)
+        model = fantasy() if change == "before a fantasy" else model
+        posterior = model(query)
+        expected = model.train().eval()(query)
+        assert_posterior(posterior, expected.mean, expected.covariance_matrix, 1e-7)
+
+
+@pytest.mark.parametrize("weights", [[1.0], np.ones(1)])
+def test_a_kernels_plain_attributes_are_followed(weights):
+    class Weighted(gpytorch.kernels.RBFKernel):
+        def forward(self, x1, x2, **params):
+            return self.weights[0] * super().forward(x1, x2, **params)
+
+    model = ga.ExactAffineGP(learned_map(), COUNTS, kernel=Weighted()).eval()
+    model.covar_module.weights = weights
+    before = predict(model).mean
+    weights[0] = 30.0
+    assert not torch.equal(predict(model).mean, before)
+    assert_predicts_as(model, predict(copy.deepcopy(model)))

@@ -1,6 +1,7 @@
 """Users' objects, modes and precisions as they really come."""
 
 import gpytorch
+import pandas as pd
 import pytest
 import torch
 from gpytorch import kernels
@@ -133,3 +134,30 @@ def test_gradients_after_inference_mode():
     log_likelihood(model).backward()
     assert query.grad.any()
     assert_close(model.eval()(points).variance, expected)
+
+
+@pytest.mark.parametrize("unit", [0.1, 1000])
+def test_a_period_is_found_in_any_units(unit):
+    places = torch.linspace(0, 1, 80)
+    observed = ga.maps.average(unit * places, torch.arange(80) // 2)
+    kernel = kernels.ScaleKernel(kernels.PeriodicKernel() * kernels.RBFKernel())
+    ga.fit(ga.ExactAffineGP(observed, observed.apply((35 * places).sin()) + 0.05 * torch.randn(40), kernel=kernel))
+    assert_close(kernel.base_kernel.kernels[0].period_length / unit, [[2 * torch.pi / 35]], 0.02)
+
+
+def test_a_series_is_matched_by_label_wherever_it_is_taken():
+    observed, series = ga.maps.average([0, 1, 2, 3], list("aabb")), pd.Series({"b": 9.0, "a": 1.0})
+    model = ga.ExactAffineGP(observed, series)
+    objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    assert objective(model(observed), series) == objective(model(observed), model.train_targets)
+    known = ga.ExactAffineGP(observed, series, noise=0).eval()
+    assert_close(known.likelihood(known(observed), noise=series).variance, [1, 9])
+    with pytest.raises(ValueError, match="their maps too"):
+        ga.ExactAffineGP([observed] * 2, [series] * 2).set_train_data(targets=[series] * 2)
+
+
+def test_a_map_made_in_inference_mode_can_be_fitted():
+    points, targets = wave(8)
+    with torch.inference_mode():
+        observed = ga.AffineMap(points, torch.eye(8) + 0.1)
+    assert ga.fit(ga.ExactAffineGP(observed, targets)).converged

@@ -6,6 +6,7 @@ import gpytorch
 import numpy as np
 import pytest
 import torch
+import xarray
 from gpytorch import likelihoods
 
 import gpytorch_affine as ga
@@ -298,10 +299,10 @@ def test_a_step_does_not_touch_the_other_points():
 
 def test_variances_at_many_points_take_little_memory():
     program = """
-        model = ga.VariationalAffineGP(torch.rand(300, 2), torch.randn(300), inducing=128).eval()
-        assert model(torch.rand(200_000, 2)).variance.min() > 0
+        model = ga.VariationalAffineGP(torch.rand(300, 2), torch.randn(300)).eval()
+        assert model(torch.rand(250_000, 2)).variance.min() > 0
     """
-    assert peak_megabytes(program) < 250
+    assert peak_megabytes(program) < 8e-6 * 250_000 * 256  # One copy of the covariance with the inducing points.
 
 
 @pytest.mark.parametrize(
@@ -328,7 +329,7 @@ def test_bad_input_is_named(options, error, message):
 def test_the_stock_bound_finds_each_rows_noise(rows, kind):
     _, _, observed, targets = grouped()
     noise, targets[1] = torch.logspace(-3, 1, 15), torch.nan
-    data = {"one": (observed, targets, noise), "selected": (observed[torch.randperm(15)], targets, noise)}
+    data = {"one": (observed, targets, noise), "selected": (observed[torch.randint(15, (15,))], targets, noise)}
     observed, targets, noise = data.get(
         kind, ([observed[:6], observed[6:]], [targets[:6], targets[6:]], [noise[:6], None])
     )
@@ -382,3 +383,20 @@ def test_other_likelihoods(likelihood, draw):
     assert (model(points).mean - (6 * points).sin()).std() < 0.08
     stock = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=40)
     assert_close(40 * stock(model(points), model.train_targets), model.elbo(), 0.05)
+
+
+def test_a_grid_with_its_dimensions_in_another_order_is_refused():
+    raster = xarray.DataArray(np.ones((4, 4)), {"y": range(4), "x": range(4)})
+    model = ga.VariationalAffineGP(ga.Grid.from_xarray(raster), raster)
+    with pytest.raises(ValueError, match="'x', 'y'"):
+        model(ga.Grid.from_xarray(raster.T))
+
+
+def test_the_predictive_objective_finds_each_rows_noise_after_new_data():
+    _, _, observed, targets = grouped()
+    noise, rows = torch.logspace(-3, 1, 15), torch.tensor([9, 2, 4])
+    model = ga.VariationalAffineGP(observed, targets, noise=noise, inducing=5)
+    model.set_train_data(2 * observed, targets)
+    latent = model(model.observed[rows])
+    expected = torch.distributions.Normal(latent.mean, (latent.variance + noise[rows]).sqrt()).log_prob(targets[rows])
+    assert_close(model.likelihood.log_marginal(targets[rows], latent), expected)

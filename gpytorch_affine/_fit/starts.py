@@ -20,6 +20,7 @@ from .._operators.observations import without_gaps
 from .._priors.moments import Component
 from .._rows import finest_spacing
 from .coordinates import Group, Limits, group_of, linear_group, values_of
+from .periods import strongest_period
 
 # The kernels whose lengthscale is a distance.
 _SPATIAL = (
@@ -66,6 +67,7 @@ class Starts:
         free = [p for mean in means for p in mean.parameters() if self._constraints.get(p, True) is None]
         self._coefficients = list(dict.fromkeys(free)) if not self._prior().batch_shape else []
         self._basis, self._coefficient_guess, residuals, targets = self._least_squares()
+        self._residuals = residuals
         self._variance = _variance(residuals.flatten(), targets.flatten())
         self._noises = dict(_noise_variances(model.likelihood, residuals, targets))
 
@@ -78,8 +80,12 @@ class Starts:
 
     def guesses(self) -> Iterator[None]:
         """Set the model to one guess after another. The first keeps the current lengthscales."""
+        periods = dict(self._strongest_periods())
         for share, noise_share in ((0.0, 0.1), *_GUESSES):
-            for index, (parameter, ranges) in enumerate(self._ranges().items() if share else ()):
+            for parameter, period in periods.items() if share else ():
+                self._set(parameter, period)
+            lengths = [(parameter, ranges) for parameter, ranges in self._ranges().items() if parameter not in periods]
+            for index, (parameter, ranges) in enumerate(lengths if share else ()):
                 guess = ranges * share / 4**index  # Equal terms of a sum would stay equal.
                 self._set(parameter, guess.maximum(self._shortest().get(parameter, guess)))
             for noise, variance in self._noises.items():
@@ -123,6 +129,23 @@ class Starts:
         prior = self._prior()
         sample = slice(0, None, max(1, prior.loc.shape[-1] // _SAMPLED_ROWS))
         return prior.loc[..., sample].clone(), precise(prior.lazy_covariance_matrix[..., sample, sample]).to_dense()
+
+    def _strongest_periods(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """For each learned period along one axis that the user has not set, the data's strongest."""
+        learned = self._ranges()
+        for part in self._parts:
+            rows = part.left.rows
+            for kernel, axes in _spatial_kernels(part.kernel, torch.arange(rows.dimension, device=rows.offset.device)):
+                usable = (
+                    isinstance(kernel, _PERIODIC)
+                    and len(axes) == 1
+                    and self._residuals.shape == (len(rows),)
+                    and rows.terms[0].points.dim() == 2
+                )
+                if usable and kernel.raw_period_length in learned:
+                    period = strongest_period(rows, int(axes), self._residuals)
+                    # CosineKernel repeats after twice its `period_length`.
+                    yield kernel.raw_period_length, period / 2 if isinstance(kernel, kernels.CosineKernel) else period
 
     def _shortest(self) -> dict[nn.Parameter, Tensor]:
         """The spacing of quadrature nodes. Below it a lengthscale would fit the nodes, and not the integrals."""

@@ -16,13 +16,14 @@ from .._arrays import concatenated
 from .._autograd import lasting
 from .._distributions import gaussian
 from .._grid import Grid
+from .._labels import is_labelled, remember_rows
 from .._map import AffineMap, as_map, as_support
 from .._modules import Fingerprint, twin
 from .._priors.moments import kernel_outputs, mean_outputs
 from .._rows import Rows
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
-from .likelihood import DataSetsLikelihood
+from .likelihood import ByRow, DataSetsLikelihood
 from .posterior import Conditioned, Prior
 from .trend import TrendLike
 
@@ -66,6 +67,8 @@ class AffineModel(gpytorch.Module):
         """Replace the observed map, the targets or both. With ``strict``, the number of rows must not change."""
         outputs = kernel_outputs(self.covar_module)
         if inputs is None and isinstance(targets, list | tuple) and isinstance(self.likelihood, DataSetsLikelihood):
+            if any(map(is_labelled, targets)):
+                raise ValueError("Got labelled targets for several data sets; expected their maps too, to match them.")
             targets = concatenated(targets)
         given = self.observed if inputs is None else inputs, self.train_targets if targets is None else targets
         sets = as_data_sets(*given, None, None, outputs)
@@ -74,11 +77,13 @@ class AffineModel(gpytorch.Module):
         if strict and len(observed) != len(self.observed):
             raise ValueError(f"Got {len(observed)} rows in place of {len(self.observed)}; pass `strict=False`.")
         self._check_data(observed, values, outputs)
+        if isinstance(self.likelihood, ByRow):
+            self.likelihood.on(observed, values.shape)
         self.observed, self.train_targets, self.prediction_strategy = observed.to(values.device), values, None
 
     def forward(self, query: Any) -> MultivariateNormal:
         """The prior of a map, a grid or points. A trend shows in its density, but not in its mean or variance."""
-        return self._prior_of(self._rows(query))
+        return remember_rows(self._prior_of(self._rows(query)), query)
 
     def components(self, query: Any) -> MultivariateNormal:
         """The joint posterior, (rows, terms), of the terms of a sum kernel or of the latents of a ``Mixing``.

@@ -17,6 +17,7 @@ from torch import Tensor
 from .._arrays import as_targets
 from .._autograd import lasting
 from .._distributions import gaussian
+from .._labels import remember_rows
 from .._map import AffineMap, as_map
 from .._modules import Fingerprint
 from .._operators.covariance import Sum
@@ -110,7 +111,7 @@ class ExactAffineGP(AffineModel, ExactGP):
     def __call__(self, query: Any) -> MultivariateNormal:
         if self.training or gpytorch.settings.prior_mode.on() or self.train_targets.isnan().all():
             return self.forward(query)
-        return self._posterior_of(self._rows(query))
+        return remember_rows(self._posterior_of(self._rows(query)), query)
 
     def trend_coefficients(self) -> MultivariateNormal:
         """The posterior of the trend's coefficients, (p,) or (p, outputs). "linear" has the intercept first.

@@ -14,12 +14,13 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
+from .._labels import remember_rows
 from .._map import AffineMap
 from .._matrices.algebra import explicit
 from .._matrices.base import as_positions, normal_index
 from .._matrices.sparse import Sparse
 from .._priors.variational import AffineVariationalStrategy
-from .._rows import Rows
+from .._rows import Rows, check_frames
 from .base import AffineModel
 from .bound import Bound, Expectation
 from .inducing import Inducing, inducing_points
@@ -78,8 +79,8 @@ class InducedModel(AffineModel, ApproximateGP):
     def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
         rows = self._rows(query).trimmed()
         result = self._prior_of(rows) if prior or gpytorch.settings.prior_mode.on() else self._posterior_of(rows)
-        result.origin = query.origin if isinstance(query, AffineMap) else None  # For a likelihood that differs by row.
-        return result
+        result.origins = query.origins if isinstance(query, AffineMap) else {}  # For a likelihood that differs by row.
+        return remember_rows(result, query)
 
     def elbo(self, rows: Any = None) -> Tensor:
         """The evidence lower bound for all of the data, with the priors' log densities. It has gradients in any mode.
@@ -106,6 +107,12 @@ class InducedModel(AffineModel, ApproximateGP):
             f"A {type(self).__name__} cannot add rows in closed form. Use an ExactAffineGP, or call "
             "`set_train_data(..., strict=False)` and `fit`, which starts from the current parameters."
         )
+
+    def _rows(self, query: Any) -> Rows:
+        rows = super()._rows(query)
+        if query is not self.observed and any(getattr(term.support, "frame", None) for term in rows.terms):
+            check_frames(rows, self.observed.rows())  # The inducing points have no names or units to check against.
+        return rows
 
     def _expectation(self, inducing: Inducing, positions: Tensor) -> Expectation:
         rows = self._linear_rows(inducing, positions)

@@ -1,5 +1,6 @@
 """Likelihoods with no floor on the noise, for one data set or several."""
 
+import copy
 import math
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from .._distributions import Gaussian
+from .._labels import by_label_of
 from .._map import AffineMap
 from .._matrices.sparse import Sparse
 from .._noise import as_noise, noise_covariance
@@ -26,7 +28,7 @@ Part = tuple[Any, torch.Size]
 
 def likelihood_for(sets: list[DataSet], observed: AffineMap) -> Any:
     parts, shapes = list(map(_likelihood_of, sets)), [each.targets.shape for each in sets]
-    return parts[0] if len(parts) == 1 else DataSetsLikelihood(parts, shapes).on(observed, (len(observed),))
+    return parts[0] if len(parts) == 1 else DataSetsLikelihood(parts, shapes).on(observed, torch.Size([len(observed)]))
 
 
 def _likelihood_of(data: DataSet) -> Any:
@@ -75,35 +77,42 @@ def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covarian
     return precise(likelihood._shaped_noise_covar(shape))
 
 
-class _ByRow(_GaussianLikelihoodBase):
+class ByRow(_GaussianLikelihoodBase):
     """A likelihood that differs from row to row, and reads from a variational model's output which rows it is of."""
 
-    _rows: tuple[tuple[str, Tensor | None], torch.Size] | None = None
+    _map_name, _shape = "", torch.Size()
 
-    def on(self, observed: AffineMap, shape: Any) -> Self:
-        self._rows = observed.origin, torch.Size(shape)
+    def on(self, observed: AffineMap, shape: torch.Size) -> Self:
+        self._map_name, self._shape = next(iter(observed.origins)), shape
         return self
 
+    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
+        kwargs = {name: by_label_of(value, function_dist, name) for name, value in kwargs.items()}
+        return super().marginal(function_dist, *params, **kwargs)
+
     def expected_log_prob(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
-        origin = getattr(input, "origin", None)
-        if kwargs or self._rows is None or origin is None or origin[0] != self._rows[0][0]:
-            return self._in_order(target, input, *params, **kwargs)
-        ((_, own), shape), asked = self._rows, origin[1]
-        rows = torch.arange(shape[0], device="cpu") if asked is None else asked.cpu()
-        if own is not None:  # The observed map is itself a selection.
-            places = torch.full((1 + int(torch.cat([own.cpu(), rows]).max()),), -1, device="cpu")
-            rows = places.index_copy(0, own.cpu(), torch.arange(len(own), device="cpu"))[rows]
-            if (rows < 0).any():
-                return self._in_order(target, input, *params)
-        moments = input.mean.flatten().double(), input.variance.flatten().double()
-        terms = expected_log_likelihoods(self, shape, rows.to(target.device), target, *moments)
-        return terms.view(len(rows), -1).sum(-1).to(input.mean)
+        terms = None if kwargs else self._by_row(target, input, marginal=False)
+        return super().expected_log_prob(target, input, *params, **kwargs) if terms is None else terms
 
-    def _in_order(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
-        return super().expected_log_prob(target, input, *params, **kwargs)
+    def log_marginal(
+        self, observations: Tensor, function_dist: MultivariateNormal, *params: Any, **kwargs: Any
+    ) -> Tensor:
+        terms = None if kwargs else self._by_row(observations, function_dist, marginal=True)
+        return super().log_marginal(observations, function_dist, *params, **kwargs) if terms is None else terms
+
+    def _by_row(self, target: Tensor, latent: MultivariateNormal, marginal: bool) -> Tensor | None:
+        """Each row's term, or None if it is not known which rows these are."""
+        origins = getattr(latent, "origins", {})
+        if self._map_name not in origins:
+            return None
+        rows = origins[self._map_name]
+        rows = torch.arange(self._shape[0], device=target.device) if rows is None else rows.to(target.device)
+        moments = latent.mean.flatten().double(), latent.variance.flatten().double()
+        terms = log_likelihood_terms(self, self._shape, rows, target, *moments, marginal=marginal)
+        return terms.view(len(rows), -1).sum(-1).to(latent.mean)
 
 
-class KnownNoiseLikelihood(_ByRow):
+class KnownNoiseLikelihood(ByRow):
     """Noise of known variance or covariance, which may be zero. For other rows, call it with ``noise=``."""
 
     def __init__(self, noise: Any, targets: Tensor) -> None:
@@ -135,7 +144,7 @@ class KnownNoiseLikelihood(_ByRow):
         return presented(noise_covariance(self.noise if noise is None else noise, shape.numel()), self.noise.dtype)
 
 
-class DataSetsLikelihood(_ByRow):
+class DataSetsLikelihood(ByRow):
     """Independent noise for several data sets, one after another. ``likelihood[i]`` is that of one data set."""
 
     def __init__(self, parts: list[_GaussianLikelihoodBase], shapes: list[torch.Size]) -> None:
@@ -152,10 +161,12 @@ class DataSetsLikelihood(_ByRow):
         parts = values.split([shape.numel() for shape in self.shapes], -1)
         return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def _in_order(self, target: Tensor, input: MultivariateNormal, *params: Any, **kwargs: Any) -> Tensor:
-        self._check_length(len(target))
-        rows, moments = torch.arange(len(target), device=target.device), (input.mean.double(), input.variance.double())
-        return expected_log_likelihoods(self, target.shape, rows, target, *moments).to(input.mean)
+    def _by_row(self, target: Tensor, latent: MultivariateNormal, marginal: bool) -> Tensor | None:
+        if self._map_name not in getattr(latent, "origins", {}):  # Then they must be all of the rows, in order.
+            self._check_length(len(target))
+            latent = copy.copy(latent)
+            latent.origins = {self._map_name: torch.arange(len(target), device=target.device)}
+        return super()._by_row(target, latent, marginal)
 
     def _check_length(self, length: int) -> None:
         if length != (expected := sum(shape.numel() for shape in self.shapes)):
@@ -183,10 +194,20 @@ def parts_of(likelihood: Any, shape: torch.Size) -> list[Part]:
     return [(likelihood, shape)]
 
 
-def expected_log_likelihoods(
-    likelihood: Any, shape: torch.Size, rows: Tensor, values: Tensor, mean: Tensor, variance: Tensor
+def log_likelihood_terms(
+    likelihood: Any,
+    shape: torch.Size,
+    rows: Tensor,
+    values: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    marginal: bool = False,
 ) -> Tensor:
-    """E log p(y | g), flat, for the values in some rows of targets of this shape, with g ~ N(mean, variance)."""
+    """E log p(y | g), flat, for the values in some rows of targets of this shape, with g ~ N(mean, variance).
+
+    With ``marginal``, log E p(y | g). Gaps give 0.
+    """
     outputs = shape[1:].numel()
     places = (rows.unsqueeze(-1) * outputs + torch.arange(outputs, device=rows.device)).flatten()
     values, result, start = values.flatten().double(), torch.zeros_like(mean), 0
@@ -195,14 +216,19 @@ def expected_log_likelihoods(
         errors, spread = values[chosen] - mean[chosen], variance[chosen].clamp_min(1e-300)
         if isinstance(part, _GaussianLikelihoodBase):
             noise = _noise_at(part, own, places[chosen] - start)
+            noise, spread = (noise + spread, 0 * spread) if marginal else (noise, spread)
             terms = -((errors.square() + spread) / noise + (2 * math.pi * noise).log()) / 2
-        elif type(part) is likelihoods.LaplaceLikelihood:  # Quadrature would have a kink at each node.
+        elif type(part) is likelihoods.LaplaceLikelihood and not marginal:  # Quadrature would have a kink at each node.
             ratio, scale = errors / (2 * spread).sqrt(), part.noise.sqrt()
             distances = errors * ratio.erf() + (2 * spread / math.pi).sqrt() * (-ratio.square()).exp()
             terms = -distances / scale - (2 * scale).log()
         else:
             latent = Gaussian(mean[chosen], Diagonal(spread))
-            terms = part.expected_log_prob(values[chosen], latent) if len(chosen) else errors
+            terms = (
+                (part.log_marginal if marginal else part.expected_log_prob)(values[chosen], latent)
+                if len(chosen)
+                else errors
+            )
         result, start = result.index_copy(0, chosen, terms.to(result)), start + own.numel()
     return result
 

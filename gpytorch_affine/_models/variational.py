@@ -16,7 +16,7 @@ from .base import checked_outputs, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
 from .expectations import check_likelihood, data_sets, is_gaussian, on_latent_scale
 from .induced import InducedModel
-from .likelihood import expected_log_likelihoods, likelihood_for, noise_of
+from .likelihood import likelihood_for, log_likelihood_terms, noise_of
 
 
 class VariationalAffineGP(InducedModel):
@@ -80,7 +80,7 @@ class VariationalAffineGP(InducedModel):
 
     def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         shape, values = self.train_targets.shape, self.train_targets[positions]
-        return expected_log_likelihoods(self.likelihood, shape, positions, values, mean, variance)
+        return log_likelihood_terms(self.likelihood, shape, positions, values, mean, variance)
 
     def _importance(self) -> Tensor:
         """Each data set counts alike, and half of that goes by precision, if its noise is known row by row."""

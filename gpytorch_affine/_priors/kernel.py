@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from gpytorch.models import ApproximateGP
+from gpytorch.models import GP, ApproximateGP, ExactGP
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ from .._operators.covariance import Covariance, ExactOperator, as_covariance, pr
 from .._rows import Rows
 from .mixing import Mixing, as_base, each_base
 from .moments import Component, both, components, kernel_outputs, mixture, prior_covariance, rows_at, take_apart
+from .refresh import keep_fresh
 from .strategy import ExactPredictionStrategy
 from .transform import Transform
 from .variational import make_scale_free
@@ -207,18 +208,20 @@ def _keep_exact(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     GPyTorch asks only the outermost kernel how to solve, and tells a kernel nothing of what wraps it. Without this,
     ``RBFKernel() + AffineKernel(...)`` would silently fall back to loose iterative solves above 800 rows. As with
     ``torch.nn.utils.parametrize``, that one object becomes an instance of a subclass; no other is touched.
-    The same goes for the variational strategy of a model that is given one.
+    A model that is given one has its variational strategy or its cached solve seen to likewise.
     """
-    if not isinstance(parent, Kernel | ApproximateGP) or child is None:
+    if not isinstance(parent, Kernel | GP) or child is None:
         return
     if not any(isinstance(part, AffineKernel) for part in child.modules()):
         return
     if isinstance(parent, ApproximateGP):
         for strategy in parent.children():
             make_scale_free(strategy)
+    elif isinstance(parent, ExactGP):
+        keep_fresh(parent)
     elif type(parent) in _EXACT_VERSIONS:
         parent.__class__ = _EXACT_VERSIONS[type(parent)]
-    elif type(parent).prediction_strategy is Kernel.prediction_strategy:
+    elif isinstance(parent, Kernel) and type(parent).prediction_strategy is Kernel.prediction_strategy:
         parent.prediction_strategy = ExactPredictionStrategy
 
 

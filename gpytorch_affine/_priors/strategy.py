@@ -38,27 +38,6 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             )
         super().__init__(train_inputs, train_prior_dist, as_targets(train_labels, "The target"), likelihood)
         self._condition(earlier)
-        # A fantasy's prior is that of the model it came from, whose later changes are not its own.
-        kernel = None if earlier else getattr(train_prior_dist.lazy_covariance_matrix, "kernel", None)
-        watched = [*kernel.parameters(), *likelihood.parameters()] if kernel else []
-        self._solved_at = {parameter: parameter.detach().to_dense().clone() for parameter in watched}
-
-    def _follow_parameters(self, test_mean: Tensor) -> None:
-        """Solve again if parameters have changed in eval mode, as by a step on A, which ExactGP does not notice."""
-        if all(_is_unchanged(now, then) for now, then in self._solved_at.items()):
-            return
-        old, lazy = self.train_prior_dist, self.train_prior_dist.lazy_covariance_matrix
-        # ExactGP has just evaluated the mean of the training and test inputs together, and passed on the tail.
-        start = test_mean.storage_offset() - self.num_train * test_mean.stride(-1)
-        if start < 0:
-            raise RuntimeError("The parameters have changed since the last prediction. Call `model.train().eval()`.")
-        mean = test_mean.detach().as_strided((*test_mean.shape[:-1], self.num_train), test_mean.stride(), start)
-        mean = mean[(0,) * (mean.dim() - old.loc.dim())][tuple(map(slice, old.batch_shape))]
-        inputs = lazy.x1.to(mean)
-        prior = type(old)(mean.reshape(old.mean.shape), type(lazy)(inputs, inputs, **lazy._kwargs))
-        type(self).__init__(
-            self, self.train_inputs, prior, self.train_labels.unflatten(-1, old.event_shape).to(mean), self.likelihood
-        )
 
     def _condition(self, earlier: Observations | None = None) -> None:
         self._solved_covariance = self.lik_train_train_covar
@@ -75,7 +54,6 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     def _current(self, device: torch.device) -> Observations:
         if self._solved_covariance is not self.lik_train_train_covar:  # A variational fantasy replaces it.
             self._condition()
-            self._solved_at = {}
         if device != self._mean.device:  # ExactGP keeps its strategy when it is moved.
             self._marginal, self._mean = cast(self._marginal, torch.float64, device), self._mean.to(device)
             self._observations = Observations(self._marginal, self.train_labels.to(device), self._mean).solved()
@@ -84,7 +62,6 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        self._follow_parameters(test_mean)
         mean, covariance = self._current(test_mean.device).posterior(
             test_mean.double(), precise(test_test_covar), precise(test_train_covar)
         )
@@ -113,7 +90,3 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             torch.is_grad_enabled() and not (is_constant and gpytorch.settings.detach_test_caches.on())
         ):
             return type(self)(full_inputs, full_output, full_targets, likelihood, self._current(full_targets.device))
-
-
-def _is_unchanged(parameter: Tensor, saved: Tensor) -> bool:
-    return parameter.dtype == saved.dtype and torch.equal(parameter.detach().to_dense().to(saved.device), saved)
