@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _memory
 from .._autograd import lasting
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
-from .sparse import Identity, Pattern, Sparse, has_no_entries
+from .sparse import Identity, Pattern, Sparse, has_no_entries, only_picks
 
 # Up to this many entries, a dense product takes less time than starting a sparse one.
 _SMALL = 2**13
@@ -76,7 +76,7 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
             front = compose(outer, inner.outer)
             if has_no_entries(front):
                 return compose(front, inner.inner)
-            return inner.inner if _is_identity(front) else Product(front, inner.inner)
+            return inner.inner if only_picks(front) and front.pattern.is_diagonal else Product(front, inner.inner)
         case Sparse() | DenseLinearOperator(), DenseLinearOperator() if rows <= middle:
             return DenseLinearOperator(multiply(outer, inner.tensor))
         case DenseLinearOperator(), Sparse() if columns <= middle:
@@ -84,11 +84,6 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
         case Product(), _:
             return Product(outer.outer, compose(outer.inner, inner))
     return Product(outer, inner)
-
-
-def _is_identity(matrix: LinearOperator) -> bool:
-    plain = isinstance(matrix, Sparse) and not matrix.requires_grad and not matrix.batch_shape
-    return plain and matrix.pattern.is_diagonal and bool((matrix.values == 1).all())
 
 
 def add(first: LinearOperator, second: LinearOperator) -> LinearOperator:

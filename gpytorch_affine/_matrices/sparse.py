@@ -215,6 +215,12 @@ def is_selection(matrix: LinearOperator) -> bool:
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.is_selection)
 
 
+def only_picks(matrix: LinearOperator) -> bool:
+    """Whether this is a fixed sparse matrix with a single 1 in each row."""
+    fixed = isinstance(matrix, Sparse) and not matrix.requires_grad and matrix.values.shape == matrix.shape[-2:-1]
+    return fixed and matrix.pattern.is_selection and bool((matrix.values == 1).all())
+
+
 def has_no_entries(matrix: LinearOperator) -> bool:
     return isinstance(matrix, Sparse) and not len(matrix.pattern.rows)
 

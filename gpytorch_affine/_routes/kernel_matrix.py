@@ -12,8 +12,8 @@ from torch import Tensor
 from .. import _memory, _ranks
 from .._autograd import first_order
 from .._matrices.algebra import explicit, is_sparse, written_out
-from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
-from .._matrices.sparse import Sparse, is_selection
+from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply
+from .._matrices.sparse import Identity, Sparse, is_selection, only_picks
 from .._operators.covariance import Covariance
 from . import tiling
 from .short_rows import row_variances
@@ -116,6 +116,15 @@ class KernelMatrix(Covariance):
         symmetric = self.is_psd and left is right
         if (result := self._in_one_block(left, right, symmetric)) is not None:
             return result
+        rows = _picked_points(left)
+        picks = rows, rows if right is left else _picked_points(right)
+        if any(isinstance(each, Tensor) for each in picks):  # Taking those points spares a product for each tile.
+            selected = self._select(*picks)
+            rest = [
+                side if isinstance(each, slice) else Identity.of(len(each), side)
+                for side, each in zip((left, right), picks, strict=True)
+            ]
+            return selected._project(rest[0], rest[0] if right is left else rest[1])
         sides = tiling.Side(left), None if symmetric else tiling.Side(right)
         first, second = sides[0], sides[1] or sides[0]
         if first.columns == 0 or second.columns == 0:
@@ -132,8 +141,9 @@ class KernelMatrix(Covariance):
 
     def _in_one_block(self, left: LinearOperator, right: LinearOperator, symmetric: bool) -> Tensor | None:
         """L K Rᵀ by plain autograd, if K is no larger than a tile where they read it: tiles need a plan."""
-        limit = _memory.tile_size(self.device) ** 2
-        if not 0 < self.batch_shape.numel() * _most_columns(left) * _most_columns(right) <= limit:
+        size, (short, long) = _memory.tile_size(self.device), sorted(map(_most_columns, (left, right)))
+        # A narrow K would be cut into tiles too thin to pay for themselves.
+        if not 0 < self.batch_shape.numel() * short * long <= size**2 * (4 if 8 * short <= size else 1):
             return None
         first, rows = written_out(left)
         second, columns = (first, rows) if right is left else written_out(right)
@@ -141,6 +151,11 @@ class KernelMatrix(Covariance):
         others = points if symmetric else self.second if isinstance(columns, slice) else self.second[..., columns, :]
         block = self.formula.block(points, others, *self.tensors)
         return multiply(second, multiply(first, block).mT).mT
+
+
+def _picked_points(matrix: LinearOperator) -> Index:
+    """The column of each row, if each only picks one; otherwise everything."""
+    return matrix.pattern.columns if only_picks(matrix) else EVERYTHING
 
 
 def _most_columns(matrix: LinearOperator) -> int:

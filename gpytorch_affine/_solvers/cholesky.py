@@ -171,7 +171,8 @@ def _solve_triangular(factor: Tensor, rhs: Tensor, upper: bool) -> Tensor:
     def solve(columns: Tensor) -> Tensor:
         if not upper and columns.dim() == 2 and columns.shape[1] > 2 * len(factor) > 256 and not columns.requires_grad:
             return whiten_wide(factor, columns)
-        if columns.is_contiguous():  # Row-major columns are solved from the right, which spares a transposing copy.
+        # Many row-major columns are solved from the right, which spares a transposing copy.
+        if columns.is_contiguous() and 2 * columns.shape[-1] > factor.shape[-1]:
             return torch.linalg.solve_triangular(factor.mT, columns.mT, upper=not upper, left=False).mT
         return torch.linalg.solve_triangular(factor, columns, upper=upper)
 
