@@ -312,9 +312,9 @@ def dense_variational(problem):
 
 
 def timed(call, once=False):
-    """The least time over a tenth of a second of calls, and the answer."""
+    """The least time over two calls or a tenth of a second of them, and the answer."""
     times = []
-    while not times or (not once and (len(times) < 2 or sum(times) < 0.1) and sum(times) < 0.5):
+    while not times or (not once and (len(times) < 2 or sum(times) < 0.1)):
         start = time.perf_counter()
         answer = call()
         times.append(time.perf_counter() - start)

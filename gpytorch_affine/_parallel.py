@@ -4,10 +4,11 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from . import _ranks
 
@@ -49,3 +50,13 @@ def _keep_freed_tiles() -> None:
     It keeps freed blocks up to the size of the largest that it has seen freed, so this frees one, untouched.
     """
     np.empty(_HEAP_BYTES, dtype=np.uint8)
+
+
+def scipy_on_one_thread() -> Any:
+    """A context for small calls to SciPy between torch's. Its BLAS threads would spin on the cores that torch needs."""
+    return _scipy_blas().limit(limits=1)
+
+
+@functools.cache
+def _scipy_blas() -> Any:
+    return ThreadpoolController().select(prefix="libscipy_openblas")

@@ -12,6 +12,7 @@ import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
+from .._parallel import scipy_on_one_thread
 from .._progress import Progress
 from .._solvers.base import ContradictionError
 from .._solvers.cg import NotConvergedError
@@ -138,9 +139,10 @@ def descend(
     # Slow progress usually means the end. Where a stiff direction caused it, the gradient says so, and the run goes on.
     for value_tolerance in (_VALUE_TOLERANCE, 0.0):
         options = {"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": value_tolerance, "maxcor": 20}
-        result = scipy.optimize.minimize(
-            loss_and_gradient, point, jac=True, method="L-BFGS-B", bounds=bounds, callback=watch, options=options
-        )
+        with scipy_on_one_thread():
+            result = scipy.optimize.minimize(
+                loss_and_gradient, point, jac=True, method="L-BFGS-B", bounds=bounds, callback=watch, options=options
+            )
         point, slope = result.x, np.abs(np.clip(result.x - result.jac, bounds.lb, bounds.ub) - result.x).max()
         if result.status != 0 or slope < _STALLED_GRADIENT / 10:
             break

@@ -34,6 +34,16 @@ class Product(Matrix):
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         return multiply_transposed(self.inner, multiply_transposed(self.outer, rhs))
 
+    def to_dense(self) -> Tensor:
+        """From a dense factor if there is one, which a product with the identity would only rebuild."""
+        if isinstance(self.outer, DenseLinearOperator):
+            self._require_dense()
+            return multiply_transposed(self.inner, self.outer.tensor.mT).mT
+        if not is_sparse(self.inner) and is_sparse(self.outer) and self.inner.shape[-2] <= self.shape[-2]:
+            self._require_dense()
+            return multiply(self.outer, self.inner.to_dense())
+        return super().to_dense()
+
 
 class MatrixSum(Matrix):
     """The sum of matrices of one shape."""

@@ -1,5 +1,7 @@
 """Dense factorisations of positive semi-definite matrices, with no jitter and no absolute thresholds."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from scipy.linalg.lapack import dpstrf
@@ -7,9 +9,11 @@ from torch import Tensor
 
 from .. import _memory
 from .._arrays import as_numpy
+from .._parallel import scipy_on_one_thread
 
 # A pivot this small against its row's variance may be rounding error, which only pivoting can tell.
 _SUSPECT_PIVOT = 1e-9
+_SMALL_PIVOTED = 2048
 
 
 def clear_cholesky(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSPECT_PIVOT) -> Tensor | None:
@@ -49,7 +53,8 @@ def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor,
     scales = torch.where(variances > 0, variances, 1.0).sqrt().detach().expand(matrix.shape[:-1])
     correlations = as_numpy(matrix / scales.unsqueeze(-1) / scales.unsqueeze(-2)).reshape(-1, size, size)
     tolerance = max(size, 64) * np.finfo(np.float64).eps
-    factors, orders, ranks, _ = zip(*(dpstrf(each, tol=tolerance, lower=1) for each in correlations), strict=True)
+    with scipy_on_one_thread() if size <= _SMALL_PIVOTED else nullcontext():
+        factors, orders, ranks, _ = zip(*(dpstrf(each, tol=tolerance, lower=1) for each in correlations), strict=True)
     # LAPACK accepts any positive first pivot.
     counts = np.where(correlations.diagonal(0, 1, 2).max(-1) > tolerance, ranks, 0)
 
