@@ -71,7 +71,7 @@ def design(rows, size, rebuild):
 WORKLOADS = [
     *(
         Workload(
-            f"Add 10 rows to 3,000 of {size} points{', your own model' * own}",
+            f"Add 10 rows to 3,000 of {size} point{'s' * (size > 1)}{', your own model' * own}",
             "20×",
             *(partial(added_rows, size, own, rebuild) for rebuild in (False, True)),
         )
@@ -79,7 +79,7 @@ WORKLOADS = [
     ),
     *(
         Workload(
-            f"Select 50 of 5,000, given {rows:,} rows of {size} points",
+            f"Select 50 of 5,000, given {rows:,} rows of {size} point{'s' * (size > 1)}",
             "1× five posteriors",
             *(partial(design, rows, size, rebuild) for rebuild in (False, True)),
         )
