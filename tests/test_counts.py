@@ -39,8 +39,12 @@ def metropolis(root, level, exposures, counts, start, chains=500, steps=3000):
     return torch.from_numpy(level + np.concatenate(kept) @ root.T)
 
 
-@pytest.mark.parametrize(("population", "lengthscale"), [(100, 0.3), (2000, 0.3), (2000, 0.1)])
-def test_against_a_long_mcmc_run(population, lengthscale):
+@pytest.mark.parametrize(
+    ("population", "lengthscale", "spread_error", "coverage_error"),
+    # The approximation is coarser where f varies much within a region.
+    [(100, 0.3, 0.03, 0.01), (2000, 0.3, 0.03, 0.01), (2000, 0.1, 0.08, 0.03)],
+)
+def test_against_a_long_mcmc_run(population, lengthscale, spread_error, coverage_error):
     points, groups = torch.linspace(0, 1, 30)[:, None], torch.arange(30) // 5
     people, kernel = population * (0.2 + torch.rand(30)), frozen(matern(1.5, lengthscale, 0.5))
     root, exposures = torch.linalg.cholesky(gram(kernel, points)), indicator(groups) * people
@@ -53,12 +57,12 @@ def test_against_a_long_mcmc_run(population, lengthscale):
 
     posterior = model(points)
     assert ((posterior.mean - draws.mean(0)).abs() / draws.std(0)).max() < 0.06
-    assert (posterior.stddev / draws.std(0) - 1).abs().max() < 0.08
+    assert (posterior.stddev / draws.std(0) - 1).abs().max() < spread_error
     for query, values in ((points, draws.exp()), (observed, draws.exp() @ exposures.mT)):
         rate = model.rate(query)
         lower, upper = rate.interval(0.9)
         coverage = ((values > lower) & (values < upper)).double().mean(0)
-        assert (coverage - 0.9).abs().max() < 0.03
+        assert (coverage - 0.9).abs().max() < coverage_error
         assert (rate.mean / values.mean(0) - 1).abs().max() < 0.02
 
 
