@@ -23,7 +23,7 @@ from .._priors.moments import kernel_outputs, mean_outputs
 from .._rows import Rows
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
-from .likelihood import ByRow, DataSetsLikelihood
+from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
 from .posterior import Conditioned, Prior
 from .trend import TrendLike
 
@@ -166,6 +166,18 @@ def frozen(part: Any) -> Any:
         return part
     # Switching modes drops what SGPR and KISS-GP kernels cached from earlier parameters.
     return twin(part, lambda tensor: tensor.detach().clone()).train().eval()
+
+
+def checked_data(
+    observed: Any, targets: Any, kernel: Any, mean: Any, noise: Any, likelihood: Any
+) -> tuple[AffineMap, Tensor, Any]:
+    """One map, its targets and one likelihood, from a model's arguments for one data set or several."""
+    outputs = checked_outputs(kernel, mean)
+    sets = as_data_sets(observed, targets, noise, likelihood, outputs)
+    observed = joined_maps([each.observed for each in sets], outputs)
+    likelihood = likelihood_for(sets, observed)
+    targets = in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets))
+    return observed, targets, likelihood
 
 
 def checked_outputs(kernel: Any, mean: Any) -> int | None:

@@ -24,10 +24,10 @@ from .._operators.covariance import Sum
 from .._operators.observations import without_gaps
 from .._priors.moments import kernel_outputs, prior_covariance
 from .._solvers.choose import choose_solver
-from .base import AffineModel, checked_outputs, frozen, in_model_precision
-from .data import as_data_sets, flat_targets, joined_maps
+from .base import AffineModel, checked_data, frozen
+from .data import as_data_sets
 from .fantasy import likelihood_of_new_rows, with_rows
-from .likelihood import KnownNoiseLikelihood, Part, check_noise, likelihood_for, noise_of, parts_of
+from .likelihood import KnownNoiseLikelihood, Part, check_noise, noise_of, parts_of
 from .posterior import Posterior
 from .trend import TrendLike, check_identified, check_trend
 
@@ -88,11 +88,8 @@ class ExactAffineGP(AffineModel, ExactGP):
         likelihood: Any = None,
         trend: TrendLike | None = None,
     ) -> None:
-        outputs = checked_outputs(kernel, mean)
-        sets = as_data_sets(observed, targets, noise, likelihood, outputs)
-        observed = joined_maps([each.observed for each in sets], outputs)
-        likelihood = likelihood_for(sets, observed).to(sets[0].targets.device)
-        targets = in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets))
+        observed, targets, likelihood = checked_data(observed, targets, kernel, mean, noise, likelihood)
+        likelihood.to(targets.device)
         check_trend(trend)
         check_noise(likelihood, targets.shape)
         super().__init__(None, None, likelihood)

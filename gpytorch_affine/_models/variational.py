@@ -12,11 +12,10 @@ from torch import Tensor
 
 from .._map import AffineMap
 from .._rows import Rows
-from .base import checked_outputs, in_model_precision
-from .data import as_data_sets, flat_targets, joined_maps
+from .base import checked_data
 from .expectations import check_likelihood, data_sets, is_gaussian, on_latent_scale
 from .induced import InducedModel
-from .likelihood import likelihood_for, log_likelihood_terms, noise_of
+from .likelihood import log_likelihood_terms, noise_of
 
 
 class VariationalAffineGP(InducedModel):
@@ -54,19 +53,8 @@ class VariationalAffineGP(InducedModel):
         inducing: Any = 256,
         learn_inducing_locations: bool = True,
     ) -> None:
-        outputs = checked_outputs(kernel, mean)
-        sets = as_data_sets(observed, targets, noise, likelihood, outputs)
-        observed = joined_maps([each.observed for each in sets], outputs)
-        likelihood = likelihood_for(sets, observed)
-        super().__init__(
-            observed,
-            in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets)),
-            likelihood,
-            kernel,
-            mean,
-            inducing,
-            learn_inducing_locations,
-        )
+        observed, targets, likelihood = checked_data(observed, targets, kernel, mean, noise, likelihood)
+        super().__init__(observed, targets, likelihood, kernel, mean, inducing, learn_inducing_locations)
 
     @property
     def _has_closed_form(self) -> bool:  # type: ignore[override]

@@ -28,12 +28,13 @@ class Mixing(Transform):
 
     def __init__(self, weight: Any, shift: Any = None) -> None:
         super().__init__()
-        shape = as_finite(weight, "weight").shape
+        values = as_finite(weight, "weight")
+        shape = values.shape
         if len(shape) != 2 or not shape.numel():
             raise ValueError(
                 f"weight has shape {tuple(shape)}; expected (outputs, latents). For one latent, pass w[:, None]."
             )
-        shift = torch.zeros_like(as_finite(weight, "weight")[:, 0]).detach() if shift is None else shift
+        shift = torch.zeros_like(values[:, 0]) if shift is None else shift
         if (given := as_finite(shift, "shift").shape) not in ((), (1,), shape[:1]):
             raise ValueError(f"shift has shape {tuple(given)}; expected ({shape[0]},), one for each output.")
         self.register_value("weight", weight)
