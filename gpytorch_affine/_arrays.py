@@ -1,5 +1,6 @@
 """Users' arrays, converted and checked once, at the edge."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,15 +23,22 @@ def as_tensor(values: Any, name: str) -> Tensor:
 def as_finite(values: Any, name: str) -> Tensor:
     """Like ``as_tensor``, refusing gaps and infinities."""
     tensor = as_tensor(values, name)
-    refuse_entries(~tensor.isfinite(), name, "NaN or infinite", "Expected finite numbers: remove or fill them")
+    if not _has_finite_sum(tensor):
+        refuse_entries(~tensor.isfinite(), name, "NaN or infinite", "Expected finite numbers: remove or fill them")
     return tensor
 
 
 def as_targets(values: Any, name: str) -> Tensor:
     """Like ``as_tensor``, refusing infinities."""
     tensor = as_tensor(values, name)
-    refuse_entries(tensor.isinf(), name, "infinite", "Expected finite numbers, with NaN for a missing one")
+    if not _has_finite_sum(tensor):
+        refuse_entries(tensor.isinf(), name, "infinite", "Expected finite numbers, with NaN for a missing one")
     return tensor
+
+
+def _has_finite_sum(tensor: Tensor) -> bool:
+    """If so, every entry is finite, which takes five passes to ask directly."""
+    return math.isfinite(tensor.sum().item())
 
 
 def concatenated(parts: Sequence[Any]) -> Tensor:

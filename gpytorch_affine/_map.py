@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import secrets
 from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
@@ -47,7 +47,14 @@ class AffineMap(nn.Module):
     tensor([13.], dtype=torch.float64)
     """
 
+    labels: Any
+    origins: dict[str, Tensor | None]
     grid: Grid | None
+    dimension: int
+    names_outputs: bool
+    definition: _Definition | None
+    _length: int
+    _fixed: Rows | None
     _lent: Rows | None = None  # A fixed map's copy on the device of a model that it does not belong to.
 
     __array_ufunc__ = None  # NumPy then leaves `array @ map` and `array * map` to this class.
@@ -75,15 +82,24 @@ class AffineMap(nn.Module):
 
     @lasting
     def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
-        self.labels = labels
-        # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
-        self.origins: dict[str, Tensor | None] = {uuid.uuid4().hex: None}
-        definition = _Definition(build, inputs)
-        rows = definition()
-        self.grid = None
-        self._length, self.dimension, self.names_outputs = len(rows), rows.dimension, rows.names_outputs
-        self._fixed = None if definition.is_learned else rows
-        self.definition = definition if definition.is_learned else None
+        definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
+        if definition is None:
+            rows = build(
+                **{name: each.rows() if isinstance(each, AffineMap) else each for name, each in inputs.items()}
+            )
+            self.__dict__["definition"] = None
+        else:
+            rows, self.definition = definition(), definition
+        self.__dict__.update(  # Setting a module's attributes one by one takes as long as building a small map.
+            labels=labels,
+            # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
+            origins={secrets.token_hex(16): None},
+            grid=None,
+            dimension=rows.dimension,
+            names_outputs=rows.names_outputs,
+            _length=len(rows),
+            _fixed=rows if definition is None else None,
+        )
 
     def rows(self, device: torch.device | None = None) -> Rows:
         """The map's current value."""
@@ -251,14 +267,13 @@ def per_row(values: Any, name: str, rows: int, device: torch.device) -> Tensor:
 
 
 class _Definition(nn.Module):
-    """How a map is computed from its inputs. Parameters and maps among them are registered under their names."""
+    """How a learned map follows from its inputs. Parameters and maps among them are registered under their names."""
 
     def __init__(self, build: Callable[..., Rows], inputs: dict[str, Any]) -> None:
         super().__init__()
         self._build, self._names = build, tuple(inputs)
-        self.is_learned = any(map(_is_learned, inputs.values()))
         for name, value in inputs.items():
-            setattr(self, name, _own_copy(value, name) if self.is_learned and not _is_learned(value) else value)
+            setattr(self, name, _own_copy(value, name) if not _is_learned(value) else value)
             if isinstance(value, LinearOperator) and value.requires_grad:
                 held = [part for part in value.representation() if isinstance(part, nn.Parameter)]
                 setattr(self, f"{name}_parameters", nn.ParameterList(held))

@@ -1,22 +1,19 @@
-"""Copies of kernels and means that hold other tensors: in float64, frozen in time, or with another batch shape."""
+"""Copies of kernels and means that hold other tensors: in float64, detached, or with another batch shape."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Number
-from types import FunctionType
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import settings
-from ._arrays import common_device
 from ._matrices.base import BatchChange
 
-_CONTAINERS = {dict, OrderedDict, set}
+# Most of a module's attributes have one of these types, which is far quicker to test than `isinstance`.
+PLAIN_TYPES = frozenset({dict, OrderedDict, set, bool, int, float, str, type(None)})
+# The attribute in which a frozen module keeps what has been worked out from it.
+REMEMBERED = "_remembered"
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -26,20 +23,36 @@ def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | 
     Unlike ``torch.func.functional_call`` it outlives one call, which lazy operators need.
     """
     memo = {} if memo is None else memo
-
-    def converted(value: Any) -> Any:
-        if id(value) not in memo and isinstance(value, nn.Module):
-            twin(value, convert, memo)
-        elif id(value) not in memo and isinstance(value, Tensor) and value.is_floating_point():
-            memo[id(value)] = convert(value)
-        return memo.get(id(value), value)
-
     copy = memo[id(module)] = object.__new__(type(module))  # `copy.copy` would share a Kernel's __dict__.
-    state = {name: converted(value) if isinstance(value, Tensor) else value for name, value in vars(module).items()}
-    for store in ("_parameters", "_buffers", "_modules"):
-        state[store] = {name: converted(value) for name, value in state[store].items()}
-    copy.__dict__.update(state)
+    state = vars(copy)
+    state.update(vars(module))
+    state.pop(REMEMBERED, None)
+    for name in ("_parameters", "_buffers", "_modules"):
+        state[name] = dict(state[name])
+    for store in (state, state["_parameters"], state["_buffers"]):
+        for name, value in store.items():
+            if type(value) not in PLAIN_TYPES and isinstance(value, Tensor) and value.is_floating_point():
+                store[name] = memo[id(value)] if id(value) in memo else memo.setdefault(id(value), convert(value))
+    for name, part in state["_modules"].items():
+        if part is not None:
+            state["_modules"][name] = memo[id(part)] if id(part) in memo else twin(part, convert, memo)
     return copy
+
+
+def every_part(module: nn.Module) -> list[Any]:
+    """``module.modules()``, several times as fast, but with a shared part once for each of its places."""
+    parts = [module]
+    for part in parts:
+        parts += [child for child in part._modules.values() if child is not None]
+    return parts
+
+
+def in_eval_mode(module: M) -> M:
+    """``module.eval()``, which is slow even where nothing is left to switch."""
+    for part in every_part(module):
+        if part.training:
+            part.eval()
+    return module
 
 
 def in_float64(module: M) -> M:
@@ -74,42 +87,6 @@ def rebatch_(module: Any, change: BatchChange, batch_shape: torch.Size) -> Any:
         part.batch_shape = batch_shape
     module.batch_shape = batch_shape
     return module
-
-
-class Fingerprint:
-    """A module's parts, plain values and tensors, and this package's settings, to tell when any has changed."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._values, self._numbers = self._read(module)
-
-    def matches(self, module: nn.Module) -> bool:
-        values, numbers = self._read(module)
-        return values == self._values and torch.equal(numbers, self._numbers)
-
-    @staticmethod
-    @torch.no_grad()
-    def _read(module: nn.Module) -> tuple[list[Any], Tensor]:
-        values: list[Any] = [settings.snapshot()]
-        tensors, pending = [], [module]
-        while pending:
-            part = pending.pop()
-            held = [value for value in vars(part).values() if type(value) not in _CONTAINERS]
-            values += [value for value in held if isinstance(value, (int, float, str, FunctionType))]
-            values += filter(None, (_contents(v) for v in held if isinstance(v, (list, tuple, np.ndarray, np.generic))))
-            held += *part._parameters.values(), *part._buffers.values()
-            tensors += [value for value in held if isinstance(value, Tensor)]
-            children: Any = [child for child in part._modules.values() if child is not None]
-            values += children
-            pending += children
-        device = common_device(*tensors)
-        flat = [(each.to_dense() if each.layout != torch.strided else each).reshape(-1).to(device) for each in tensors]
-        return values, torch.cat(flat).nan_to_num(math.inf)
-
-
-def _contents(value: list | tuple | np.ndarray | np.generic) -> Any:
-    if isinstance(value, list | tuple):
-        return [each for each in value if isinstance(each, Number)]
-    return value.tobytes() if value.dtype.kind in "biuf" else None
 
 
 @contextmanager

@@ -10,11 +10,23 @@ from itertools import combinations
 
 import torch
 from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from ._autograd import lasting
 from ._grid import Grid
-from ._matrices.algebra import MatrixSum, Product, add, compacted, compose, explicit, is_sparse, take_rows
+from ._matrices.algebra import (
+    MatrixSum,
+    Product,
+    add,
+    compacted,
+    compose,
+    explicit,
+    is_small,
+    is_sparse,
+    placed,
+    take_rows,
+)
 from ._matrices.base import joined_along, times_vector
 from ._matrices.convert import cast
 from ._matrices.lattice import Kronecker, ravel
@@ -43,9 +55,8 @@ class Term:
     @cached_property
     @lasting
     def row_sums(self) -> Tensor:
-        return times_vector(
-            self.matrix, torch.ones(self.matrix.shape[-1], dtype=torch.float64, device=self.matrix.device)
-        )
+        ones = torch.ones(self.matrix.shape[-1], dtype=torch.float64, device=self.matrix.device)
+        return ones if isinstance(self.matrix, Identity) else times_vector(self.matrix, ones)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +92,23 @@ class Rows:
     def row_sums(self) -> Tensor:
         return reduce(torch.add, (term.row_sums for term in self.terms))
 
+    @property
+    def requires_grad(self) -> bool:
+        parts = [self.offset, *(part for term in self.terms for part in (term.matrix, term.support))]
+        return any(getattr(part, "requires_grad", False) for part in parts)
+
+    @cached_property
+    @lasting
+    def single_term(self) -> Term | None:
+        """The only term, or one dense term for all of them if that is small."""
+        if len(self.terms) == 1:
+            return self.terms[0]
+        matrices = [term.matrix for term in self.terms]
+        if any(each.batch_shape for each in matrices) or not is_small((len(self), sum(m.shape[-1] for m in matrices))):
+            return None
+        matrix = DenseLinearOperator(torch.cat([each.to_dense() for each in matrices], -1))
+        return Term(joined_along(-2, [term.points for term in self.terms]), matrix)
+
     def of_output(self, output: int | None) -> Rows:
         if output is None:
             return self
@@ -102,7 +130,7 @@ class Rows:
         return self if terms == list(self.terms) else replace(self, terms=merged(terms))
 
     def shifted(self, shift: Tensor) -> Rows:
-        return replace(self, offset=self.offset + shift)
+        return Rows(self.terms, self.offset + shift)
 
     def evaluate(self, function: Callable[[Term], Tensor]) -> Tensor:
         """A v + b, where ``function`` gives v at each term's points."""
@@ -178,7 +206,7 @@ def points_of(support: Support) -> Tensor:
 def check_frames(*parts: Rows) -> None:
     """Raise if these rows read grids whose numbers stand for different places or times."""
     grids = [term.support for part in parts for term in part.terms if isinstance(term.support, Grid)]
-    frames = list(dict.fromkeys(grid.frame for grid in grids if grid.frame is not None))
+    frames = dict.fromkeys(grid.frame for grid in grids if grid.frame is not None) if len(grids) > 1 else ()
     for first, second in itertools.combinations(frames, 2):
         first.check_agrees(second)
 
@@ -194,29 +222,40 @@ def stacked(parts: Sequence[Rows]) -> Rows:
     """The parts' rows, one after another."""
     if len(parts) == 1:
         return parts[0]
-    terms = [part.terms[0] for part in parts if len(part.terms) == 1]
+    terms, offset = (
+        [part.terms[0] for part in parts if len(part.terms) == 1],
+        joined_along(-1, [p.offset for p in parts]),
+    )
     if len(terms) == len(parts) and _are_apart(terms):  # The usual case, in far fewer steps.
-        matrix = Sparse.block_diagonal([explicit(term.matrix) for term in terms])
-        term = Term(
-            joined_along(-2, [points_of(term.support) for term in terms]),
-            matrix,
-            terms[0].output,
-            finest_spacing(terms),
-        )
-        return Rows((term,), joined_along(-1, [part.offset for part in parts]))
-    length, start, placed = sum(map(len, parts)), 0, []
-    for part in parts:
-        positions = torch.arange(start, start + len(part), device=part.offset.device)
-        placed.append(part.after(Sparse.selection(positions, length).mT))
-        start += len(part)
-    return total(placed)
+        points = joined_along(-2, [points_of(term.support) for term in terms])
+        return Rows((Term(points, _block_diagonal(terms), terms[0].output, finest_spacing(terms)),), offset)
+    starts = itertools.accumulate(map(len, parts), initial=0)
+    pieces = (
+        Term(term.support, placed(term.matrix, start, offset.shape[-1]), term.output, term.spacing)
+        for part, start in zip(parts, starts, strict=False)
+        for term in part.terms
+    )
+    return Rows(merged(pieces), offset)
 
 
 def _are_apart(terms: Sequence[Term]) -> bool:
-    """Whether these are sparse, of one output, and on scattered points that they do not share."""
-    alike = all(isinstance(t.matrix, Sparse | Identity) and t.output == terms[0].output for t in terms)
-    scattered = alike and not any(isinstance(term.support, Grid) for term in terms)
-    return scattered and not any(same_support(a.support, b.support) for a, b in combinations(terms, 2))
+    """Whether these are sparse or small, of one output, and on scattered points that they do not share."""
+    if any(isinstance(term.support, Grid) or term.output != terms[0].output for term in terms):
+        return False
+    size = sum(term.matrix.shape[-2] for term in terms), sum(term.matrix.shape[-1] for term in terms)
+    small = is_small(size) and not any(term.matrix.batch_shape for term in terms)
+    kinds = (Sparse, Identity, DenseLinearOperator) if small else (Sparse, Identity)
+    alike = all(isinstance(term.matrix, kinds) for term in terms)
+    return alike and not any(same_support(a.support, b.support) for a, b in combinations(terms, 2))
+
+
+def _block_diagonal(terms: Sequence[Term]) -> LinearOperator:
+    matrices = [term.matrix for term in terms]
+    if all(isinstance(matrix, Identity) for matrix in matrices):
+        return Identity.of(sum(matrix.length for matrix in matrices), matrices[0])
+    if any(isinstance(matrix, DenseLinearOperator) for matrix in matrices):
+        return DenseLinearOperator(torch.block_diag(*(matrix.to_dense() for matrix in matrices)))
+    return Sparse.block_diagonal(list(map(explicit, matrices)))
 
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:

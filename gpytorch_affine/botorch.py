@@ -20,6 +20,7 @@ from ._fit.fit import fit
 from ._map import AffineMap
 from ._models.exact import ExactAffineGP
 from ._models.likelihood import KnownNoiseLikelihood, Part, noise_of
+from ._modules import in_eval_mode
 from ._operators.covariance import Covariance, Diagonal, Sum
 from ._priors.moments import kernel_outputs
 
@@ -130,7 +131,7 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
     ) -> GPyTorchPosterior:
         query = self._viewed(view, designs)
         outputs = self._shape_of(query)[1:].numel()
-        mean, covariance = self.eval()._posterior().at(self._rows(query))
+        mean, covariance = in_eval_mode(self)._posterior().at(self._rows(query))
         if noise is not False:
             covariance = Sum.of(covariance, self._added_noise(query, noise))
         if chosen is not None:

@@ -60,6 +60,9 @@ sampling_tolerance = _Setting("sampling_tolerance", 0.02)
 """The root-mean-square relative error of standard deviations that are estimated from draws."""
 
 
+_VARIABLES = [globals()[name]._value for name in __all__]
+
+
 def snapshot() -> tuple[object, ...]:
     """The current value of every setting."""
-    return tuple(globals()[name].value() for name in __all__)
+    return tuple(map(ContextVar.get, _VARIABLES))

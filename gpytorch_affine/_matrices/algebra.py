@@ -1,6 +1,9 @@
 """Products, sums and rows of matrices, simplified where that is cheap and lazy where it is not."""
 
+import math
+from collections.abc import Callable
 from functools import reduce, singledispatch
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -127,6 +130,18 @@ def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
     return compose(Sparse.diagonal_of(scale.expand(*scale.shape[:-1], matrix.shape[-2])), matrix)
 
 
+def placed(matrix: LinearOperator, start: int, height: int) -> LinearOperator:
+    """A matrix's rows among ``height``, from ``start`` on. The others are empty."""
+    if isinstance(matrix, (Sparse, Identity)) or (is_small(matrix.shape) and is_sparse(matrix)):
+        return _once_if_fixed(matrix, "_entries", explicit).placed(start, height)
+    return compose(explicit(Identity.of(matrix.shape[-2], matrix)).placed(start, height), matrix)
+
+
+def is_small(shape: tuple[int, ...]) -> bool:
+    """Whether a matrix of this shape is used faster entry by entry than through any structure."""
+    return math.prod(shape) <= 4 * _SMALL and _memory.fits(*shape)
+
+
 def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
     """A sparse matrix without its empty columns, and the columns that remain."""
     sparse = explicit(matrix)
@@ -138,12 +153,18 @@ def written_out(matrix: LinearOperator) -> tuple[LinearOperator, Tensor | slice]
     """A matrix's used columns, dense if that is small, and which they are. A fixed matrix keeps the result."""
     if isinstance(matrix, Identity):
         return matrix, slice(None)
-    known = matrix.__dict__.get("_written_out")
-    if known is not None:
-        return known
-    if matrix.requires_grad or not isinstance(matrix, Matrix):
-        return _used_part(matrix)
-    return matrix.__dict__.setdefault("_written_out", lasting(_used_part)(matrix))
+    if isinstance(matrix, DenseLinearOperator) or (isinstance(matrix, Sparse) and matrix.pattern.is_diagonal):
+        return matrix, slice(None)
+    return _once_if_fixed(matrix, "_written_out", _used_part)
+
+
+def _once_if_fixed(matrix: LinearOperator, name: str, compute: Callable[[LinearOperator], Any]) -> Any:
+    if name in vars(matrix):
+        return vars(matrix)[name]
+    result = lasting(compute)(matrix)
+    if isinstance(matrix, Matrix) and result is not matrix and not matrix.requires_grad:
+        setattr(matrix, name, result)
+    return result
 
 
 def _used_part(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Tensor | slice]:

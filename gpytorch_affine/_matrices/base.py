@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,10 @@ from .. import _memory
 
 Index = slice | Tensor
 EVERYTHING = slice(None)
+
+_NO_BATCH = torch.Size()
+_REQUIRES_GRAD = attrgetter("requires_grad")
+_NOT_STORED = ("_memoize_cache", "_written_out", "_entries", "shape", "batch_shape", "dtype", "device")
 
 # Takes a tensor or operator and its number of non-batch dimensions, and returns it with other batch dimensions.
 BatchChange = Callable[[Any, int], Any]
@@ -43,8 +49,14 @@ def batch_change(batch_shape: torch.Size, change: BatchChange) -> BatchChange:
 
 def broadcast_batches(*shapes: torch.Size) -> torch.Size:
     # torch.broadcast_shapes takes longer than a small matrix product.
-    distinct = set(filter(None, shapes)) or {torch.Size()}
+    if not any(shapes):
+        return _NO_BATCH
+    distinct = set(filter(None, shapes))
     return torch.Size(distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*shapes))
+
+
+def expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.expand(shape)
 
 
 def joined_along(dim: int, parts: Sequence[Tensor]) -> Tensor:
@@ -67,6 +79,22 @@ def fold_batch(multiply: Callable[[Tensor], Tensor], rhs: Tensor) -> Tensor:
     return product.reshape(len(product), *columns.shape[1:]).movedim(0, -2)
 
 
+class Kept:
+    """``functools.cached_property`` without the lock that it takes before Python 3.12."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute = compute
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        value = instance.__dict__[self._name] = self._compute(instance)
+        return value
+
+
 class Operator(LinearOperator):
     """An operator that is differentiated by plain autograd and indexed like a tensor.
 
@@ -81,17 +109,33 @@ class Operator(LinearOperator):
         """This operator with ``change`` applied to the batch dimensions of its parts."""
         raise NotImplementedError
 
+    # A small problem spends most of its time in linear_operator's bookkeeping, so that is done once or not at all.
+    _args: tuple[Any, ...] = ()
+    _differentiable_kwargs: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, *parts: Any, **options: Any) -> None:
+        """``parts`` are tensors and operators, and ``options`` are anything else."""
+        self._args, self._nondifferentiable_kwargs = parts, options
+
+    shape = Kept(lambda self: self._size())
+    batch_shape = Kept(lambda self: self.shape[:-2])
+    dtype = Kept(lambda self: self._args[0].dtype)
+    device = Kept(lambda self: self._args[0].device)
+
     @property
-    def shape(self) -> torch.Size:
-        # linear_operator would walk the whole tree of parts at each of its many reads.
-        shape = self.__dict__.get("_known_shape")
-        if shape is None:
-            shape = self.__dict__["_known_shape"] = self._size()
-        return shape
+    def is_square(self) -> bool:
+        return self.shape[-2] == self.shape[-1]
+
+    @property
+    def mT(self) -> LinearOperator:
+        return self._transpose_nonbatch()
+
+    def ndimension(self) -> int:
+        return len(self.shape)
 
     def _any_part_requires_grad(self) -> bool:
         # linear_operator asks each part twice, which doubles the work with each level of nesting.
-        return any(part.requires_grad for part in (*self._args, *self._differentiable_kwargs.values()))
+        return any(map(_REQUIRES_GRAD, (*self._args, *self._differentiable_kwargs.values())))
 
     requires_grad = property(_any_part_requires_grad, LinearOperator.requires_grad.fset)
 
@@ -107,7 +151,7 @@ class Operator(LinearOperator):
         return self.matmul(other) if isinstance(other, Tensor | LinearOperator) else NotImplemented
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in ("_memoize_cache", "_written_out")}
+        return {name: value for name, value in self.__dict__.items() if name not in _NOT_STORED}
 
     def __getitem__(self, index: Any) -> Tensor | LinearOperator:
         parts = list(index) if isinstance(index, tuple) else [index]
@@ -117,6 +161,8 @@ class Operator(LinearOperator):
         if len(parts) != self.dim():
             raise IndexError(f"Got {len(parts)} indices for an operator of shape {tuple(self.shape)}.")
         *batch, rows, columns = (normal_index(part, length) for part, length in zip(parts, self.shape, strict=True))
+        if isinstance(rows, slice) and isinstance(columns, slice) and not batch:
+            return self._getitem(rows, columns)
         if not isinstance(rows, int) and not isinstance(columns, int):
             return LinearOperator.__getitem__(self, (*batch, rows, columns))
         # linear_operator misplaces the axis of an integer that comes with index tensors.
@@ -130,7 +176,10 @@ class Operator(LinearOperator):
             result = self._changed(lambda part, event_dims: part[(*batch_indices, *[EVERYTHING] * event_dims)])
         if is_everything(row_index, self.shape[-2]) and is_everything(col_index, self.shape[-1]):
             return result
-        same = torch.equal(*(as_positions(part, self.shape[-1], self.device) for part in (row_index, col_index)))
+        if isinstance(row_index, slice) and isinstance(col_index, slice):
+            same = range(self.shape[-1])[row_index] == range(self.shape[-1])[col_index]
+        else:
+            same = torch.equal(*(as_positions(part, self.shape[-1], self.device) for part in (row_index, col_index)))
         # One index object for both sides tells `_select` that a symmetric operator stays symmetric.
         return result._select(row_index, row_index if same and self.is_square else col_index)
 
@@ -163,6 +212,8 @@ class Operator(LinearOperator):
         return self._rebatch(batch_change(self.batch_shape, change))
 
     def _require_dense(self) -> None:
+        if _memory.fits(*self.shape):
+            return
         _memory.require(
             *self.shape,
             what=f"A dense matrix of shape {tuple(self.shape)}",
@@ -243,7 +294,7 @@ class Transposed(Matrix):
 
 def multiply(operator: LinearOperator, rhs: Tensor) -> Tensor:
     """``operator @ rhs`` for a matrix ``rhs``, without linear_operator's checks and rebuilding where possible."""
-    if isinstance(operator, Operator | DenseLinearOperator):
+    if isinstance(operator, (Operator, DenseLinearOperator)):
         return operator._matmul(rhs)
     # linear_operator's backward pass reads its saved tensors twice, so they must stay out of any checkpoint.
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):

@@ -116,7 +116,9 @@ class Sparse(Matrix):
     @staticmethod
     def diagonal_of(values: Tensor) -> Sparse:
         positions = torch.arange(values.shape[-1], device=values.device)
-        return Sparse(values, pattern=Pattern(positions, positions, (len(positions), len(positions))))
+        pattern = Pattern(positions, positions, (values.shape[-1], values.shape[-1]))
+        pattern.is_diagonal = pattern.is_selection = True
+        return Sparse(values, pattern=pattern)
 
     def _size(self) -> torch.Size:
         return torch.Size((*self.values.shape[:-1], *self.pattern.shape))
@@ -153,6 +155,11 @@ class Sparse(Matrix):
         part = Pattern(pattern.rows[entries] - start, pattern.columns[entries], (stop - start, pattern.shape[1]))
         return Sparse(self.values[..., entries], pattern=part)
 
+    def placed(self, start: int, height: int) -> Sparse:
+        """These rows among ``height``, from ``start`` on. The others are empty."""
+        pattern = Pattern(self.pattern.rows + start, self.pattern.columns, (height, self.shape[-1]))
+        return Sparse(self.values, pattern=pattern)
+
     @staticmethod
     def block_diagonal(blocks: Sequence[Sparse]) -> Sparse:
         rows, columns, height, width = [], [], 0, 0
@@ -169,6 +176,8 @@ class Sparse(Matrix):
 
     def times_sparse(self, other: Sparse) -> Sparse:
         """The product of two sparse matrices, differentiable in both."""
+        if other.pattern.is_diagonal:
+            return Sparse(self.values * other.values.index_select(-1, self.pattern.columns), pattern=self.pattern)
         starts = other.pattern.row_starts[self.pattern.columns]
         counts = other.pattern.row_starts[self.pattern.columns + 1] - starts
         _memory.require(int(counts.sum()), 8, what="This product of sparse matrices", advice="Use fewer rows")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import gpytorch
 import torch
@@ -12,15 +12,16 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean, ZeroMean
 from torch import Tensor, nn
 
+from .. import settings
 from .._arrays import concatenated
 from .._autograd import lasting
 from .._distributions import gaussian
 from .._grid import Grid
 from .._labels import is_labelled, remember_rows
 from .._map import AffineMap, as_map, as_support
-from .._modules import Fingerprint, twin
 from .._priors.moments import kernel_outputs, mean_outputs
 from .._rows import Rows
+from .._snapshots import Fingerprint, frozen
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
@@ -28,6 +29,12 @@ from .posterior import Conditioned, Prior
 from .trend import TrendLike
 
 _SHOWN_VALUES = 6
+
+
+class _Cached(NamedTuple):
+    posterior: Conditioned
+    fingerprint: Fingerprint
+    settings: tuple[object, ...]
 
 
 class AffineModel(gpytorch.Module):
@@ -134,11 +141,15 @@ class AffineModel(gpytorch.Module):
     def _posterior(self) -> Any:
         if self._predicts_with_gradients:
             return self._conditioned(lambda part: part)
-        if self.prediction_strategy is None or not self.prediction_strategy[0].matches(self):
+        cached, others = self.prediction_strategy, (self.train_targets, self.trend)
+        if cached is None or cached.settings != settings.snapshot() or not cached.fingerprint.matches(*others):
             with torch.set_grad_enabled(self._keeps_graph):
-                posterior = self._conditioned(frozen)
-            self.prediction_strategy = Fingerprint(self), posterior
-        return self.prediction_strategy[1]
+                self._keep(self._conditioned(frozen))
+        return self.prediction_strategy.posterior
+
+    def _keep(self, posterior: Conditioned) -> None:
+        fingerprint = Fingerprint(self, self.train_targets, self.trend)
+        self.prediction_strategy = _Cached(posterior, fingerprint, settings.snapshot())
 
     def _clear_cache(self) -> None:
         self.prediction_strategy = None
@@ -159,13 +170,6 @@ class AffineModel(gpytorch.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "prediction_strategy": None}
-
-
-def frozen(part: Any) -> Any:
-    if not isinstance(part, nn.Module):
-        return part
-    # Switching modes drops what SGPR and KISS-GP kernels cached from earlier parameters.
-    return twin(part, lambda tensor: tensor.detach().clone()).train().eval()
 
 
 def checked_data(

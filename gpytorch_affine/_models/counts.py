@@ -15,7 +15,8 @@ from .._matrices.sparse import Sparse
 from .._priors.moments import kernel_outputs
 from .._priors.outputs import with_every_output
 from .._rows import Rows
-from .base import checked_outputs, frozen, in_model_precision
+from .._snapshots import frozen
+from .base import checked_outputs, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
 from .induced import InducedModel
 from .inducing import Inducing

@@ -43,7 +43,10 @@ def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outpu
         if variance is not None and own is not None:
             raise ValueError("Got both `noise` and `likelihood`; expected one, since a likelihood holds its own noise.")
         sets.append(DataSet(each, _targets_for(values, each, outputs), by_label(variance, each, "noise"), own))
-    device = common_device(*(part for each in sets for part in (each.targets, each.observed.offset)))
+    parts = [part for each in sets for part in (each.targets, each.observed.offset)]
+    device = common_device(*parts)
+    if all(part.device == device for part in parts):
+        return sets
     return [each._replace(observed=each.observed.to(device), targets=each.targets.to(device)) for each in sets]
 
 
@@ -67,6 +70,8 @@ def joined_maps(maps: list[AffineMap], outputs: int | None) -> AffineMap:
     """One map for several data sets, with a row for each of their values."""
     if len(maps) == 1:
         return maps[0]
+    if outputs is None and not any(each.definition for each in maps):  # Stored parameters are named as below.
+        return stack(maps)
     return stack([AffineMap._built_by(with_every_output, rows=each, outputs=outputs) for each in maps])
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -19,12 +18,13 @@ from .._autograd import lasting
 from .._distributions import gaussian
 from .._labels import remember_rows
 from .._map import AffineMap, as_map
-from .._modules import Fingerprint
+from .._modules import in_eval_mode
 from .._operators.covariance import Sum
 from .._operators.observations import without_gaps
 from .._priors.moments import kernel_outputs, prior_covariance
+from .._snapshots import deep_copy, frozen
 from .._solvers.choose import choose_solver
-from .base import AffineModel, checked_data, frozen
+from .base import AffineModel, checked_data
 from .data import as_data_sets
 from .fantasy import likelihood_of_new_rows, with_rows
 from .likelihood import KnownNoiseLikelihood, Part, check_noise, noise_of, parts_of
@@ -179,17 +179,18 @@ class ExactAffineGP(AffineModel, ExactGP):
     def _with_rows(self, new: AffineMap, targets: Tensor, part: Part | None) -> Self:
         earlier, outputs = self._posterior(), kernel_outputs(self.covar_module)
         # Maps are copied only for their parameters, since a fantasy's own hold tensors that cannot be.
-        shared = {} if any(True for _ in self.observed.parameters()) else {id(self.observed): self.observed}
-        model = copy.deepcopy(self, {**shared, id(self.train_targets): self.train_targets}).eval()
+        shared = (
+            {} if self.observed.definition and list(self.observed.parameters()) else {id(self.observed): self.observed}
+        )
+        model = deep_copy(self, {**shared, id(self.train_targets): self.train_targets})
         parts = parts_of(model.likelihood, self._shape_of(self.observed))
-        part = part or model._own_noise(new)
-        model.observed, model.train_targets, likelihood = with_rows(
+        part = model._own_noise(new) if part is None else (part[0].to(self.train_targets.device), part[1])
+        model.observed, model.train_targets, model.likelihood = with_rows(
             model.observed, model.train_targets, parts, new, targets, part, outputs
         )
-        model.likelihood = likelihood.to(self.train_targets.device)
-        model.eval()._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
+        in_eval_mode(model)._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
         with torch.set_grad_enabled(model._keeps_graph and torch.is_grad_enabled()):
-            model.prediction_strategy = Fingerprint(model), model._conditioned(frozen, earlier)
+            model._keep(model._conditioned(frozen, earlier))
         return model
 
     def _own_noise(self, new: AffineMap) -> Part:
@@ -206,6 +207,9 @@ class ExactAffineGP(AffineModel, ExactGP):
 
     def _conditioned(self, keep: Callable[[Any], Any], earlier: Posterior | None = None) -> Posterior:
         """``earlier`` is the posterior of the first rows, under the same prior."""
-        noise = noise_of(keep(self.likelihood), self._shape_of(self.observed))
+        shape = self._shape_of(self.observed)
+        noise = noise_of(self.likelihood, shape)
+        noise = noise.detach().clone() if keep is frozen else noise
         prior, solved = (self._prior(keep), None) if earlier is None else (earlier.prior, earlier.observations)
-        return Posterior(prior, self._rows(self.observed), noise, self._flat_targets(), solved)
+        rows = self.observed.rows(self.train_targets.device)
+        return Posterior(prior, rows, noise, self.train_targets.flatten(-len(shape)), solved)

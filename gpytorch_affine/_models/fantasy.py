@@ -19,7 +19,7 @@ def likelihood_of_new_rows(parts: list[Part], new: AffineMap, shape: torch.Size,
     learned = {part for part, _ in parts if not _is_fixed(part)}
     levels = {float(part.noise) if not part.noise.dim() else None for part, _ in parts if _is_fixed(part)}
     if not learned and len(levels) == 1 and None not in levels:
-        return KnownNoiseLikelihood(levels.pop(), like.new_zeros(shape)), shape
+        return KnownNoiseLikelihood(levels.pop(), like.new_zeros(shape)).to(like.device), shape
     if len(learned) == 1:
         likelihood, outputs = learned.pop(), {term.output for term in new.rows().terms}
         if not isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):

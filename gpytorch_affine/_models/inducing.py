@@ -15,7 +15,7 @@ from .._matrices.sparse import Sparse
 from .._operators.covariance import Covariance, Diagonal, Sum
 from .._operators.induced import Whitened, jittered_factor, whiten
 from .._priors.draws import JointDraws
-from .._priors.moments import Component, components, kernel_outputs, terms_of_sum
+from .._priors.moments import Component, components, kernel_outputs, query_covariances, terms_of_sum
 from .._rows import Rows, points_of
 from .defaults import extent
 from .posterior import Conditioned, Prior, count_latents
@@ -57,7 +57,7 @@ class Inducing(Conditioned):
     def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
         parts = list(map(self._on_inducing, parts))
         draws = JointDraws(parts, Diagonal(self._jitter))
-        return Whitened(self.factor, *self._belief).posterior(mean, *self._covariances(parts), draws)
+        return Whitened(self.factor, *self._belief).posterior(mean, *query_covariances(parts), draws)
 
 
 def inducing_points(inducing: Any, rows: Rows) -> Tensor:

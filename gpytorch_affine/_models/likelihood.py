@@ -9,6 +9,7 @@ from gpytorch import likelihoods
 from gpytorch.constraints import Positive
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -74,7 +75,20 @@ def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
 def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covariance:
     if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) and len(shape) == 1:
         shape = torch.Size((*shape, likelihood.num_tasks))
-    return precise(likelihood._shaped_noise_covar(shape))
+    variances = _variances_by_output(likelihood, len(shape))
+    if variances is None:
+        return precise(likelihood._shaped_noise_covar(shape))
+    return Diagonal(variances.double().tile(shape[0]))
+
+
+def _variances_by_output(likelihood: Any, target_dims: int) -> Tensor | None:
+    """Those of the two usual likelihoods, which spares the operators that GPyTorch would build around them."""
+    if type(likelihood) is likelihoods.GaussianLikelihood and target_dims == 1:
+        return likelihood.noise if type(likelihood.noise_covar) is HomoskedasticNoise else None
+    multitask = type(likelihood) is likelihoods.MultitaskGaussianLikelihood and target_dims == 2
+    if not multitask or likelihood.rank or not likelihood.has_task_noise:
+        return None
+    return likelihood.task_noises + likelihood.noise if likelihood.has_global_noise else likelihood.task_noises
 
 
 class ByRow(_GaussianLikelihoodBase):

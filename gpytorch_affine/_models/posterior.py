@@ -26,6 +26,7 @@ from .._priors.moments import (
     mixed_mean,
     prior_covariance,
     prior_mean,
+    query_covariances,
     terms_of_sum,
 )
 from .._priors.outputs import Reading, embedding
@@ -42,6 +43,8 @@ class Prior(NamedTuple):
         outputs = kernel_outputs(self.kernel)
         if outputs is None or mean_outputs(self.mean) is not None:
             return prior_mean(self.mean, rows)
+        if not rows.names_outputs:
+            return prior_mean(self.mean, rows).repeat_interleave(outputs, -1)
         return mixed_mean(rows, outputs, lambda plain: each_mean([self.mean] * outputs, plain))
 
     def basis_of(self, rows: Rows) -> Tensor | None:
@@ -57,7 +60,7 @@ class Conditioned:
 
     def __init__(self, prior: Prior, rows: Rows) -> None:
         # A copy of the rows, so that no query is the same object and taken for a symmetric pair.
-        self.prior, self.rows = prior, replace(rows)
+        self.prior, self.rows = prior, Rows(rows.terms, rows.offset)
 
     def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
         """A query's posterior, from the components of its covariance with the rows, its mean and its trend's basis."""
@@ -97,12 +100,6 @@ class Conditioned:
             parts, mean, None if basis is None else basis.new_zeros(mean.shape[-1], basis.shape[-1])
         ), count
 
-    @staticmethod
-    def _covariances(parts: list[Component]) -> tuple[Covariance, Covariance]:
-        """The query's prior covariance, and that with the rows."""
-        prior = Sum.of(*(part._replace(right=part.left).covariance() for part in parts))
-        return prior, Sum.of(*(part.covariance() for part in parts))
-
 
 class Posterior(Conditioned):
     """Given noisy targets, flat. ``earlier`` may be the observations of their first rows."""
@@ -111,11 +108,11 @@ class Posterior(Conditioned):
         self, prior: Prior, rows: Rows, noise: Covariance, targets: Tensor, earlier: Observations | None = None
     ) -> None:
         super().__init__(prior, rows)
-        self._noise, marginal = noise, Sum.of(prior.covariance_of(rows), noise)
-        self.observations = Observations(marginal, targets, prior.mean_of(rows), earlier).solved()
+        self._noise, marginal = noise, Sum.of(prior.covariance_of(self.rows), noise)
+        self.observations = Observations(marginal, targets, prior.mean_of(self.rows), earlier).solved()
 
     def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
-        return self.observations.posterior(mean, *self._covariances(parts), JointDraws(parts, self._noise), basis)
+        return self.observations.posterior(mean, *query_covariances(parts), JointDraws(parts, self._noise), basis)
 
 
 def count_latents(terms: list[list[Component]]) -> int:

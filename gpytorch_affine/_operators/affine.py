@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +12,17 @@ from torch import Tensor
 
 from .._arrays import as_finite
 from .._matrices.algebra import compose, explicit, is_sparse, take_rows
-from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
-from .._matrices.convert import as_matrix, holds_a_kernel, is_operator
+from .._matrices.base import (
+    BatchChange,
+    Index,
+    Kept,
+    Matrix,
+    broadcast_batches,
+    expanded,
+    multiply,
+    multiply_transposed,
+)
+from .._matrices.convert import as_matrix, cast, holds_a_kernel, is_operator
 from .._matrices.sparse import Identity, Sparse, has_no_entries
 from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from .covariance import Covariance, Diagonal, as_covariance, precise
@@ -39,7 +48,7 @@ class AffineCovariance(Covariance):
     """
 
     def __init__(self, left: Any, covariance: Any, right: Any = None) -> None:
-        self.covariance = _unevaluated(covariance)
+        self.covariance = covariance if isinstance(covariance, Covariance) else _unevaluated(covariance)
         self.left = self._side(left, "left", -2)
         self.right = self.left if right is None or right is left else self._side(right, "right", -1)
         if self.right is self.left and not self.covariance.is_square:
@@ -49,14 +58,14 @@ class AffineCovariance(Covariance):
             )
         super().__init__(self.left, self.covariance, *([] if self.right is self.left else [self.right]))
         try:
-            batch_shape = broadcast_batches(*(part.batch_shape for part in self._args))
+            self.shape = self._size()
         except ValueError as error:
             shapes = ", ".join(str(tuple(part.shape)) for part in self._args)
             raise ValueError(f"Got matrices of shapes {shapes}; expected batch dimensions that broadcast.") from error
-        self._shape = torch.Size((*batch_shape, self.left.shape[-2], self.right.shape[-2]))
 
     def _side(self, matrix: Any, name: str, dim: int) -> LinearOperator:
-        operator = as_matrix(matrix, name, self.covariance.dtype, self.covariance.device)
+        convert = cast if isinstance(matrix, Matrix) else partial(as_matrix, name=name)
+        operator = convert(matrix, dtype=self.covariance.dtype, device=self.covariance.device)
         if operator.shape[-1] != self.covariance.shape[dim]:
             raise ValueError(
                 f"{name} has shape {tuple(operator.shape)}, but the covariance has shape "
@@ -64,7 +73,7 @@ class AffineCovariance(Covariance):
             )
         return operator
 
-    @cached_property
+    @Kept
     def _middle(self) -> Covariance:
         """C in the class that knows its structure."""
         return precise(self.covariance)
@@ -81,7 +90,8 @@ class AffineCovariance(Covariance):
         return LinearOperator.to(self, *args, **kwargs)  # Casts the parts, so the result is an AffineCovariance.
 
     def _size(self) -> torch.Size:
-        return self._shape
+        batch_shape = broadcast_batches(self.left.batch_shape, self.covariance.batch_shape, self.right.batch_shape)
+        return torch.Size((*batch_shape, self.left.shape[-2], self.right.shape[-2]))
 
     def _transpose_nonbatch(self) -> AffineCovariance:
         return AffineCovariance(self.right, self.covariance.mT, self.left)
@@ -102,11 +112,11 @@ class AffineCovariance(Covariance):
     def to_dense(self) -> Tensor:
         self._require_dense()
         exact = self.precise()
-        return exact._middle.project(exact.left, exact.right).expand(self.shape).to(self.dtype)
+        return expanded(exact._middle.project(exact.left, exact.right), self.shape).to(dtype=self.dtype)
 
     def _diagonal(self) -> Tensor:
         exact = self.precise()
-        return exact._middle.project_diagonal(exact.left, exact.right).expand(self.shape[:-1]).to(self.dtype)
+        return expanded(exact._middle.project_diagonal(exact.left, exact.right), self.shape[:-1]).to(dtype=self.dtype)
 
     def _select(self, rows: Index, columns: Index) -> AffineCovariance:
         left = take_rows(self.left, rows)
@@ -136,9 +146,9 @@ class AffineCovariance(Covariance):
 
     def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
         # A C Aᵀ keeps C's diagonal part diagonal if no two rows of A share a column.
-        if self.right is self.left and _has_disjoint_rows(self.left):
+        if self.right is self.left:
             signal, noise = self._middle.split_noise()
-            if noise is not None:
+            if noise is not None and _has_disjoint_rows(self.left):
                 squares = explicit(self.left).squared()
                 noise = multiply(squares, noise.unsqueeze(-1)).squeeze(-1)
                 return None if signal is None else AffineCovariance(self.left, signal), noise

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import reduce, singledispatch
 from numbers import Number
+from operator import is_
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from .. import _memory
 from .._matrices.algebra import explicit, take_rows
-from .._matrices.base import BatchChange, Index, broadcast_batches, multiply
+from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, is_everything, multiply
 from .._matrices.convert import cast, holds_a_kernel
 from .._matrices.sparse import Identity, Sparse
 from .._solvers.base import Solver
@@ -116,12 +117,12 @@ class Covariance(ExactOperator, Forms):
         return _memory.spans(self.shape[-2], max(256, 2 * _memory.chunk_length(width, self.device)))
 
     def dense_rows(self, rows: slice) -> Tensor:
-        return self._getitem(rows, slice(None)).to_dense()
+        return (self if is_everything(rows, self.shape[-2]) else self._select(rows, EVERYTHING)).to_dense()
 
     def rounding_scale(self, dense: Tensor) -> Tensor:
         """The variances that set the size of the rounding error in ``dense``, this operator's entries."""
         source = self.unconditioned()
-        return (dense if source is self else source).detach().diagonal(dim1=-2, dim2=-1)
+        return (dense if source is self else source).diagonal(dim1=-2, dim2=-1).detach()
 
     def unconditioned(self) -> Covariance:
         """This operator with each posterior in it replaced by its prior."""
@@ -133,8 +134,7 @@ class Covariance(ExactOperator, Forms):
 
     def _with_parts(self, change: Callable[[Covariance], Covariance]) -> Covariance:
         parts = [change(part) if isinstance(part, Covariance) else part for part in self._args]
-        unchanged = all(new is old for new, old in zip(parts, self._args, strict=True))
-        return self if unchanged else type(self)(*parts, **self._kwargs)
+        return self if all(map(is_, parts, self._args)) else type(self)(*parts, **self._kwargs)
 
     def dense_root(self) -> tuple[Tensor, bool]:
         """A square R with C = R Rᵀ, and whether it is lower triangular."""
@@ -303,7 +303,8 @@ class Scaled(Covariance, ScaledForms):
         return matrix * self.factor[..., None, None] if self.factor.dim() else times_number(matrix, self.factor)
 
     def _size(self) -> torch.Size:
-        return torch.Size((*broadcast_batches(self.inner.batch_shape, self.factor.shape), *self.inner.shape[-2:]))
+        shape = self.inner.shape
+        return broadcast_batches(shape[:-2], self.factor.shape) + shape[-2:] if self.factor.dim() else shape
 
     def _transpose_nonbatch(self) -> Scaled:
         return Scaled(self.inner.mT, self.factor)
@@ -328,7 +329,7 @@ class Scaled(Covariance, ScaledForms):
         return self._scale(self.inner.to_dense())
 
     def _diagonal(self) -> Tensor:
-        return self.factor.unsqueeze(-1) * self.inner._diagonal()
+        return (self.factor.unsqueeze(-1) if self.factor.dim() else self.factor) * self.inner._diagonal()
 
     def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
         signal, noise = self.inner.split_noise()
@@ -375,7 +376,7 @@ class Sum(Covariance, SumForms):
         return all(term.is_empty() for term in self.terms)
 
     def _size(self) -> torch.Size:
-        return broadcast_batches(*(term.shape for term in self.terms))
+        return broadcast_batches(*[term.shape for term in self.terms])
 
     def _transpose_nonbatch(self) -> Sum:
         return Sum(*(term.mT for term in self.terms))

@@ -8,7 +8,7 @@ from linear_operator.utils.memoize import cached
 from torch import Tensor
 
 from .. import _memory
-from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches
+from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, expanded
 from .._solvers.base import Solver
 from .._solvers.cholesky import cholesky_solver
 from .._solvers.extended import ExtendedSolver
@@ -79,6 +79,14 @@ def _is_many(added: int, earlier: Covariance) -> bool:
     return added > max(_MOST_ADDED, _MOST_ADDED_SHARE * earlier.shape[-1])
 
 
+def _last_columns(whole: Covariance, start: int) -> Tensor:
+    signal, noise = whole.split_noise()
+    if signal is None or noise is None:
+        return whole._select(EVERYTHING, slice(start, None)).to_dense()
+    corner = torch.nn.functional.pad(torch.diag_embed(noise[..., start:]), (0, 0, start, 0))
+    return signal._select(EVERYTHING, slice(start, None)).to_dense() + corner
+
+
 def extended(solved: Solver, whole: Covariance) -> Covariance:
     """The covariance ``whole``, in a form that reuses what ``solved`` knows of its first rows, if that pays."""
     known = solved.operator
@@ -92,8 +100,8 @@ def extended(solved: Solver, whole: Covariance) -> Covariance:
         return whole
     if solver.name != "cholesky" and whole.shape[-1] - count > _MOST_ADDED:
         return whole
-    columns = whole._select(EVERYTHING, slice(known.shape[-1], None)).to_dense()
-    columns = columns.expand(*broadcast_batches(columns.shape[:-2], known.batch_shape), -1, -1)
+    columns = _last_columns(whole, known.shape[-1])
+    columns = expanded(columns, broadcast_batches(columns.shape[:-2], known.batch_shape) + columns.shape[-2:])
     gains = solver.solve(columns[..., :count, :])
     if before is not None:
         old_columns, old_gains = (each.expand(*columns.shape[:-2], -1, -1) for each in (before.columns, before.gains))

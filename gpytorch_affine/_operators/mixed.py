@@ -32,7 +32,9 @@ def spread(weights: Tensor, count: int) -> Sparse:
 
 
 def kron(first: Tensor, second: Tensor) -> Tensor:
-    return (first[..., :, None, :, None] * second[..., None, :, None, :]).flatten(-4, -3).flatten(-2)
+    # Whole rows are multiplied, since broadcasting over a short last axis is several times slower.
+    rows = first.repeat_interleave(second.shape[-1], -1).unsqueeze(-2) * second.tile(first.shape[-1]).unsqueeze(-3)
+    return rows.flatten(-3, -2)
 
 
 class Mixed(Covariance):
@@ -64,9 +66,13 @@ class Mixed(Covariance):
         products = self.inner._matmul(copies.flatten(-2)).unflatten(-1, copies.shape[-2:])
         return (self.left.unsqueeze(-3) @ products).flatten(-3, -2)
 
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        return kron(self.inner.to_dense(), self._between_outputs)
+
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if isinstance(left, Identity) and isinstance(right, Identity):
-            return kron(self.inner.to_dense(), self._between_outputs)
+            return self.to_dense()
         if is_selection(left) and is_selection(right):
             first, rows, row_outputs, row_places = _entries_of(left, self.left.shape[-2])
             second, columns, column_outputs, column_places = _entries_of(right, self.right.shape[-2])

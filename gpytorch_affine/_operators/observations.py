@@ -67,7 +67,8 @@ class Observations:
         self, marginal: Covariance, targets: Tensor, mean: Tensor, earlier: Observations | None = None
     ) -> None:
         marginal, self._basis, self.present = without_gaps(marginal, targets)
-        targets, mean = targets[..., self.present], mean[..., self.present]
+        if self.present is not EVERYTHING:
+            targets, mean = targets[..., self.present], mean[..., self.present]
         if earlier is not None and earlier._widening is None:
             marginal = extended(earlier.solver, marginal)
         self.solver, self._widening = marginal.solver(), None

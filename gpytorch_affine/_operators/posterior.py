@@ -47,7 +47,7 @@ class PosteriorCovariance(Covariance):
         super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solver=solver, draws=draws)
 
     def _size(self) -> torch.Size:
-        return torch.Size((*broadcast_batches(*(part.batch_shape for part in self._args)), *self.prior.shape[-2:]))
+        return broadcast_batches(*[part.batch_shape for part in self._args]) + self.prior.shape[-2:]
 
     def _transpose_nonbatch(self) -> Covariance:
         if self.is_psd:
@@ -56,6 +56,10 @@ class PosteriorCovariance(Covariance):
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         return self.prior._matmul(rhs) - multiply(self.left, self._observed.solve(multiply(self.right.mT, rhs)))
+
+    def to_dense(self) -> Tensor:
+        self._require_dense()
+        return self.prior.to_dense() - self._observed.explained(self.left, self.right)
 
     def _crosses(self, left: LinearOperator, right: LinearOperator) -> tuple[Covariance, Covariance]:
         observed = Identity.of(self.marginal.shape[-1], self)
@@ -70,11 +74,14 @@ class PosteriorCovariance(Covariance):
             count = self._observed.draws_for_variances
             if left.shape[-2] > count // 2 and self._draws is not None and not self.left.requires_grad:
                 return self._sampled_variances(left)
-        explained = self._observed.explained_diagonal(*self._crosses(left, right))
         whole = isinstance(left, Identity) and isinstance(right, Identity)
-        diagonal = (self.prior._diagonal() if whole else self.prior.project_diagonal(left, right)) - explained
+        prior = self.prior._diagonal() if whole else self.prior.project_diagonal(left, right)
+        return self._less_explained(prior, *self._crosses(left, right))
+
+    def _less_explained(self, prior: Tensor, left: Covariance, right: Covariance) -> Tensor:
+        diagonal = prior - self._observed.explained_diagonal(left, right)
         # Where the data leave no variance, rounding error has either sign.
-        return diagonal.clamp_min(0) if right is left and self.is_psd else diagonal
+        return diagonal.clamp_min_(0) if right is left and self.is_psd else diagonal
 
     def _sampled_variances(self, matrix: LinearOperator) -> Tensor:
         """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""
@@ -99,6 +106,8 @@ class PosteriorCovariance(Covariance):
         return products.square().sum(-1) + solver.mean_square(remainders, self.shape[-1])
 
     def _diagonal(self) -> Tensor:
+        if not self._observed.is_iterative:
+            return self._less_explained(self.prior._diagonal(), self.left, self.right)
         everything = Identity.of(self.shape[-1], self)
         return self.project_diagonal(everything, everything)
 

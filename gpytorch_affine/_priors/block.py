@@ -1,15 +1,16 @@
 """The block transform, and the plain tensors that stand for its rows."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, count, islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._arrays import common_device
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Identity, Pattern, Sparse
 from .._rows import Rows, points_of, stacked, total
+from .._snapshots import GrowingList
 from .transform import Transform
 
 _MOST_RUNS = 8
@@ -33,7 +34,7 @@ class Block(Transform):
 
     def __init__(self, *maps: AffineMap) -> None:
         super().__init__()
-        self.maps: Any = nn.ModuleList()
+        self.maps: Any = GrowingList()
         self._numbered = _SharedByCopies()
         for each in maps:
             if not isinstance(each, AffineMap):
@@ -84,20 +85,35 @@ class Block(Transform):
         ]
         return total(parts).shifted(rows.offset)
 
-    def _decoded(self, inputs: Tensor) -> Rows:
-        maps = [*self.maps, *self._numbered[len(self.maps) :]]
+    def in_pieces(self, rows: Rows) -> list[Rows]:
+        (term, *others), runs = rows.terms, None
+        if not others and isinstance(term.matrix, Identity) and term.output is None and not rows.offset.requires_grad:
+            runs = self._runs(points_of(term.support))
+        is_plain = runs and not any(run.names_outputs for run in runs) and not rows.offset.any()
+        return runs if runs and is_plain and rows.offset.dim() == 1 else super().in_pieces(rows)
+
+    def _every_map(self) -> list[AffineMap]:
+        own = list(self.maps._modules.values())
+        return own + self._numbered[len(own) :]
+
+    def _runs(self, inputs: Tensor) -> list[Rows] | None:
+        maps = self._every_map()
         if maps and inputs.shape[-1] != maps[0].dimension + 1:
             raise ValueError(
                 f"Got inputs with {inputs.shape[-1]} columns; expected {maps[0].dimension + 1}. "
                 "Make train, test and inducing inputs with `block.inputs(map_or_points)`."
             )
-        if (simple := _in_whole_runs(inputs, maps)) is not None:
-            return simple
-        marks, count = inputs.detach()[..., -1], sum(map(len, maps))
+        return _whole_runs(inputs, maps)
+
+    def _decoded(self, inputs: Tensor) -> Rows:
+        if runs := self._runs(inputs):
+            return stacked(runs)
+        maps = self._every_map()
+        marks, last = inputs.detach()[..., -1], sum(map(len, maps))
         numbers = marks.long()
-        if ((numbers != marks) | (numbers < 0) | (numbers > count)).any():
+        if ((numbers != marks) | (numbers < 0) | (numbers > last)).any():
             raise ValueError(
-                f"The inputs' last column must hold whole numbers from 0 to {count}. Make them with this Block's "
+                f"The inputs' last column must hold whole numbers from 0 to {last}. Make them with this Block's "
                 "`inputs`, and do not rescale them."
             )
         parts, first = [], 1
@@ -117,32 +133,28 @@ class Block(Transform):
         return total(parts)
 
 
-def _in_whole_runs(inputs: Tensor, maps: list[AffineMap]) -> Rows | None:
-    """The rows, if the inputs are whole maps and points one after another, as train and test inputs usually are."""
-    marks = inputs.detach()[..., -1]
-    if not marks.numel() or (marks.dim() > 1 and (marks != marks.flatten(0, -2)[0]).any()):
+def _whole_runs(inputs: Tensor, maps: list[AffineMap]) -> list[Rows] | None:
+    """The rows of each, if the inputs are a few whole maps and runs of points, as they usually are."""
+    column = inputs.select(-1, -1)
+    if column.dim() > 1 and (not column.numel() or (column != column.flatten(0, -2)[0]).any()):
         return None
-    marks = marks[(0,) * (marks.dim() - 1)]
-    # Within a run, the mark stays 0 or goes up by 1.
-    breaks = (marks[1:] != marks[:-1] + marks[:-1].sign()).nonzero().squeeze(-1).add_(1)
-    if len(breaks) > _MOST_RUNS:
-        return None
-    edges = [0, *breaks.tolist(), len(marks)]
-    by_first = {
-        first: each for first, each in zip(accumulate(map(len, maps), initial=1), maps, strict=False) if len(each)
-    }
-    parts = []
-    for start, stop in pairwise(edges):
-        mark = float(marks[start])
+    marks = (column.flatten(0, -2)[0] if column.dim() > 1 else column).tolist()
+    by_first = dict(zip(accumulate(map(len, maps), initial=1), maps, strict=False))
+    parts: list[Rows] = []
+    start = 0
+    while start < len(marks):
+        mark, whole = marks[start], by_first.get(marks[start])
+        if len(parts) > _MOST_RUNS and mark == 0:
+            return None
         if mark == 0:
+            stop = next(compress(count(start), islice(marks, start, None)), len(marks))
             parts.append(Rows.at(inputs[..., start:stop, :-1]))
-        while mark and start < stop:
-            whole = by_first.get(mark)  # type: ignore[call-overload]
-            if whole is None or len(whole) > stop - start:
-                return None
+        elif whole and marks[start : (stop := start + len(whole))] == list(range(int(mark), int(mark) + len(whole))):
             parts.append(whole.rows(inputs.device))
-            start, mark = start + len(whole), mark + len(whole)
-    return stacked(parts)
+        else:
+            return None
+        start = stop
+    return parts
 
 
 class _SharedByCopies(list):

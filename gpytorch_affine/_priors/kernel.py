@@ -6,20 +6,22 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import gpytorch
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import GP, ApproximateGP, ExactGP
-from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from .._arrays import as_finite
-from .._matrices.base import BatchChange, Index, batch_change, broadcast_batches
-from .._modules import rebatch_
-from .._operators.covariance import Covariance, ExactOperator, as_covariance, presented
+from .._matrices.base import BatchChange, batch_change, broadcast_batches
+from .._modules import every_part, rebatch_
+from .._operators.covariance import presented
 from .._rows import Rows
+from .._snapshots import hyperparameter, once_if_frozen
+from .lazy import LazyKernel
 from .mixing import Mixing, as_base, each_base
-from .moments import Component, both, components, kernel_outputs, mixture, prior_covariance, rows_at, take_apart
+from .moments import Component, components, kernel_outputs, mixture, prior_covariance, rows_at, take_apart
 from .refresh import keep_fresh
 from .strategy import ExactPredictionStrategy
 from .transform import Transform
@@ -49,16 +51,23 @@ class _ExactKernel(Kernel):
     def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
         if diag:  # Kernel.__call__ would take a batch of n diagonals of length n for a matrix.
             return self(x1, x2, **params).diagonal()
+        if x2 is None and not params and self._takes_as_they_are(x1):
+            return LazyKernel(x1, x1, kernel=self)
         result = super().__call__(x1, x2, **params)
         if not isinstance(result, LazyEvaluatedKernelTensor):
             return result
         second = result.x1 if x2 is None else result.x2
-        return _LazyKernel(result.x1, second, kernel=self, last_dim_is_batch=result.last_dim_is_batch, **result.params)
+        return LazyKernel(result.x1, second, kernel=self, last_dim_is_batch=result.last_dim_is_batch, **result.params)
+
+    def _takes_as_they_are(self, inputs: Tensor) -> bool:
+        """Whether ``Kernel.__call__`` would only wrap them."""
+        lazy = gpytorch.settings.lazily_evaluate_kernels.on()
+        return lazy and inputs.dim() > 1 and self.active_dims is None and self.ard_num_dims is None
 
     @property
     def batch_shape(self) -> torch.Size:
         # Kernel's own walks the parts again for each of them, and is read dozens of times in a prediction.
-        return broadcast_batches(*(part._batch_shape for part in self.modules() if isinstance(part, Kernel)))
+        return broadcast_batches(*[part._batch_shape for part in every_part(self) if isinstance(part, Kernel)])
 
     @batch_shape.setter
     def batch_shape(self, shape: torch.Size) -> None:
@@ -115,72 +124,21 @@ def _(kernel: AffineKernel) -> int | None:
 
 @take_apart.register(AffineKernel)
 def _(kernel: AffineKernel, left: Rows, right: Rows) -> Iterator[Component]:
-    if not isinstance(kernel.transform, Mixing):
-        return components(kernel.base_kernel, *both(kernel.transform.pull_back, left, right))
-    weight, bases = kernel.transform.weight.to(left.offset, copy=True), each_base(kernel.base_kernel)
+    transform = kernel.transform
+    if isinstance(transform, Mixing):
+        return mixture(_latents(kernel, left.offset.device), left, right)
+    second = transform.pull_back_again(right)
+    return components(kernel.base_kernel, second if left is right else transform.pull_back(left), second)
+
+
+@once_if_frozen
+def _latents(kernel: AffineKernel, device: torch.device) -> list[tuple[Kernel, Tensor, tuple[int, ...]]]:
+    """Each distinct base kernel of a mixture, with the weights and the numbers of the latents that have it."""
+    weight, bases = hyperparameter(kernel.transform, "weight").to(device), each_base(kernel.base_kernel)
     sharers: dict[Kernel, tuple[int, ...]] = {}
     for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
         sharers[base] = (*sharers.get(base, ()), latent)
-    return mixture([(base, weight[:, latents], latents) for base, latents in sharers.items()], left, right)
-
-
-class _LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
-    """What calling these kernels returns. ``ExactGP`` asks only this type for a prediction strategy."""
-
-    evaluate_kernel = LazyEvaluatedKernelTensor.evaluate_kernel
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.x1.dtype if self.x1.is_floating_point() else torch.float64
-
-    def precise(self) -> Covariance:
-        return self.evaluate_kernel().precise()
-
-    def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
-        return self.evaluate_kernel().to(*args, **kwargs)
-
-    def type(self, dtype: torch.dtype) -> LinearOperator:
-        return self.to(dtype)
-
-    def detach(self) -> LinearOperator:
-        return self.evaluate_kernel().detach()
-
-    def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.evaluate_kernel()._matmul(rhs)
-
-    def _diagonal(self) -> Tensor:
-        return self.evaluate_kernel()._diagonal()
-
-    def _select(self, rows: Index, columns: Index) -> LinearOperator:
-        outputs = self.kernel.num_outputs_per_input(self.x1, self.x2)
-        inputs = [
-            _whole_inputs(index, length, outputs)
-            for index, length in zip((rows, columns), self.shape[-2:], strict=True)
-        ]
-        if inputs[0] is None or inputs[1] is None:
-            return self.evaluate_kernel()._select(rows, columns)
-        first = self.x1[..., inputs[0], :]
-        second = first if columns is rows and self.x2 is self.x1 else self.x2[..., inputs[1], :]
-        with torch.set_grad_enabled(self._is_grad_enabled):
-            return _LazyKernel(first, second, **self._kwargs)
-
-    def _rebatch(self, change: BatchChange) -> LinearOperator:
-        return self.evaluate_kernel()._rebatch(change)
-
-    repeat = LinearOperator.repeat
-
-
-def _whole_inputs(index: Index, length: int, outputs: int) -> Index | None:
-    """The inputs whose outputs are exactly these rows, if there are such."""
-    if outputs == 1 or not isinstance(index, slice):
-        return index if outputs == 1 else None
-    start, stop, step = index.indices(length)
-    return slice(start // outputs, stop // outputs) if step == 1 and start % outputs == stop % outputs == 0 else None
-
-
-@as_covariance.register(_LazyKernel)
-def _(operator: _LazyKernel) -> ExactOperator:
-    return operator.evaluate_kernel()
+    return [(base, weight if len(sharers) == 1 else weight[:, latents], latents) for base, latents in sharers.items()]
 
 
 class AffineScaleKernel(_ExactKernel, ScaleKernel):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpytorch.means import Mean
 from torch import Tensor
 
-from .._matrices.base import broadcast_batches
+from .._matrices.base import broadcast_batches, expanded, joined_along
 from .._rows import Rows
 from .mixing import Mixing, as_base, each_base
 from .moments import each_mean, mean_outputs, mixed_mean, prior_mean
@@ -33,7 +33,7 @@ class AffineMean(Mean):
 
     def forward(self, x: Tensor) -> Tensor:
         mean, outputs = prior_mean(self, Rows.at(x)).to(x.dtype), mean_outputs(self)
-        mean = mean.expand(*broadcast_batches(mean.shape[:-1], x.shape[:-2]), mean.shape[-1])
+        mean = expanded(mean, broadcast_batches(mean.shape[:-1], x.shape[:-2]) + mean.shape[-1:])
         return mean if outputs is None else mean.unflatten(-1, (x.shape[-2], outputs))
 
 
@@ -46,7 +46,8 @@ def _(mean: AffineMean) -> int | None:
 def _(mean: AffineMean, rows: Rows) -> Tensor:
     mixing = mean.transform
     if not isinstance(mixing, Mixing):
-        return prior_mean(mean.base_mean, mixing.pull_back(rows))
+        pieces = [prior_mean(mean.base_mean, piece) for piece in mixing.in_pieces(rows)]
+        return pieces[0] if len(pieces) == 1 else joined_along(-1, pieces)
 
     def every_output(plain: Rows) -> Tensor:
         latents = each_mean(each_base(mean.base_mean), plain)

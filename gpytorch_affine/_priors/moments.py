@@ -31,6 +31,7 @@ from .._operators.mixed import Mixed
 from .._routes.choose import route_covariance
 from .._routes.native import set_trace_term
 from .._rows import Rows, Term, check_frames, same_support
+from .._snapshots import hyperparameter
 from .outputs import Reading
 
 
@@ -61,7 +62,7 @@ class Component(NamedTuple):
 
     def _scaled(self, covariance: Covariance) -> Covariance:
         for scale in self.scales:
-            covariance = covariance.times(scale.outputscale.to(torch.float64, copy=True))
+            covariance = covariance.times(hyperparameter(scale, "outputscale"))
         return covariance
 
     def _read(self, covariance: Covariance) -> Covariance:
@@ -73,6 +74,8 @@ class Component(NamedTuple):
             first = left.matrix()
             return transformed(first, covariance, first if right is left else right.matrix())
         mixed = Mixed(covariance, left.weights, right.weights)
+        if every_output:
+            return mixed
         first = Identity.of(mixed.shape[-2], mixed) if left.outer is None else left.outer
         second = Identity.of(mixed.shape[-1], mixed) if right.outer is None else right.outer
         return transformed(first, mixed, first if right is left else second)
@@ -86,6 +89,12 @@ def prior_covariance(kernel: Kernel, left: Rows, right: Rows, *, selected: bool 
     return Sum.of(*(part.covariance() for part in components(kernel, left, right, selected=selected)))
 
 
+def query_covariances(parts: list[Component]) -> tuple[Covariance, Covariance]:
+    """A query's prior covariance, and that with some rows, from the components of the latter."""
+    prior = Sum.of(*[part._replace(right=part.left).covariance() for part in parts])
+    return prior, Sum.of(*[part.covariance() for part in parts])
+
+
 def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = False) -> Iterator[Component]:
     """The terms that add up to the covariance. A subclass with its own ``forward`` is not taken apart."""
     if left.dimension != right.dimension:
@@ -94,9 +103,9 @@ def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = Fals
             "Points have shape (N, D); for one point, pass [[x, y]]."
         )
     check_frames(left, right)
-    if kernel.active_dims is not None and not selected:
+    if not selected and kernel.active_dims is not None:
         left, right = both(lambda rows: rows.on_dimensions(kernel.active_dims), left, right)
-    yield from take_apart(kernel, left, right)
+    return take_apart(kernel, left, right)
 
 
 def terms_of_sum(kernel: Kernel, left: Rows, right: Rows) -> Iterator[list[Component]]:
@@ -154,8 +163,11 @@ def kernel_outputs(kernel: Kernel) -> int | None:
         return kernel.num_tasks
     if isinstance(kernel, LCMKernel):
         return kernel.covar_module_list[0].num_tasks
-    parts = kernel.kernels if isinstance(kernel, AdditiveKernel | ProductKernel) else ()
-    counts = set(map(kernel_outputs, [kernel.base_kernel] if isinstance(kernel, ScaleKernel) else parts))
+    if isinstance(kernel, ScaleKernel):
+        return kernel_outputs(kernel.base_kernel)
+    if type(kernel).num_outputs_per_input is Kernel.num_outputs_per_input:
+        return None
+    counts = set(map(kernel_outputs, kernel.kernels if isinstance(kernel, (AdditiveKernel, ProductKernel)) else ()))
     if len(counts) > 1:
         raise ValueError(f"Cannot combine kernels with {sorted(c or 1 for c in counts)} outputs; expected one number.")
     if counts:
@@ -175,9 +187,11 @@ def prior_mean(mean: Mean, rows: Rows) -> Tensor:
     if isinstance(mean, MultitaskMean):
         return mixed_mean(rows, mean.num_tasks, lambda plain: each_mean(mean.base_means, plain))
     rows = Reading.of(rows, None).rows
-    if type(mean) in (ZeroMean, ConstantMean):  # The usual case, which needs no pass over the points.
-        level = rows.offset.new_zeros(mean.batch_shape) if type(mean) is ZeroMean else mean.constant.double()
-        return rows.offset + level.unsqueeze(-1) * rows.row_sums
+    # The usual means need no pass over the points.
+    if type(mean) is ZeroMean and not mean.batch_shape:
+        return rows.offset.clone()
+    if type(mean) is ConstantMean:
+        return torch.addcmul(rows.offset, hyperparameter(mean, "constant").unsqueeze(-1), rows.row_sums)
     precise = in_float64(mean)
 
     def values(term: Term) -> Tensor:

@@ -8,10 +8,18 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-import torch
 from gpytorch.models import ExactGP
 from gpytorch.models.exact_prediction_strategies import prediction_strategy
-from torch import Tensor
+
+from .._modules import in_eval_mode
+from .._snapshots import Fingerprint, deep_copy
+from . import shortcuts
+from .strategy import ExactPredictionStrategy
+
+_SHORTCUTS = {
+    "_get_test_prior_mean_and_covariances": shortcuts.test_prior,
+    "get_fantasy_model": shortcuts.fantasy_model,
+}
 
 
 class _Refreshing:
@@ -23,31 +31,32 @@ class _Refreshing:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Refreshing, (self._model(), self._name)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Refreshing:
+        return _Refreshing(deep_copy(self._model(), memo), self._name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
-        if model.prediction_strategy is not None and _is_stale(model):
+        fingerprint = getattr(model.prediction_strategy, "fingerprint", None)
+        if fingerprint is not None and not fingerprint.matches():
             inputs = list(model.train().eval().train_inputs)
             prior = model._get_train_prior_distribution(inputs)
             model.prediction_strategy = prediction_strategy(inputs, prior, model.train_targets, model.likelihood)
-            _is_stale(model)
-        result = getattr(type(model), self._name)(model, *args, **kwargs)
+        method = getattr(type(model), self._name)
+        if method is getattr(ExactGP, self._name) and isinstance(model.prediction_strategy, ExactPredictionStrategy):
+            method = _SHORTCUTS[self._name]
+        result = method(model, *args, **kwargs)
+        _note_state(model)  # Only now, since SGPR and KISS-GP kernels change as they first predict.
         if isinstance(result, ExactGP):
-            _is_stale(result.eval())  # A copied SGPR kernel would be in training mode.
+            _note_state(in_eval_mode(result))
         return result
 
 
-def _is_stale(model: Any) -> bool:
-    """Whether the model's tensors have changed since this was first asked of its present solve."""
-    noises = [
-        value for part in model.likelihood.modules() for value in vars(part).values() if isinstance(value, Tensor)
-    ]
-    tensors = [each.detach().to_dense().flatten() for each in (*model.parameters(), *model.buffers(), *noises)]
-    numbers = torch.cat([each.to(model.train_targets.device) for each in tensors]).nan_to_num()
-    before = vars(model.prediction_strategy).setdefault("_solved_at", numbers)
-    return before.dtype != numbers.dtype or not torch.equal(before.to(numbers.device), numbers)
+def _note_state(model: ExactGP) -> None:
+    if not hasattr(model.prediction_strategy, "fingerprint"):
+        model.prediction_strategy.fingerprint = Fingerprint(model)
 
 
 def keep_fresh(model: ExactGP) -> None:
     if type(model).__call__ is ExactGP.__call__:
-        for name in ("_get_test_prior_mean_and_covariances", "get_fantasy_model"):
+        for name in _SHORTCUTS:
             setattr(model, name, _Refreshing(model, name))

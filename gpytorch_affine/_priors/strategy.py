@@ -7,20 +7,28 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
-from .._arrays import as_targets
+from .._arrays import as_finite, as_targets
 from .._autograd import lasting
 from .._matrices.convert import cast
 from .._operators.covariance import precise, presented
 from .._operators.observations import Observations
+from .._routes.native import is_stateful
+from .._rows import Rows, points_of
+from .._snapshots import frozen
+from .lazy import LazyKernel
+from .moments import components, query_covariances
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
     """Conditions once, in float64, and returns a lazy posterior covariance. ``fast_pred_var`` changes nothing."""
+
+    _kept: tuple[Kernel, Kernel, Rows] | None = None
 
     @lasting
     def __init__(
@@ -44,7 +52,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         marginal, mean = precise(self.lik_train_train_covar), self.train_prior_dist.loc
         # As in GPyTorch, a fantasy keeps its gradients: acquisition functions need those to the new inputs.
         detach = gpytorch.settings.detach_test_caches.on() and earlier is None
-        if detach:
+        if detach and (marginal.requires_grad or mean.requires_grad):
             marginal, mean = marginal.detach(), mean.detach()
         self._marginal, self._mean = marginal, mean
         with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
@@ -58,6 +66,25 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             self._marginal, self._mean = cast(self._marginal, torch.float64, device), self._mean.to(device)
             self._observations = Observations(self._marginal, self.train_labels.to(device), self._mean).solved()
         return self._observations
+
+    def test_covariances(self, joint: LazyKernel) -> tuple[LinearOperator, LinearOperator]:
+        """The test inputs' prior covariance, and that with the training inputs, which come first in ``joint``."""
+        kernel, (train, test) = (
+            joint.kernel,
+            as_finite(joint.x1, "The kernel's input").tensor_split(self.train_shape[:1]),
+        )
+        kernel, rows = (kernel, Rows.at(train)) if torch.is_grad_enabled() else self._at_rest(kernel, train)
+        blocks = query_covariances(list(components(kernel, Rows.at(test), rows, selected=True)))
+        first, second = (presented(block._expand_batch(joint.batch_shape), joint.dtype) for block in blocks)
+        return first, second
+
+    @lasting
+    def _at_rest(self, kernel: Kernel, train: Tensor) -> tuple[Kernel, Rows]:
+        """The kernel frozen, and the training rows: the same objects each time, so that they keep their plans."""
+        kept = self._kept
+        if kept is None or kept[0] is not kernel or not torch.equal(points_of(kept[2].terms[0].support), train):
+            kept = self._kept = kernel, kernel if is_stateful(kernel) else frozen(kernel), Rows.at(train.clone())
+        return kept[1:]
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
@@ -85,8 +112,14 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 f"Got `noise` for new rows, but a {type(likelihood).__name__} has its own; expected none. Use a "
                 "FixedNoiseGaussianLikelihood, or an ExactAffineGP."
             )
-        is_constant = not any(each.requires_grad for each in (*full_inputs, full_targets))
+        return self.extended(full_inputs, full_output, full_targets, likelihood)
+
+    def extended(
+        self, inputs: list[Tensor], prior: MultivariateNormal, targets: Tensor, likelihood: Any
+    ) -> ExactPredictionStrategy:
+        """The strategy for these rows, of which this one's are the first."""
+        is_constant = not any(each.requires_grad for each in (*inputs, targets))
         with torch.set_grad_enabled(
             torch.is_grad_enabled() and not (is_constant and gpytorch.settings.detach_test_caches.on())
         ):
-            return type(self)(full_inputs, full_output, full_targets, likelihood, self._current(full_targets.device))
+            return type(self)(inputs, prior, targets, likelihood, self._current(targets.device))

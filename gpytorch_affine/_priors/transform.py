@@ -1,7 +1,6 @@
 """What a transform is, and the pointwise one."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -13,6 +12,7 @@ from .._autograd import Promoting
 from .._matrices.algebra import compose
 from .._matrices.base import broadcast_batches, times_vector
 from .._matrices.sparse import Sparse
+from .._modules import REMEMBERED
 from .._rows import Rows, Term, points_of
 
 
@@ -24,6 +24,24 @@ class Transform(nn.Module):
     def pull_back(self, rows: Rows) -> Rows:
         """Rows that read g, rewritten to read f. The mean and every covariance follow from this."""
         raise NotImplementedError
+
+    def pull_back_again(self, rows: Rows) -> Rows:
+        """``pull_back`` for rows that come back with each query. A frozen transform keeps the last, if fixed."""
+        known = self.__dict__.get(REMEMBERED)
+        if known is None:
+            return self.pull_back(rows)
+        last, result = known.get("pulled back", (None, None))
+        if last is not rows:
+            if rows.requires_grad:
+                return self.pull_back(rows)
+            with torch.inference_mode(False), torch.no_grad():
+                result = self.pull_back(rows)
+            known["pulled back"] = rows, result
+        return result
+
+    def in_pieces(self, rows: Rows) -> list[Rows]:
+        """``pull_back`` as consecutive pieces, where that spares joining them."""
+        return [self.pull_back(rows)]
 
     def outputs(self, base_outputs: int | None) -> int | None:
         """How many outputs g has at each input, given f's. None is a single-output process."""
@@ -81,9 +99,10 @@ class Pointwise(Transform):
     def pull_back(self, rows: Rows) -> Rows:
         terms, offset = [], rows.offset
         for term in rows.terms:
-            scale, shift = (self._at(name, term) for name in ("scale", "shift"))
-            terms.append(replace(term, matrix=compose(term.matrix, Sparse.diagonal_of(scale))))
-            offset = offset + times_vector(term.matrix, shift)
+            matrix = compose(term.matrix, Sparse.diagonal_of(self._at("scale", term)))
+            terms.append(Term(term.support, matrix, term.output, term.spacing))
+            if not (isinstance(self.shift, float) and self.shift == 0):
+                offset = offset + times_vector(term.matrix, self._at("shift", term))
         return Rows(tuple(terms), offset)
 
     def _at(self, name: str, term: Term) -> Tensor:
@@ -112,4 +131,4 @@ def _evaluated(function: Callable[[Tensor], Any], name: str, term: Term) -> Tens
             f"The {name} function returned shape {tuple(values.shape)} for inputs of shape {tuple(points.shape)}; "
             f"expected {tuple(points.shape[:-1])}, one value for each input."
         )
-    return values.expand(*values.shape[:-1], points.shape[-2])
+    return values if values.dim() else values.expand(points.shape[-2])

@@ -42,8 +42,8 @@ def route_covariance(kernel: Kernel, left: Rows, right: Rows) -> Covariance:
         first = joined(left.terms)
         return native.native_covariance(kernel, first, first if right is left else joined(right.terms))
     grids = [term.support for term in (*left.terms, *right.terms) if isinstance(term.support, Grid)]
-    if wanted == "auto" and max(map(len, grids), default=0) <= _SMALL_GRID and len(left.terms) == len(right.terms) == 1:
-        return tiled_covariance(kernel, left.terms[0], right.terms[0])
+    if wanted == "auto" and max(map(len, grids), default=0) <= _SMALL_GRID and left.single_term and right.single_term:
+        return tiled_covariance(kernel, left.single_term, right.single_term)
     firsts = _pieces(left.snapped_to(grids))
     seconds = firsts if right is left else _pieces(right.snapped_to(grids))
     return Sum.of(*(_between(kernel, first, second, wanted) for first in firsts for second in seconds))

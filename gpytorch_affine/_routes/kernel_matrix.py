@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _memory, _ranks
 from .._autograd import first_order
 from .._matrices.algebra import explicit, is_sparse, written_out
-from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply
+from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, expanded, multiply
 from .._matrices.sparse import Identity, Sparse, is_selection, only_picks
 from .._operators.covariance import Covariance
 from . import tiling
@@ -69,7 +69,6 @@ class KernelMatrix(Covariance):
         self.formula = formula
         self.is_psd = symmetric
         self.is_fast = min(first.shape[-2], second.shape[-2]) <= 1024
-        self._shape = torch.Size((*formula.like(first, second).shape, first.shape[-2], second.shape[-2]))
 
     def routes(self) -> set[str]:
         return {self.formula.name}
@@ -78,7 +77,10 @@ class KernelMatrix(Covariance):
         return True
 
     def _size(self) -> torch.Size:
-        return self._shape
+        first, second = self.first.shape, self.second.shape
+        return torch.Size(
+            (*broadcast_batches(self.formula.batch_shape, first[:-2], second[:-2]), first[-2], second[-2])
+        )
 
     def _transpose_nonbatch(self) -> KernelMatrix:
         return self if self.is_psd else KernelMatrix(self.second, self.first, *self.tensors, **self._kwargs)
@@ -98,11 +100,11 @@ class KernelMatrix(Covariance):
     def _diagonal(self) -> Tensor:
         if not self.is_psd:  # Users' kernels often assume equal inputs when asked for a diagonal.
             return super()._diagonal()
-        return self.formula.diagonal(self.first, *self.tensors).expand(self.shape[:-1])
+        return expanded(self.formula.diagonal(self.first, *self.tensors), self.shape[:-1])
 
     def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        by_blocks = self.is_psd and left is right and self.formula.takes_batches and is_sparse(left)
-        if not by_blocks or self.formula.batch_shape or is_selection(left):
+        by_blocks = self.is_psd and left is right and self.formula.takes_batches and not is_selection(left)
+        if not by_blocks or self.formula.batch_shape or not is_sparse(left):
             return super().project_diagonal(left, right)
         return row_variances(
             explicit(left),
@@ -111,6 +113,12 @@ class KernelMatrix(Covariance):
             lambda rows: Covariance.project_diagonal(self, rows, rows),
             requires_grad=self.requires_grad or left.requires_grad,
         )
+
+    def to_dense(self) -> Tensor:
+        if not self._is_one_block(*self.shape[-2:]):
+            return super().to_dense()
+        self._require_dense()
+        return self.formula.block(self.first, self.second, *self.tensors)
 
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         symmetric = self.is_psd and left is right
@@ -139,18 +147,23 @@ class KernelMatrix(Covariance):
             return self.formula.project(second, first, False, *points[::-1], *self.tensors).mT
         return self.formula.project(first, second, symmetric, *points, *self.tensors)
 
+    def _is_one_block(self, rows: int, columns: int) -> bool:
+        size = _memory.tile_size(self.device)
+        # A narrow K would be cut into tiles too thin to pay for themselves.
+        return 0 < self.batch_shape.numel() * rows * columns <= size**2 * (4 if 8 * min(rows, columns) <= size else 1)
+
     def _in_one_block(self, left: LinearOperator, right: LinearOperator, symmetric: bool) -> Tensor | None:
         """L K Rᵀ by plain autograd, if K is no larger than a tile where they read it: tiles need a plan."""
-        size, (short, long) = _memory.tile_size(self.device), sorted(map(_most_columns, (left, right)))
-        # A narrow K would be cut into tiles too thin to pay for themselves.
-        if not 0 < self.batch_shape.numel() * short * long <= size**2 * (4 if 8 * short <= size else 1):
+        if not self._is_one_block(_most_columns(left), _most_columns(right)):
             return None
         first, rows = written_out(left)
         second, columns = (first, rows) if right is left else written_out(right)
         points = self.first if isinstance(rows, slice) else self.first[..., rows, :]
         others = points if symmetric else self.second if isinstance(columns, slice) else self.second[..., columns, :]
-        block = self.formula.block(points, others, *self.tensors)
-        return multiply(second, multiply(first, block).mT).mT
+        if isinstance(first, Identity) and not isinstance(second, Identity):  # Products read rows fastest.
+            return multiply(second, self.formula.block(others, points, *self.tensors)).mT
+        reduced = multiply(first, self.formula.block(points, others, *self.tensors))
+        return reduced if isinstance(second, Identity) else multiply(second, reduced.mT).mT
 
 
 def _picked_points(matrix: LinearOperator) -> Index:

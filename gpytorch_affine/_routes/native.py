@@ -11,10 +11,11 @@ from linear_operator.operators import DiagLinearOperator, LowRankRootAddedDiagLi
 from torch import Tensor
 
 from .. import _memory
-from .._modules import snapshot, twin
+from .._modules import every_part, snapshot, twin
 from .._operators.affine import AffineCovariance
 from .._operators.covariance import Covariance, precise
 from .._rows import Term
+from .radial import smoothness
 
 _LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
 # What these return depends on all the points that they are given, so they cannot be cut into tiles.
@@ -26,7 +27,7 @@ def has_structure(kernel: kernels.Kernel) -> bool:
 
 
 def is_stateful(kernel: kernels.Kernel) -> bool:
-    return any(isinstance(part, _STATEFUL) for part in kernel.modules())
+    return smoothness(kernel) is None and any(isinstance(part, _STATEFUL) for part in every_part(kernel))
 
 
 class NativeCovariance(AffineCovariance):

@@ -24,6 +24,7 @@ _TABLE_LIMIT = 3
 # |u|² + |v|² − 2 u·v is one matrix product, but its rounding error grows with |u|².
 _EXPANSION_LIMIT = 1e3
 _EXPANSION_SETUP = 2**16  # Preparing it takes as long as this many differences.
+_FEW_DISTANCES = 2**18  # Up to this many, one call of torch's `cdist` beats setting up either way.
 
 
 def smoothness(kernel: Kernel) -> float | None:
@@ -45,12 +46,12 @@ class Radial(Formula):
     def __init__(self, nu: float, batch_shape: torch.Size) -> None:
         self.nu = nu
         self.batch_shape = batch_shape
+        self._unit = math.sqrt(0.5 / _LN2) if nu == math.inf else math.sqrt(2 * nu) / _LN2
 
     def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        unit = math.sqrt(0.5 / _LN2) if self.nu == math.inf else math.sqrt(2 * self.nu) / _LN2
-        centre, scale = first.detach().mean(-2, keepdim=True), unit / tensors[0]
-        scaled = (first - centre) * scale
-        return scaled, scaled if second is first else (second - centre) * scale
+        centre, scale = first.detach().mean(-2, keepdim=True), tensors[0] / self._unit
+        scaled = (first - centre) / scale
+        return scaled, scaled if second is first else (second - centre) / scale
 
     def _profile(self, squares: Tensor, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
         """k, and −2 dk/dq divided by ``_slope_factor``, computed in the two spare tensors from ±q."""
@@ -58,13 +59,17 @@ class Radial(Formula):
             return torch.exp2(squares, out=first), first
         # −q / √q takes half the time of torch's square root.
         exponent = torch.addcmul(first.new_zeros(()), squares, torch.rsqrt(squares, out=second), value=-1, out=second)
-        decay = torch.exp2(exponent, out=first)
+        return self._matern(exponent, squares, first, slope)
+
+    def _matern(self, exponent: Tensor, squares: Tensor, spare: Tensor | None, slope: bool) -> tuple[Tensor, Tensor]:
+        """The same from −√q, which is overwritten. Only ν = 5/2 reads q itself."""
+        decay = torch.exp2(exponent, out=spare)
         if self.nu == 0.5:
-            return decay, torch.div(decay, exponent, out=second) if slope else second
-        linear = torch.addcmul(decay, exponent, decay, value=-_LN2, out=second)
+            return decay, torch.div(decay, exponent, out=exponent) if slope else exponent
+        linear = torch.addcmul(decay, exponent, decay, value=-_LN2, out=exponent)
         if self.nu == 1.5:
             return linear, decay
-        return torch.addcmul(linear, squares, decay, value=_LN2**2 / 3, out=first), linear
+        return torch.addcmul(linear, squares, decay, value=_LN2**2 / 3, out=decay), linear
 
     @property
     def _slope_factor(self) -> float:
@@ -124,14 +129,23 @@ class Radial(Formula):
 
     def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
         (lengthscale,) = tensors
-        by_points = first.requires_grad or second.requires_grad or lengthscale.numel() > 1
-        first, second = self.prepare(first, second, lengthscale if by_points else lengthscale.detach())
-        if not first.requires_grad and not second.requires_grad and (by_points or not lengthscale.requires_grad):
-            return self.whole(first, second, slope=False)[0]
-        return _Block.apply(self, first, second, None if by_points else lengthscale.log())
+        if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad or lengthscale.requires_grad):
+            return _Block.apply(self, first, second, lengthscale)
+        first, second = self.prepare(first, second, lengthscale)
+        return self.whole(first, second, slope=False)[0]
 
     def whole(self, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
-        return self._evaluator(first, second, slope)(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
+        """What ``_evaluator`` gives for one tile of everything. ±q is valid only with ``slope``."""
+        if not 0 < first.shape[:-1].numel() * second.shape[-2] <= _FEW_DISTANCES:
+            return self._evaluator(first, second, slope)(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
+        distances = torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
+        if self.nu == math.inf:
+            squares = distances.square_().neg_()
+            return *self._profile(squares, torch.empty_like(squares), squares, slope), [squares]
+        squares = distances.square() if slope or self.nu == 2.5 else distances
+        if slope and self.nu == 0.5:
+            distances.clamp_min_(_TINY**0.5)
+        return *self._matern(distances.neg_(), squares, None, slope), [squares]
 
     def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
         result = in_one_pass([(self, arguments[0], arguments[2])], left) if symmetric else None
@@ -189,27 +203,32 @@ def in_one_pass(factors: list[tuple[Radial, Tensor, Tensor]], side: tiling.Side)
 
 
 class _Block(torch.autograd.Function):
-    """Gradients go to the scaled points or, far more cheaply, to the logarithm of a single lengthscale."""
+    """K whole. A single lengthscale's gradient is one dot product; any other comes from those to the scaled points."""
 
     @staticmethod
-    def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor, log_lengthscale: Tensor | None) -> Tensor:
-        value, slope, (squares,) = formula.whole(first, second, slope=any(ctx.needs_input_grad))
-        ctx.formula, ctx.shape = formula, None if log_lengthscale is None else log_lengthscale.shape
-        ctx.save_for_backward(first, second, slope, squares)
+    def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
+        scaled = formula.prepare(first, second, lengthscale)
+        value, slope, (squares,) = formula.whole(scaled[0], scaled[1], slope=True)
+        ctx.formula = formula
+        ctx.save_for_backward(*scaled, lengthscale, slope, squares)
         return value
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        first, second, slope, squares = ctx.saved_tensors
+        first, second, lengthscale, slope, squares = ctx.saved_tensors
         formula, weights = ctx.formula, slope * grad
-        if ctx.shape is None:
-            return None, *formula._pull(first, second, weights, squares), None
+        _, needs_first, needs_second, needs_lengthscale = ctx.needs_input_grad
+        if lengthscale.numel() == 1 and not needs_first and not needs_second:
+            total = formula._sign * formula._slope_factor * (weights.flatten() @ squares.flatten())
+            return None, None, None, total / lengthscale
+        first_grad, second_grad = formula._pull(first, second, weights, squares)
+        moments = (first * first_grad).sum(-2, keepdim=True) + (second * second_grad).sum(-2, keepdim=True)
         return (
             None,
-            None,
-            None,
-            (formula._sign * formula._slope_factor * (weights.flatten() @ squares.flatten())).expand(ctx.shape),
+            first_grad * (formula._unit / lengthscale) if needs_first else None,
+            second_grad * (formula._unit / lengthscale) if needs_second else None,
+            moments.div_(lengthscale).neg_() if needs_lengthscale else None,
         )
 
 

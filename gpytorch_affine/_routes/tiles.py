@@ -20,6 +20,7 @@ from .._modules import rebatch_, snapshot, stock_forward, twin, with_parameters
 from .._operators.affine import transformed
 from .._operators.covariance import Covariance
 from .._rows import Term
+from .._snapshots import hyperparameter
 from . import tiling
 from .kernel_matrix import Formula, KernelMatrix
 from .radial import Radial, in_one_pass, smoothness
@@ -33,7 +34,8 @@ def tiled_covariance(kernel: Kernel, left: Term, right: Term, radial: bool = Tru
     if nu is None:
         formula, tensors = AnyKernel.of(kernel, left.points)
     else:
-        formula, tensors = Radial(nu, kernel.batch_shape), [kernel.lengthscale.to(torch.float64, copy=True)]
+        tensors = [hyperparameter(kernel, "lengthscale")]
+        formula = Radial(nu, tensors[0].shape[:-2])
     matrix = KernelMatrix(left.points, right.points, *tensors, formula=formula, symmetric=left is right)
     return transformed(left.matrix, matrix, right.matrix)
 

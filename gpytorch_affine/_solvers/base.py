@@ -76,6 +76,8 @@ class Solver:
 
     def solve(self, rhs: Tensor) -> Tensor:
         """S⁻¹ rhs."""
+        if not torch.is_grad_enabled():
+            return self._solve(rhs)
         with torch.no_grad():
             solution = self._solve(rhs)
         if self._tracks_operator:
@@ -141,10 +143,12 @@ class Solver:
 
     def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """The diagonal of X S⁻¹ Yᵀ, a chunk of rows at a time."""
-        halves = self._halves(left, right)
+        halves, chunks = self._halves(left, right), self._chunks(left)
+        if len(chunks) == 1:
+            return _column_products(*halves(EVERYTHING))
         return _memory.in_chunks(
             lambda rows: _column_products(*halves(rows)),
-            self._chunks(left),
+            chunks,
             dim=-1,
             requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
             threads_on=left.device if left.routes() == {"fft"} and left.shape[-2] > left.shape[-1] else None,

@@ -19,11 +19,12 @@ from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, reorder,
 
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
+_FEW_VALUES, _MANY_VALUES = 2**15, 2**19
 
 
 def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
     dense = operator.to_dense()
-    variances = operator.rounding_scale(dense).clone()
+    variances = operator.rounding_scale(dense)
     factor = clear_cholesky(dense.detach(), variances)
     if factor is None:
         return PivotedSolver(operator, dense, variances)
@@ -54,9 +55,8 @@ class CholeskySolver(Solver):
         return lambda rows: self.whiten(cross.dense_rows(rows).mT)
 
     def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        everything = Identity.of(left.shape[-1], left)
         tall = left is right and left.shape[-2] > left.shape[-1] and not self._tracks_operator
-        if not tall or left.forms_rows_against(everything):
+        if not tall or left.forms_rows_against(everything := Identity.of(left.shape[-1], left)):
             return super().explained_diagonal(left, right)
 
         def share(columns: slice) -> Tensor:
@@ -168,11 +168,14 @@ class PivotedSolver(CholeskySolver):
 
 
 def _solve_triangular(factor: Tensor, rhs: Tensor, upper: bool) -> Tensor:
+    if rhs.numel() <= _FEW_VALUES and rhs.dim() == 2:
+        return torch.linalg.solve_triangular(factor, rhs, upper=upper)
+
     def solve(columns: Tensor) -> Tensor:
         if not upper and columns.dim() == 2 and columns.shape[1] > 2 * len(factor) > 256 and not columns.requires_grad:
             return whiten_wide(factor, columns)
         # Many row-major columns are solved from the right, which spares a transposing copy.
-        if columns.is_contiguous() and 2 * columns.shape[-1] > factor.shape[-1]:
+        if columns.is_contiguous() and 2 * columns.shape[-1] > factor.shape[-1] and columns.numel() > _MANY_VALUES:
             return torch.linalg.solve_triangular(factor.mT, columns.mT, upper=not upper, left=False).mT
         return torch.linalg.solve_triangular(factor, columns, upper=upper)
 

@@ -23,7 +23,7 @@ def clear_cholesky(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSP
     else:
         factor, info = _blocked_cholesky(matrix)
     pivots = factor.diagonal(dim1=-2, dim2=-1).square()
-    return factor if bool((info == 0).all() & (pivots > least_pivot * variances).all()) else None
+    return factor if not info.any() and (pivots > least_pivot * variances).all() else None
 
 
 def _blocked_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
