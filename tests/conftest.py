@@ -39,6 +39,14 @@ def small_tiles(monkeypatch):
 
 
 @pytest.fixture
+def factorised(monkeypatch):
+    """The sizes of the matrices that have been factorised."""
+    sizes, factorise = [], torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: sizes.append(matrix.shape[-1]) or factorise(matrix))
+    return sizes
+
+
+@pytest.fixture
 def reference_data():
     folder = os.environ.get("GPYTORCH_AFFINE_REFERENCE_DATA")
     if not folder or not Path(folder).is_dir():

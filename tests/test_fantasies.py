@@ -25,14 +25,6 @@ def dense(kernel, maps, targets, noise, query):
     return regression(kernel, 0.3, points, matrix, targets, noise, query)[1:]
 
 
-@pytest.fixture
-def factorised(monkeypatch):
-    """The sizes of the matrices that have been factorised."""
-    sizes, factorise = [], torch.linalg.cholesky_ex
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: sizes.append(matrix.shape[-1]) or factorise(matrix))
-    return sizes
-
-
 @pytest.mark.parametrize("drop_in", [False, True])
 @pytest.mark.parametrize("points", [12, 60])
 def test_updates_match_dense_algebra_without_factorising_again(drop_in, points, factorised):

@@ -61,7 +61,7 @@ def expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
 
 def joined_along(dim: int, parts: Sequence[Tensor]) -> Tensor:
     """``torch.cat`` along a negative ``dim``, with the dimensions before it broadcast."""
-    batch_shape = broadcast_batches(*(part.shape[:dim] for part in parts))
+    batch_shape = broadcast_batches(*[part.shape[:dim] for part in parts])
     return torch.cat([part.expand(*batch_shape, *part.shape[dim:]) if batch_shape else part for part in parts], dim)
 
 

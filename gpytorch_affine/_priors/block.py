@@ -65,7 +65,7 @@ class Block(Transform):
                 return first
             first += len(known)
         self._check_dimension(query.dimension)
-        self.maps.append(query)
+        self.maps.append(query.train(self.training))  # A later `eval()` then changes nothing.
         self._numbered.append(query)
         return first
 
@@ -85,12 +85,9 @@ class Block(Transform):
         ]
         return total(parts).shifted(rows.offset)
 
-    def in_pieces(self, rows: Rows) -> list[Rows]:
-        (term, *others), runs = rows.terms, None
-        if not others and isinstance(term.matrix, Identity) and term.output is None and not rows.offset.requires_grad:
-            runs = self._runs(points_of(term.support))
-        is_plain = runs and not any(run.names_outputs for run in runs) and not rows.offset.any()
-        return runs if runs and is_plain and rows.offset.dim() == 1 else super().in_pieces(rows)
+    def rows_at(self, inputs: Tensor) -> list[Rows]:
+        runs = self._runs(inputs)
+        return runs if runs and not any(run.names_outputs for run in runs) else super().rows_at(inputs)
 
     def _every_map(self) -> list[AffineMap]:
         own = list(self.maps._modules.values())

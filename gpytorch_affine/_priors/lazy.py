@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from gpytorch.kernels import Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
-from linear_operator.utils.memoize import cached
+from linear_operator.utils.memoize import add_to_cache, cached
 from torch import Tensor
 
 from .._matrices.base import BatchChange, Index, broadcast_batches
-from .._operators.covariance import Covariance, ExactOperator, as_covariance
+from .._operators.covariance import Covariance, ExactOperator, as_covariance, presented
+from .._rows import Rows
+from .moments import prior_covariance
 
 
 class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
@@ -31,6 +34,11 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
     def evaluate_kernel(self) -> LinearOperator:
         with torch.set_grad_enabled(self._is_grad_enabled):
             return self.kernel.forward(self.x1, self.x2, last_dim_is_batch=self.last_dim_is_batch, **self.params)
+
+    def evaluate_on(self, kernel: Kernel, rows: Rows) -> None:
+        """Take the value from a twin of the kernel, and from rows that stand for the inputs."""
+        covariance = prior_covariance(kernel, rows, rows, selected=True)._expand_batch(self.batch_shape)
+        add_to_cache(self, "kernel_eval", presented(covariance, self.dtype))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,6 +79,12 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
         return self.evaluate_kernel()._rebatch(change)
 
     repeat = LinearOperator.repeat
+
+
+def is_whole(covariance: LinearOperator) -> bool:
+    """Whether this is one of this package's kernels on one set of points, with no batch of them and no options."""
+    plain = type(covariance) is LazyKernel and not covariance.params and not covariance.last_dim_is_batch
+    return plain and covariance.x2 is covariance.x1 and covariance.x1.dim() == 2
 
 
 def _whole_inputs(index: Index, length: int, outputs: int) -> Index | None:

@@ -32,7 +32,12 @@ class AffineMean(Mean):
         mean_outputs(self)
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, outputs = prior_mean(self, Rows.at(x)).to(x.dtype), mean_outputs(self)
+        base, transform = self.base_mean, self.transform
+        if isinstance(transform, Mixing):
+            pieces = [prior_mean(self, Rows.at(x))]
+        else:
+            pieces = [prior_mean(base, rows) for rows in transform.rows_at(x)]
+        mean, outputs = joined_along(-1, pieces).to(dtype=x.dtype), mean_outputs(self)
         mean = expanded(mean, broadcast_batches(mean.shape[:-1], x.shape[:-2]) + mean.shape[-1:])
         return mean if outputs is None else mean.unflatten(-1, (x.shape[-2], outputs))
 
@@ -46,8 +51,7 @@ def _(mean: AffineMean) -> int | None:
 def _(mean: AffineMean, rows: Rows) -> Tensor:
     mixing = mean.transform
     if not isinstance(mixing, Mixing):
-        pieces = [prior_mean(mean.base_mean, piece) for piece in mixing.in_pieces(rows)]
-        return pieces[0] if len(pieces) == 1 else joined_along(-1, pieces)
+        return prior_mean(mean.base_mean, mixing.pull_back(rows))
 
     def every_output(plain: Rows) -> Tensor:
         latents = each_mean(each_base(mean.base_mean), plain)

@@ -10,8 +10,9 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._modules import in_eval_mode
 from .._snapshots import deep_copy
-from .lazy import LazyKernel
+from .lazy import is_whole
 
 
 def test_prior(
@@ -19,12 +20,17 @@ def test_prior(
 ) -> tuple[Any, ...]:
     """``ExactGP._get_test_prior_mean_and_covariances``, with the kernel taken apart once for both blocks."""
     strategy = model.prediction_strategy
-    if kwargs or not _are_plain(train_inputs, test_inputs) or not _is_whole(strategy.train_prior_dist):
+    if (
+        kwargs
+        or not _are_plain(train_inputs, test_inputs)
+        or not is_whole(strategy.train_prior_dist.lazy_covariance_matrix)
+    ):
         return ExactGP._get_test_prior_mean_and_covariances(model, train_inputs, test_inputs, **kwargs)
     joint = _prior(model, torch.cat([*train_inputs, *test_inputs]))
-    if not _is_whole(joint) or len(joint.lazy_covariance_matrix.x1) != joint.event_shape[0]:
+    covariance = joint.lazy_covariance_matrix
+    if not is_whole(covariance) or len(covariance.x1) != joint.event_shape[0]:
         return ExactGP._get_test_prior_mean_and_covariances(model, train_inputs, test_inputs)
-    blocks = strategy.test_covariances(joint.lazy_covariance_matrix)
+    blocks = strategy.test_covariances(covariance)
     shape = torch.Size([joint.event_shape[0] - strategy.train_shape[0], *joint.event_shape[1:]])
     return joint.loc[..., strategy.num_train :], *blocks, joint.batch_shape, shape, type(joint)
 
@@ -38,7 +44,8 @@ def fantasy_model(model: ExactGP, inputs: Any, targets: Tensor, **kwargs: Any) -
         return ExactGP.get_fantasy_model(model, inputs, targets, **kwargs)
     all_inputs, all_targets = [torch.cat([*model.train_inputs, inputs])], torch.cat([known, targets])
     fantasy = deep_copy(model, {id(strategy): None, id(model.train_inputs): all_inputs, id(known): all_targets})
-    prior = _prior(model, *all_inputs)
+    # As in GPyTorch, any gradients go to the first model's parameters.
+    prior = _prior(model if torch.is_grad_enabled() else in_eval_mode(fantasy), *all_inputs)
     fantasy.prediction_strategy = strategy.extended(all_inputs, prior, all_targets, fantasy.likelihood)
     return fantasy
 
@@ -49,10 +56,3 @@ def _are_plain(*inputs: Sequence[Any]) -> bool:
 
 def _prior(model: ExactGP, inputs: Tensor) -> Any:
     return super(ExactGP, model).__call__(inputs)
-
-
-def _is_whole(prior: Any) -> bool:
-    """Whether its covariance is one of this package's kernels, on one set of points."""
-    covariance = prior.lazy_covariance_matrix
-    plain = type(covariance) is LazyKernel and not covariance.params and not covariance.last_dim_is_batch
-    return plain and covariance.x2 is covariance.x1 and covariance.x1.dim() == 2

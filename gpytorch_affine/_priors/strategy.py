@@ -21,7 +21,7 @@ from .._operators.observations import Observations
 from .._routes.native import is_stateful
 from .._rows import Rows, points_of
 from .._snapshots import frozen
-from .lazy import LazyKernel
+from .lazy import LazyKernel, is_whole
 from .moments import components, query_covariances
 
 
@@ -44,6 +44,9 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 f"The targets have shape {tuple(train_labels.shape)}; expected {tuple(train_prior_dist.event_shape)}, "
                 "one value for each training input."
             )
+        covariance = train_prior_dist.lazy_covariance_matrix
+        if is_whole(covariance) and not torch.is_grad_enabled() and not covariance._is_grad_enabled:
+            covariance.evaluate_on(*self._at_rest(covariance.kernel, covariance.x1))
         super().__init__(train_inputs, train_prior_dist, as_targets(train_labels, "The target"), likelihood)
         self._condition(earlier)
 
@@ -83,7 +86,11 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         """The kernel frozen, and the training rows: the same objects each time, so that they keep their plans."""
         kept = self._kept
         if kept is None or kept[0] is not kernel or not torch.equal(points_of(kept[2].terms[0].support), train):
-            kept = self._kept = kernel, kernel if is_stateful(kernel) else frozen(kernel), Rows.at(train.clone())
+            kept = self._kept = (
+                kernel,
+                kernel if is_stateful(kernel) else frozen(kernel),
+                Rows.at(as_finite(train, "The kernel's input").clone()),
+            )
         return kept[1:]
 
     def exact_prediction(

@@ -39,9 +39,9 @@ class Transform(nn.Module):
             known["pulled back"] = rows, result
         return result
 
-    def in_pieces(self, rows: Rows) -> list[Rows]:
-        """``pull_back`` as consecutive pieces, where that spares joining them."""
-        return [self.pull_back(rows)]
+    def rows_at(self, inputs: Tensor) -> list[Rows]:
+        """g at these inputs as rows that read f, in consecutive pieces where that spares joining them."""
+        return [self.pull_back(Rows.at(inputs))]
 
     def outputs(self, base_outputs: int | None) -> int | None:
         """How many outputs g has at each input, given f's. None is a single-output process."""

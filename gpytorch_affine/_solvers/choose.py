@@ -103,7 +103,8 @@ def _kronecker(problem: _Problem) -> _Offer | None:
 
 def _outputs(problem: _Problem) -> _Offer | None:
     operator, signal, noise, rows = problem
-    form = None if signal is None or operator.batch_shape else signal.output_form()
+    few = rows <= _FEW_MIXED_ROWS and settings.solver_route.value() != "outputs"
+    form = None if signal is None or operator.batch_shape or few else signal.output_form()
     if form is None or not isinstance(form.outer, Identity) or any(v is not w for _, v, w in form.terms):
         return None
     by_output = noise.view(-1, len(form.terms[0][1]))
@@ -111,7 +112,7 @@ def _outputs(problem: _Problem) -> _Offer | None:
         return None
     latents = sum(weights.shape[1] for _, weights, _ in form.terms)
     reduces = len(form.terms) == 1 or latents < by_output.shape[1]
-    return _Offer(partial(OutputSolver, operator, form, by_output.mean(0)), reduces and rows > _FEW_MIXED_ROWS)
+    return _Offer(partial(OutputSolver, operator, form, by_output.mean(0)), reduces)
 
 
 def _latent(problem: _Problem) -> _Offer | None:

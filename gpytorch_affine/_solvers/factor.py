@@ -51,18 +51,21 @@ def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor,
         raise ValueError("The covariance has NaN or infinite entries. Check the hyperparameters and the inputs.")
     size = matrix.shape[-1]
     scales = torch.where(variances > 0, variances, 1.0).sqrt().detach().expand(matrix.shape[:-1])
-    correlations = as_numpy(matrix / scales.unsqueeze(-1) / scales.unsqueeze(-2)).reshape(-1, size, size)
+    correlations = as_numpy((matrix.detach() / scales.unsqueeze(-1)).div_(scales.unsqueeze(-2))).reshape(-1, size, size)
     tolerance = max(size, 64) * np.finfo(np.float64).eps
-    with scipy_on_one_thread() if size <= _SMALL_PIVOTED else nullcontext():
-        factors, orders, ranks, _ = zip(*(dpstrf(each, tol=tolerance, lower=1) for each in correlations), strict=True)
     # LAPACK accepts any positive first pivot.
-    counts = np.where(correlations.diagonal(0, 1, 2).max(-1) > tolerance, ranks, 0)
+    has_rank = correlations.diagonal(0, 1, 2).max(-1) > tolerance
+    with scipy_on_one_thread() if size <= _SMALL_PIVOTED else nullcontext():
+        # A transpose is in LAPACK's order, so it is factorised where it lies.
+        results = [dpstrf(each.T, tol=tolerance, lower=0, overwrite_a=1) for each in correlations]
+    factors, orders, ranks, _ = zip(*results, strict=True)
+    counts = np.where(has_rank, ranks, 0)
 
     order = torch.as_tensor(np.stack(orders), device=matrix.device).long().view(scales.shape) - 1
     rank = torch.as_tensor(counts, device=matrix.device).view(*scales.shape[:-1], 1)
     kept = torch.arange(size, device=matrix.device) < rank
-    factor = torch.as_tensor(np.stack(factors), device=matrix.device).reshape(matrix.shape).tril()
-    factor = torch.where(kept.unsqueeze(-2), factor * scales.gather(-1, order).unsqueeze(-1), 0.0)
+    factor = torch.as_tensor(np.stack([each.T for each in factors]), device=matrix.device).view(matrix.shape)
+    factor.tril_().mul_(scales.gather(-1, order).unsqueeze(-1)).mul_(kept.unsqueeze(-2))
     factor.diagonal(dim1=-2, dim2=-1).add_(~kept)
     return factor, order, kept
 

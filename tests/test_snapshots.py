@@ -1,0 +1,126 @@
+"""What a model keeps between predictions never outlives a change, and its quick copies are whole ones."""
+
+import gpytorch
+import pytest
+import torch
+from gpytorch.models import ExactGP
+from torch.nn import Parameter
+
+import gpytorch_affine as ga
+
+from .oracle import StockGP, assert_close, assert_posterior, assert_same_gradients, constant, gram, matern, regression
+from .test_fantasies import random_map
+
+EITHER_MODEL = pytest.mark.parametrize("drop_in", [False, True])
+
+
+def build(drop_in, observed, targets, kernel):
+    """A model in eval mode, and what turns a query into its inputs."""
+    if not drop_in:
+        model = ga.ExactAffineGP(observed, targets, kernel=kernel, mean=constant(0.3), noise=0.05)
+        return model.eval(), lambda query: query
+    block = ga.Block(observed)
+    prior = ga.AffineMean(constant(0.3), block), ga.AffineKernel(kernel, block)
+    return StockGP(block.inputs(observed), targets, *prior).eval(), block.inputs
+
+
+def dense(kernel, observed, targets, query):
+    return regression(kernel, 0.3, observed.points, observed.matrix.to_dense(), targets, 0.05, query)[1:]
+
+
+CHANGES = {
+    "in place, unseen by autograd": lambda base: base.raw_lengthscale.data.add_(0.5),
+    "new storage": lambda base: setattr(base.raw_lengthscale, "data", torch.zeros(1, 1)),
+    "new parameter": lambda base: setattr(base, "raw_lengthscale", Parameter(torch.ones(1, 1))),
+    "new constraint": lambda base: base.register_constraint("raw_lengthscale", gpytorch.constraints.Interval(1, 2)),
+    "plain attribute": lambda base: setattr(base, "nu", 0.5),
+}
+
+
+@EITHER_MODEL
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_reaches_the_next_prediction_and_no_earlier_one(drop_in, gradients, change):
+    observed, targets, query, kernel = random_map(6), torch.randn(6), torch.rand(5, 2), matern()
+    model, encode = build(drop_in, observed, targets, kernel)
+    with torch.set_grad_enabled(gradients):
+        earlier, expected = model(encode(query)), dense(kernel, observed, targets, query)
+        CHANGES[change](kernel.base_kernel)
+        assert_posterior(model(encode(query)), *dense(kernel, observed, targets, query))
+        assert_posterior(earlier, *expected)
+
+
+@EITHER_MODEL
+def test_nothing_is_solved_again_without_a_change(drop_in, factorised):
+    targets = torch.randn(6).index_fill(0, torch.tensor(2), torch.nan)
+    model, encode = build(drop_in, random_map(6), targets, matern())
+    for gradients in (False, True, False):
+        with torch.set_grad_enabled(gradients):
+            assert model.eval()(encode(random_map(3))).variance.shape == (3,)
+    assert factorised == [5]
+
+
+@EITHER_MODEL
+@pytest.mark.parametrize("first", [torch.no_grad, torch.inference_mode])
+def test_gradients_to_a_query_after_a_prediction_without_them(drop_in, first):
+    observed, targets, query, base = random_map(6), torch.randn(6), torch.rand(5, 2), matern()
+    model, encode = build(drop_in, observed, targets, ga.AffineKernel(base, ga.Pointwise(lambda x: 1 + x[..., 0])))
+    with first():
+        model(encode(query))
+    query.requires_grad_()
+    matrix = observed.matrix.to_dense() * (1 + observed.points[:, 0])
+    cross = (1 + query[:, :1]) * gram(base, query, observed.points) @ matrix.mT
+    marginal = matrix @ gram(base, observed.points) @ matrix.mT + 0.05 * torch.eye(6)
+    expected = 0.3 + cross @ torch.linalg.solve(marginal, targets - 0.3 * observed.matrix.to_dense().sum(-1))
+    assert_same_gradients(model(encode(query)).mean, expected, [query])
+
+
+@EITHER_MODEL
+def test_a_fantasy_shares_nothing_that_can_change(drop_in):
+    shared = matern(lengthscale_prior=gpytorch.priors.GammaPrior(2.0, 3.0))
+    shared.base_kernel.raw_lengthscale.requires_grad_(False)
+    model, encode = build(drop_in, random_map(6), torch.randn(6), shared + shared)
+    shared.notes = {"tried": [1.0]}
+    model(encode(torch.rand(2, 2)))
+    fantasy = model.get_fantasy_model(encode(torch.rand(2, 2)), torch.randn(2))
+
+    first, second = (fantasy.covar_module.base_kernel if drop_in else fantasy.covar_module).kernels
+    assert first is second
+    assert first.notes == shared.notes and first.notes["tried"] is not shared.notes["tried"]
+    assert first.base_kernel._constraints["raw_lengthscale_constraint"] is first.base_kernel.raw_lengthscale_constraint
+    assert [hook.hook.__self__ for hook in first._load_state_dict_pre_hooks.values()] == [first]
+    assert not first._forward_hooks and first._forward_hooks is not shared._forward_hooks
+    assert [each.requires_grad for each in fantasy.parameters()] == [each.requires_grad for each in model.parameters()]
+    assert [name for name, *_ in fantasy.named_priors()] == [name for name, *_ in model.named_priors()]
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    fantasy.load_state_dict({name: value + 1 for name, value in fantasy.state_dict().items()})
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+
+
+class Rescaling(StockGP):
+    """Its training inputs reach the kernel differently with each query."""
+
+    def forward(self, inputs):
+        return super().forward(inputs / inputs.abs().max())
+
+
+@pytest.mark.parametrize("kind", [StockGP, Rescaling])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_your_own_model_gets_what_gpytorchs_methods_would_give(kind, gradients):
+    kernel = ga.AffineKernel(matern(), ga.Pointwise(lambda x: 1 + x[..., 0]))
+    model, new, values = (
+        kind(torch.rand(8, 2), torch.randn(8), constant(0.3), kernel).eval(),
+        torch.rand(3, 2),
+        torch.ones(3),
+    )
+    with torch.set_grad_enabled(gradients):
+        for query in (torch.rand(4, 2), 3 * torch.rand(4, 2)):
+            model(query)
+            ours = model._get_test_prior_mean_and_covariances(model.train_inputs, [query])
+            theirs = ExactGP._get_test_prior_mean_and_covariances(model, model.train_inputs, [query])
+            assert ours[3:] == theirs[3:]
+            for mine, expected in zip(ours[:3], theirs[:3], strict=True):
+                assert_close(mine.to_dense(), expected.to_dense(), 1e-12)
+        ours, theirs = model.get_fantasy_model(new, values), ExactGP.get_fantasy_model(model, new, values)
+        assert torch.equal(*ours.train_inputs, *theirs.train_inputs)
+        assert_posterior(ours(query), theirs(query).mean, theirs(query).covariance_matrix, 1e-12)
