@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from botorch.fit import _fit_fallback
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.model import FantasizeMixin
 from botorch.posteriors import GPyTorchPosterior
+from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor, nn
@@ -165,3 +166,11 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
         if (variances != variances[0]).any():
             raise ValueError("The noise differs between batch elements; expected the same for each.")
         return KnownNoiseLikelihood(variances[0], variances[0]), shape
+
+
+@DrawMatheronPaths.register(BoTorchAffineGP)
+def _refuse_paths(model: BoTorchAffineGP, **options: Any) -> NoReturn:
+    raise TypeError(
+        "Got a BoTorchAffineGP for pathwise sampling, which expects a model trained on points. For Thompson sampling, "
+        "use `botorch.generation.MaxPosteriorSampling` on a set of candidates."
+    )

@@ -162,3 +162,10 @@ def test_error_bars_on_rough_fields_with_large_counts():
         assert ((model.rate(observed).mean - counts).abs() < counts.sqrt()).all()
         errors.append((model(points).mean - truth) / model(points).stddev)
     assert 0.92 < (torch.cat(errors).abs() < 1.96).double().mean() < 0.98
+
+
+@pytest.mark.parametrize("objective", [gpytorch.mlls.VariationalELBO, gpytorch.mlls.PredictiveLogLikelihood])
+def test_gpytorchs_objectives_point_to_the_models_own(objective):
+    model = ga.PoissonAffineGP([0.0, 1.0], [3, 5])
+    with pytest.raises(TypeError, match=r"model\.elbo"):
+        objective(model.likelihood, model, 2)(model(model.observed), model.train_targets)

@@ -230,13 +230,13 @@ def _variance(residuals: Tensor, targets: Tensor) -> Tensor:
     return variance_or_size(residuals.square().nanmean(0), targets.square().nanmean(0))
 
 
-def _noise_variances(likelihood: nn.Module | None, residuals: Tensor, targets: Tensor) -> Iterator[tuple[Any, Tensor]]:
+def _noise_variances(likelihood: nn.Module, residuals: Tensor, targets: Tensor) -> Iterator[tuple[Any, Tensor]]:
     """Each learned noise, with the variance of the targets that it applies to."""
     if isinstance(likelihood, DataSetsLikelihood):
         for part, *values in zip(likelihood.likelihoods, *map(likelihood.split, (residuals, targets)), strict=True):
             yield from _noise_variances(part, *values)
         return
-    for name, parameter in likelihood.named_parameters() if likelihood else ():
+    for name, parameter in likelihood.named_parameters():
         if name.endswith("raw_task_noises"):
             yield parameter, _variance(residuals.flatten(0, -2), targets.flatten(0, -2))
         elif name.endswith("raw_noise") and "noise_model" not in name:

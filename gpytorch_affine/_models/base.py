@@ -55,7 +55,7 @@ class AffineModel(gpytorch.Module):
             mean = default_mean(rows, values, outputs) if self.trend is None else ZeroMean()
         self.mean_module = mean
         self.covar_module = default_kernel(rows, values) if kernel is None else kernel
-        for module in filter(None, (self.mean_module, self.covar_module, self.likelihood)):
+        for module in (self.mean_module, self.covar_module, self.likelihood):
             module.to(targets)
 
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._arrays import as_numpy, refuse_entries
 from .._map import AffineMap
@@ -23,6 +23,18 @@ from .inducing import Inducing
 from .rates import LogRates, Rate, exposures
 
 _HELD_CHUNKS = 64
+
+
+class _NoLikelihood(nn.Module):
+    """Tells a user who passes it to one of GPyTorch's objectives what to do instead."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A PoissonAffineGP has no likelihood for GPyTorch's objectives, since its counts depend on A exp f and "
+            "not on A f. Maximise `model.elbo(rows)`, or call `fit`. For expected counts, use `model.rate(query)`."
+        )
+
+    expected_log_prob = log_marginal = forward
 
 
 class PoissonAffineGP(InducedModel):
@@ -65,7 +77,7 @@ class PoissonAffineGP(InducedModel):
         sets = as_data_sets(observed, counts, None, None, outputs)
         observed = joined_maps([each.observed for each in sets], outputs)
         counts = in_model_precision(flat_targets(sets), kernel, mean)
-        super().__init__(observed, counts, None, kernel, mean, inducing, learn_inducing_locations)
+        super().__init__(observed, counts, _NoLikelihood(), kernel, mean, inducing, learn_inducing_locations)
 
     def rate(self, query: Any) -> Rate:
         """The posterior of exp f at a grid or points, or of A exp f + b for a map: a region's expected count or rate.
