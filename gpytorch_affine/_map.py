@@ -289,7 +289,7 @@ class _Definition(nn.Module):
         device = next((parameter.device for parameter in self.parameters()), None)
         if device is None:
             return None
-        for name in self._names:
+        for name in (name for name in self._names if name not in self._parameters):
             match value := getattr(self, name):
                 case Pattern():
                     setattr(self, name, value.on(device))

@@ -47,6 +47,11 @@ def every_part(module: nn.Module) -> list[Any]:
     return parts
 
 
+def is_stock(part: nn.Module) -> bool:
+    """Whether its class is GPyTorch's or this package's, and so is known not to keep its inputs or results."""
+    return type(part).__module__.startswith(("gpytorch.", "gpytorch_affine."))
+
+
 def in_eval_mode(module: M) -> M:
     """``module.eval()``, which is slow even where nothing is left to switch."""
     for part in every_part(module):

@@ -222,10 +222,8 @@ def stacked(parts: Sequence[Rows]) -> Rows:
     """The parts' rows, one after another."""
     if len(parts) == 1:
         return parts[0]
-    terms, offset = (
-        [part.terms[0] for part in parts if len(part.terms) == 1],
-        joined_along(-1, [p.offset for p in parts]),
-    )
+    terms = [part.terms[0] for part in parts if len(part.terms) == 1]
+    offset = joined_along(-1, [part.offset for part in parts])
     if len(terms) == len(parts) and _are_apart(terms):  # The usual case, in far fewer steps.
         points = joined_along(-2, [points_of(term.support) for term in terms])
         return Rows((Term(points, _block_diagonal(terms), terms[0].output, finest_spacing(terms)),), offset)
@@ -253,9 +251,10 @@ def _block_diagonal(terms: Sequence[Term]) -> LinearOperator:
     matrices = [term.matrix for term in terms]
     if all(isinstance(matrix, Identity) for matrix in matrices):
         return Identity.of(sum(matrix.length for matrix in matrices), matrices[0])
-    if any(isinstance(matrix, DenseLinearOperator) for matrix in matrices):
-        return DenseLinearOperator(torch.block_diag(*(matrix.to_dense() for matrix in matrices)))
-    return Sparse.block_diagonal(list(map(explicit, matrices)))
+    blocks = (
+        Sparse.full(each.tensor) if isinstance(each, DenseLinearOperator) else explicit(each) for each in matrices
+    )
+    return Sparse.block_diagonal(list(blocks))
 
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:

@@ -1,5 +1,7 @@
 """What a model keeps between predictions never outlives a change, and its quick copies are whole ones."""
 
+import pickle
+
 import gpytorch
 import pytest
 import torch
@@ -8,7 +10,17 @@ from torch.nn import Parameter
 
 import gpytorch_affine as ga
 
-from .oracle import StockGP, assert_close, assert_posterior, assert_same_gradients, constant, gram, matern, regression
+from .oracle import (
+    StockGP,
+    assert_close,
+    assert_posterior,
+    assert_same_gradients,
+    conditional,
+    constant,
+    gram,
+    matern,
+    regression,
+)
 from .test_fantasies import random_map
 
 EITHER_MODEL = pytest.mark.parametrize("drop_in", [False, True])
@@ -124,3 +136,96 @@ def test_your_own_model_gets_what_gpytorchs_methods_would_give(kind, gradients):
         ours, theirs = model.get_fantasy_model(new, values), ExactGP.get_fantasy_model(model, new, values)
         assert torch.equal(*ours.train_inputs, *theirs.train_inputs)
         assert_posterior(ours(query), theirs(query).mean, theirs(query).covariance_matrix, 1e-12)
+
+
+class Restless(torch.nn.Module):
+    """A scale that replaces its buffer and keeps its result at each call, as BoTorch's transforms and hooks do."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weights", torch.tensor([1.0, 2.0]))
+
+    def forward(self, points):
+        self.weights, self.latest = self.weights.clone(), 1 + points @ self.weights
+        return self.latest
+
+
+@EITHER_MODEL
+def test_a_part_that_keeps_its_results_is_no_change(drop_in, factorised):
+    model, encode = build(drop_in, random_map(6), torch.randn(6), ga.AffineKernel(matern(), ga.Pointwise(Restless())))
+    for rows in (1, 2, 3):
+        model(encode(torch.rand(rows, 2)))
+    assert factorised == [6]
+
+
+class Tripled(ga.AffineKernel):
+    def forward(self, *inputs, **options):
+        return 3 * super().forward(*inputs, **options)
+
+
+def learned_block():
+    block = ga.Block(observed := ga.AffineMap(torch.rand(12, 2), Parameter(torch.randn(6, 12))))
+    return ga.AffineKernel(matern(), block), block.inputs(observed), block.inputs
+
+
+OWN_KERNELS = {
+    "stock": lambda: (ga.AffineKernel(matern(), ga.Pointwise(2.0)), torch.rand(6, 2), torch.clone),
+    "subclass": lambda: (Tripled(matern(), ga.Pointwise(2.0)), torch.rand(6, 2), torch.clone),
+    "weights drawn on first use": lambda: (
+        ga.AffineKernel(gpytorch.kernels.RFFKernel(20), ga.Pointwise(2.0)),
+        torch.rand(6, 2),
+        torch.clone,
+    ),
+    "lazy network": lambda: (
+        ga.AffineKernel(matern(), ga.Pointwise(torch.nn.LazyLinear(1))),
+        torch.rand(6, 2),
+        torch.clone,
+    ),
+    "learned map": learned_block,
+}
+
+
+@pytest.mark.parametrize("name", OWN_KERNELS)
+@pytest.mark.parametrize("first", [torch.no_grad, torch.enable_grad])
+def test_your_own_model_predicts_alike_with_and_without_gradients(name, first, factorised):
+    kernel, inputs, encode = OWN_KERNELS[name]()
+    model, query = StockGP(inputs, torch.randn(6), constant(0), kernel).eval(), encode(torch.rand(4, 2))
+    with first():
+        posteriors = [model(query)]
+    with torch.no_grad():
+        posteriors += [model(query), pickle.loads(pickle.dumps(model))(query)]
+        joint = kernel(torch.cat([inputs, query])).to_dense()
+    posteriors.append(model(query))
+    assert factorised == [6]
+    marginal = joint[:6, :6] + 0.05 * torch.eye(6)
+    for posterior in posteriors:
+        assert_posterior(posterior, *conditional(0, joint[6:, 6:], joint[6:, :6], marginal, model.train_targets))
+
+
+def test_a_change_after_a_refused_query():
+    observed, targets, query, kernel = random_map(6), torch.randn(6), torch.rand(5, 2), matern()
+    model, encode = build(True, observed, targets, kernel)
+    with pytest.raises(ValueError, match="whole numbers"):
+        model(encode(query).index_fill(0, torch.tensor(0), torch.nan))
+    kernel.base_kernel.lengthscale = 2.0
+    assert_posterior(model(encode(query)), *dense(kernel, observed, targets, query))
+
+
+def test_a_models_own_attributes_are_followed():
+    observed, targets, query, base = random_map(6), torch.randn(6), torch.rand(5, 2), matern()
+    kernel = ga.AffineKernel(base, ga.Pointwise(lambda x: model.size * torch.ones(len(x))))
+    model = ga.ExactAffineGP(observed, targets, kernel=kernel, mean=constant(0.3), noise=0.05).eval()
+    for model.size in (1.0, 2.0):
+        assert_posterior(model(query), *dense(matern(outputscale=1.3 * model.size**2), observed, targets, query))
+
+
+def test_a_fantasy_keeps_other_uses_of_the_first_targets():
+    model, encode = build(True, random_map(6), targets := torch.randn(6), matern())
+    model.first_targets = targets
+    model(encode(torch.rand(2, 2)))
+    assert torch.equal(model.get_fantasy_model(encode(torch.rand(2, 2)), torch.ones(2)).first_targets, targets)
+
+
+def test_a_gap_in_one_stacked_map_stays_out_of_the_others():
+    values = ga.stack([ga.AffineMap([0, 1], [[1, 1]]), [2, 3]]).apply([1, 1, torch.nan, 7])
+    assert values.nan_to_num(-1).tolist() == [2, -1, 7]

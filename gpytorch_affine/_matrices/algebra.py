@@ -150,15 +150,16 @@ def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
 
 
 def written_out(matrix: LinearOperator) -> tuple[LinearOperator, Tensor | slice]:
-    """A matrix's used columns, dense if that is small, and which they are. A fixed matrix keeps the result."""
-    if isinstance(matrix, Identity):
-        return matrix, slice(None)
-    if isinstance(matrix, DenseLinearOperator) or (isinstance(matrix, Sparse) and matrix.pattern.is_diagonal):
+    """A matrix's used columns, in the form that is fastest to multiply by, and which they are."""
+    if isinstance(matrix, (Identity, DenseLinearOperator)) or (
+        isinstance(matrix, Sparse) and matrix.pattern.is_diagonal
+    ):
         return matrix, slice(None)
     return _once_if_fixed(matrix, "_written_out", _used_part)
 
 
 def _once_if_fixed(matrix: LinearOperator, name: str, compute: Callable[[LinearOperator], Any]) -> Any:
+    """``compute(matrix)``, which a matrix that passes on no gradients keeps under this name."""
     if name in vars(matrix):
         return vars(matrix)[name]
     result = lasting(compute)(matrix)

@@ -114,6 +114,15 @@ class Sparse(Matrix):
         return Sparse(torch.ones_like(rows, dtype=dtype), pattern=Pattern(rows, positions, (len(rows), length)))
 
     @staticmethod
+    def full(dense: Tensor) -> Sparse:
+        """Every entry of a matrix, zeros included."""
+        height, width = dense.shape[-2:]
+        rows, columns = (torch.arange(length, device=dense.device) for length in (height, width))
+        return Sparse(
+            dense.flatten(-2), pattern=Pattern(rows.repeat_interleave(width), columns.tile(height), (height, width))
+        )
+
+    @staticmethod
     def diagonal_of(values: Tensor) -> Sparse:
         positions = torch.arange(values.shape[-1], device=values.device)
         pattern = Pattern(positions, positions, (values.shape[-1], values.shape[-1]))

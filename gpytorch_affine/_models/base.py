@@ -16,12 +16,13 @@ from .. import settings
 from .._arrays import concatenated
 from .._autograd import lasting
 from .._distributions import gaussian
+from .._fingerprint import Fingerprint
 from .._grid import Grid
 from .._labels import is_labelled, remember_rows
 from .._map import AffineMap, as_map, as_support
 from .._priors.moments import kernel_outputs, mean_outputs
 from .._rows import Rows
-from .._snapshots import Fingerprint, frozen
+from .._snapshots import frozen
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
@@ -67,7 +68,7 @@ class AffineModel(gpytorch.Module):
         return self._rows(self.observed), self.train_targets
 
     def _conditioned(self, keep: Callable[[Any], Any]) -> Conditioned:
-        """The posterior, built from ``keep`` of each module that it goes on reading."""
+        """The posterior, built from ``keep`` of each part that it goes on reading."""
         raise NotImplementedError
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
@@ -141,15 +142,14 @@ class AffineModel(gpytorch.Module):
     def _posterior(self) -> Any:
         if self._predicts_with_gradients:
             return self._conditioned(lambda part: part)
-        cached, others = self.prediction_strategy, (self.train_targets, self.trend)
-        if cached is None or cached.settings != settings.snapshot() or not cached.fingerprint.matches(*others):
+        cached = self.prediction_strategy
+        if cached is None or cached.settings != settings.snapshot() or not cached.fingerprint.matches(self):
             with torch.set_grad_enabled(self._keeps_graph):
                 self._keep(self._conditioned(frozen))
         return self.prediction_strategy.posterior
 
     def _keep(self, posterior: Conditioned) -> None:
-        fingerprint = Fingerprint(self, self.train_targets, self.trend)
-        self.prediction_strategy = _Cached(posterior, fingerprint, settings.snapshot())
+        self.prediction_strategy = _Cached(posterior, Fingerprint(self, lambda part: True), settings.snapshot())
 
     def _clear_cache(self) -> None:
         self.prediction_strategy = None

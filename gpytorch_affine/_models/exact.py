@@ -207,9 +207,6 @@ class ExactAffineGP(AffineModel, ExactGP):
 
     def _conditioned(self, keep: Callable[[Any], Any], earlier: Posterior | None = None) -> Posterior:
         """``earlier`` is the posterior of the first rows, under the same prior."""
-        shape = self._shape_of(self.observed)
-        noise = noise_of(self.likelihood, shape)
-        noise = noise.detach().clone() if keep is frozen else noise
+        noise = keep(noise_of(self.likelihood, self._shape_of(self.observed)))
         prior, solved = (self._prior(keep), None) if earlier is None else (earlier.prior, earlier.observations)
-        rows = self.observed.rows(self.train_targets.device)
-        return Posterior(prior, rows, noise, self.train_targets.flatten(-len(shape)), solved)
+        return Posterior(prior, self._rows(self.observed), noise, self._flat_targets(), solved)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._arrays import common_device
+from .._fingerprint import GrowingList
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Identity, Pattern, Sparse
 from .._rows import Rows, points_of, stacked, total
-from .._snapshots import GrowingList
 from .transform import Transform
 
 _MOST_RUNS = 8
@@ -65,7 +65,7 @@ class Block(Transform):
                 return first
             first += len(known)
         self._check_dimension(query.dimension)
-        self.maps.append(query.train(self.training))  # A later `eval()` then changes nothing.
+        self.maps.append(query)
         self._numbered.append(query)
         return first
 
@@ -86,7 +86,7 @@ class Block(Transform):
         return total(parts).shifted(rows.offset)
 
     def rows_at(self, inputs: Tensor) -> list[Rows]:
-        runs = self._runs(inputs)
+        runs = self._runs(inputs) if type(self).pull_back is Block.pull_back else None
         return runs if runs and not any(run.names_outputs for run in runs) else super().rows_at(inputs)
 
     def _every_map(self) -> list[AffineMap]:

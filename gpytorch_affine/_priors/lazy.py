@@ -12,6 +12,7 @@ from linear_operator.utils.memoize import add_to_cache, cached
 from torch import Tensor
 
 from .._matrices.base import BatchChange, Index, broadcast_batches
+from .._modules import is_stock
 from .._operators.covariance import Covariance, ExactOperator, as_covariance, presented
 from .._rows import Rows
 from .moments import prior_covariance
@@ -84,7 +85,7 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
 def is_whole(covariance: LinearOperator) -> bool:
     """Whether this is one of this package's kernels on one set of points, with no batch of them and no options."""
     plain = type(covariance) is LazyKernel and not covariance.params and not covariance.last_dim_is_batch
-    return plain and covariance.x2 is covariance.x1 and covariance.x1.dim() == 2
+    return plain and is_stock(covariance.kernel) and covariance.x2 is covariance.x1 and covariance.x1.dim() == 2
 
 
 def _whole_inputs(index: Index, length: int, outputs: int) -> Index | None:

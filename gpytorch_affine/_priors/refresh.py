@@ -8,16 +8,20 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from gpytorch.likelihoods import Likelihood
+from gpytorch.likelihoods.noise_models import Noise
 from gpytorch.models import ExactGP
 from gpytorch.models.exact_prediction_strategies import prediction_strategy
+from torch import nn
 
-from .._modules import in_eval_mode
-from .._snapshots import Fingerprint, deep_copy
+from .._fingerprint import Fingerprint
+from .._modules import in_eval_mode, is_stock
+from .._snapshots import deep_copy
 from . import shortcuts
 from .strategy import ExactPredictionStrategy
 
 _SHORTCUTS = {
-    "_get_test_prior_mean_and_covariances": shortcuts.test_prior,
+    "_get_test_prior_mean_and_covariances": shortcuts.query_prior,
     "get_fantasy_model": shortcuts.fantasy_model,
 }
 
@@ -37,23 +41,30 @@ class _Refreshing:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
         fingerprint = getattr(model.prediction_strategy, "fingerprint", None)
-        if fingerprint is not None and not fingerprint.matches():
+        if fingerprint is not None and not fingerprint.matches(model):
             inputs = list(model.train().eval().train_inputs)
             prior = model._get_train_prior_distribution(inputs)
             model.prediction_strategy = prediction_strategy(inputs, prior, model.train_targets, model.likelihood)
         method = getattr(type(model), self._name)
         if method is getattr(ExactGP, self._name) and isinstance(model.prediction_strategy, ExactPredictionStrategy):
             method = _SHORTCUTS[self._name]
-        result = method(model, *args, **kwargs)
-        _note_state(model)  # Only now, since SGPR and KISS-GP kernels change as they first predict.
+        try:
+            result = method(model, *args, **kwargs)
+        finally:
+            _note_state(model)  # Only now, since SGPR and KISS-GP kernels change as they first predict.
         if isinstance(result, ExactGP):
-            _note_state(in_eval_mode(result))
+            _note_state(in_eval_mode(result))  # A copied SGPR kernel would be in training mode.
         return result
 
 
 def _note_state(model: ExactGP) -> None:
-    if not hasattr(model.prediction_strategy, "fingerprint"):
-        model.prediction_strategy.fingerprint = Fingerprint(model)
+    if model.prediction_strategy is not None and not hasattr(model.prediction_strategy, "fingerprint"):
+        model.prediction_strategy.fingerprint = Fingerprint(model, _has_only_settings)
+
+
+def _has_only_settings(part: nn.Module) -> bool:
+    """The attributes of other parts may be their latest results, which change with each call."""
+    return (is_stock(part) and not isinstance(part, ExactGP)) or isinstance(part, (Likelihood, Noise))
 
 
 def keep_fresh(model: ExactGP) -> None:

@@ -10,12 +10,13 @@ from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._autograd import lasting
 from .._modules import in_eval_mode
 from .._snapshots import deep_copy
 from .lazy import is_whole
 
 
-def test_prior(
+def query_prior(
     model: ExactGP, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
 ) -> tuple[Any, ...]:
     """``ExactGP._get_test_prior_mean_and_covariances``, with the kernel taken apart once for both blocks."""
@@ -30,20 +31,22 @@ def test_prior(
     covariance = joint.lazy_covariance_matrix
     if not is_whole(covariance) or len(covariance.x1) != joint.event_shape[0]:
         return ExactGP._get_test_prior_mean_and_covariances(model, train_inputs, test_inputs)
-    blocks = strategy.test_covariances(covariance)
+    blocks = strategy.query_covariances(covariance)
     shape = torch.Size([joint.event_shape[0] - strategy.train_shape[0], *joint.event_shape[1:]])
     return joint.loc[..., strategy.num_train :], *blocks, joint.batch_shape, shape, type(joint)
 
 
+@lasting
 def fantasy_model(model: ExactGP, inputs: Any, targets: Tensor, **kwargs: Any) -> ExactGP:
     """``ExactGP.get_fantasy_model``, with one quick copy of the model in place of three slow ones of its parts."""
     strategy, known = model.prediction_strategy, model.train_targets
     alike = known.dim() == targets.dim() == len(strategy.train_shape)
     is_copied = type(model.likelihood).get_fantasy_likelihood is Likelihood.get_fantasy_likelihood
-    if kwargs or not alike or not is_copied or not _are_plain(model.train_inputs, [inputs]):
+    if kwargs or not alike or not is_copied or known.requires_grad or not _are_plain(model.train_inputs, [inputs]):
         return ExactGP.get_fantasy_model(model, inputs, targets, **kwargs)
     all_inputs, all_targets = [torch.cat([*model.train_inputs, inputs])], torch.cat([known, targets])
-    fantasy = deep_copy(model, {id(strategy): None, id(model.train_inputs): all_inputs, id(known): all_targets})
+    fantasy = deep_copy(model, {id(strategy): None, id(model.train_inputs): None})
+    fantasy.train_inputs, fantasy.train_targets = all_inputs, all_targets
     # As in GPyTorch, any gradients go to the first model's parameters.
     prior = _prior(model if torch.is_grad_enabled() else in_eval_mode(fantasy), *all_inputs)
     fantasy.prediction_strategy = strategy.extended(all_inputs, prior, all_targets, fantasy.likelihood)

@@ -11,14 +11,15 @@ from gpytorch.kernels import Kernel
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import ZeroLinearOperator
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._arrays import as_finite, as_targets
 from .._autograd import lasting
 from .._matrices.convert import cast
+from .._modules import every_part, is_stock
 from .._operators.covariance import precise, presented
 from .._operators.observations import Observations
-from .._routes.native import is_stateful
+from .._routes.native import STRUCTURED
 from .._rows import Rows, points_of
 from .._snapshots import frozen
 from .lazy import LazyKernel, is_whole
@@ -70,28 +71,24 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             self._observations = Observations(self._marginal, self.train_labels.to(device), self._mean).solved()
         return self._observations
 
-    def test_covariances(self, joint: LazyKernel) -> tuple[LinearOperator, LinearOperator]:
+    def query_covariances(self, joint: LazyKernel) -> list[LinearOperator]:
         """The test inputs' prior covariance, and that with the training inputs, which come first in ``joint``."""
-        kernel, (train, test) = (
-            joint.kernel,
-            as_finite(joint.x1, "The kernel's input").tensor_split(self.train_shape[:1]),
-        )
-        kernel, rows = (kernel, Rows.at(train)) if torch.is_grad_enabled() else self._at_rest(kernel, train)
+        train, test = as_finite(joint.x1, "The kernel's input").tensor_split(self.train_shape[:1])
+        kernel, rows = (joint.kernel, Rows.at(train)) if torch.is_grad_enabled() else self._at_rest(joint.kernel, train)
         blocks = query_covariances(list(components(kernel, Rows.at(test), rows, selected=True)))
-        first, second = (presented(block._expand_batch(joint.batch_shape), joint.dtype) for block in blocks)
-        return first, second
+        return [presented(block._expand_batch(joint.batch_shape), joint.dtype) for block in blocks]
 
     @lasting
     def _at_rest(self, kernel: Kernel, train: Tensor) -> tuple[Kernel, Rows]:
-        """The kernel frozen, and the training rows: the same objects each time, so that they keep their plans."""
+        """The kernel, frozen if it can be, and the training rows: the same each time, so that they keep their plans."""
         kept = self._kept
         if kept is None or kept[0] is not kernel or not torch.equal(points_of(kept[2].terms[0].support), train):
-            kept = self._kept = (
-                kernel,
-                kernel if is_stateful(kernel) else frozen(kernel),
-                Rows.at(as_finite(train, "The kernel's input").clone()),
-            )
+            rows = Rows.at(as_finite(train, "The kernel's input").clone())
+            kept = self._kept = kernel, frozen(kernel) if all(map(_is_pure, every_part(kernel))) else kernel, rows
         return kept[1:]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
@@ -130,3 +127,8 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             torch.is_grad_enabled() and not (is_constant and gpytorch.settings.detach_test_caches.on())
         ):
             return type(self)(inputs, prior, targets, likelihood, self._current(targets.device))
+
+
+def _is_pure(part: nn.Module) -> bool:
+    """Whether a copy surely computes the same. Other parts may draw weights on first use, or keep what they see."""
+    return type(part) in (nn.Softplus, nn.ModuleList) or (is_stock(part) and not isinstance(part, STRUCTURED))

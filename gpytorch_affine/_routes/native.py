@@ -20,6 +20,7 @@ from .radial import smoothness
 _LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
 # What these return depends on all the points that they are given, so they cannot be cut into tiles.
 _STATEFUL = (kernels.InducingPointKernel, kernels.GridKernel)
+STRUCTURED = _LOW_RANK + _STATEFUL
 
 
 def has_structure(kernel: kernels.Kernel) -> bool:

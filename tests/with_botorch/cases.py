@@ -308,3 +308,13 @@ def test_a_state_stored_with_a_plain_constant_mean_loads():
 def test_pathwise_sampling_is_refused_with_an_alternative():
     with pytest.raises(TypeError, match="MaxPosteriorSampling"):
         draw_matheron_paths(BoTorchAffineGP([0.0, 1.0], [3.0, 5.0]), torch.Size([2]))
+
+
+def test_the_knowledge_gradient_has_the_right_slope_behind_an_input_transform():
+    points = torch.rand(8, 1, dtype=torch.float64)
+    kernel = ga.AffineKernel(matern(), ga.Pointwise(2.0))
+    model = SingleTaskGP(
+        points, hill(points)[:, None], covar_module=kernel, input_transform=Normalize(1, bounds=BOUNDS)
+    )
+    value = acquisition.qKnowledgeGradient(model.eval(), 4, SobolQMCNormalSampler(torch.Size([4]), seed=0))
+    assert torch.autograd.gradcheck(value, torch.rand(1, 5, 1, dtype=torch.float64, requires_grad=True))
