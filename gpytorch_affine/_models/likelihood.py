@@ -78,7 +78,8 @@ def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covarian
     variances = _variances_by_output(likelihood, len(shape))
     if variances is None:
         return precise(likelihood._shaped_noise_covar(shape))
-    return Diagonal(variances.double().tile(shape[0]))
+    variances = variances.double()
+    return Diagonal(variances.expand(variances.shape[:-1] + shape) if len(shape) == 1 else variances.tile(shape[0]))
 
 
 def _variances_by_output(likelihood: Any, target_dims: int) -> Tensor | None:

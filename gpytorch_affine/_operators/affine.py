@@ -193,7 +193,12 @@ class AffineCovariance(Covariance):
         return form and form._replace(outer=compose(self.left, form.outer))
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
-        return self._middle.forms_rows_against(compose(right, self.right))
+        left, right = self.left, compose(right, self.right)
+        if self._middle.is_tabulated and isinstance(left, Sparse) and isinstance(right, Sparse):
+            lookups = len(left.pattern.rows) * len(right.pattern.rows)
+            if 2 * lookups <= right.shape[-2:].numel():  # Far fewer than the values of C Rᵀ.
+                return True
+        return self._middle.forms_rows_against(right)
 
     def draw(self, count: int) -> Tensor:
         rows, columns = self.left.shape[-2:]

@@ -290,7 +290,7 @@ class Scaled(Covariance, ScaledForms):
         super().__init__(inner, factor)
         self.inner = inner
         self.factor = factor
-        self.is_fast = inner.is_fast
+        self.is_fast, self.is_tabulated = inner.is_fast, inner.is_tabulated
 
     @property
     def is_psd(self) -> bool:  # type: ignore[override]

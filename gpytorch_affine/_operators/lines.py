@@ -23,7 +23,7 @@ from .._matrices.sparse import Sparse
 _BAND = 16  # Lines in a band.
 _GROUP = 24  # Rows in a group.
 # Matrix products do about this many operations in the time that a whole FFT spends on one value.
-_FFT_COST = 1500
+_FFT_COST = 1000
 
 
 class Patch(NamedTuple):

@@ -11,6 +11,8 @@ from .._matrices.base import BatchChange, Index, multiply
 from .affine import picked
 from .covariance import Covariance, Scaled
 
+_FEW_LOOKUPS, _MOST_LOOKUPS = 2**18, 2**26
+
 
 class OnLattice(Covariance):
     """An unbatched covariance with fast products, whose entries can also be looked up."""
@@ -30,10 +32,15 @@ class OnLattice(Covariance):
             return self._project_large(left, right)
         first, rows = compacted(left)
         second, columns = (first, rows) if right is left else compacted(right)
-        # Looking an entry up takes about a tenth of the time that a product spends on a cell.
-        if len(rows) * len(columns) > max(2**18, min(4 * shorter * max(self.shape), 2**26)):
+        lookups = len(rows) * len(columns)
+        short_side, cells = (left, columns) if left.shape[-2] < right.shape[-2] else (right, rows)
+        if lookups > _FEW_LOOKUPS and lookups > min(shorter * self._product_cost(short_side, cells), _MOST_LOOKUPS):
             return self._project_large(left, right)
         return multiply(second, multiply(first, self._entries(rows, columns)).mT).mT
+
+    def _product_cost(self, matrix: LinearOperator, cells: Tensor) -> int:
+        """How many entries could be looked up in the time that C times one of its rows takes, at these sorted cells."""
+        return int(cells[-1] - cells[0]) if self.forms_rows_against(matrix) else 2 * max(self.shape)
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return False

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _memory, _ranks
 from .._autograd import first_order
-from .._matrices.algebra import explicit, is_sparse, written_out
+from .._matrices.algebra import Product, explicit, is_sparse, written_out
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, expanded, multiply
 from .._matrices.sparse import Identity, Sparse, is_selection, only_picks
 from .._operators.covariance import Covariance
@@ -122,17 +122,12 @@ class KernelMatrix(Covariance):
 
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         symmetric = self.is_psd and left is right
+        outer, rows = _picked_points(left)
+        other, columns = (outer, rows) if right is left else _picked_points(right)
+        if outer is not left or other is not right:  # Taking those points spares a product with all of them.
+            return self._select(rows, columns)._project(outer, other)
         if (result := self._in_one_block(left, right, symmetric)) is not None:
             return result
-        rows = _picked_points(left)
-        picks = rows, rows if right is left else _picked_points(right)
-        if any(isinstance(each, Tensor) for each in picks):  # Taking those points spares a product for each tile.
-            selected = self._select(*picks)
-            rest = [
-                side if isinstance(each, slice) else Identity.of(len(each), side)
-                for side, each in zip((left, right), picks, strict=True)
-            ]
-            return selected._project(rest[0], rest[0] if right is left else rest[1])
         sides = tiling.Side(left), None if symmetric else tiling.Side(right)
         first, second = sides[0], sides[1] or sides[0]
         if first.columns == 0 or second.columns == 0:
@@ -166,9 +161,13 @@ class KernelMatrix(Covariance):
         return reduced if isinstance(second, Identity) else multiply(second, reduced.mT).mT
 
 
-def _picked_points(matrix: LinearOperator) -> Index:
-    """The column of each row, if each only picks one; otherwise everything."""
-    return matrix.pattern.columns if only_picks(matrix) else EVERYTHING
+def _picked_points(matrix: LinearOperator) -> tuple[LinearOperator, Index]:
+    """A matrix that starts by picking points, as the rest of it and those points. Any other reads everything."""
+    if isinstance(matrix, Product) and only_picks(matrix.inner):
+        return matrix.outer, matrix.inner.pattern.columns
+    if only_picks(matrix):
+        return Identity.of(matrix.shape[-2], matrix), matrix.pattern.columns
+    return matrix, EVERYTHING
 
 
 def _most_columns(matrix: LinearOperator) -> int:
