@@ -29,7 +29,7 @@ from ._matrices.algebra import (
 )
 from ._matrices.base import joined_along, times_vector
 from ._matrices.convert import cast
-from ._matrices.lattice import Kronecker, ravel
+from ._matrices.lattice import Kronecker, ravel, unravel
 from ._matrices.sparse import Identity, Sparse
 
 Support = Grid | Tensor
@@ -143,11 +143,7 @@ class Rows:
                 f"The kernel has active_dims={dimensions.tolist()}, but the points have {self.dimension} "
                 "coordinates; expected indices below that."
             )
-        terms = (
-            replace(t, support=t.points[..., dimensions], spacing=t.spacing and tuple(t.spacing[d] for d in dimensions))
-            for t in self.terms
-        )
-        return replace(self, terms=tuple(terms))
+        return replace(self, terms=tuple(_on_dimensions(term, dimensions.tolist()) for term in self.terms))
 
     def snapped_to(self, grids: Sequence[Grid]) -> Rows:
         """These rows with each support that lies on one of the grids read from the largest such."""
@@ -162,6 +158,17 @@ class Rows:
             replace(t, support=t.support.to(device), matrix=cast(t.matrix, torch.float64, device)) for t in self.terms
         )
         return Rows(tuple(terms), self.offset.to(device))
+
+
+def _on_dimensions(term: Term, dimensions: list[int]) -> Term:
+    """A grid stays a grid, of only these axes, and its cells that differ only along the others become one."""
+    grid, spacing = term.support, term.spacing and tuple(term.spacing[d] for d in dimensions)
+    if not isinstance(grid, Grid) or len({d % len(grid.shape) for d in dimensions}) < len(dimensions):
+        return replace(term, support=term.points[..., dimensions], spacing=spacing)
+    smaller = Grid(*(grid.axes[d] for d in dimensions))
+    places = unravel(torch.arange(len(grid), device=grid.device), grid.shape)
+    matrix = compose(term.matrix, _cells([places[d] for d in dimensions], smaller))
+    return replace(term, support=smaller, matrix=matrix, spacing=spacing)
 
 
 def _trimmed(term: Term) -> Term:

@@ -137,7 +137,8 @@ class _Greedy:
         self._exact = self._grams.diagonal(dim1=1, dim2=2).sum(-1)
 
     def _best(self) -> int:
-        gains = torch.linalg.solve_ex(self._covariances, self._grams).result.diagonal(dim1=1, dim2=2).sum(-1)
+        factors, failed = torch.linalg.cholesky_ex(self._covariances)
+        gains = torch.cholesky_solve(self._grams, factors).diagonal(dim1=1, dim2=2).sum(-1) * (failed == 0)
         return int(gains.nan_to_num(0, 0, 0).masked_fill(self._taken, -torch.inf).argmax())
 
     def take_best(self) -> int:

@@ -29,9 +29,13 @@ def seeded_float64(request):
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
+def small_tiles(monkeypatch, two_threads):
     """Makes a few dozen points span many tiles, chunks and threads."""
     monkeypatch.setattr("gpytorch_affine._memory.tile_size", lambda device: 8)
+
+
+@pytest.fixture
+def two_threads():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield

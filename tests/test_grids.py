@@ -89,7 +89,8 @@ def test_each_kernel_takes_a_valid_route(name):
     observed, query = ga.maps.pool(grid, 2), zones(grid, 7)
     model = check_model(observed, observed.matrix.to_dense(), build(), query, query.matrix.to_dense(), 1e-7)
     assert set(model.routes().covariance) == routes
-    assert model.routes().solver == ("kronecker" if routes == {"kronecker"} else "cholesky")
+    solver = "kronecker" if routes == {"kronecker"} else "latent" if name == "active dims" else "cholesky"
+    assert model.routes().solver == solver
 
 
 @pytest.mark.parametrize(("kernel", "route"), [(matern, "radial"), (rbf, "kronecker")])
@@ -234,6 +235,33 @@ def test_whole_fields_obey_exact_rows_and_have_the_posterior_variance(off_grid):
     draws = posterior.rsample((1500,))
     assert_close(exact.apply(draws), model.train_targets[:12].expand(1500, 12), 1e-7)
     assert (draws.std(0) / posterior.stddev - 1).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_draws_of_a_volume_with_points_off_the_grid(additive, two_threads):
+    grid, points = ga.Grid(*(torch.linspace(0, 1, length) for length in (17, 16, 16))), torch.rand(6, 3)
+    kernel = matern(active_dims=[0]) + matern(active_dims=[1, 2]) if additive else matern(1.5, 0.1)
+    posterior = ga.ExactAffineGP(points, torch.randn(6), kernel=kernel, noise=0.01).eval()(grid)
+    assert (posterior.rsample((800,)).std(0) / posterior.stddev - 1).abs().max() < 0.13
+
+
+@pytest.mark.parametrize("dimensions", [[2, 0], [-1, 1], [0, 1, 2], [0, 0]])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_kernel_on_some_axes_keeps_their_grid(dimensions, pooled):
+    grid = ga.Grid(torch.linspace(0, 1, 36), torch.linspace(0, 1, 2), torch.linspace(1, 0, 30))
+    observed = ga.maps.pool(grid, (6, 1, 5)) if pooled else ga.maps.average(grid, torch.randint(9, (len(grid),)))
+    kernel = matern(
+        lengthscale=[0.2, 0.4, 0.6][: len(dimensions)], ard_num_dims=len(dimensions), active_dims=dimensions
+    )
+    model = check_model(
+        observed,
+        observed.matrix.to_dense(),
+        kernel,
+        ga.AffineMap(grid)[::50],
+        tolerance=1e-7,
+        query_matrix=torch.eye(len(grid))[::50],
+    )
+    assert model.routes().covariance == (("fft",) if {0, 2} <= set(dimensions) else ("radial",))
 
 
 def test_a_million_cells():

@@ -10,7 +10,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._matrices.base import EVERYTHING, BatchChange, Index, multiply
+from .._matrices.base import EVERYTHING, BatchChange, Index, joined_along, multiply
 from .._solvers.base import Solver
 from .._solvers.extended import ExtendedSolver
 from .affine import low_rank
@@ -128,12 +128,14 @@ class Observations:
             draws = draws and partial(_widened_draws, draws, asked.tensor, seen.tensor)
         if cross.shape.numel() <= _HELD_ENTRIES and cross.is_evaluated_whole():  # Once, for the variances too.
             cross = Plain(cross.to_dense())
-        mean = mean + multiply(cross, self.solver.weights_for(cross, self._residuals, self._weights)).squeeze(-1)
+        weights = self.solver.weights_for(cross, self._residuals, self._weights)
+        products = multiply(cross, weights if basis is None else joined_along(-1, [weights, self._trend.solved]))
+        mean = mean + products.select(-1, 0)
         covariance = PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
         if basis is None:
             return mean, covariance
         # Given β the posterior is the one above. What β's own spread adds is independent of it, and of low rank.
-        spread = DenseLinearOperator(basis @ self._trend.root - multiply(cross, self._trend.solved))
+        spread = DenseLinearOperator(basis @ self._trend.root - products[..., 1:])
         return mean + (basis @ self._trend.coefficients).squeeze(-1), Sum(covariance, low_rank(spread, spread))
 
     def coefficients(self) -> tuple[Tensor, Covariance]:
@@ -170,7 +172,7 @@ class _GeneralisedLeastSquares:
         change = _orthonormalising(basis)
         identity = torch.diag_embed(torch.ones_like(change[..., 0]))
         orthonormal = basis @ change
-        solved = solver.solve(orthonormal)
+        solved = solver.on_one_graph().solve(orthonormal)
         factor = torch.linalg.cholesky(orthonormal.mT @ solved)
         inverse = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
         self.root, self.solved = change @ inverse, solved @ inverse

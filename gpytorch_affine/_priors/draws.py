@@ -20,7 +20,7 @@ from .._operators.covariance import Covariance
 from .._rows import Rows, Term, joined, stacked
 from .moments import Component
 
-# Up to this many rows on several supports, their covariance is factorised.
+# Up to this many rows, or points, on several supports, their covariance is factorised.
 _FEW_ROWS = 4096
 # Cells along each axis from which a point off the grid is kriged, by the grid's dimension.
 _WINDOWS = {1: 32, 2: 10, 3: 6}
@@ -52,6 +52,8 @@ class _RowDraws:
     def __init__(self, between: Callable[[Rows, Rows], Covariance], rows: Rows) -> None:
         self._between = between
         self._rows = rows.snapped_to([term.support for term in rows.terms if isinstance(term.support, Grid)])
+        if len(self._rows.terms) > 1 and sum(term.matrix.shape[-1] for term in self._rows.terms) <= _FEW_ROWS:
+            self._rows = Rows((joined(self._rows.terms),), rows.offset)
         terms = sorted(self._rows.terms, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
         *self._others, self._main = terms
 
@@ -138,7 +140,9 @@ class _RowDraws:
             covariance = self._covariance(local).to_dense()
             among, with_point = covariance[:, :-1, :-1], covariance[:, :-1, -1]
             ridge = 1e-13 * among.diagonal(dim1=1, dim2=2).sum(-1) + 1e-300  # A smooth kernel's window is singular.
-            return torch.linalg.solve(among + torch.diag_embed(ridge.unsqueeze(-1).expand_as(with_point)), with_point)
+            among = among + torch.diag_embed(ridge.unsqueeze(-1).expand_as(with_point))
+            # By QR, since torch's batched LU fails on large matrices once its thread count has been set.
+            return torch.linalg.lstsq(among, with_point.unsqueeze(-1), driver="gels").solution.squeeze(-1)
 
         chunks = _memory.spans(len(points), _memory.chunk_length(cells.shape[1] ** 2, grid.device))
         values = _memory.in_chunks(weights, chunks, dim=0, requires_grad=False)

@@ -163,7 +163,7 @@ class KernelMatrix(Covariance):
 
 def _picked_points(matrix: LinearOperator) -> tuple[LinearOperator, Index]:
     """A matrix that starts by picking points, as the rest of it and those points. Any other reads everything."""
-    if isinstance(matrix, Product) and only_picks(matrix.inner):
+    if isinstance(matrix, Product) and matrix.inner.shape[-2] <= matrix.shape[-1] and only_picks(matrix.inner):
         return matrix.outer, matrix.inner.pattern.columns
     if only_picks(matrix):
         return Identity.of(matrix.shape[-2], matrix), matrix.pattern.columns

@@ -70,6 +70,10 @@ class Solver:
         solver.operator = operator
         return solver
 
+    def on_one_graph(self) -> Self:
+        """This solver for results that are differentiated together with its own determinant, which may be faster."""
+        return self
+
     @property
     def _tracks_operator(self) -> bool:
         return torch.is_grad_enabled() and self.operator.requires_grad

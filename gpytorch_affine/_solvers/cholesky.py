@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 from linear_operator import LinearOperator
@@ -40,6 +41,12 @@ class CholeskySolver(Solver):
         super().__init__(operator)
         self.factor = factor
         self._dense = dense if dense.requires_grad else None
+
+    def on_one_graph(self) -> Self:
+        solver = copy.copy(self)
+        if self._dense is not None:  # S has been formed with gradients, so products need not evaluate it again.
+            solver._product = self._dense.matmul  # type: ignore[method-assign, assignment]
+        return solver
 
     def whiten(self, rhs: Tensor) -> Tensor:
         """L⁻¹ rhs."""
@@ -139,7 +146,8 @@ class PivotedSolver(CholeskySolver):
         dropped = ~self._kept[..., rows]
         relations = self._relations(rows) * dropped.unsqueeze(-1)
         # With this term the result is the same whichever rows are dropped, so it is continuous in S.
-        return super()._log_pivots() + torch.logdet(relations @ relations.mT + torch.diag_embed(~dropped))
+        root = torch.linalg.qr(torch.cat([relations, torch.diag_embed(~dropped)], -1).mT, mode="r").R
+        return super()._log_pivots() + 2 * root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
 
     @torch.no_grad()
     def check_consistent(self, residuals: Tensor, rounding: Tensor | float = 0.0) -> None:
