@@ -10,7 +10,17 @@ from gpytorch import kernels
 
 import gpytorch_affine as ga
 
-from .oracle import assert_close, assert_posterior, constant, gram, log_likelihood, matern, peak_megabytes, regression
+from .oracle import (
+    StockGP,
+    assert_close,
+    assert_posterior,
+    constant,
+    gram,
+    log_likelihood,
+    matern,
+    peak_megabytes,
+    regression,
+)
 from .test_routes import Warped, check_model
 
 
@@ -262,6 +272,25 @@ def test_a_kernel_on_some_axes_keeps_their_grid(dimensions, pooled):
         query_matrix=torch.eye(len(grid))[::50],
     )
     assert model.routes().covariance == (("fft",) if {0, 2} <= set(dimensions) else ("radial",))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kernel", [matern, rbf])
+def test_your_own_model_draws_a_grid_without_its_covariance(kernel, dtype, factorised):
+    grid, targets = ga.Grid(torch.arange(72) / 64, torch.arange(60) / 64), torch.randn(12, dtype=dtype)
+    targets[3] = torch.nan
+    block = ga.Block(observed := zones(grid, 12))
+    prior = ga.AffineMean(constant(0.3), block), ga.AffineKernel(base := kernel(lengthscale=0.2), block)
+    model = StockGP(block.inputs(observed), targets, *prior).to(dtype).eval()
+    with torch.no_grad():
+        posteriors = [model(block.inputs(each).to(dtype)) for each in (grid, observed[:12])]
+    posteriors.append(model(block.inputs(grid).to(dtype)))
+    base.outputscale = 100
+    for field in (posteriors[0], posteriors[2]):
+        draws = field.rsample(torch.Size([600])).detach()
+        assert (draws.std(0) / field.stddev - 1).abs().max() < 0.15
+        assert (observed.apply(draws).std(0) / posteriors[1].stddev - 1).abs().max() < 0.12
+    assert max(factorised) < 100
 
 
 def test_a_million_cells():

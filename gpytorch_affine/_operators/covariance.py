@@ -365,7 +365,7 @@ class Sum(Covariance, SumForms):
 
     @staticmethod
     def of(*terms: Covariance) -> Covariance:
-        flat = [part for term in terms for part in (term.terms if isinstance(term, Sum) else [term])]
+        flat = [part for term in terms for part in terms_of(term)]
         return flat[0] if len(flat) == 1 else Sum(*flat)
 
     @property
@@ -465,6 +465,10 @@ class Cast(ExactOperator):
 
     def to_dense(self) -> Tensor:
         return self.inner.to_dense().to(self.precision)
+
+
+def terms_of(covariance: Covariance) -> tuple[Covariance, ...]:
+    return covariance.terms if isinstance(covariance, Sum) else (covariance,)
 
 
 def in_memory(covariance: Covariance) -> Covariance:

@@ -14,7 +14,7 @@ from .._matrices.base import EVERYTHING, BatchChange, Index, joined_along, multi
 from .._solvers.base import Solver
 from .._solvers.extended import ExtendedSolver
 from .affine import low_rank
-from .covariance import Covariance, Diagonal, Plain, Sum
+from .covariance import Covariance, Diagonal, Plain, Sum, terms_of
 from .exact import present_rows
 from .extended import extended
 from .posterior import JointDraws, PosteriorCovariance, selected_draws
@@ -42,7 +42,7 @@ class Trend(Diagonal):
 def without_gaps(marginal: Covariance, targets: Tensor) -> tuple[Covariance, Tensor | None, Index]:
     """The covariance and the trend's basis on the rows that have targets, and those rows."""
     present = present_rows(targets.unsqueeze(-1))
-    terms = marginal.terms if isinstance(marginal, Sum) else (marginal,)
+    terms = terms_of(marginal)
     basis = next((term.basis[..., present, :] for term in terms if isinstance(term, Trend)), None)
     if basis is not None:
         marginal = Sum.of(*(term for term in terms if not isinstance(term, Trend)))

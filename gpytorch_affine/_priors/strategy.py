@@ -15,15 +15,20 @@ from torch import Tensor, nn
 
 from .._arrays import as_finite, as_targets
 from .._autograd import lasting
+from .._grid import Grid
 from .._matrices.convert import cast
 from .._modules import every_part, is_stock
-from .._operators.covariance import precise, presented
+from .._operators.covariance import Sum, precise, presented, terms_of
 from .._operators.observations import Observations
 from .._routes.native import STRUCTURED
 from .._rows import Rows, points_of
 from .._snapshots import frozen
+from .draws import JointDraws
 from .lazy import LazyKernel, is_whole
 from .moments import components, query_covariances
+
+# Up to this many values, a posterior covariance is factorised in under a second.
+_FEW_DRAWN = 4096
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
@@ -71,12 +76,31 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             self._observations = Observations(self._marginal, self.train_labels.to(device), self._mean).solved()
         return self._observations
 
-    def query_covariances(self, joint: LazyKernel) -> list[LinearOperator]:
+    def query_covariances(self, joint: LazyKernel) -> tuple[LinearOperator, LinearOperator]:
         """The test inputs' prior covariance, and that with the training inputs, which come first in ``joint``."""
         train, test = as_finite(joint.x1, "The kernel's input").tensor_split(self.train_shape[:1])
         kernel, rows = (joint.kernel, Rows.at(train)) if torch.is_grad_enabled() else self._at_rest(joint.kernel, train)
         blocks = query_covariances(list(components(kernel, Rows.at(test), rows, selected=True)))
-        return [presented(block._expand_batch(joint.batch_shape), joint.dtype) for block in blocks]
+        prior, cross = (presented(block._expand_batch(joint.batch_shape), joint.dtype) for block in blocks)
+        if cross.shape[-2] > _FEW_DRAWN and blocks[1].routes() <= {"fft", "kronecker"}:
+            cross.joint_draws = self._joint_draws(joint.kernel, test, train)  # ExactGP passes on only these two.
+        return prior, cross
+
+    @torch.no_grad()
+    def _joint_draws(self, kernel: Kernel, test: Tensor, train: Tensor) -> JointDraws | None:
+        """Prior draws for Matheron's rule, if all rows lie on one grid and the likelihood only added noise to them."""
+        parts = list(components(frozen(kernel), Rows.at(test), Rows.at(train), selected=True))
+        supports = ([term.support for side in (part.left, part.right) for term in side.rows.terms] for part in parts)
+        on_one_grid = all(len({each for each in own if isinstance(each, Grid)}) == 1 for own in supports)
+        signal, marginal = (
+            terms_of(precise(each))
+            for each in (self.train_prior_dist.lazy_covariance_matrix, self.lik_train_train_covar)
+        )
+        noise = [term for term in marginal if term not in set(signal)]
+        only_noise = noise and len(noise) == len(marginal) - len(signal)
+        if not on_one_grid or not only_noise or gpytorch.settings.detach_test_caches.off():
+            return None
+        return JointDraws(parts, cast(frozen(Sum.of(*noise)), torch.float64, test.device))
 
     @lasting
     def _at_rest(self, kernel: Kernel, train: Tensor) -> tuple[Kernel, Rows]:
@@ -93,9 +117,9 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        mean, covariance = self._current(test_mean.device).posterior(
-            test_mean.double(), precise(test_test_covar), precise(test_train_covar)
-        )
+        prior, cross = precise(test_test_covar), precise(test_train_covar)
+        draws = getattr(test_train_covar, "joint_draws", None)
+        mean, covariance = self._current(test_mean.device).posterior(test_mean.double(), prior, cross, draws)
         mean = mean.to(test_mean.dtype).contiguous()
         if gpytorch.settings.skip_posterior_variances.on():
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
