@@ -84,9 +84,7 @@ class AffineMap(nn.Module):
     def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
         definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
         if definition is None:
-            rows = build(
-                **{name: each.rows() if isinstance(each, AffineMap) else each for name, each in inputs.items()}
-            )
+            rows = build(**_with_rows_for_maps(inputs))
             self.__dict__["definition"] = None
         else:
             rows, self.definition = definition(), definition
@@ -273,7 +271,7 @@ class _Definition(nn.Module):
         super().__init__()
         self._build, self._names = build, tuple(inputs)
         for name, value in inputs.items():
-            setattr(self, name, _own_copy(value, name) if not _is_learned(value) else value)
+            setattr(self, name, value if _is_learned(value) else _own_copy(value, name))
             if isinstance(value, LinearOperator) and value.requires_grad:
                 held = [part for part in value.representation() if isinstance(part, nn.Parameter)]
                 setattr(self, f"{name}_parameters", nn.ParameterList(held))
@@ -301,15 +299,17 @@ class _Definition(nn.Module):
 
     def forward(self) -> Rows:
         device = self._follow_parameters()
-        inputs = {name: getattr(self, name) for name in self._names}
+        inputs = _with_rows_for_maps({name: getattr(self, name) for name in self._names}, device)
         for name, value in inputs.items():
-            if isinstance(value, AffineMap):
-                inputs[name] = value.rows(device)
-            elif isinstance(value, LinearOperator) and value.requires_grad:
+            if isinstance(value, LinearOperator) and value.requires_grad:
                 inputs[name] = value.representation_tree()(*value.representation())  # Without its stale caches.
             elif isinstance(value, Tensor) and device is not None:
                 inputs[name] = value.to(device)
         return self._build(**inputs)
+
+
+def _with_rows_for_maps(inputs: dict[str, Any], device: torch.device | None = None) -> dict[str, Any]:
+    return {name: value.rows(device) if isinstance(value, AffineMap) else value for name, value in inputs.items()}
 
 
 def _own_copy(value: Any, name: str) -> Any:

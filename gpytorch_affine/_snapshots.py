@@ -61,7 +61,7 @@ def hyperparameter(module: nn.Module, name: str) -> Tensor:
 
 
 def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
-    """``copy.deepcopy``, five times as fast for modules, most of whose attributes are empty tables of hooks."""
+    """``copy.deepcopy``, several times as fast for modules, most of whose attributes are empty tables of hooks."""
     if id(value) in memo:
         return memo[id(value)]
     kind: Any = type(value)

@@ -151,9 +151,8 @@ def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
 
 def written_out(matrix: LinearOperator) -> tuple[LinearOperator, Tensor | slice]:
     """A matrix's used columns, in the form that is fastest to multiply by, and which they are."""
-    if isinstance(matrix, (Identity, DenseLinearOperator)) or (
-        isinstance(matrix, Sparse) and matrix.pattern.is_diagonal
-    ):
+    is_diagonal = isinstance(matrix, Sparse) and matrix.pattern.is_diagonal
+    if is_diagonal or isinstance(matrix, (Identity, DenseLinearOperator)):
         return matrix, slice(None)
     return _once_if_fixed(matrix, "_written_out", _used_part)
 

@@ -80,7 +80,7 @@ def fold_batch(multiply: Callable[[Tensor], Tensor], rhs: Tensor) -> Tensor:
 
 
 class Kept:
-    """``functools.cached_property`` without the lock that it takes before Python 3.12."""
+    """``functools.cached_property`` without its lock before Python 3.12, on which nested uses could block threads."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:
         self._compute = compute

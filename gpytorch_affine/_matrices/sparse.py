@@ -118,9 +118,8 @@ class Sparse(Matrix):
         """Every entry of a matrix, zeros included."""
         height, width = dense.shape[-2:]
         rows, columns = (torch.arange(length, device=dense.device) for length in (height, width))
-        return Sparse(
-            dense.flatten(-2), pattern=Pattern(rows.repeat_interleave(width), columns.tile(height), (height, width))
-        )
+        pattern = Pattern(rows.repeat_interleave(width), columns.tile(height), (height, width))
+        return Sparse(dense.flatten(-2), pattern=pattern)
 
     @staticmethod
     def diagonal_of(values: Tensor) -> Sparse:

@@ -78,9 +78,8 @@ class KernelMatrix(Covariance):
 
     def _size(self) -> torch.Size:
         first, second = self.first.shape, self.second.shape
-        return torch.Size(
-            (*broadcast_batches(self.formula.batch_shape, first[:-2], second[:-2]), first[-2], second[-2])
-        )
+        batch_shape = broadcast_batches(self.formula.batch_shape, first[:-2], second[:-2])
+        return torch.Size((*batch_shape, first[-2], second[-2]))
 
     def _transpose_nonbatch(self) -> KernelMatrix:
         return self if self.is_psd else KernelMatrix(self.second, self.first, *self.tensors, **self._kwargs)

@@ -141,7 +141,7 @@ class Radial(Formula):
         distances = torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
         if self.nu == math.inf:
             squares = distances.square_().neg_()
-            return *self._profile(squares, torch.empty_like(squares), squares, slope), [squares]
+            return (value := squares.exp2()), value, [squares]
         squares = distances.square() if slope or self.nu == 2.5 else distances
         if slope and self.nu == 0.5:
             distances.clamp_min_(_TINY**0.5)
