@@ -20,7 +20,7 @@ from ._ranks import share_work
 from ._solvers.cg import NotConvergedError
 from ._vectors import condition, transform
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 __all__ = [
     "AffineCovariance",

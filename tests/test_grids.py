@@ -293,6 +293,17 @@ def test_your_own_model_draws_a_grid_without_its_covariance(kernel, dtype, facto
     assert max(factorised) < 100
 
 
+def test_your_own_model_samples_a_grids_variances_on_the_cg_route():
+    grid, targets = even_grid(72, 60), torch.randn(40)
+    block = ga.Block(observed := zones(grid, 40))
+    prior = ga.AffineMean(constant(0), block), ga.AffineKernel(matern(1.5, 0.1), block)
+    model = StockGP(block.inputs(observed), targets, *prior).eval()
+    exact = model(block.inputs(grid)).stddev
+    with torch.no_grad(), ga.settings.solver_route("cg"), ga.settings.sampling_tolerance(0.05):
+        errors = model.train().eval()(block.inputs(grid)).stddev / exact - 1
+    assert 1e-6 < errors.square().mean().sqrt() < 0.05
+
+
 def test_a_million_cells():
     program = """
         import pytest
