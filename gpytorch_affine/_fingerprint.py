@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from ._modules import PLAIN_TYPES
 
-_COMPARED = (int, float, str, FunctionType, np.generic, nn.Module)
+_COMPARED = (int, float, str, tuple, np.generic)
 
 
 class GrowingList(nn.ModuleList):
@@ -70,7 +69,7 @@ class Fingerprint:
         return [
             (name, _contents(value) if isinstance(value, tuple) else value)
             for name, value in entries
-            if isinstance(value, (*_COMPARED, tuple)) and name != "training"
+            if (isinstance(value, _COMPARED) or callable(value)) and name != "training"
         ]
 
 

@@ -1,6 +1,7 @@
 """What a model keeps between predictions never outlives a change, and its quick copies are whole ones."""
 
 import pickle
+from functools import partial
 
 import gpytorch
 import pytest
@@ -209,6 +210,16 @@ def test_a_change_after_a_refused_query():
         model(encode(query).index_fill(0, torch.tensor(0), torch.nan))
     kernel.base_kernel.lengthscale = 2.0
     assert_posterior(model(encode(query)), *dense(kernel, observed, targets, query))
+
+
+@EITHER_MODEL
+def test_a_replaced_function_is_a_change(drop_in):
+    observed, targets, query = random_map(6), torch.randn(6), torch.rand(5, 2)
+    first, second = (ga.AffineKernel(matern(), ga.Pointwise(partial(each, dim=-1))) for each in (torch.sum, torch.prod))
+    (model, encode), (fresh, _) = (build(drop_in, observed, targets, kernel) for kernel in (first, second))
+    model(encode(query))
+    first.transform.scale = second.transform.scale
+    assert_close(model(encode(query)).mean, fresh(encode(query)).mean)
 
 
 def test_a_models_own_attributes_are_followed():

@@ -179,9 +179,8 @@ class ExactAffineGP(AffineModel, ExactGP):
     def _with_rows(self, new: AffineMap, targets: Tensor, part: Part | None) -> Self:
         earlier, outputs = self._posterior(), kernel_outputs(self.covar_module)
         # Maps are copied only for their parameters, since a fantasy's own hold tensors that cannot be.
-        shared = (
-            {} if self.observed.definition and list(self.observed.parameters()) else {id(self.observed): self.observed}
-        )
+        is_learned = self.observed.definition is not None and any(True for _ in self.observed.parameters())
+        shared = {} if is_learned else {id(self.observed): self.observed}
         model = deep_copy(self, {**shared, id(self.train_targets): self.train_targets})
         parts = parts_of(model.likelihood, self._shape_of(self.observed))
         part = model._own_noise(new) if part is None else (part[0].to(self.train_targets.device), part[1])

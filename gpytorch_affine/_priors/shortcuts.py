@@ -21,11 +21,8 @@ def query_prior(
 ) -> tuple[Any, ...]:
     """``ExactGP._get_test_prior_mean_and_covariances``, with the kernel taken apart once for both blocks."""
     strategy = model.prediction_strategy
-    if (
-        kwargs
-        or not _are_plain(train_inputs, test_inputs)
-        or not is_whole(strategy.train_prior_dist.lazy_covariance_matrix)
-    ):
+    is_ours = is_whole(strategy.train_prior_dist.lazy_covariance_matrix)
+    if kwargs or not is_ours or not _are_plain(train_inputs, test_inputs):
         return ExactGP._get_test_prior_mean_and_covariances(model, train_inputs, test_inputs, **kwargs)
     joint = _prior(model, torch.cat([*train_inputs, *test_inputs]))
     covariance = joint.lazy_covariance_matrix
