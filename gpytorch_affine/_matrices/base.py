@@ -212,7 +212,7 @@ class Operator(LinearOperator):
         return self._rebatch(batch_change(self.batch_shape, change))
 
     def _require_dense(self) -> None:
-        if _memory.fits(*self.shape):
+        if _memory.fits(*self.shape):  # Spares writing the message.
             return
         _memory.require(
             *self.shape,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +11,8 @@ from torch import Tensor
 
 from .._arrays import as_finite
 from .._matrices.algebra import compose, explicit, is_sparse, take_rows
-from .._matrices.base import (
-    BatchChange,
-    Index,
-    Kept,
-    Matrix,
-    broadcast_batches,
-    expanded,
-    multiply,
-    multiply_transposed,
-)
-from .._matrices.convert import as_matrix, cast, holds_a_kernel, is_operator
+from .._matrices.base import BatchChange, Index, Kept, broadcast_batches, expanded, multiply, multiply_transposed
+from .._matrices.convert import as_matrix, holds_a_kernel, is_operator
 from .._matrices.sparse import Identity, Sparse, has_no_entries
 from .._solvers.structure import KroneckerForm, LatticeForm, OutputForm
 from .covariance import Covariance, Diagonal, as_covariance, precise
@@ -48,7 +38,7 @@ class AffineCovariance(Covariance):
     """
 
     def __init__(self, left: Any, covariance: Any, right: Any = None) -> None:
-        self.covariance = covariance if isinstance(covariance, Covariance) else _unevaluated(covariance)
+        self.covariance = _unevaluated(covariance)
         self.left = self._side(left, "left", -2)
         self.right = self.left if right is None or right is left else self._side(right, "right", -1)
         if self.right is self.left and not self.covariance.is_square:
@@ -64,8 +54,7 @@ class AffineCovariance(Covariance):
             raise ValueError(f"Got matrices of shapes {shapes}; expected batch dimensions that broadcast.") from error
 
     def _side(self, matrix: Any, name: str, dim: int) -> LinearOperator:
-        convert = cast if isinstance(matrix, Matrix) else partial(as_matrix, name=name)
-        operator = convert(matrix, dtype=self.covariance.dtype, device=self.covariance.device)
+        operator = as_matrix(matrix, name, self.covariance.dtype, self.covariance.device)
         if operator.shape[-1] != self.covariance.shape[dim]:
             raise ValueError(
                 f"{name} has shape {tuple(operator.shape)}, but the covariance has shape "

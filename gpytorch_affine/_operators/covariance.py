@@ -329,7 +329,7 @@ class Scaled(Covariance, ScaledForms):
         return self._scale(self.inner.to_dense())
 
     def _diagonal(self) -> Tensor:
-        return (self.factor.unsqueeze(-1) if self.factor.dim() else self.factor) * self.inner._diagonal()
+        return self.factor.unsqueeze(-1) * self.inner._diagonal()
 
     def split_noise(self) -> tuple[Covariance | None, Tensor | None]:
         signal, noise = self.inner.split_noise()

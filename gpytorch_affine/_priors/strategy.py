@@ -89,16 +89,17 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     @torch.no_grad()
     def _joint_draws(self, kernel: Kernel, test: Tensor, train: Tensor) -> JointDraws | None:
         """Prior draws for Matheron's rule, if all rows lie on one grid and the likelihood only added noise to them."""
-        parts = list(components(frozen(kernel), Rows.at(test), Rows.at(train), selected=True))
-        supports = ([term.support for side in (part.left, part.right) for term in side.rows.terms] for part in parts)
-        on_one_grid = all(len({each for each in own if isinstance(each, Grid)}) == 1 for own in supports)
         signal, marginal = (
             terms_of(precise(each))
             for each in (self.train_prior_dist.lazy_covariance_matrix, self.lik_train_train_covar)
         )
         noise = [term for term in marginal if term not in set(signal)]
         only_noise = noise and len(noise) == len(marginal) - len(signal)
-        if not on_one_grid or not only_noise or gpytorch.settings.detach_test_caches.off():
+        if not only_noise or gpytorch.settings.detach_test_caches.off():
+            return None
+        parts = list(components(frozen(kernel), Rows.at(test), Rows.at(train), selected=True))
+        supports = ([term.support for side in (part.left, part.right) for term in side.rows.terms] for part in parts)
+        if any(len({each for each in own if isinstance(each, Grid)}) != 1 for own in supports):
             return None
         return JointDraws(parts, cast(frozen(Sum.of(*noise)), torch.float64, test.device))
 

@@ -20,7 +20,7 @@ from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, reorder,
 
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
-_FEW_VALUES, _MANY_VALUES = 2**15, 2**19
+_MANY_VALUES = 2**19  # With fewer, solving from the right is up to several times slower than from the left.
 
 
 def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
@@ -176,9 +176,6 @@ class PivotedSolver(CholeskySolver):
 
 
 def _solve_triangular(factor: Tensor, rhs: Tensor, upper: bool) -> Tensor:
-    if rhs.numel() <= _FEW_VALUES and rhs.dim() == 2:
-        return torch.linalg.solve_triangular(factor, rhs, upper=upper)
-
     def solve(columns: Tensor) -> Tensor:
         if not upper and columns.dim() == 2 and columns.shape[1] > 2 * len(factor) > 256 and not columns.requires_grad:
             return whiten_wide(factor, columns)
