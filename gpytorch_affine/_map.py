@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import secrets
 from collections.abc import Callable, Iterable
 from numbers import Integral
@@ -66,6 +67,28 @@ class AffineMap(nn.Module):
         if isinstance(points, Grid) and matrix is None:
             self.grid = points
 
+    @staticmethod
+    def computed(function: Callable[..., AffineMap], /, **inputs: Any) -> AffineMap:
+        """The map ``function(**inputs)``, built anew at each use, so that it follows the parameters that it depends on.
+
+        Args:
+            function: Returns a map, whose rows stand for the same things at every call.
+            inputs: Its arguments. A ``Parameter`` or ``Module`` is learned and stored with the model, under its name.
+
+        >>> share = nn.Parameter(torch.tensor(0.0))
+        >>> blend = AffineMap.computed(lambda s: AffineMap([0.0, 1.0], torch.stack([s, 1 - s])), s=share)
+        >>> _ = share.data.fill_(0.25)
+        >>> blend.apply([8.0, 4.0]).tolist()
+        [5.0]
+        """
+        result = AffineMap.__new__(AffineMap)
+        nn.Module.__init__(result)
+        result.definition = definition = _Computed(function, inputs)
+        first = definition.built()
+        result._describe(first.rows(), first.labels, fixed=False)
+        result.grid = first.grid
+        return result
+
     @classmethod
     def _built_by(cls, build: Callable[..., Rows], labels: Any = None, /, **inputs: Any) -> AffineMap:
         """The map whose rows are ``build(**inputs)``. Inputs that are maps are passed as their rows."""
@@ -88,6 +111,9 @@ class AffineMap(nn.Module):
             self.__dict__["definition"] = None
         else:
             rows, self.definition = definition(), definition
+        self._describe(rows, labels, fixed=definition is None)
+
+    def _describe(self, rows: Rows, labels: Any, fixed: bool) -> None:
         self.__dict__.update(  # Setting a module's attributes one by one takes as long as building a small map.
             labels=labels,
             # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
@@ -96,7 +122,7 @@ class AffineMap(nn.Module):
             dimension=rows.dimension,
             names_outputs=rows.names_outputs,
             _length=len(rows),
-            _fixed=rows if definition is None else None,
+            _fixed=rows if fixed else None,
         )
 
     def rows(self, device: torch.device | None = None) -> Rows:
@@ -267,14 +293,21 @@ def per_row(values: Any, name: str, rows: int, device: torch.device) -> Tensor:
 class _Definition(nn.Module):
     """How a learned map follows from its inputs. Parameters and maps among them are registered under their names."""
 
-    def __init__(self, build: Callable[..., Rows], inputs: dict[str, Any]) -> None:
+    def __init__(self, build: Callable[..., Any], inputs: dict[str, Any]) -> None:
         super().__init__()
         self._build, self._names = build, tuple(inputs)
         for name, value in inputs.items():
-            setattr(self, name, value if _is_learned(value) else _own_copy(value, name))
+            setattr(self, name, value if _is_learned(value) else self._own_copy(value, name))
             if isinstance(value, LinearOperator) and value.requires_grad:
                 held = [part for part in value.representation() if isinstance(part, nn.Parameter)]
                 setattr(self, f"{name}_parameters", nn.ParameterList(held))
+
+    def _own_copy(self, value: Any, name: str) -> Any:
+        """A fixed input, converted once to a form that can stay on a device."""
+        value = value.clone() if isinstance(value, Tensor) else value
+        if is_operator(value):
+            return as_matrix(value, name, torch.float64)
+        return as_tensor(value, name) if isinstance(value, np.ndarray | list) else value
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Definition:
         super()._apply(fn, recurse)
@@ -308,16 +341,48 @@ class _Definition(nn.Module):
         return self._build(**inputs)
 
 
+class _Computed(_Definition):
+    """The same for a user's function, which takes its inputs in the form that they were given, and returns a map."""
+
+    _size: tuple[int, int] | None = None
+
+    def __init__(self, function: Callable[..., AffineMap], inputs: dict[str, Any]) -> None:
+        if not callable(function) or isinstance(function, AffineMap):
+            raise TypeError(f"function is {function!r}; expected a function that returns a map.")
+        if taken := [name for name in inputs if name.startswith("_") or name == "training" or hasattr(_Computed, name)]:
+            raise ValueError(f"An input is named {taken[0]!r}; expected a name that a Module does not use. Rename it.")
+        super().__init__(function, inputs)
+
+    def _own_copy(self, value: Any, name: str) -> Any:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        if any(isinstance(item, nn.Module | nn.Parameter) for item in items):
+            raise TypeError(
+                f"{name} is a {type(value).__name__} of parameters or modules; expected each as an input of its own, "
+                "or a ParameterList, ParameterDict or ModuleList, so that they are learned."
+            )
+        return copy.deepcopy(value) if isinstance(value, Tensor | list | dict) or hasattr(value, "ndim") else value
+
+    def built(self) -> AffineMap:
+        self._follow_parameters()
+        result = self._build(**{name: getattr(self, name) for name in self._names})
+        if not isinstance(result, AffineMap):
+            raise TypeError(f"The function returned a {type(result).__name__}; expected a map, as from `maps.pool`.")
+        size = len(result), result.dimension
+        if self._size is None:
+            self._size = size
+        if size != self._size:
+            raise ValueError(
+                f"The function returned a map of {size} (rows, coordinates); expected {self._size}, as at its first "
+                "call. Keep sizes fixed: a PSF's width may change, but not its number of cells."
+            )
+        return result
+
+    def forward(self) -> Rows:
+        return self.built().rows(next((parameter.device for parameter in self.parameters()), None))
+
+
 def _with_rows_for_maps(inputs: dict[str, Any], device: torch.device | None = None) -> dict[str, Any]:
     return {name: value.rows(device) if isinstance(value, AffineMap) else value for name, value in inputs.items()}
-
-
-def _own_copy(value: Any, name: str) -> Any:
-    """A fixed input of a learned map, converted once to a form that can stay on a device."""
-    value = value.clone() if isinstance(value, Tensor) else value
-    if is_operator(value):
-        return as_matrix(value, name, torch.float64)
-    return as_tensor(value, name) if isinstance(value, np.ndarray | list) else value
 
 
 def _is_learned(value: Any) -> bool:
