@@ -59,7 +59,7 @@ def spans(length: int, step: int) -> list[slice]:
 def _recomputed(compute: Callable[[slice], Tensor], chunk: slice) -> Tensor:
     """``compute(chunk)``, run again for gradients with the same settings, which a GPU's backward thread lacks."""
     context = contextvars.copy_context()
-    return checkpoint(lambda: context.copy().run(compute, chunk), use_reentrant=False)
+    return checkpoint(lambda: context.copy().run(compute, chunk), use_reentrant=False, preserve_rng_state=False)
 
 
 def summed(compute: Callable[[slice], Tensor], chunks: list[slice], *, requires_grad: bool) -> Tensor:

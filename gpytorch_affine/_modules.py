@@ -97,13 +97,15 @@ def rebatch_(module: Any, change: BatchChange, batch_shape: torch.Size) -> Any:
 @contextmanager
 def predicting(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients, for as long as this lasts."""
-    was_training = model.training
+    modes = {part: part.training for part in model.modules()}
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(was_training)
+        for part, training in modes.items():  # Parents come first, so each part ends in its own mode.
+            if part.training != training:
+                part.train(training)
 
 
 def stock_forward(kernel: nn.Module) -> Callable:

@@ -1,10 +1,12 @@
-"""Independent pieces of CPU work, one to a thread."""
+"""Independent pieces of CPU work, one to a thread, and code that must have the process to itself."""
 
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,30 +19,44 @@ U = TypeVar("U")
 
 _HEAP_BYTES = 31 * 2**20  # Just under the largest block that glibc will keep on its heap.
 _MOST_WORKERS = 8  # Beyond this they queue for the interpreter.
-_inside_worker = contextvars.ContextVar("inside_worker", default=False)
+_may_start_workers = contextvars.ContextVar("may_start_workers", default=True)
+_exclusive = threading.RLock()
 
 
-def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device) -> Iterator[U]:
+def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device, threaded: bool = True) -> Iterator[U]:
     """``map(work, pieces)`` without gradients, in order, sharing torch's threads among the pieces.
 
     Splitting each small operation across cores moves its data between their caches, and costs half as much again
-    as giving each core a piece of its own. torch's thread count is restored at the end.
+    as giving each core a piece of its own.
     """
     _keep_freed_tiles()
     threads = torch.get_num_threads()
     workers = min(threads, _MOST_WORKERS, len(pieces) // 2)
     work = _ranks.alone()(torch.no_grad()(work))  # Ranks could not agree on the order of their threads' messages.
-    if device.type != "cpu" or workers < 2 or _inside_worker.get():
+    if device.type != "cpu" or workers < 2 or not threaded or not _may_start_workers.get():
         yield from map(work, pieces)
         return
     context = contextvars.copy_context()
-    context.run(_inside_worker.set, True)
-    torch.set_num_threads(threads // workers)
+    context.run(_may_start_workers.set, False)
+    with ThreadPoolExecutor(workers, initializer=_limit_this_thread, initargs=(threads // workers,)) as pool:
+        yield from pool.map(lambda piece: context.copy().run(work, piece), pieces)
+
+
+def _limit_this_thread(threads: int) -> None:
+    """OpenMP's limit belongs to the calling thread. ``torch.set_num_threads`` would break batched LU for good."""
+    torch.get_num_threads()  # On a thread's first call, torch sets the limit itself.
+    _libraries(user_api="openmp").limit(limits=threads)
+
+
+@contextmanager
+def exclusively() -> Iterator[None]:
+    """For code that is not safe in two threads at once, such as a user's operator with buffers of its own."""
+    token = _may_start_workers.set(False)  # They could wait for the lock that this thread holds.
     try:
-        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,)) as pool:
-            yield from pool.map(lambda piece: context.copy().run(work, piece), pieces)
+        with _exclusive:
+            yield
     finally:
-        torch.set_num_threads(threads)
+        _may_start_workers.reset(token)
 
 
 @functools.cache
@@ -52,11 +68,31 @@ def _keep_freed_tiles() -> None:
     np.empty(_HEAP_BYTES, dtype=np.uint8)
 
 
-def scipy_on_one_thread() -> Any:
-    """A context for small calls to SciPy between torch's. Its BLAS threads would spin on the cores that torch needs."""
-    return _scipy_blas().limit(limits=1)
+class _SharedBlasLimit:
+    """One thread for SciPy's BLAS. The limit is the process's, so the first to enter sets it and the last lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._limit = threading.Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._limit.enter_context(_libraries(prefix="libscipy_openblas").limit(limits=1))
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._limit.close()
+
+
+scipy_on_one_thread = _SharedBlasLimit()
+"""A context for small calls to SciPy between torch's. Its BLAS threads would spin on the cores that torch needs."""
 
 
 @functools.cache
-def _scipy_blas() -> Any:
-    return ThreadpoolController().select(prefix="libscipy_openblas")
+def _libraries(**which: str) -> ThreadpoolController:
+    return ThreadpoolController().select(**which)

@@ -35,9 +35,10 @@ HAS_ACCELERATOR = torch.accelerator.is_available()
 
 
 @pytest.fixture
-def simulated():
+def simulated(monkeypatch):
     if HAS_ACCELERATOR:
         pytest.skip("torch allows one accelerator in a process; hide the real one to simulate another")
+    monkeypatch.setattr("gpytorch_affine._random.Generator", lambda device: torch.Generator())  # It draws on the host.
     with simulated_device.device() as device:
         yield device
 

@@ -17,6 +17,10 @@ from .base import BatchChange, Matrix, broadcast_batches, fold_batch, joined_alo
 
 _FEW_PRODUCTS = 2048  # Up to this many, adding them up takes less time than starting a sparse product.
 
+# torch warns once that CSR tensors are in beta. Filtering that in each product would reset every show-once warning.
+with warnings.catch_warnings(action="ignore"):
+    torch.sparse_csr_tensor([0], [], [], (0, 0), device="cpu", check_invariants=False)
+
 
 class Pattern:
     """Where a sparse matrix has entries: distinct (row, column) pairs in row-major order."""
@@ -72,11 +76,9 @@ class Pattern:
 
     def csr(self, values: Tensor) -> Tensor:
         starts, columns = self._compressed_indices
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-            return torch.sparse_csr_tensor(
-                starts, columns, values.contiguous(), self.shape, device=values.device, check_invariants=False
-            )
+        return torch.sparse_csr_tensor(
+            starts, columns, values.contiguous(), self.shape, device=values.device, check_invariants=False
+        )
 
     def sample_product(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of ``left @ right.mT`` that lie on this pattern."""

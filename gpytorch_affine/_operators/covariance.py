@@ -19,7 +19,7 @@ from linear_operator.utils.generic import _to_helper
 from linear_operator.utils.memoize import cached
 from torch import Tensor
 
-from .. import _memory
+from .. import _memory, _random
 from .._matrices.algebra import explicit, take_rows
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, is_everything, multiply
 from .._matrices.convert import cast, holds_a_kernel
@@ -151,7 +151,7 @@ class Covariance(ExactOperator, Forms):
         return root @ self.white_noise(self.shape[-1], count)
 
     def white_noise(self, *shape: int) -> Tensor:
-        return torch.randn(*self.batch_shape, *shape, dtype=self.dtype, device=self.device)
+        return _random.normal((*self.batch_shape, *shape), self)
 
     def precise(self) -> Covariance:
         return self if self.dtype == torch.float64 else self._in_float64()

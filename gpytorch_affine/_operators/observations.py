@@ -10,6 +10,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
+from .. import _random
 from .._matrices.base import EVERYTHING, BatchChange, Index, joined_along, multiply
 from .._solvers.base import Solver
 from .._solvers.extended import ExtendedSolver
@@ -160,7 +161,7 @@ def _orthonormalising(basis: Tensor) -> Tensor:
 
 
 def _widened_draws(draws: JointDraws, asked: Tensor, seen: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    (query, observed), white = draws(count), torch.randn(seen.shape[-1], count, dtype=seen.dtype, device=seen.device)
+    (query, observed), white = draws(count), _random.normal((seen.shape[-1], count), seen)
     return query + asked @ white, observed + seen @ white
 
 

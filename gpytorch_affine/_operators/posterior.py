@@ -9,9 +9,10 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import _random
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.sparse import Identity
-from .._solvers.base import Solver, fixed_random_numbers
+from .._solvers.base import Solver
 from .affine import transformed
 from .covariance import Covariance, in_memory
 
@@ -92,7 +93,7 @@ class PosteriorCovariance(Covariance):
             query, observed = joint(count)
             return multiply(matrix, query - multiply(self.left, solver.solve_for_variances(observed)))
 
-        with torch.no_grad(), fixed_random_numbers(self.device, seed=1):
+        with torch.no_grad(), _random.private_stream(self.device, seed=1):
             directions = torch.linalg.qr(draws(_LEADING_DIRECTIONS)).Q
             products = multiply(matrix, self._matmul(multiply_transposed(matrix, directions)))
             values, vectors = torch.linalg.eigh(directions.mT @ products)

@@ -10,7 +10,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .. import _memory, settings
+from .. import _memory, _random, settings
 from .._grid import Grid
 from .._matrices.algebra import Product, compose, take_rows
 from .._matrices.base import generic_vector, multiply
@@ -65,7 +65,7 @@ class _RowDraws:
         if not self._others:
             return draws
         rows, kriging, root = self._off_grid
-        extra = multiply(kriging, field) + root @ torch.randn_like(root[:, :1].expand(-1, count))
+        extra = multiply(kriging, field) + root @ _random.normal((len(root), count), root)
         return draws.index_add(0, rows, extra)
 
     def _covariance(self, left: Rows, right: Rows | None = None) -> Covariance:

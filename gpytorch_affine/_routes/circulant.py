@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel, RQKernel
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from .. import _memory
+from .. import _memory, _random
 from .._matrices.lattice import along_axes, outer_product
 from .._operators.covariance import Plain
 from .radial import smoothness
@@ -61,7 +61,7 @@ class CirculantSampler:
             return _memory.in_chunks(draw, chunks, dim=0, requires_grad=False).mT
 
     def _white(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=self._steps.dtype, device=self._steps.device)
+        return _random.normal(shape, self._steps)
 
     @cached_property
     def _plan(self) -> tuple[Tensor, list[int], list[list[Tensor]]] | None:

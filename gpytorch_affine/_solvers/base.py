@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory, settings
+from .. import _memory, _random, settings
 from .._autograd import first_order
 from .._matrices.base import EVERYTHING, multiply
 from .._progress import Progress
@@ -130,7 +129,7 @@ class Solver:
     def mean_square(self, draw: Callable[[int], Tensor], size: int) -> Tensor:
         """Variances from zero-mean draws of about this size."""
         device, count, total = self.operator.device, self.draws_for_variances, torch.zeros(())
-        with Progress("Sampling variances") as bar, fixed_random_numbers(device, seed=0):
+        with Progress("Sampling variances") as bar, _random.private_stream(device, seed=0):
             for some in _memory.spans(count, max(8, min(256, _memory.chunk_length(size // 2, device)))):
                 total = total + draw(some.stop - some.start).square().sum(-1)
                 bar.update(some.stop / count)
@@ -172,19 +171,6 @@ class Solver:
             return first, self.solve(first if left is right else right.dense_rows(rows).mT)
 
         return halves
-
-
-@contextmanager
-def fixed_random_numbers(device: torch.device, seed: int) -> Iterator[None]:
-    """The same model then gives the same estimates, and the user's own random numbers go on undisturbed."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        # `torch.manual_seed` would also seed every other device, and those are not restored.
-        if device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
-            with torch.accelerator.device_index(device.index):
-                torch.get_device_module(device).manual_seed(seed)
-        yield
 
 
 def _column_products(first: Tensor, second: Tensor) -> Tensor:
