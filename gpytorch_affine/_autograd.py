@@ -56,11 +56,16 @@ def lasting(function: Callable) -> Callable:
 
 
 class Promoting(torch.overrides.TorchFunctionMode):
-    """Lets users' code multiply its own float32 matrices with our float64 inputs, as torch's arithmetic would."""
+    """Lets users' code multiply its own float32 matrices with our float64 inputs, as torch's arithmetic would.
+
+    It also keeps ``torch.cdist`` from its expansion |u|² + |v|² − 2 u·v, which loses all digits on UTM coordinates.
+    """
 
     _PRODUCTS = frozenset({"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "einsum", "linear", "cdist"})
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func.__name__ in self._PRODUCTS and any(getattr(arg, "dtype", None) == torch.float64 for arg in args):
             args = tuple(arg.double() if isinstance(arg, Tensor) else arg for arg in args)
+        if func is torch.cdist:
+            kwargs = {**(kwargs or {}), "compute_mode": "donot_use_mm_for_euclid_dist"}
         return func(*args, **kwargs or {})

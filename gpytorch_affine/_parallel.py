@@ -20,7 +20,7 @@ U = TypeVar("U")
 _HEAP_BYTES = 31 * 2**20  # Just under the largest block that glibc will keep on its heap.
 _MOST_WORKERS = 8  # Beyond this they queue for the interpreter.
 _may_start_workers = contextvars.ContextVar("may_start_workers", default=True)
-_exclusive = threading.RLock()
+_exclusive, _blas_limit = threading.RLock(), threading.Lock()
 
 
 def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device, threaded: bool = True) -> Iterator[U]:
@@ -68,29 +68,15 @@ def _keep_freed_tiles() -> None:
     np.empty(_HEAP_BYTES, dtype=np.uint8)
 
 
-class _SharedBlasLimit:
-    """One thread for SciPy's BLAS. The limit is the process's, so the first to enter sets it and the last lifts it."""
-
-    def __init__(self) -> None:
-        self._lock, self._holders, self._limit = threading.Lock(), 0, ExitStack()
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._holders:
-                self._limit.enter_context(_libraries(prefix="libscipy_openblas").limit(limits=1))
-            self._holders += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._holders -= 1
-                if not self._holders:
-                    self._limit.close()
-
-
-scipy_on_one_thread = _SharedBlasLimit()
-"""A context for small calls to SciPy between torch's. Its BLAS threads would spin on the cores that torch needs."""
+@contextmanager
+def scipy_on_one_thread() -> Iterator[None]:
+    """A context for small calls to SciPy between torch's. Its BLAS threads would spin on the cores that torch needs."""
+    with ExitStack() as stack:
+        # The limit is the whole process's. A second holder would take it for the original, and restore that.
+        if _blas_limit.acquire(blocking=False):
+            stack.callback(_blas_limit.release)
+            stack.enter_context(_libraries(prefix="libscipy_openblas").limit(limits=1))
+        yield
 
 
 @functools.cache

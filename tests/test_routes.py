@@ -187,3 +187,18 @@ def test_threads_are_left_as_they_were(small_tiles):
     ga.AffineCovariance(torch.randn(3, 80), matern()(torch.rand(80, 2))).to_dense().sum().backward()
     assert torch.get_num_threads() == threads
     assert gpytorch.settings.lazily_evaluate_kernels.on()
+
+
+def test_cholesky_takes_over_where_conjugate_gradients_fail(monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._solvers.choose._MANY_ROWS", 10)
+    monkeypatch.setattr("gpytorch_affine._solvers.cg._MOST_STEPS", 1)
+    points, targets, kernel, query = torch.rand(30, 1), torch.randn(30), matern(), torch.rand(900, 1)
+    model = ga.ExactAffineGP(points, targets, kernel=kernel, mean=constant(0), noise=0.1)
+    expected, *posterior = regression(kernel, 0, points, torch.eye(30), targets, 0.1, query)
+    assert model.routes().solver == "cg"
+    assert_same_gradients(log_likelihood(model), expected, kernel.parameters())
+    assert_posterior(model.eval()(query), *posterior)
+    with ga.settings.solver_route("cg"), pytest.raises(ga.NotConvergedError):
+        model(query)
+    with pytest.raises(ValueError, match="rows 0, 1 contradict"):
+        ga.ExactAffineGP(points[[0, *range(29)]], targets, noise=[0, 0] + [0.1] * 28).eval()(query)

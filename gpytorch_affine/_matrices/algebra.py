@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import _memory
 from .._autograd import lasting
+from .._parallel import exclusively
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
 from .sparse import Identity, Pattern, Sparse, has_no_entries, only_picks
 
@@ -179,7 +180,8 @@ def _used_part(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Te
 @singledispatch
 def explicit(matrix: LinearOperator) -> Sparse | DenseLinearOperator:
     """The matrix written out entry by entry, sparse if it can be."""
-    return DenseLinearOperator(matrix.to_dense())
+    with exclusively():  # It may be a user's operator.
+        return DenseLinearOperator(matrix.to_dense())
 
 
 @explicit.register

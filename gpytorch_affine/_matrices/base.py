@@ -14,6 +14,7 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .. import _memory
+from .._parallel import exclusively
 
 Index = slice | Tensor
 EVERYTHING = slice(None)
@@ -297,7 +298,7 @@ def multiply(operator: LinearOperator, rhs: Tensor) -> Tensor:
     if isinstance(operator, (Operator, DenseLinearOperator)):
         return operator._matmul(rhs)
     # linear_operator's backward pass reads its saved tensors twice, so they must stay out of any checkpoint.
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor), exclusively():
         return operator @ rhs
 
 

@@ -1,5 +1,6 @@
 """Every kind of matrix that users pass, as a ``LinearOperator``."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._arrays import as_finite, as_numpy, as_tensor, listing
 from .algebra import explicit
-from .base import Operator, multiply, multiply_transposed
+from .base import Operator, generic_vector, multiply, multiply_transposed
 from .matrix_free import MatrixFree
 from .sparse import Sparse
 
@@ -121,11 +122,20 @@ def _from_products(matrix: Any, name: str) -> MatrixFree:
         raise TypeError(f"{name} is a {type(matrix).__name__} with `matvec`; it also needs `rmatvec` and `shape`.")
     _check_two_dimensions(matrix.shape, name)
     size = (int(matrix.shape[0]), int(matrix.shape[1]))
+    build = partial(
+        MatrixFree, torch.empty(0, dtype=torch.float64), products=(matrix.matvec, matrix.rmatvec), size=size
+    )
     try:
-        matrix.rmatvec(np.zeros(size[0]))
+        return build(rounds=_rounds(build()) or _rounds(build().mT))
     except NotImplementedError as error:
         raise TypeError(f"{name} has no working `rmatvec`; expected products with the transpose. Add it.") from error
-    return MatrixFree(torch.empty(0, dtype=torch.float64), products=(matrix.matvec, matrix.rmatvec), size=size)
+
+
+def _rounds(operator: LinearOperator) -> bool:
+    """Whether A (3 x) and 3 A x differ by far more than float64's rounding error."""
+    probe = generic_vector(operator.shape[-1], operator)
+    once, thrice = multiply(operator, torch.stack([probe, 3 * probe], -1)).unbind(-1)
+    return bool((thrice - 3 * once).norm() > 1e-11 * thrice.norm())
 
 
 def _check_two_dimensions(shape: tuple[int, ...], name: str) -> None:

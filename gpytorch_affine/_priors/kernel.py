@@ -6,10 +6,8 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import gpytorch
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import GP, ApproximateGP, ExactGP
 from torch import Tensor, nn
 
@@ -51,18 +49,13 @@ class _ExactKernel(Kernel):
     def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
         if diag:  # Kernel.__call__ would take a batch of n diagonals of length n for a matrix.
             return self(x1, x2, **params).diagonal()
-        if x2 is None and not params and self._takes_as_they_are(x1):
-            return LazyKernel(x1, x1, kernel=self)
-        result = super().__call__(x1, x2, **params)
-        if not isinstance(result, LazyEvaluatedKernelTensor):
-            return result
-        second = result.x1 if x2 is None else result.x2
-        return LazyKernel(result.x1, second, kernel=self, last_dim_is_batch=result.last_dim_is_batch, **result.params)
+        # Always lazy: ExactGP would solve an evaluated kernel by its own loose iterations.
+        first = self._selected(x1)
+        return LazyKernel(first, first if x2 is None else self._selected(x2), kernel=self, **params)
 
-    def _takes_as_they_are(self, inputs: Tensor) -> bool:
-        """Whether ``Kernel.__call__`` would only wrap them."""
-        lazy = gpytorch.settings.lazily_evaluate_kernels.on()
-        return lazy and inputs.dim() > 1 and self.active_dims is None and self.ard_num_dims is None
+    def _selected(self, inputs: Tensor) -> Tensor:
+        inputs = inputs if self.active_dims is None else inputs.index_select(-1, self.active_dims)
+        return inputs.unsqueeze(-1) if inputs.dim() == 1 else inputs
 
     @property
     def batch_shape(self) -> torch.Size:

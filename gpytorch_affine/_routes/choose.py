@@ -13,6 +13,7 @@ from .._operators.covariance import Covariance, Sum
 from .._rows import Rows, Term, joined
 from . import fft, kronecker, native
 from .radial import smoothness
+from .stationary import check_is_covariance
 from .tiles import tiled_covariance
 
 _SMALL_GRID = 1024
@@ -37,6 +38,7 @@ def route_covariance(kernel: Kernel, left: Rows, right: Rows) -> Covariance:
             f"The {type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but the points have "
             f"{left.dimension} coordinates; expected the same number. Change ard_num_dims, or set active_dims."
         )
+    check_is_covariance(kernel, left.dimension)
     wanted = settings.covariance_route.value()
     if native.is_stateful(kernel) or (native.has_structure(kernel) and wanted in ("auto", "native")):
         first = joined(left.terms)

@@ -14,8 +14,8 @@ from torch import Tensor
 from .. import _memory, _random
 from .._matrices.lattice import along_axes, outer_product
 from .._operators.covariance import Plain
+from .evaluate import evaluate
 from .radial import smoothness
-from .tiles import evaluate
 
 # An embedding is exact enough when its negative eigenvalues add up to less than this share of the variance.
 _TOLERANCE = 1e-10

@@ -26,7 +26,7 @@ class Formula:
 
     name: ClassVar[str]
     batch_shape: torch.Size
-    takes_batches = True
+    takes_batches = is_thread_safe = True
 
     def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The arguments of ``tiles`` and ``gradients``, as differentiable functions of the points and tensors."""
@@ -185,7 +185,8 @@ class _TiledProjection(torch.autograd.Function):
         arguments = inputs[2:]
         ctx.plan = formula, left, right, symmetric
         ctx.save_for_backward(*arguments)
-        return tiling.Sweep(left, right, formula.like(*arguments[:2]), symmetric).project(formula.tiles(*arguments))[0]
+        sweep = tiling.Sweep(left, right, formula.like(*arguments[:2]), symmetric, formula.is_thread_safe)
+        return sweep.project(formula.tiles(*arguments))[0]
 
     @staticmethod
     @first_order
@@ -194,7 +195,7 @@ class _TiledProjection(torch.autograd.Function):
         needs_left, needs_right, *needs = ctx.needs_input_grad[4:]
         arguments = [saved.detach().requires_grad_(need) for saved, need in zip(ctx.saved_tensors, needs, strict=True)]
         first, second, *tensors = arguments
-        sweep = tiling.Sweep(left, right, formula.like(first, second), symmetric)
+        sweep = tiling.Sweep(left, right, formula.like(first, second), symmetric, formula.is_thread_safe)
 
         left_grad = right_grad = None
         if needs_right:

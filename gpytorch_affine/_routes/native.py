@@ -2,7 +2,6 @@
 
 import math
 
-import gpytorch
 import torch
 from gpytorch import kernels
 from gpytorch.distributions import MultivariateNormal
@@ -15,6 +14,7 @@ from .._modules import every_part, snapshot, twin
 from .._operators.affine import AffineCovariance
 from .._operators.covariance import Covariance, precise
 from .._rows import Term
+from .evaluate import run_forward
 from .radial import smoothness
 
 _LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
@@ -45,8 +45,7 @@ def native_covariance(kernel: kernels.Kernel, left: Term, right: Term) -> Covari
     first = left.points.to(dtype)
     if getattr(kernel, "grid_is_dynamic", False) and hasattr(kernel, "_cached_kernel_mat"):  # It has been in eval use.
         kernel = _with_grid_over(kernel, torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)]).detach())
-    with gpytorch.settings.lazily_evaluate_kernels(False):
-        operator = kernel.forward(first, first if right is left else right.points.to(dtype))
+    operator = run_forward(kernel, first, first if right is left else right.points.to(dtype))
     if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
         operator = operator._linear_op  # SGPR's diagonal correction is independent of the data, as for new points.
     return NativeCovariance(left.matrix, precise(operator), right.matrix)

@@ -10,20 +10,16 @@ import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from torch import Tensor
 
-from .. import _memory
 from .._autograd import first_order
 from .._matrices.base import BatchChange
 from . import tiling
+from .distances import TINY, measure_between, weighted_differences
 from .kernel_matrix import Formula
 
 _LN2 = math.log(2)
-_TINY = 1e-280  # Added to squared distances, so that their inverse root is finite.
 
 # Up to this many lengthscales, reducing one derivative for each costs less than a second pass over the tiles.
 _TABLE_LIMIT = 3
-# |u|² + |v|² − 2 u·v is one matrix product, but its rounding error grows with |u|².
-_EXPANSION_LIMIT = 1e3
-_EXPANSION_SETUP = 2**16  # Preparing it takes as long as this many differences.
 _FEW_DISTANCES = 2**18  # Up to this many, one call of torch's `cdist` beats setting up either way.
 
 
@@ -89,13 +85,7 @@ class Radial(Formula):
         """
         batch_shape, dimension = self.like(first, second).shape, first.shape[-1]
         first, second = (points.detach().expand(*batch_shape, -1, -1) for points in (first, second))
-        passes = (dimension - (4 if self.nu == 0.5 else 1)) * first[..., 0].numel() * second.shape[-2]
-        expand = not by_dimension and passes > _EXPANSION_SETUP and _is_near_origin(first, second)
-        measure = (
-            _by_expansion(first, second, self._sign, self.nu == 0.5)
-            if expand
-            else _by_differences(first, second, self._sign)
-        )
+        measure = measure_between(first, second, self._sign, has_cusp=self.nu == 0.5, by_dimension=by_dimension)
 
         def evaluate(rows: slice, columns: slice) -> tuple[Tensor, Tensor, list[Tensor]]:
             shape = (*batch_shape, rows.stop - rows.start, columns.stop - columns.start)
@@ -122,9 +112,8 @@ class Radial(Formula):
     def _pull(self, first: Tensor, second: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients to the points, Σⱼ wᵢⱼ (vⱼ − uᵢ) and its mirror, for w the slope times the tile's gradient."""
         if self.nu == 0.5:  # The cusp at zero distance has no slope.
-            weights.masked_fill_(squares <= _TINY, 0)
-        first_grad = torch.addcmul(weights @ second, first, weights.sum(-1, keepdim=True), value=-1)
-        second_grad = torch.addcmul((first.mT @ weights).mT, second, weights.sum(-2).unsqueeze(-1), value=-1)
+            weights.masked_fill_(squares <= TINY, 0)
+        first_grad, second_grad = weighted_differences(first, second, weights)
         return first_grad.mul_(self._slope_factor), second_grad.mul_(self._slope_factor)
 
     def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
@@ -144,7 +133,7 @@ class Radial(Formula):
             return (value := squares.exp2()), value, [squares]
         squares = distances.square() if slope or self.nu == 2.5 else distances
         if slope and self.nu == 0.5:
-            distances.clamp_min_(_TINY**0.5)
+            distances.clamp_min_(TINY**0.5)
         return *self._matern(distances.neg_(), squares, None, slope), [squares]
 
     def project(self, left: tiling.Side, right: tiling.Side, symmetric: bool, *arguments: Tensor) -> Tensor:
@@ -230,44 +219,3 @@ class _Block(torch.autograd.Function):
             second_grad * (formula._unit / lengthscale) if needs_second else None,
             moments.div_(lengthscale).neg_() if needs_lengthscale else None,
         )
-
-
-# Takes a tile's rows and columns, the tensors to write ±q into, and a spare one.
-Measure = Callable[[slice, slice, list[Tensor], Tensor], None]
-
-
-def _by_differences(first: Tensor, second: Tensor, sign: int) -> Measure:
-    tiny = first.new_full((), _TINY)
-    us, vs = first.movedim(-1, 0).unsqueeze(-1).contiguous(), second.movedim(-1, 0).unsqueeze(-2).contiguous()
-
-    def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
-        total = tiny
-        for index, (u, v) in enumerate(zip(us[..., rows, :], vs[..., columns], strict=True)):
-            target = squares[min(index, len(squares) - 1)]
-            difference = torch.sub(u, v, out=spare if target is total else target)
-            total = torch.addcmul(total, difference, difference, value=sign, out=target)
-
-    return measure
-
-
-def _by_expansion(first: Tensor, second: Tensor, sign: int, has_cusp: bool) -> Measure:
-    first_norms, second_norms = (points.square().sum(-1, keepdim=True) for points in (first, second))
-    rounding = 8 * torch.finfo(first.dtype).eps * float(first_norms.max() + second_norms.max())
-    if sign > 0 and not has_cusp:  # Keeps q positive, and moves a smooth kernel by no more than rounding does.
-        first_norms = first_norms + (rounding + _TINY)
-    u = sign * torch.cat([-2 * first, first_norms, torch.ones_like(first_norms)], -1)
-    v = torch.cat([second, torch.ones_like(second_norms), second_norms], -1).mT.contiguous()
-
-    def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
-        torch.matmul(u[..., rows, :], v[..., columns], out=squares[0])
-        if has_cusp:
-            torch.threshold_(squares[0], rounding, _TINY)
-
-    return measure
-
-
-def _is_near_origin(*points: Tensor) -> bool:
-    """Whether they are known to be. Asking makes the host wait for a GPU, which is not done for a tile or two."""
-    if not points[0].is_cpu and max(each.shape[-2] for each in points) <= 2 * _memory.tile_size(points[0].device):
-        return False
-    return all(float(each.square().sum(-1).max()) < _EXPANSION_LIMIT for each in points)

@@ -31,5 +31,18 @@ def is_separable(kernel: Kernel, outermost: bool = True) -> bool:
     return is_product and all(is_separable(part, outermost=False) for part in _parts(kernel))
 
 
+def check_is_covariance(kernel: Kernel, dimension: int) -> None:
+    """Raise if a stock kernel is not positive definite on this many coordinates, after its own ``active_dims``."""
+    if type(kernel) is kernels.CosineKernel and dimension > 1:
+        raise ValueError(
+            f"Got a CosineKernel on {dimension} coordinates, where cos |x − y| is not a covariance; expected one. Give "
+            "it `active_dims`, multiply one for each axis, or use a PeriodicKernel or SpectralMixtureKernel."
+        )
+    if type(kernel) is kernels.ScaleKernel:
+        check_is_covariance(kernel.base_kernel, dimension)
+    for part in kernel.kernels if isinstance(kernel, kernels.ProductKernel | kernels.AdditiveKernel) else ():
+        check_is_covariance(part, dimension if part.active_dims is None else part.active_dims.numel())
+
+
 def _parts(kernel: Kernel) -> list[Kernel]:
     return [kernel.base_kernel] if type(kernel) is kernels.ScaleKernel else list(kernel.kernels)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any
+from contextlib import nullcontext
+from functools import partial
 
 import gpytorch
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, RQKernel, ScaleKernel
-from gpytorch.kernels.kernel import sq_dist
+from gpytorch.kernels import Kernel, ProductKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from .. import _memory
+from .. import _memory, _parallel
 from .._autograd import Promoting
 from .._matrices.base import BatchChange
 from .._modules import rebatch_, snapshot, stock_forward, twin, with_parameters
@@ -22,6 +21,8 @@ from .._operators.covariance import Covariance
 from .._rows import Term
 from .._snapshots import hyperparameter
 from . import tiling
+from .distances import covar_dist
+from .evaluate import evaluate, is_thread_safe
 from .kernel_matrix import Formula, KernelMatrix
 from .radial import Radial, in_one_pass, smoothness
 
@@ -51,7 +52,7 @@ class AnyKernel(Formula):
     def __init__(self, kernel: Kernel, outside: Sequence[Tensor] = ()) -> None:
         self._kernel = kernel
         self._outside = outside
-        self.batch_shape = kernel.batch_shape
+        self.batch_shape, self.is_thread_safe = kernel.batch_shape, is_thread_safe(kernel)
         # A user's own kernel may not expect a batch of points.
         self.takes_batches = all(type(part).__module__.startswith(("gpytorch.", "torch.")) for part in kernel.modules())
 
@@ -69,25 +70,24 @@ class AnyKernel(Formula):
 
     def _bound(self, like: Tensor, tensors: Sequence[Tensor]) -> Kernel:
         kernel = with_parameters(self._kernel, dict(zip(self._kernel.parameters(), tensors, strict=False)), like)
-        for part in () if like.is_cpu else kernel.modules():
+        for part in kernel.modules():
             if getattr(type(part), "covar_dist", None) is Kernel.covar_dist:
-                part.covar_dist = _distances
+                part.covar_dist = covar_dist
         return kernel
 
     def tiles(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tiling.Tiles:
-        kernel = self._bound(first, [tensor.detach() for tensor in tensors])
-        first, second = first.detach(), second.detach()
-        return lambda rows, columns: [evaluate(kernel, first[..., rows, :], second[..., columns, :])]
+        first, second, *values = (tensor.detach() for tensor in (first, second, *tensors))
+        bound = partial(self._bound, first, values)  # A copy for each tile, since `forward` may keep things on it.
+        return lambda rows, columns: [evaluate(bound(), first[..., rows, :], second[..., columns, :])]
 
     def gradients(self, *arguments: Tensor) -> Callable[[slice, slice, Tensor], Sequence[Tensor | None]]:
         first, second, *tensors = arguments
-        kernel = self._bound(first, tensors)
         sources = [*tensors[: len(tensors) - len(self._outside)], *self._outside]
 
         @torch.enable_grad()
         def gradients(rows: slice, columns: slice, tile_grad: Tensor) -> Sequence[Tensor | None]:
             inputs = [first[..., rows, :], second[..., columns, :], *sources]
-            tile = evaluate(kernel, inputs[0], inputs[1]).expand_as(tile_grad)
+            tile = evaluate(self._bound(first, tensors), inputs[0], inputs[1]).expand_as(tile_grad)
             wanted = [tensor for tensor in inputs if tensor.requires_grad]
             if not tile.requires_grad:
                 return [None] * len(inputs)
@@ -110,7 +110,7 @@ class AnyKernel(Formula):
 
         def variances(rows: slice) -> Tensor:
             some = points[..., rows, :]
-            with Promoting():
+            with Promoting(), nullcontext() if self.is_thread_safe else _parallel.exclusively():
                 values = to_dense(stock_forward(kernel)(kernel, some, some, diag=True))
             return values.diagonal(dim1=-2, dim2=-1) if values.dim() == some.dim() else values  # It ignored `diag`.
 
@@ -125,44 +125,6 @@ class AnyKernel(Formula):
         kernel = rebatch_(self._bound(like, [tensor.clone() for tensor in tensors]), change, change(like, 0).shape)
         outside = tensors[len(tensors) - len(self._outside) :]
         return AnyKernel(twin(kernel, Tensor.detach), self._outside), [*kernel.parameters(), *outside]
-
-
-def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = False) -> Tensor:
-    """One dense block of a kernel. ``selected`` says that its ``active_dims`` has been applied."""
-    forward, nu = stock_forward(kernel), smoothness(kernel)
-    if nu is None and forward not in (
-        ScaleKernel.forward,
-        ProductKernel.forward,
-        AdditiveKernel.forward,
-        RQKernel.forward,
-    ):
-        with gpytorch.settings.lazily_evaluate_kernels(False), Promoting():
-            return to_dense(kernel.forward(first, second) if selected else kernel(first, second))
-    if kernel.active_dims is not None and not selected:
-        first, second = first[..., kernel.active_dims], second[..., kernel.active_dims]
-    if nu is not None:
-        return Radial(nu, kernel.batch_shape).block(first, second, kernel.lengthscale)
-    if forward is ScaleKernel.forward:
-        return kernel.outputscale[..., None, None] * evaluate(kernel.base_kernel, first, second, selected=True)
-    if forward is RQKernel.forward:  # GPyTorch's power, with the three in its gradient, takes five times as long.
-        alpha = kernel.alpha.unsqueeze(-1)
-        scale = kernel.lengthscale * (2 * alpha).sqrt()
-        return torch.exp(-alpha * kernel.covar_dist(first / scale, second / scale, square_dist=True).log1p())
-    # GPyTorch would multiply two structured factors through approximate roots.
-    combine = torch.mul if forward is ProductKernel.forward else torch.add
-    return reduce(combine, (evaluate(part, first, second) for part in kernel.kernels))
-
-
-def _distances(
-    x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, square_dist: bool = False, **_: Any
-) -> Tensor:
-    """``Kernel.covar_dist`` without its ``torch.equal``, which would make the host wait for a GPU in every tile."""
-    if last_dim_is_batch:
-        x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
-    squares = (x1 - x2).square().sum(-1) if diag else sq_dist(x1, x2)
-    if not diag and x1.shape == x2.shape:
-        squares.diagonal(dim1=-2, dim2=-1).masked_fill_((x1 == x2).all(-1), 0)
-    return squares if square_dist else squares.clamp_min(1e-30).sqrt()
 
 
 def _radial_product(product: ProductKernel, points: Tensor, side: tiling.Side) -> Tensor | None:

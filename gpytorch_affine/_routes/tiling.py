@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-import gpytorch
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
@@ -144,6 +143,7 @@ class Sweep(NamedTuple):
     right: Side
     like: Tensor
     symmetric: bool
+    threaded: bool = True
 
     def project(self, tiles: Tiles, count: int = 1) -> list[Tensor]:
         """A K Bᵀ for each of ``count`` matrices K."""
@@ -197,9 +197,7 @@ class Sweep(NamedTuple):
     def _each(self, work: Callable[[Block], T]) -> Iterator[tuple[Block, T]]:
         # The longest panels of a triangle go first, so that ranks and threads end together.
         blocks = self.right.team.share(self.right.blocks[::-1])
-        # Set once for all threads, which would race in setting and restoring it themselves.
-        with gpytorch.settings.lazily_evaluate_kernels(False):
-            yield from zip(blocks, _parallel.each(work, blocks, self.like.device), strict=True)
+        yield from zip(blocks, _parallel.each(work, blocks, self.like.device, self.threaded), strict=True)
 
     def _panels(self, tiles: Tiles, count: int, second: Block) -> list[Tensor]:
         """A times one block's columns of each K."""

@@ -16,6 +16,7 @@ from .. import _memory, _parallel, settings
 from .._arrays import as_numpy
 from .._autograd import with_gradient_of
 from .._matrices.base import fold_batch
+from .._matrices.matrix_free import has_rounded_products
 from .base import Solver
 from .preconditioners import Apply, choose_preconditioner
 
@@ -48,7 +49,7 @@ class ConjugateGradientSolver(Solver):
     def __init__(self, operator: LinearOperator) -> None:
         super().__init__(operator)
         self._fixed = operator.detach()
-        self._tolerance = settings.cg_tolerance.value()
+        self._tolerance, self._rounded = settings.cg_tolerance.value(), has_rounded_products(operator)
         with torch.no_grad():
             self._preconditioner = choose_preconditioner(self._fixed)
 
@@ -81,9 +82,16 @@ class ConjugateGradientSolver(Solver):
         for _ in range(_MOST_RESTARTS):
             solution += _iterate(self._times, self._preconditioner.solve, residuals, limits)[0]
             residuals = rhs - self._times(solution)  # The recurrence drifts from the true residual.
+            if self._rounded:
+                limits = limits.maximum(self._harmless_residual(solution))
             if (residuals.norm(dim=-1) <= 2 * limits).all():
                 return solution
         raise _not_converged(residuals, rhs)
+
+    def _harmless_residual(self, solution: Tensor) -> Tensor:
+        """For float32 products, which cannot reach the tolerance: a small share of what noise explains, Σ S⁻¹ rhs."""
+        _, noise = self._fixed.split_noise()
+        return self.sampling_tolerance / 4 * (solution * (0 if noise is None else noise)).norm(dim=-1)
 
     @cached_property
     def _probed(self) -> tuple[Tensor, Tensor, Tensor]:

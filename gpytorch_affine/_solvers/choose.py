@@ -16,6 +16,7 @@ from .base import Solver
 from .bordered import BorderedSolver, find_border
 from .cg import ConjugateGradientSolver
 from .cholesky import cholesky_solver
+from .fallback import FallbackSolver
 from .kronecker import KroneckerSolver
 from .latent import LatentSolver
 from .outputs import OutputSolver
@@ -43,7 +44,7 @@ def choose_solver(operator: LinearOperator) -> tuple[str, Callable[[], Solver]]:
     1. ``kronecker``: S = C₁ ⊗ C₂ ⊗ … + σ² I with over 256 rows, or that with few gaps and few other rows.
     2. ``outputs``: S = Σ Cⱼ ⊗ WⱼWⱼᵀ + I ⊗ D with over 128 rows, and one term or fewer latents than outputs.
     3. ``latent``: S = U C Uᵀ + D with D diagonal and positive, and U at least twice as tall as wide.
-    4. ``cg``: over 8,192 rows, nine in ten of them noisy, and products with S are fast.
+    4. ``cg``: over 8,192 rows, nine in ten of them noisy, and products with S are fast. Should it fail, the next.
     5. ``cholesky``: four dense copies of S fit in the memory limit.
     6. ``cg``: products with S are fast, or there are at most 50,000 rows.
 
@@ -128,11 +129,10 @@ def _conjugate_gradients(problem: _Problem) -> _Offer | None:
     operator, _, noise, rows = problem
     if operator.batch_shape:
         return None
-    if _memory.fits(_DENSE_COPIES, rows, rows):
+    if _memory.fits(_DENSE_COPIES, rows, rows) and settings.solver_route.value() == "auto":
         pays = rows > _MANY_ROWS and 10 * int((noise == 0).sum()) < rows and operator.is_fast
-    else:
-        pays = operator.is_fast or rows <= _MOST_UNSTRUCTURED_ROWS
-    return _Offer(partial(ConjugateGradientSolver, operator), pays)
+        return _Offer(partial(FallbackSolver, operator), pays)
+    return _Offer(partial(ConjugateGradientSolver, operator), operator.is_fast or rows <= _MOST_UNSTRUCTURED_ROWS)
 
 
 def _cholesky(problem: _Problem) -> _Offer:

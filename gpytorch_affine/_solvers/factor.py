@@ -14,6 +14,7 @@ from .._parallel import scipy_on_one_thread
 # A pivot this small against its row's variance may be rounding error, which only pivoting can tell.
 _SUSPECT_PIVOT = 1e-9
 _SMALL_PIVOTED = 2048
+_NEGATIVE = 1e-3  # An eigenvalue of a correlation matrix below minus this is not rounding error, even in float32.
 
 
 def clear_cholesky(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSPECT_PIVOT) -> Tensor | None:
@@ -65,9 +66,20 @@ def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor,
     rank = torch.as_tensor(counts, device=matrix.device).view(*scales.shape[:-1], 1)
     kept = torch.arange(size, device=matrix.device) < rank
     factor = torch.as_tensor(np.stack([each.T for each in factors]), device=matrix.device).view(matrix.shape)
-    factor.tril_().mul_(scales.gather(-1, order).unsqueeze(-1)).mul_(kept.unsqueeze(-2))
+    if (factor.tril_().mul_(kept.unsqueeze(-2)).norm(dim=-1) > 1 + _NEGATIVE).any():  # More than a row's variance.
+        _check_semi_definite(matrix.detach() / scales.unsqueeze(-1) / scales.unsqueeze(-2))
+    factor.mul_(scales.gather(-1, order).unsqueeze(-1))
     factor.diagonal(dim1=-2, dim2=-1).add_(~kept)
     return factor, order, kept
+
+
+def _check_semi_definite(correlations: Tensor) -> None:
+    correlations.diagonal(dim1=-2, dim2=-1).add_(_NEGATIVE)
+    if torch.linalg.cholesky_ex(correlations).info.any():
+        raise ValueError(
+            "The covariance matrix has a negative eigenvalue, far past rounding error; expected a positive "
+            "semi-definite one. Check that the kernel is a valid covariance for this number of coordinates."
+        )
 
 
 def singular_root(matrix: Tensor, variances: Tensor) -> Tensor:

@@ -1,0 +1,72 @@
+"""Conjugate gradients that give way to a Cholesky factorisation if they do not converge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .._autograd import lasting
+from .base import Solver
+from .cg import ConjugateGradientSolver, NotConvergedError
+from .cholesky import cholesky_solver
+
+T = TypeVar("T")
+
+
+class FallbackSolver(Solver):
+    """Answers by conjugate gradients until they first fail, and by a dense factorisation from then on."""
+
+    name = "cg"
+
+    def __init__(self, operator: LinearOperator) -> None:
+        super().__init__(operator)
+        # A list, so that the copies made by `rebound` share the factorisation.
+        self._solvers: list[Solver] = [ConjugateGradientSolver(operator)]
+        self._with_gradients = torch.is_grad_enabled()
+        self._checked: list[tuple[Tensor, Tensor | float]] = []
+
+    @property
+    def is_iterative(self) -> bool:  # type: ignore[override]
+        return self._solvers[-1].is_iterative
+
+    @property
+    def rank(self) -> int | Tensor:
+        return self._solvers[-1].rank
+
+    def _attempt(self, ask: Callable[[Solver], T]) -> T:
+        try:
+            return ask(self._solvers[-1])
+        except NotConvergedError:
+            self._factorise()
+        return ask(self._solvers[-1])
+
+    @lasting
+    def _factorise(self) -> None:
+        with torch.set_grad_enabled(self._with_gradients):
+            direct = cholesky_solver(self._solvers[0].operator)
+        for residuals, rounding in self._checked:
+            direct.check_consistent(residuals, rounding)
+        self._solvers.append(direct)
+
+    def check_consistent(self, residuals: Tensor, rounding: Tensor | float = 0.0) -> None:
+        self._checked[:] = [(residuals.detach(), rounding)]  # Only a factorisation can tell.
+        self._solvers[-1].check_consistent(residuals, rounding)
+
+    def _solve(self, rhs: Tensor) -> Tensor:
+        return self._attempt(lambda solver: solver._solve(rhs))
+
+    def solve_for_variances(self, rhs: Tensor) -> Tensor:
+        return self._attempt(lambda solver: solver.solve_for_variances(rhs))
+
+    def logdet(self) -> Tensor:
+        return self._attempt(lambda solver: solver.logdet())
+
+    def inverse_diagonal(self) -> Tensor:
+        return self._attempt(lambda solver: solver.inverse_diagonal())
+
+    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self._attempt(lambda solver: solver.rebound(self.operator).explained_diagonal(left, right))
