@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._decode import decoded
+
 
 def as_tensor(values: Any, name: str) -> Tensor:
     """A real floating tensor. Gaps become NaN, float32 stays float32, and integers become float64."""
@@ -23,7 +25,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
 def as_finite(values: Any, name: str) -> Tensor:
     """Like ``as_tensor``, refusing gaps and infinities."""
     tensor = as_tensor(values, name)
-    if not _has_finite_sum(tensor):
+    if not has_finite_sum(tensor):
         refuse_entries(~tensor.isfinite(), name, "NaN or infinite", "Expected finite numbers: remove or fill them")
     return tensor
 
@@ -31,12 +33,12 @@ def as_finite(values: Any, name: str) -> Tensor:
 def as_targets(values: Any, name: str) -> Tensor:
     """Like ``as_tensor``, refusing infinities."""
     tensor = as_tensor(values, name)
-    if not _has_finite_sum(tensor):
+    if not has_finite_sum(tensor):
         refuse_entries(tensor.isinf(), name, "infinite", "Expected finite numbers, with NaN for a missing one")
     return tensor
 
 
-def _has_finite_sum(tensor: Tensor) -> bool:
+def has_finite_sum(tensor: Tensor) -> bool:
     """If so, every entry is finite, which takes five passes to ask directly."""
     return math.isfinite(tensor.sum().item())
 
@@ -92,10 +94,7 @@ def is_missing(value: Any) -> bool:
 
 
 def _as_floats(values: Any, name: str) -> np.ndarray:
-    try:
-        array = np.asanyarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name} has rows of unequal length; expected a rectangular array of numbers.") from error
+    array = decoded(values, name)
     if array.dtype.kind in "mM":
         raise TypeError(
             f"{name} holds dates or durations ({array.dtype}); expected numbers. Choose a unit, for example "
@@ -103,6 +102,7 @@ def _as_floats(values: Any, name: str) -> np.ndarray:
         )
     if array.dtype.kind == "O" and array.ndim:
         gaps = np.array([is_missing(item) for item in array.flat], dtype=bool).reshape(array.shape)
+        gaps |= np.ma.getmaskarray(array)
         array = np.array(np.where(gaps, np.nan, array).tolist())
     if array.dtype.kind not in "biuf":
         first = next(iter(array.flat), None)

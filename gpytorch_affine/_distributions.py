@@ -7,7 +7,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from torch import Tensor
 
 from ._arrays import as_targets, concatenated
-from ._labels import by_label_of
+from ._labels import by_label_of, by_parts, is_labelled, map_of
 from ._matrices.base import broadcast_batches
 from ._operators.covariance import Covariance, as_covariance, precise, presented
 from ._operators.observations import Observations
@@ -84,6 +84,8 @@ def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
     event_shape = distribution.event_shape
     value = by_label_of(value, distribution, "targets")
     several = isinstance(value, list | tuple) and len(event_shape) == 1
+    if several and any(map(is_labelled, value)) and map_of(distribution) is not None:
+        value = by_parts(value, map_of(distribution))
     value = concatenated(value) if several else as_targets(value, "The target")
     if value.shape[-len(event_shape) :] != event_shape:
         raise ValueError(

@@ -3,18 +3,40 @@
 from __future__ import annotations
 
 import datetime
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ._arrays import as_finite, as_numpy
+from ._crs import check_same_system
 
 _EPOCH = np.datetime64("1970-01-01T00:00:00")
-_X_NAMES = {"x", "lon", "long", "longitude", "rlon", "east", "easting", "projection_x_coordinate"}
-_Y_NAMES = {"y", "lat", "latitude", "rlat", "north", "northing", "projection_y_coordinate"}
+_DIRECTIONS = {
+    "x": r"x|r?lon|long|lng|(grid_)?longitude|east(ing)?|projection_x_coordinate|degrees?_?e(ast)?",
+    "y": r"y|r?lat|(grid_)?latitude|north(ing)?|projection_y_coordinate|degrees?_?n(orth)?",
+    "time": r"t|time",
+}
+_UNITS = {"metres": r"m|met(er|re)s?", "kilometres": r"km|kilomet(er|re)s?", "feet": r"ft|feet", "degrees": r"degree.*"}
+
+
+def axis_key(name: Hashable, *hints: Any) -> Hashable:
+    """What identifies an axis: "x", "y" or "time" if a hint or else its name says so, and otherwise its name."""
+    return next(filter(None, (_look_up(each, _DIRECTIONS) for each in (*hints, name))), name)
+
+
+def is_misordered(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
+    """Whether some axis has one place among the first keys and another among the second."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and any(a != b and (a in second or b in first) for a, b in pairs)
+
+
+def _look_up(word: Any, patterns: dict[str, str]) -> str | None:
+    return next((key for key, pattern in patterns.items() if re.fullmatch(pattern, str(word).lower())), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +56,15 @@ class Dimension:
     def holds_times(self) -> bool:
         return self.coordinates.dtype.kind in "mM"
 
-    def is_called(self, names: set[str]) -> bool:
-        given = self.name, self.attributes.get("axis"), self.attributes.get("standard_name")
-        return any(str(each).lower() in names for each in given)
+    @cached_property
+    def key(self) -> Hashable:
+        hints = (self.attributes.get(each) for each in ("axis", "standard_name", "units", "long_name"))
+        return "time" if self.holds_dates else axis_key(self.name, *hints)
+
+    @cached_property
+    def unit(self) -> str | None:
+        """That of a coordinate in space, if it states a usual one."""
+        return _look_up(self.attributes.get("units"), _UNITS)
 
     def to_numbers(self, values: Any, name: str) -> Tensor:
         """Coordinates of this dimension's kind, as numbers on the grid's axis."""
@@ -72,20 +100,29 @@ class Dimension:
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A grid's dimensions, and its coordinate reference system with the CF attributes that stated it, if any."""
+    """A grid's dimensions, and its coordinate reference system with the CF attributes that stated it, if any.
+
+    ``absent_mapping`` is the name of a variable that the data said holds the system, but did not come with.
+    """
 
     dimensions: tuple[Dimension, ...]
     crs: str | None
     grid_mapping: dict[str, Any]
+    absent_mapping: str | None = None
 
     @property
     def names(self) -> tuple[Hashable, ...]:
         return tuple(dimension.name for dimension in self.dimensions)
 
     @property
+    def keys(self) -> tuple[Hashable, ...]:
+        keys = tuple(dimension.key for dimension in self.dimensions)
+        return keys if len(set(keys)) == len(keys) else self.names
+
+    @property
     def has_x_first(self) -> bool:
         """Whether two dimensions are named as (x, y), where a raster's are (y, x)."""
-        return self.dimensions[0].is_called(_X_NAMES) or self.dimensions[-1].is_called(_Y_NAMES)
+        return self.dimensions[0].key == "x" or self.dimensions[-1].key == "y"
 
     def moved(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> Frame:
         """This frame for other axes. Those that did not move keep their coordinates as they were given."""
@@ -99,24 +136,27 @@ class Frame:
         """Raise if both this frame and ``name`` state a coordinate reference system, and they differ."""
         if self.crs is None or crs is None or str(crs) == self.crs:
             return
-        from pyproj import CRS
-
-        ours, theirs = (CRS.from_user_input(each).to_2d() for each in (self.crs, crs))
-        if not ours.equals(theirs, ignore_axis_order=True):
-            raise ValueError(
-                f"The coordinate system of {name} is {_described(theirs)}, but the grid's is {_described(ours)}; "
-                "expected the same. Reproject with `.to_crs(grid.crs)`, or `.rio.reproject_match(...)` for a raster."
-            )
+        axes = [each.coordinates for each in self.dimensions if each.key in ("x", "y") and not each.holds_times]
+        axes = axes or [each.coordinates for each in self.dimensions if not each.holds_times] or [np.zeros(1)]
+        x, y = (axes[0], axes[-1]) if self.has_x_first else (axes[-1], axes[max(-2, -len(axes))])
+        step = min((float(np.abs(np.diff(axis.astype(float))).min()) for axis in (x, y) if len(axis) > 1), default=0.0)
+        corners = tuple((float(x[i]), float(y[j])) for i in (0, -1) for j in (0, -1))
+        check_same_system(self.crs, str(crs), corners, 0.01 * step, name)
 
     def check_agrees(self, other: Frame) -> None:
         """Raise if the same numbers stand for different places or times in the two frames."""
         self.check_crs(other.crs, "another grid")
-        if self.names != other.names and set(self.names) == set(other.names):
+        if is_misordered(self.keys, other.keys):
             raise ValueError(
                 f"One grid has the dimensions {self.names} and another {other.names}; expected one order. "
-                f"Build both with `dims={self.names}`."
+                "Put them in one with `dims=`."
             )
         for ours, theirs in zip(self.dimensions, other.dimensions, strict=False):
+            if ours.unit and theirs.unit and ours.unit != theirs.unit:
+                raise ValueError(
+                    f"One grid has {ours.name!r} in {ours.unit} and another {theirs.name!r} in {theirs.unit}; "
+                    "expected one unit. Convert the coordinates, and their `units` attribute."
+                )
             if ours.holds_times and theirs.holds_times and ours.time_unit != theirs.time_unit:
                 raise ValueError(
                     f"One grid counts {ours.name!r} in units of {ours.time_unit.item()} and another in units of "
@@ -140,8 +180,3 @@ def as_time_unit(unit: Any) -> np.timedelta64:
     if not length >= pd.Timedelta(microseconds=1):
         raise ValueError(problem)
     return length.to_timedelta64().astype("m8[us]")
-
-
-def _described(crs: Any) -> str:
-    authority = crs.to_authority()
-    return f"{':'.join(authority)} ({crs.name})" if authority else repr(crs.srs)

@@ -14,6 +14,8 @@ from torch import Tensor
 from . import _memory, _xarray
 from ._arrays import as_finite, as_numpy, common_device, refuse_entries
 from ._autograd import lasting
+from ._decode import is_xarray, unit_of, without_unit
+from ._even import even_axis
 from ._frame import Frame
 
 
@@ -21,7 +23,8 @@ class Grid:
     """Points on a lattice, usable wherever points are.
 
     Args:
-        axes: The coordinates along each axis, strictly ascending or descending, evenly spaced or not.
+        axes: The coordinates along each axis, strictly ascending or descending, evenly spaced or not. An axis that is
+            even but for rounding, to float32 or to three or more decimals, stands for the even one.
 
     Attributes:
         shape: The length of each axis. Values at the points reshape to it.
@@ -39,7 +42,11 @@ class Grid:
             raise ValueError("Grid got no axes; expected the coordinates along each, as in `Grid(y, x)`.")
         self.frame = _xarray.frame_of_axes(axes)
         checked = [_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes)]
-        self.axes = tuple(axis.to(common_device(*checked)) for axis in checked)
+        self.given = tuple(axis.to(common_device(*checked)) for axis in checked)
+        self.axes = tuple(map(_exact, self.given))
+        self.is_rounded = any(axis is not given for axis, given in zip(self.axes, self.given, strict=True))
+        units = tuple(map(unit_of, axes))
+        self.units = units if any(unit is not None for unit in units) else ()
         self.shape = torch.Size(len(axis) for axis in self.axes)
 
     @staticmethod
@@ -72,7 +79,7 @@ class Grid:
         >>> Grid([0, 1]).to_xarray(MultivariateNormal(torch.zeros(2), 4 * torch.eye(2)))["std"].values.tolist()
         [2.0, 2.0]
         """
-        frame = self.frame or _xarray.unnamed_frame(self.axes)
+        frame = self.frame or _xarray.unnamed_frame(self.given)
         mean, deviation = rasters(posterior, self)
         batch = mean.ndim - len(self.shape) - (len(values_shape(posterior)) - 1)
         names = [*(f"batch_{index}" for index in range(batch)), *frame.names, dim][: mean.ndim]
@@ -127,7 +134,21 @@ class Grid:
 
     @cached_property
     @lasting
+    def rounding(self) -> tuple[float, ...]:
+        """Along each axis, how far from a face a coordinate may be that was meant to lie on it."""
+        moved = (float((axis - given).abs().max()) for axis, given in zip(self.axes, self.given, strict=True))
+        sizes = (float(faces.abs().max()) for faces in self.faces)
+        return tuple(2 * shift + 4 * math.ulp(1) * size for shift, size in zip(moved, sizes, strict=True))
+
+    @cached_property
+    @lasting
     def points(self) -> Tensor:
+        return self.exact_points.to(reduce(torch.promote_types, (axis.dtype for axis in self.given)))
+
+    @cached_property
+    @lasting
+    def exact_points(self) -> Tensor:
+        """The points that every route computes with. ``points`` has the precision that the axes were given in."""
         _memory.require(len(self), len(self.axes), what=f"A grid of shape {tuple(self.shape)}", advice="Coarsen it")
         dtype = reduce(torch.promote_types, (axis.dtype for axis in self.axes))
         coordinates = torch.meshgrid(*(axis.to(dtype) for axis in self.axes), indexing="ij")
@@ -136,13 +157,13 @@ class Grid:
     @cached_property
     @lasting
     def steps(self) -> Tensor | None:
-        """The float64 step along each axis, or None unless every axis is even to within its rounding error."""
+        """The float64 step along each axis, or None unless every axis is even to float64 rounding error."""
         steps = []
         for axis in self.axes:
             values = axis.double()
             step = (values[-1] - values[0]) / (len(axis) - 1) if len(axis) > 1 else torch.ones_like(values[0])
             error = (values - values[0] - step * torch.arange(len(axis), device=axis.device)).abs().max()
-            rounding = 4 * torch.finfo(axis.dtype).eps * values.abs().max()
+            rounding = 4 * torch.finfo(values.dtype).eps * values.abs().max()
             if error > max(1e-9 * step.abs(), min(rounding, 1e-3 * step.abs())):
                 return None
             steps.append(step)
@@ -170,11 +191,13 @@ class Grid:
 
     def to(self, device: torch.device | str) -> Grid:
         """This grid on another device."""
-        return self if self.device == torch.device(device) else _framed([a.to(device) for a in self.axes], self.frame)
+        if self.device == torch.device(device):
+            return self
+        return _framed([axis.to(device) for axis in self.given], self.frame, self.units)
 
     def with_axes(self, axes: Sequence[Tensor]) -> Grid:
         """A grid at other coordinates along the same dimensions."""
-        return _framed(axes, self.frame and self.frame.moved(self.axes, axes))
+        return _framed(axes, self.frame and self.frame.moved(self.axes, axes), self.units)
 
     def __len__(self) -> int:
         return math.prod(self.shape)
@@ -188,7 +211,7 @@ class Grid:
         return hash(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _framed, (self.axes, self.frame)
+        return _framed, (self.given, self.frame, self.units)
 
     def __repr__(self) -> str:
         names = [f"{name}: " for name in self.dims] if self.dims else [""] * len(self.axes)
@@ -197,13 +220,14 @@ class Grid:
 
 
 def by_coordinate(values: Any, support: Any, name: str, *, broadcast: bool = False) -> Any:
-    """A DataArray as an array that ends in a named grid's shape. Anything else is returned as it is.
+    """A DataArray as an array that ends in a grid's shape, if it can be matched. Anything else is returned as it is.
 
     With ``broadcast``, it may lack some of the grid's dimensions, and is then constant along them.
     """
-    if not _xarray.is_xarray(values) or not isinstance(support, Grid) or support.frame is None:
+    if not is_xarray(values) or not hasattr(values, "coords") or not isinstance(support, Grid):
         return values
-    return _xarray.aligned(values, support.frame, support.axes, name, broadcast)
+    frame = support.frame or _xarray.frame_found_in(values, support.axes)
+    return values if frame is None else _xarray.aligned(values, frame, support.axes, name, broadcast)
 
 
 def values_shape(distribution: Any) -> torch.Size:
@@ -225,14 +249,19 @@ def rasters(posterior: Any, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         return as_numpy(posterior.mean.clone()).reshape(shape), as_numpy(posterior.stddev).reshape(shape)
 
 
-def _framed(axes: Sequence[Tensor], frame: Frame | None) -> Grid:
+def _framed(axes: Sequence[Tensor], frame: Frame | None, units: tuple[Any, ...] = ()) -> Grid:
     grid = Grid(*axes)
-    grid.frame = frame
+    grid.frame, grid.units = frame, units
     return grid
 
 
+def _exact(axis: Tensor) -> Tensor:
+    even = even_axis(as_numpy(axis))
+    return axis if even is None else torch.from_numpy(even).to(axis.device)
+
+
 def _as_axis(coordinates: Any, name: str) -> Tensor:
-    axis = as_finite(coordinates, name)
+    axis = as_finite(without_unit(coordinates, name), name)
     if axis.dim() != 1 or len(axis) == 0:
         raise ValueError(
             f"{name} has shape {tuple(axis.shape)}; expected a non-empty vector of coordinates. "

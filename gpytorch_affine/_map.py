@@ -13,15 +13,30 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from ._align import have_same_labels, order_of_labels, order_of_lattice
 from ._arrays import as_finite, as_numpy, as_points, as_tensor, common_device
 from ._autograd import lasting
+from ._decode import without_unit
 from ._grid import Grid, by_coordinate
-from ._labels import by_label
+from ._labels import (
+    Part,
+    Provenance,
+    by_column,
+    by_label,
+    check_same_order,
+    index_of,
+    is_labelled,
+    row_positions,
+    stacked_labels,
+)
+from ._layout import UNKNOWN, Layout
 from ._matrices.algebra import scale_rows
-from ._matrices.base import as_positions, multiply, normal_index
 from ._matrices.convert import as_matrix, cast, is_operator
+from ._matrices.gaps import multiply_with_gaps
 from ._matrices.sparse import Identity, Pattern
-from ._rows import Rows, Support, check_frames, joined, points_of, stacked, total
+from ._rows import Rows, Support, check_frames, joined, stacked, total
+
+_COORDINATES = "grid", "points", "lower", "upper", "start", "end"  # The names under which builders take them.
 
 
 class AffineMap(nn.Module):
@@ -53,6 +68,8 @@ class AffineMap(nn.Module):
     grid: Grid | None
     dimension: int
     names_outputs: bool
+    layout = UNKNOWN
+    provenance = Provenance("")
     definition: _Definition | None
     _length: int
     _fixed: Rows | None
@@ -66,6 +83,8 @@ class AffineMap(nn.Module):
         self._define(_given, None, points=points, matrix=matrix, offset=offset, output=output)
         if isinstance(points, Grid) and matrix is None:
             self.grid = points
+        if matrix is None and (index := index_of(points)) is not None:
+            self.provenance = self.provenance._replace(table=index)
 
     @staticmethod
     def computed(function: Callable[..., AffineMap], /, **inputs: Any) -> AffineMap:
@@ -85,8 +104,8 @@ class AffineMap(nn.Module):
         nn.Module.__init__(result)
         result.definition = definition = _Computed(function, inputs)
         first = definition.built()
-        result._describe(first.rows(), first.labels, fixed=False)
-        result.grid = first.grid
+        result._describe(first.rows(), first.labels, first.layout, fixed=False)
+        result.grid, result.provenance = first.grid, first.provenance
         return result
 
     @classmethod
@@ -100,24 +119,28 @@ class AffineMap(nn.Module):
     def _row_for_row(self, build: Callable[..., Rows], **inputs: Any) -> AffineMap:
         """A map derived from this one that keeps its labels and its shape."""
         result = self._built_by(build, self.labels, source=self, **inputs)
-        result.grid = self.grid
+        result.__dict__.update(grid=self.grid, provenance=self.provenance)
         return result
 
     @lasting
     def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
+        layout = _in_one_layout(inputs)
         definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
         if definition is None:
             rows = build(**_with_rows_for_maps(inputs))
             self.__dict__["definition"] = None
         else:
             rows, self.definition = definition(), definition
-        self._describe(rows, labels, fixed=definition is None)
+        self._describe(rows, labels, layout, fixed=definition is None)
 
-    def _describe(self, rows: Rows, labels: Any, fixed: bool) -> None:
+    def _describe(self, rows: Rows, labels: Any, layout: Layout, fixed: bool) -> None:
+        name = secrets.token_hex(16)
         self.__dict__.update(  # Setting a module's attributes one by one takes as long as building a small map.
             labels=labels,
             # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
-            origins={secrets.token_hex(16): None},
+            origins={name: None},
+            provenance=Provenance(name),
+            layout=layout,
             grid=None,
             dimension=rows.dimension,
             names_outputs=rows.names_outputs,
@@ -143,7 +166,8 @@ class AffineMap(nn.Module):
     @property
     def points(self) -> Tensor:
         """The (N, D) points that the map reads, in the order that ``apply`` expects."""
-        return points_of(joined(self.rows().terms).support)
+        support = joined(self.rows().terms).support
+        return support.points if isinstance(support, Grid) else support
 
     @property
     def matrix(self) -> LinearOperator:
@@ -156,18 +180,31 @@ class AffineMap(nn.Module):
         return self.rows().offset
 
     def apply(self, values: Any) -> Any:
-        """A values + b, for values of f at ``points``: shape (..., N), or ``(..., *grid.shape)`` on a grid."""
+        """A values + b, for values of f at ``points``: shape (..., N), or ``(..., *grid.shape)`` on a grid.
+
+        A row is NaN only if it gives weight to a value that is missing.
+        """
         if callable(values):
             return super().apply(values)  # What `model.apply(function)` expects of its submodules.
         rows = self.rows()
         term = joined(rows.terms)
-        values = as_tensor(by_coordinate(values, term.support, "values"), "values").to(rows.offset.device)
+        values = by_coordinate(without_unit(values, "values"), term.support, "values")
+        values = as_tensor(values, "values").to(rows.offset.device)
         shape = term.support.shape if isinstance(term.support, Grid) else term.matrix.shape[-1:]
         if values.shape[-len(shape) :] == shape:
             values = values.flatten(-len(shape))
         if values.shape[-1:] != term.matrix.shape[-1:]:
             raise ValueError(f"values has shape {tuple(values.shape)}; expected it to end in {tuple(shape)}.")
-        return (multiply(term.matrix, values.double().unsqueeze(-1)).squeeze(-1) + rows.offset).to(values.dtype)
+        products = multiply_with_gaps(term.matrix, values.double().unsqueeze(-1)).squeeze(-1)
+        return (products + rows.offset).to(values.dtype)
+
+    def by_position(self) -> AffineMap:
+        """This map without its ``labels`` and ``grid``, so that data and other maps are paired with it row by row.
+
+        >>> (AffineMap(Grid([1, 2])).by_position() - AffineMap(Grid([0, 1]))).apply([1.0, 4.0, 0.0, 1.0]).tolist()
+        [1.0, 3.0]
+        """
+        return self._built_by(_of_output, source=self, output=None)
 
     def of_output(self, output: int | None) -> AffineMap:
         """This map, reading one output of a multi-output prior."""
@@ -175,7 +212,7 @@ class AffineMap(nn.Module):
 
     def then(self, matrix: Any) -> AffineMap:
         """``matrix @ self``, also for the operators whose own ``@`` rejects a map."""
-        return self._built_by(_multiplied, source=self, matrix=matrix)
+        return self._built_by(_multiplied, source=self, matrix=by_column(matrix, self))
 
     __rmatmul__ = then
 
@@ -183,22 +220,22 @@ class AffineMap(nn.Module):
         """This map applied to another's rows, which stand for f at this one's points."""
         if not isinstance(inner, AffineMap):
             raise TypeError(f"Got map @ {type(inner).__name__}; for A values + b, use `map.apply(values)`.")
+        support, *others = (term.support for term in self.rows().terms)
+        if inner.grid is not None and isinstance(support, Grid) and not others:
+            order = order_of_lattice(support, inner.grid, "chain")
+            inner = inner if order is None else inner[order]
         return self._row_for_row(_chained, inner=inner)
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: Any) -> AffineMap:
-        if isinstance(index, tuple):
-            raise TypeError(f"Got {len(index)} indices for a map; expected one, for its rows.")
-        rows = normal_index(index, len(self))
-        rows = slice(rows, rows + 1) if isinstance(rows, int) else rows
-        positions = as_positions(rows, len(self), torch.device("cpu")).flatten()
-        labels = self.labels
+        positions, labels, table = row_positions(index, self), self.labels, self.provenance.table
         if labels is not None:
             labels = labels[positions] if isinstance(labels, Tensor) else labels[as_numpy(positions)]
         result = self._built_by(_selected, labels, source=self, positions=positions)
         result.origins[next(iter(self.origins))] = positions
+        result.provenance = self.provenance._replace(table=None if table is None else table[as_numpy(positions)])
         return result
 
     def __add__(self, other: Any) -> AffineMap:
@@ -209,9 +246,14 @@ class AffineMap(nn.Module):
                 f"Cannot add maps of {len(self)} and {len(other)} rows; to join their rows, use `stack`, and to "
                 "repeat one, `map[[0] * count]`."
             )
-        if self.labels is None or other.labels is None or self.labels.tolist() == other.labels.tolist():
-            return self._row_for_row(_added, other=other)
-        return self._built_by(_added, source=self, other=other)
+        order = None
+        if self.grid is not None and other.grid is not None:
+            order = order_of_lattice(self.grid, other.grid, "add or subtract")
+        elif self.labels is not None and other.labels is not None and not have_same_labels(self, other):
+            order = order_of_labels(self, other)
+            if order is None:
+                return self._built_by(_added, source=self, other=other)
+        return self._row_for_row(_added, other=other if order is None else other[order])
 
     __radd__ = __add__
 
@@ -258,28 +300,51 @@ class AffineMap(nn.Module):
 
 
 def stack(maps: Iterable[Any]) -> AffineMap:
-    """One map with the rows of these maps, grids or points, in order.
+    """One map with the rows of these maps, grids or points, in order. It has ``labels`` if they all do.
 
     >>> len(stack([AffineMap([0.0, 1.0]), AffineMap([0.0, 1.0], [[0.5, 0.5]])]))
     3
     """
-    parts = [] if isinstance(maps, AffineMap) else [as_map(part) for part in maps]
+    parts = [] if isinstance(maps, AffineMap) else as_maps(maps)
     if not parts:
         raise ValueError(f"stack got {maps!r}; expected a list of at least one map.")
-    return AffineMap._built_by(_stacked, **{f"part{index}": part for index, part in enumerate(parts)})
+    result = AffineMap._built_by(_stacked, stacked_labels(parts), **{f"part{i}": part for i, part in enumerate(parts)})
+    negative = tuple(label for part in parts for label in part.provenance.negative)
+    kept = tuple(Part(part.labels, part.grid, part.provenance._replace(parts=())) for part in parts)
+    result.provenance = result.provenance._replace(negative=negative, parts=kept)
+    return result
 
 
-def as_map(query: Any) -> AffineMap:
-    """A map as it is, and a grid or points as f there."""
-    return query if isinstance(query, AffineMap) else AffineMap(query)
+def as_map(query: Any, layout: Layout = UNKNOWN) -> AffineMap:
+    """A map as it is, and a grid or points as f there. ``layout`` is that of the points that they will stand beside."""
+    if isinstance(query, AffineMap):
+        layout.joined(query.layout)
+        return query
+    if layout is UNKNOWN:
+        return AffineMap(query)
+    points, layout = layout.adopt(query)
+    result = AffineMap(points if isinstance(points, Grid) else layout.snapped(as_points(points)))
+    result.layout, result.provenance = layout, result.provenance._replace(table=index_of(query))
+    return result
 
 
-def as_support(points: Any) -> Support:
-    if isinstance(points, Grid):
-        return points
+def as_maps(queries: Iterable[Any], layout: Layout = UNKNOWN) -> list[AffineMap]:
+    """The same for several, whose points follow the layout of the maps among them, or else of the first."""
+    queries, maps = list(queries), []
+    for each in (query for query in queries if isinstance(query, AffineMap | Grid)):
+        layout = layout.joined(each.layout if isinstance(each, AffineMap) else Layout.of(each))
+    for query in queries:
+        maps.append(as_map(query, layout))
+        layout = layout.joined(maps[-1].layout)
+    return maps
+
+
+def as_support(points: Any, layout: Layout = UNKNOWN) -> Support:
+    """A grid, or a copy of some points, in the order and units of ``layout``."""
     if isinstance(points, AffineMap):
         raise TypeError("points is an AffineMap; expected coordinates or a Grid. To combine its rows, use `B @ map`.")
-    return as_points(points).clone()
+    points = layout.adopt(points)[0]
+    return points if isinstance(points, Grid) else layout.snapped(as_points(points).clone())
 
 
 def per_row(values: Any, name: str, rows: int, device: torch.device) -> Tensor:
@@ -307,7 +372,7 @@ class _Definition(nn.Module):
         value = value.clone() if isinstance(value, Tensor) else value
         if is_operator(value):
             return as_matrix(value, name, torch.float64)
-        return as_tensor(value, name) if isinstance(value, np.ndarray | list) else value
+        return as_tensor(value, name) if isinstance(value, np.ndarray | list) or is_labelled(value) else value
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Definition:
         super()._apply(fn, recurse)
@@ -379,6 +444,18 @@ class _Computed(_Definition):
 
     def forward(self) -> Rows:
         return self.built().rows(next((parameter.device for parameter in self.parameters()), None))
+
+
+def _in_one_layout(inputs: dict[str, Any]) -> Layout:
+    """Put a builder's coordinates in one order and unit, in place, and return what is known of the map's points."""
+    layout = UNKNOWN
+    for name, value in inputs.items():  # A chained map reads only the inner one's points.
+        if isinstance(value, AffineMap) and not (name == "source" and "inner" in inputs):
+            layout = layout.joined(value.layout)
+    check_same_order(**{name: index_of(inputs[name]) for name in _COORDINATES if name in inputs})
+    for name in (name for name in _COORDINATES if name in inputs and not isinstance(inputs[name], AffineMap)):
+        inputs[name], layout = layout.adopt(inputs[name], name)
+    return layout
 
 
 def _with_rows_for_maps(inputs: dict[str, Any], device: torch.device | None = None) -> dict[str, Any]:

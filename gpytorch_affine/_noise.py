@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from linear_operator import LinearOperator
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._arrays import as_finite, as_tensor, refuse_entries
 from ._matrices.convert import as_matrix, is_operator
@@ -20,6 +20,8 @@ def as_noise(noise: Any, shape: torch.Size, missing: Tensor | None = None) -> Te
     if is_operator(noise):
         noise = (noise if isinstance(noise, LinearOperator) else as_matrix(noise, name, torch.float64)).to_dense()
     values = as_tensor(noise, name)
+    if values.shape == (shape[0], 1) and not isinstance(noise, nn.Parameter):  # A column, as from a table.
+        values = values.expand(shape) if len(shape) == 2 else values.squeeze(-1)
     if values.numel() == 1 and values.dim() <= 2:
         values = values.reshape(())
     elif values.shape in (shape, shape[-1:]):

@@ -29,6 +29,7 @@ from ._matrices.algebra import (
 )
 from ._matrices.base import joined_along, times_vector
 from ._matrices.convert import cast
+from ._matrices.gaps import multiply_with_gaps
 from ._matrices.lattice import Kronecker, ravel, unravel
 from ._matrices.sparse import Identity, Sparse
 
@@ -134,7 +135,8 @@ class Rows:
 
     def evaluate(self, function: Callable[[Term], Tensor]) -> Tensor:
         """A v + b, where ``function`` gives v at each term's points."""
-        return reduce(torch.add, (times_vector(term.matrix, function(term)) for term in self.terms), self.offset)
+        products = (multiply_with_gaps(term.matrix, function(term).unsqueeze(-1)).squeeze(-1) for term in self.terms)
+        return reduce(torch.add, products, self.offset)
 
     def on_dimensions(self, dimensions: Tensor) -> Rows:
         """These rows with only some of the coordinates."""
@@ -207,7 +209,7 @@ def _cells(places: list[Tensor], grid: Grid) -> LinearOperator:
 
 
 def points_of(support: Support) -> Tensor:
-    return support.points if isinstance(support, Grid) else support
+    return support.exact_points if isinstance(support, Grid) else support
 
 
 def check_frames(*parts: Rows) -> None:

@@ -9,8 +9,9 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from ._arrays import as_finite, as_targets
+from ._arrays import as_finite, as_targets, as_tensor
 from ._distributions import gaussian
+from ._labels import by_column, by_label_of, check_same_order, index_of, map_of
 from ._matrices.algebra import compose
 from ._matrices.base import multiply, times_vector
 from ._matrices.convert import as_matrix, is_operator
@@ -40,7 +41,8 @@ def transform(distribution: MultivariateNormal, matrix: Any, offset: Any = None)
     (tensor([5.]), tensor([2.]))
     """
     mean, covariance = moments(distribution)
-    operator, shape = _as_operator(matrix, distribution)
+    matrix, given = _matched(distribution, matrix, offset=offset)
+    (operator, shape), offset = _as_operator(matrix, distribution), given["offset"]
     mean = times_vector(operator, mean) + _per_row(0.0 if offset is None else offset, "offset", shape, mean)
     return gaussian(mean, AffineCovariance(operator, covariance), distribution.loc.dtype, *shape[1:])
 
@@ -65,14 +67,15 @@ def condition(
     tensor([2., 2.])
     """
     mean, covariance = moments(distribution)
-    operator, shape = _as_operator(matrix, distribution)
+    matrix, given = _matched(distribution, matrix, targets=targets, offset=offset, noise=noise)
+    (operator, shape), (targets, offset, noise) = _as_operator(matrix, distribution), given.values()
     shift = _per_row(0.0 if offset is None else offset, "offset", shape, mean)
     values = as_targets(targets, "targets").to(mean.device)
     values = values.reshape(shape) if values.dim() == 0 and shape.numel() == 1 else values
     if values.shape[-len(shape) :] != shape:
         raise ValueError(f"targets has shape {tuple(values.shape)}; expected {tuple(shape)}, one value for each row.")
     values = values.flatten(-len(shape))
-    variances = as_noise(noise, shape).to(mean.device)
+    variances = as_noise(noise, shape, missing=values.isnan().reshape(-1, shape.numel()).all(0)).to(mean.device)
     errors = noise_covariance(variances, shape.numel())
     result = partial(gaussian, dtype=distribution.loc.dtype, outputs=next(iter(distribution.event_shape[1:]), None))
     everything = Identity.of(mean.shape[-1], mean)
@@ -117,6 +120,15 @@ def moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
         stored = torch.arange(covariance.shape[-1], device=covariance.device).view(distribution.event_shape[::-1])
         covariance = AffineCovariance(Sparse.selection(stored.mT.flatten(), stored.numel()), covariance)
     return distribution.mean.flatten(-len(distribution.event_shape)).double(), covariance
+
+
+def _matched(distribution: MultivariateNormal, matrix: Any, **by_row: Any) -> tuple[Any, dict[str, Any]]:
+    """Labelled inputs in the order of the map that the distribution is of, where they have its rows."""
+    if is_operator(matrix) or (matrix if hasattr(matrix, "ndim") else as_tensor(matrix, "matrix")).ndim > 1:
+        check_same_order(matrix=index_of(matrix), **{name: index_of(values) for name, values in by_row.items()})
+        return by_column(matrix, map_of(distribution)), by_row
+    matched = {name: by_label_of(values, distribution, name) for name, values in by_row.items()}
+    return matrix if len(distribution.event_shape) > 1 else by_label_of(matrix, distribution, "matrix"), matched
 
 
 def _as_operator(matrix: Any, distribution: MultivariateNormal) -> tuple[LinearOperator, torch.Size]:

@@ -1,5 +1,6 @@
 """xarray objects, read into a frame, matched to one, and written from one."""
 
+import itertools
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,14 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from ._arrays import as_numpy, listing
+from ._crs import read_crs
+from ._decode import decoded, is_xarray
 from ._frame import Dimension, Frame, as_time_unit
 
 _BY_POSITION = "or pass `.values` to match by position"
-
-
-def is_xarray(value: Any) -> bool:
-    xarray = sys.modules.get("xarray")  # No such object exists before the user imports it.
-    return xarray is not None and isinstance(value, xarray.DataArray | xarray.Dataset)
+_STALE = "bounds", "actual_range", "scale_factor", "add_offset", "_Unsigned"
 
 
 def read_frame(data: Any, dims: Any, time_unit: Any) -> Frame:
@@ -25,7 +24,7 @@ def read_frame(data: Any, dims: Any, time_unit: Any) -> Frame:
     if not names or len(set(names)) < len(names) or not set(names) <= set(data.dims):
         raise ValueError(f"dims is {names}; expected one or more of the data's dimensions, {tuple(data.dims)}.")
     unit = as_time_unit(time_unit)
-    return Frame(tuple(_read_dimension(data, name, unit) for name in names), *_read_crs(data))
+    return Frame(tuple(_read_dimension(data, name, unit) for name in names), *read_crs(data))
 
 
 def frame_of_axes(axes: Sequence[Any]) -> Frame | None:
@@ -55,7 +54,7 @@ def aligned(data: Any, frame: Frame, axes: Sequence[Tensor], name: str, broadcas
     """A DataArray's values, of shape (*other dimensions, *grid's shape), matched by name and coordinate."""
     if _is_dataset(data):
         raise TypeError(f"{name} is a Dataset; expected a DataArray. Pick one of {listing(list(data.data_vars))}.")
-    frame.check_crs(_read_crs(data)[0], name)
+    frame.check_crs(read_crs(data)[0], name)
     data = data.squeeze([dim for dim, size in data.sizes.items() if size == 1 and dim not in frame.names])
     for dimension, axis in zip(frame.dimensions, axes, strict=True):
         if dimension.name in data.dims:
@@ -71,9 +70,33 @@ def aligned(data: Any, frame: Frame, axes: Sequence[Tensor], name: str, broadcas
             f"{name} has the dimensions {data.dims}; expected some of the grid's, {frame.names}. Rename them, "
             f"{_BY_POSITION}."
         )
-    values = data.variable.set_dims(others | dict(zip(frame.names, map(len, axes), strict=True))).values
-    # A raster that was opened without masking still holds its no-data value.
-    return np.ma.masked_equal(values, data.attrs["_FillValue"]) if "_FillValue" in data.attrs else values
+    lacking = {dim: len(axis) for dim, axis in zip(frame.names, axes, strict=True) if dim not in data.dims}
+    return decoded(data.expand_dims(lacking).transpose(*others, *frame.names), name)
+
+
+def frame_found_in(data: Any, axes: Sequence[Tensor]) -> Frame | None:
+    """For a plain grid, the dimensions of a DataArray that have its axes' coordinates in any order, or None."""
+    if _is_dataset(data) or not hasattr(data, "indexes"):
+        return None
+    unit, numbers = as_time_unit("days"), list(map(as_numpy, axes))
+    given = {dim: _coordinates(data, dim) for dim in data.dims if dim in data.coords and data[dim].dtype.kind in "iuf"}
+    fitting = [[dim for dim in given if positions_on(axis, given[dim]) is not None] for axis in numbers]
+    choices = [dims for dims in itertools.product(*fitting) if len(set(dims)) == len(axes)]
+    if not choices:
+        return None
+    dims = next((each for each in choices if each == data.dims[-len(axes) :]), choices[0])
+    return Frame(tuple(Dimension(dim, axis, {}, unit) for dim, axis in zip(dims, numbers, strict=True)), None, {})
+
+
+def positions_on(axis: np.ndarray, given: np.ndarray) -> np.ndarray | None:
+    """Where in ``given`` each of the axis's coordinates is, or None unless they are the same ones."""
+    order = np.argsort(given)[:: 1 if axis[-1] >= axis[0] else -1]
+    return order if len(order) == len(axis) and not _differ(axis, given[order]).any() else None
+
+
+def _differ(axis: np.ndarray, given: np.ndarray) -> np.ndarray:
+    # Wide enough for coordinates that were stored as float32, or to a few decimals.
+    return np.abs(given - axis) > (0.025 * np.abs(np.diff(axis)).min() if len(axis) > 1 else 2e-7 * np.abs(axis[0]))
 
 
 def to_dataset(variables: dict[str, np.ndarray], frame: Frame, names: Sequence[Hashable]) -> Any:
@@ -121,23 +144,15 @@ def _read_dimension(data: Any, name: Hashable, time_unit: np.timedelta64) -> Dim
             "dates or durations. Leave it out with `dims=`, or for cftime dates use `.convert_calendar('standard')`."
         )
     # These describe the coordinate's values, and would go stale on a derived grid.
-    attributes = {key: value for key, value in data[name].attrs.items() if key not in ("bounds", "actual_range")}
+    attributes = {key: value for key, value in data[name].attrs.items() if key not in _STALE}
     return Dimension(name, coordinates, attributes, time_unit)
 
 
 def _coordinates(data: Any, name: Hashable) -> np.ndarray:
+    if data[name].dtype.kind in "iuf" and {"scale_factor", "add_offset", "_Unsigned"} & set(data[name].attrs):
+        return np.array(decoded(data[name], f"The coordinate {name!r}"))
     index = data[name].to_index()
     return (index.tz_convert(None) if getattr(index, "tz", None) else index).to_numpy(copy=True)
-
-
-def _read_crs(data: Any) -> tuple[str | None, dict[str, Any]]:
-    """The coordinate reference system, and the attributes of the variable that rioxarray and CF keep it in."""
-    variables = [*data.coords.values(), *(data.data_vars.values() if _is_dataset(data) else ())]
-    for attributes in (variable.attrs for variable in variables):
-        if text := attributes.get("crs_wkt", attributes.get("spatial_ref")):
-            # rioxarray would trust a stored transform over the coordinates of a derived grid.
-            return str(text), {key: value for key, value in attributes.items() if key != "GeoTransform"}
-    return next((str(each.attrs["crs"]) for each in (data, *variables) if each.attrs.get("crs")), None), {}
 
 
 def _order(data: Any, dimension: Dimension, axis: np.ndarray, name: str) -> np.ndarray:
@@ -149,16 +164,13 @@ def _order(data: Any, dimension: Dimension, axis: np.ndarray, name: str) -> np.n
         )
     given = _coordinates(data, dimension.name)
     numbers = as_numpy(dimension.to_numbers(given, f"The coordinate {dimension.name!r} of {name}"))
-    order = np.argsort(numbers)[:: 1 if axis[-1] >= axis[0] else -1]
-    # Wide enough for coordinates that were stored as float32, or to a few decimals.
-    tolerance = 0.01 * np.abs(np.diff(axis)).min() if len(axis) > 1 else 2e-7 * np.abs(axis[0])
-    if len(order) == len(axis):
-        wrong = np.flatnonzero(np.abs(numbers[order] - axis) > tolerance)
-        if not len(wrong):
-            return order
-        found = f"the coordinate {given[order[wrong[0]]]} where the grid has {dimension.coordinates[wrong[0]]}"
-    else:
-        found = f"{len(order)} coordinates where the grid has {len(axis)}"
+    if (order := positions_on(axis, numbers)) is not None:
+        return order
+    found = f"{len(numbers)} coordinates where the grid has {len(axis)}"
+    if len(numbers) == len(axis):
+        order = np.argsort(numbers)[:: 1 if axis[-1] >= axis[0] else -1]
+        wrong = _differ(axis, numbers[order]).argmax()
+        found = f"the coordinate {given[order[wrong]]} where the grid has {dimension.coordinates[wrong]}"
     raise ValueError(
         f"Along {dimension.name!r}, {name} has {found}; expected the same coordinates, in any order. Select or "
         f"interpolate at the grid's, {_BY_POSITION}."

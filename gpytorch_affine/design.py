@@ -10,12 +10,11 @@ from torch import Tensor
 
 from . import _memory
 from ._arrays import as_tensor
-from ._labels import by_label
 from ._map import as_map
 from ._matrices.base import EVERYTHING, multiply
 from ._matrices.convert import is_operator
 from ._models.base import AffineModel
-from ._models.data import is_list_of_maps
+from ._models.data import is_list_of_maps, noise_for
 from ._modules import predicting
 from ._noise import as_noise
 from ._operators.covariance import Covariance, in_memory
@@ -50,8 +49,8 @@ def select(model: Any, candidates: Any, count: int, *, target: Any, noise: Any) 
     tensor([1])
     """
     if isinstance(model, AffineModel):
-        candidates = as_map(candidates)
-        noise = by_label(noise, candidates, "noise")
+        candidates = as_map(candidates, model.observed.layout)
+        noise = noise_for(noise, candidates)
     joint, shape = _joint_covariance(model, target, candidates)
     if not isinstance(count, Integral) or isinstance(count, bool) or not 0 <= count <= shape[0]:
         raise ValueError(f"count is {count!r}; expected a whole number from 0 to {shape[0]}, the number of candidates.")
@@ -76,7 +75,7 @@ def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covaria
     """The posterior covariance of the target's values and then the candidates', and the shape of the latter."""
     if isinstance(model, AffineModel):
         with predicting(model):
-            posterior = model([*map(as_map, target if is_list_of_maps(target) else [target]), candidates])
+            posterior = model([*(target if is_list_of_maps(target) else [target]), candidates])
         shape = model._shape_of(candidates)
     elif isinstance(model, torch.nn.Module) and isinstance(target, Tensor) and isinstance(candidates, Tensor):
         with predicting(model):

@@ -139,6 +139,10 @@ MAPS = {
     "learned points": lambda at: ga.AffineMap(at.learned(6, 2), sparse(3, 6)),
     "learned weights": lambda at: at.learned(1) * ga.maps.average(at.grid(), np.arange(24) // 6, at.learned(24)),
     "learned psf": lambda at: ga.maps.convolve(at.grid(), at.learned(2, 2), 2)[1:],
+    "computed": lambda at: ga.AffineMap.computed(
+        lambda grid, raw: ga.maps.convolve(grid, raw.exp()), grid=at.grid(), raw=at.learned(3, 3)
+    ),
+    "rounded axes": lambda at: ga.maps.pool(ga.Grid(at.given(np.round(np.arange(12) / 7, 4)), [0, 1]), 2),
     "learned ends": lambda at: ga.stack(
         [ga.maps.boxes(-np.ones((2, 2)), at.learned(2, 2), 2), ga.maps.rays(at.grid(), [0, 0], at.learned(2, 2))]
     ),

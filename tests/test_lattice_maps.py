@@ -103,3 +103,21 @@ GRID = ga.Grid(np.arange(4), np.arange(6))
 def test_bad_input_is_explained(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("axis", [0.1 * np.arange(7), 50.07 - 0.01 * np.arange(7), 0.1 * np.arange(7) ** 1.5])
+def test_a_ray_on_a_face_is_shared_and_counts_in_full_on_the_border(axis, dtype):
+    faces = np.r_[1.5 * axis[0] - 0.5 * axis[1], (axis[1:] + axis[:-1]) / 2, 1.5 * axis[-1] - 0.5 * axis[-2]]
+    shares = (np.eye(7)[[0, *range(7)]] + np.eye(7)[[*range(7), 6]]) / 2
+    places = np.stack(np.meshgrid(faces, faces, indexing="ij"), -1).reshape(-1, 2).astype(dtype)
+    start, end = (np.insert(np.nextafter(places, way), 1, way, 1) for way in (dtype(-99), dtype(99)))
+    solid = ga.maps.rays(ga.Grid(axis.astype(dtype), [0, 2], axis.astype(dtype)), start, end)
+    assert_close(solid.matrix.to_dense(), np.einsum("ai,j,bk->abijk", shares, [2, 2], shares).reshape(64, -1), 1e-6)
+    flat = ga.maps.rays(ga.Grid([0, 2], axis), start[:8, 1:], end[:8, 1:])
+    assert_close(flat.matrix.to_dense(), np.tile(2 * shares, 2), 1e-6)
+
+
+def test_a_ray_through_corners_reads_no_cell_that_it_only_touches():
+    diagonal = ga.maps.rays(ga.Grid(0.1 * np.arange(30), 0.3 * np.arange(30)), [[-0.05, -0.15]], [[2.95, 8.85]])
+    assert torch.equal(diagonal.matrix.to_dense().view(30, 30) > 0, torch.eye(30) > 0)

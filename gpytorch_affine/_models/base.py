@@ -19,7 +19,7 @@ from .._distributions import gaussian
 from .._fingerprint import Fingerprint
 from .._grid import Grid
 from .._labels import is_labelled, remember_rows
-from .._map import AffineMap, as_map, as_support
+from .._map import AffineMap, as_map, as_maps, as_support
 from .._priors.moments import kernel_outputs, mean_outputs
 from .._rows import Rows
 from .._snapshots import frozen
@@ -79,7 +79,7 @@ class AffineModel(gpytorch.Module):
                 raise ValueError("Got labelled targets for several data sets; expected their maps too, to match them.")
             targets = concatenated(targets)
         given = self.observed if inputs is None else inputs, self.train_targets if targets is None else targets
-        sets = as_data_sets(*given, None, None, outputs)
+        sets = as_data_sets(*given, None, None, outputs, self.observed.layout)
         observed = joined_maps([each.observed for each in sets], outputs)
         values = flat_targets(sets).to(self.train_targets)
         if strict and len(observed) != len(self.observed):
@@ -116,12 +116,12 @@ class AffineModel(gpytorch.Module):
         return gaussian(mean, covariance, self.train_targets.dtype, self._outputs(rows))
 
     def _rows(self, query: Any) -> Rows:
+        device, layout = self.train_targets.device, self.observed.layout
         if is_list_of_maps(query):
-            query = joined_maps(list(map(as_map, query)), kernel_outputs(self.covar_module))
-        device = self.train_targets.device
-        return (
-            as_map(query).rows(device) if isinstance(query, AffineMap | Grid) else Rows.at(as_support(query).to(device))
-        )
+            query = joined_maps(as_maps(query, layout), kernel_outputs(self.covar_module))
+        if isinstance(query, AffineMap | Grid):
+            return as_map(query, layout).rows(device)
+        return Rows.at(as_support(query, layout).to(device))
 
     def _outputs(self, rows: Rows) -> int | None:
         return None if rows.names_outputs else kernel_outputs(self.covar_module)

@@ -32,6 +32,9 @@ class Bound:
         with _ranks.alone():
             self._inducing = model._conditioned()
         width = model._features_for_each_row() * self._inducing.factor.shape[-1]
+        # Gaps add nothing, and may read cells where the prior is not defined.
+        gaps = model.train_targets[positions].isnan()
+        positions = positions[~(gaps.all(-1) if gaps.dim() > 1 else gaps)]
         mine = positions.tensor_split(self._team.size)[self._team.rank]
         self._chunks = [chunk for chunk in mine.split(max(1, int(_CHUNK_ENTRIES / width))) if len(chunk)]
         self._holds = reused and len(mine) * width <= _HELD_ENTRIES

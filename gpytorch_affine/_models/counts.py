@@ -10,6 +10,7 @@ from gpytorch.means import Mean
 from torch import Tensor, nn
 
 from .._arrays import as_numpy, refuse_entries
+from .._labels import remember_rows
 from .._map import AffineMap
 from .._matrices.sparse import Sparse
 from .._priors.moments import kernel_outputs
@@ -87,7 +88,8 @@ class PoissonAffineGP(InducedModel):
         rows = self._rows(query).trimmed()
         shape, dtype = (len(rows), *filter(None, [self._outputs(rows)])), self.train_targets.dtype
         centre, scale = self._log_rates(rows, self._posterior()).log_normal()
-        return Rate(centre.to(dtype).view(shape), scale.to(dtype).view(shape), validate_args=False)
+        rate = Rate(centre.to(dtype).view(shape), scale.to(dtype).view(shape), validate_args=False)
+        return remember_rows(rate, query)
 
     def _log_rates(self, rows: Rows, posterior: Inducing) -> LogRates:
         return LogRates.of(with_every_output(rows, kernel_outputs(self.covar_module)), posterior)

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arrays import as_targets, common_device
+from .._arrays import as_targets, as_tensor, common_device
+from .._decode import in_unit, is_convertible, unit_of
 from .._grid import Grid
-from .._labels import by_label
-from .._map import AffineMap, as_map, stack
+from .._labels import by_label, negative_advice
+from .._layout import UNKNOWN, Layout
+from .._map import AffineMap, as_maps, stack
+from .._matrices.convert import is_operator
 from .._priors.outputs import with_every_output
 
 
@@ -24,8 +27,13 @@ def is_list_of_maps(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(each, AffineMap | Grid) for each in value)
 
 
-def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outputs: int | None) -> list[DataSet]:
-    """One data set, or several if ``observed`` lists maps, or lists arrays and ``targets`` does too."""
+def as_data_sets(
+    observed: Any, targets: Any, noise: Any, likelihood: Any, outputs: int | None, layout: Layout | None = None
+) -> list[DataSet]:
+    """One data set, or several if ``observed`` lists maps, or lists arrays and ``targets`` does too.
+
+    ``layout`` is that of an existing model's points. A new model takes the unit of its first targets, if they have one.
+    """
     lists_arrays = all(
         isinstance(each, list | tuple) and len(each) and all(getattr(item, "ndim", 0) for item in each)
         for each in (observed, targets)
@@ -38,16 +46,28 @@ def as_data_sets(observed: Any, targets: Any, noise: Any, likelihood: Any, outpu
             given[name] = [value] * len(observed)
         elif not isinstance(value, list | tuple) or len(value) != len(observed):
             raise ValueError(f"Got {len(observed)} observed maps; expected {name} as a list with one entry for each.")
-    sets = []
-    for each, values, variance, own in zip(map(as_map, observed), *given.values(), strict=True):
+    sets, units = [], [unit for unit in map(unit_of, given["targets"]) if unit is not None and layout is None]
+    for each, values, variance, own in zip(as_maps(observed, layout or UNKNOWN), *given.values(), strict=True):
         if variance is not None and own is not None:
             raise ValueError("Got both `noise` and `likelihood`; expected one, since a likelihood holds its own noise.")
-        sets.append(DataSet(each, _targets_for(values, each, outputs), by_label(variance, each, "noise"), own))
+        if units and (unit := unit_of(values)) is not None:
+            unit = next(first for first in units if is_convertible(values, first))
+            values, variance = in_unit(values, unit, "targets"), in_unit(variance, unit**2, "noise")
+        sets.append(DataSet(each, _targets_for(values, each, outputs), noise_for(variance, each), own))
     parts = [part for each in sets for part in (each.targets, each.observed.offset)]
     device = common_device(*parts)
     if all(part.device == device for part in parts):
         return sets
     return [each._replace(observed=each.observed.to(device), targets=each.targets.to(device)) for each in sets]
+
+
+def noise_for(noise: Any, observed: AffineMap) -> Any:
+    """Noise in the order of a map's rows. Like targets, variances may be a raster."""
+    noise = by_label(noise, observed, "noise")
+    if noise is None or len(observed.shape) == 1 or is_operator(noise) or getattr(noise, "requires_grad", False):
+        return noise
+    values, axes = as_tensor(noise, "noise"), len(observed.shape)
+    return values.flatten(0, axes - 1) if values.shape[:axes] == observed.shape else noise
 
 
 def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tensor:
@@ -59,6 +79,8 @@ def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tens
         advice = ", and each output. For one output, give the map `output=`" * bool(columns)
         if outputs is None and values.dim() == 2 and len(values) == len(observed):
             advice = ". For several outputs, pass a kernel that has them, such as an AffineKernel with a Mixing"
+        if observed.provenance.negative and values.dim() and len(values) > len(observed):
+            advice = f". {negative_advice(observed.provenance)}"
         raise ValueError(
             f"targets has shape {tuple(values.shape)}; expected {shapes[1]}, one value for each row of the "
             f"observed map{advice}."
@@ -72,7 +94,14 @@ def joined_maps(maps: list[AffineMap], outputs: int | None) -> AffineMap:
         return maps[0]
     if outputs is None and not any(each.definition for each in maps):  # Stored parameters are named as below.
         return stack(maps)
-    return stack([AffineMap._built_by(with_every_output, rows=each, outputs=outputs) for each in maps])
+    return stack([_with_every_output(each, outputs) for each in maps])
+
+
+def _with_every_output(observed: AffineMap, outputs: int | None) -> AffineMap:
+    result = AffineMap._built_by(with_every_output, rows=observed, outputs=outputs)
+    if len(result) == len(observed):
+        result.labels, result.grid, result.provenance = observed.labels, observed.grid, observed.provenance
+    return result
 
 
 def flat_targets(sets: list[DataSet]) -> Tensor:

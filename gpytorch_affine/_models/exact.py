@@ -29,7 +29,7 @@ from .data import as_data_sets
 from .fantasy import likelihood_of_new_rows, with_rows
 from .likelihood import KnownNoiseLikelihood, Part, check_noise, noise_of, parts_of
 from .posterior import Posterior
-from .trend import TrendLike, check_identified, check_trend
+from .trend import TrendLike, check_defined, check_identified, check_trend, trend_basis
 
 
 class Routes(NamedTuple):
@@ -93,7 +93,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         check_trend(trend)
         check_noise(likelihood, targets.shape)
         super().__init__(None, None, likelihood)
-        self.trend = trend
+        self.trend = self.__dict__["trend"] = trend  # A module is registered, where the class's None would hide it.
         self._set_up(observed, targets, kernel, mean)
 
     @property
@@ -167,11 +167,13 @@ class ExactAffineGP(AffineModel, ExactGP):
         >>> round(model.get_fantasy_model([0.0], [1.0])([1.0]).mean.item(), 6)
         3.0
         """
-        new = as_map(inputs)
-        shape = self._shape_of(new)
+        new = as_map(inputs, self.observed.layout)
+        shape, outputs = self._shape_of(new), kernel_outputs(self.covar_module)
         batched = isinstance(targets, Tensor) and targets.dim() > len(shape) and targets.shape[-len(shape) :] == shape
         first = targets[(0,) * (targets.dim() - len(shape))] if batched else targets
-        (data,) = as_data_sets([new], [first], [noise], None, kernel_outputs(self.covar_module))
+        (data,) = as_data_sets([new], [first], [noise], None, outputs, self.observed.layout)
+        if self.trend is not None:
+            check_defined(trend_basis(self.trend, self._rows(new), outputs), ~data.targets.isnan().flatten())
         part = None if noise is None else (KnownNoiseLikelihood(data.noise, data.targets), shape)
         return self._with_rows(new, as_targets(targets, "targets") if batched else data.targets, part)
 

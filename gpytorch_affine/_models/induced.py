@@ -14,10 +14,9 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
-from .._labels import remember_rows
+from .._labels import remember_rows, row_positions
 from .._map import AffineMap
 from .._matrices.algebra import explicit
-from .._matrices.base import as_positions, normal_index
 from .._matrices.sparse import Sparse
 from .._priors.variational import AffineVariationalStrategy
 from .._rows import Rows, check_frames
@@ -66,7 +65,7 @@ class InducedModel(AffineModel, ApproximateGP):
             raise ValueError("The kernel or mean has a batch shape; expected none. Use one model for each element.")
         if kernel is not None and any(isinstance(part, InducingPointKernel) for part in kernel.modules()):
             raise ValueError("Got an InducingPointKernel; expected its base kernel, with its points as `inducing`.")
-        points = inducing_points(inducing, observed.rows(targets.device)).double()
+        points = inducing_points(inducing, observed.rows(targets.device), observed.layout).double()
         super().__init__(None)
         self.likelihood = likelihood
         self._set_up(observed, targets, kernel, mean)
@@ -94,9 +93,7 @@ class InducedModel(AffineModel, ApproximateGP):
         True
         """
         count = len(self.observed)
-        index = normal_index(slice(None) if rows is None else rows, count)
-        index = slice(index, index + 1) if isinstance(index, int) else index
-        positions = as_positions(index, count, self.train_targets.device).flatten()
+        positions = row_positions(slice(None) if rows is None else rows, self.observed).to(self.train_targets.device)
         if count and not len(positions):
             raise ValueError("elbo got no rows; expected at least one, or None for all.")
         bound = Bound(self, positions, count / max(1, len(positions)))

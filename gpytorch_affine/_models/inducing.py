@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _memory
+from .._layout import Layout
 from .._map import as_support
 from .._matrices.algebra import compacted
 from .._matrices.sparse import Sparse
@@ -60,13 +61,13 @@ class Inducing(Conditioned):
         return Whitened(self.factor, *self._belief).posterior(mean, *query_covariances(parts), draws)
 
 
-def inducing_points(inducing: Any, rows: Rows) -> Tensor:
+def inducing_points(inducing: Any, rows: Rows, layout: Layout) -> Tensor:
     """The user's points, or that many spread evenly over the points that the rows read."""
     if isinstance(inducing, Integral) and not isinstance(inducing, bool) and int(inducing) > 0:
         return _spread_over(rows, int(inducing))
     if isinstance(inducing, Integral | float) or inducing is None:
         raise ValueError(f"inducing is {inducing!r}; expected a whole number of at least 1, or points.")
-    points = points_of(as_support(inducing)).detach()
+    points = points_of(as_support(inducing, layout)).detach()
     if points.shape[1:] != (rows.dimension,) or not len(points):
         raise ValueError(
             f"inducing has shape {tuple(points.shape)}; expected (M, {rows.dimension}), points with the coordinates "

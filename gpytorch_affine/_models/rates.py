@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from linear_operator import LinearOperator
@@ -11,7 +11,9 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 from torch.distributions import LogNormal
 
-from .._matrices.algebra import explicit
+from .._arrays import as_tensor, has_finite_sum
+from .._labels import by_label_of
+from .._matrices.algebra import compacted, explicit
 from .._matrices.base import times_vector
 from .._matrices.sparse import Sparse, is_selection
 from .._operators.covariance import Covariance
@@ -24,6 +26,19 @@ _NEAR = 0.6  # ∫k² / ∫k for a correlation k on a line is 0.5 to 0.7, from t
 
 class Rate(LogNormal):
     """Each row's log-normal posterior, with ``mean``, ``stddev``, ``icdf`` and ``interval``. Rows are not joint."""
+
+    def cdf(self, value: Any) -> Tensor:
+        """P(rate ≤ value), for one threshold or one for each row."""
+        return super().cdf(self._checked(value).clamp_min(0))
+
+    def icdf(self, value: Any) -> Tensor:
+        return super().icdf(self._checked(value))
+
+    def log_prob(self, value: Any) -> Tensor:
+        return super().log_prob(self._checked(value))
+
+    def _checked(self, value: Any) -> Tensor:
+        return as_tensor(by_label_of(value, self, "value"), "value").to(self.loc)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval with this probability.
@@ -62,6 +77,10 @@ class LogRates(NamedTuple):
         points = stacked([Rows.at(term.support).of_output(term.output) for term in rows.terms])
         matrix, (mean, covariance) = exposures(rows), posterior.at(points)
         variances = covariance._diagonal()
+        if isinstance(matrix, Sparse) and not has_finite_sum(mean + variances):  # Unread NaN would spoil gradients.
+            matrix, used = compacted(matrix)
+            mean, covariance = posterior.at(points := points.select(used))
+            variances = covariance._diagonal()
         rates = (mean + variances / 2).exp()
         expected = (times_vector(matrix, rates) + rows.offset).clamp_min(_TINY)
         if isinstance(matrix, Sparse):

@@ -1,15 +1,16 @@
 """The basis of a trend whose coefficients are integrated out."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arrays import as_finite, listing
+from .._arrays import as_tensor, listing, refuse_entries
 from .._autograd import Promoting
-from .._matrices.base import generic_vector, multiply
+from .._matrices.base import generic_vector
+from .._matrices.gaps import evaluated_with_gaps, multiply_with_gaps
 from .._operators.mixed import kron
 from .._priors.outputs import Reading
 from .._rows import Rows, Term
@@ -22,6 +23,11 @@ def check_trend(trend: Any) -> None:
         raise ValueError(
             f"trend is {trend!r}; expected 'constant', 'linear', or a function from (N, D) points to (N, p)."
         )
+    if isinstance(trend, torch.nn.Module) and any(parameter.requires_grad for parameter in trend.parameters()):
+        raise ValueError(
+            "trend is a module with parameters to learn; expected a fixed basis, since the restricted likelihoods of "
+            "two bases cannot be compared. Freeze it with `.requires_grad_(False)`, or learn it as part of `mean`."
+        )
 
 
 def trend_basis(trend: TrendLike, rows: Rows, outputs: int | None, roughened: bool = False) -> Tensor:
@@ -30,7 +36,7 @@ def trend_basis(trend: TrendLike, rows: Rows, outputs: int | None, roughened: bo
 
     def applied(term: Term) -> Tensor:
         values = _at_points(trend, term.points)
-        return multiply(
+        return multiply_with_gaps(
             term.matrix, values * generic_vector(values.shape[-2], values).unsqueeze(-1) if roughened else values
         )
 
@@ -38,14 +44,18 @@ def trend_basis(trend: TrendLike, rows: Rows, outputs: int | None, roughened: bo
     if outputs is None:
         return basis
     basis = kron(basis, torch.eye(outputs, dtype=basis.dtype, device=basis.device))
-    return basis if reading.outer is None else multiply(reading.outer, basis)
+    return basis if reading.outer is None else multiply_with_gaps(reading.outer, basis)
 
 
 def _at_points(trend: TrendLike, points: Tensor) -> Tensor:
     if isinstance(trend, str):
         return torch.nn.functional.pad(points if trend == "linear" else points[..., :0], (1, 0), value=1.0)
+    return evaluated_with_gaps(partial(_evaluated, trend), points, columns=True)
+
+
+def _evaluated(trend: Callable[[Tensor], Any], points: Tensor) -> Tensor:
     with Promoting():
-        values = as_finite(trend(points), "The trend function's result").to(points)
+        values = as_tensor(trend(points), "The trend function's result").to(points)
     values = values.unsqueeze(-1) if values.shape == points.shape[:-1] else values
     if values.shape[:-1] != points.shape[:-1]:
         raise ValueError(
@@ -55,11 +65,20 @@ def _at_points(trend: TrendLike, points: Tensor) -> Tensor:
     return values
 
 
+def check_defined(basis: Tensor, present: Tensor) -> None:
+    """Raise if a row that has a target reads a point where the trend function is not finite."""
+    advice = "Expected a finite value wherever a row with a target reads it: fill it there, or make that target NaN"
+    unknown = ~basis.isfinite().all(-1) & present.to(basis.device)
+    refuse_entries(unknown, "The trend function's result", "NaN or infinite in the row", advice)
+
+
 @torch.no_grad()
 def check_identified(trend: TrendLike, rows: Rows, outputs: int | None, present: Tensor) -> None:
     """Raise if some combination of coefficients leaves no trace in the rows that have targets."""
     # A map that cancels a basis function leaves rounding error, so sizes come from a version that it cannot cancel.
-    basis, rough = (trend_basis(trend, rows, outputs, roughened)[present] for roughened in (False, True))
+    basis, rough = (trend_basis(trend, rows, outputs, roughened) for roughened in (False, True))
+    check_defined(basis, present)
+    basis, rough = basis[present], rough[present]
     sizes = torch.maximum(basis.norm(dim=0), rough.norm(dim=0)).clamp_min(1e-300)
     padded = torch.nn.functional.pad(basis / sizes, (0, 0, 0, max(0, basis.shape[1] - len(basis))))
     _, singular, directions = torch.linalg.svd(padded, full_matrices=False)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._arrays import common_device
 from .._fingerprint import GrowingList
+from .._grid import Grid
+from .._layout import UNKNOWN, Layout
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Identity, Pattern, Sparse
 from .._rows import Rows, points_of, stacked, total
@@ -46,10 +48,12 @@ class Block(Transform):
     def inputs(self, query: Any) -> Tensor:
         """The tensor that stands for a map's rows, a grid or points, as train, test or inducing inputs."""
         if not isinstance(query, AffineMap):
-            points = points_of(as_support(query))
+            support = as_support(query, self._layout()._replace(rounded=None))
+            points = support.points if isinstance(support, Grid) else support
             self._check_dimension(points.shape[-1])
             return torch.nn.functional.pad(points.to(common_device(self._place, points)), (0, 1))
-        points = points_of(query.rows().terms[0].support)
+        support = query.rows().terms[0].support
+        points = support.points if isinstance(support, Grid) else support
         first = self._first_number(query)
         if first + len(query) > 2 / torch.finfo(points.dtype).eps:
             raise ValueError(f"{points.dtype} cannot number {first + len(query):,} rows; use float64 points.")
@@ -65,9 +69,13 @@ class Block(Transform):
                 return first
             first += len(known)
         self._check_dimension(query.dimension)
+        self._layout().joined(query.layout)
         self.maps.append(query)
         self._numbered.append(query)
         return first
+
+    def _layout(self) -> Layout:
+        return self._numbered[0].layout if self._numbered else UNKNOWN
 
     def _check_dimension(self, dimension: int) -> None:
         if self.maps and dimension != self.maps[0].dimension:
@@ -100,7 +108,7 @@ class Block(Transform):
                 f"Got inputs with {inputs.shape[-1]} columns; expected {maps[0].dimension + 1}. "
                 "Make train, test and inducing inputs with `block.inputs(map_or_points)`."
             )
-        return _whole_runs(inputs, maps)
+        return _whole_runs(inputs, maps, self._layout())
 
     def _decoded(self, inputs: Tensor) -> Rows:
         if runs := self._runs(inputs):
@@ -125,12 +133,12 @@ class Block(Transform):
         if is_point.any() or not parts:
             anywhere = is_point.reshape(marks.shape[:-1].numel(), marks.shape[-1]).any(0)
             places = (anywhere.cumsum(0) - 1).expand_as(numbers)
-            points = inputs[..., anywhere, :-1]
+            points = self._layout().snapped(inputs[..., anywhere, :-1])
             parts.append(Rows.at(points).after(_selection(places, is_point, points.shape[-2])))
         return total(parts)
 
 
-def _whole_runs(inputs: Tensor, maps: list[AffineMap]) -> list[Rows] | None:
+def _whole_runs(inputs: Tensor, maps: list[AffineMap], layout: Layout) -> list[Rows] | None:
     """The rows of each, if the inputs are a few whole maps and runs of points, as they usually are."""
     column = inputs.select(-1, -1)
     if column.dim() > 1 and (not column.numel() or (column != column.flatten(0, -2)[0]).any()):
@@ -145,7 +153,7 @@ def _whole_runs(inputs: Tensor, maps: list[AffineMap]) -> list[Rows] | None:
             return None
         if mark == 0:
             stop = next(compress(count(start), islice(marks, start, None)), len(marks))
-            parts.append(Rows.at(inputs[..., start:stop, :-1]))
+            parts.append(Rows.at(layout.snapped(inputs[..., start:stop, :-1])))
         elif whole and marks[start : (stop := start + len(whole))] == list(range(int(mark), int(mark) + len(whole))):
             parts.append(whole.rows(inputs.device))
         else:

@@ -23,6 +23,7 @@ from gpytorch.means import ConstantMean, Mean, MultitaskMean, ZeroMean
 from torch import Tensor
 
 from .._autograd import Promoting
+from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
 from .._modules import in_float64, stock_forward
 from .._operators.affine import transformed
@@ -30,7 +31,7 @@ from .._operators.covariance import Covariance, ExactOperator, Sum, as_covarianc
 from .._operators.mixed import Mixed
 from .._routes.choose import route_covariance
 from .._routes.native import set_trace_term
-from .._rows import Rows, Term, check_frames, same_support
+from .._rows import Rows, check_frames, same_support
 from .._snapshots import hyperparameter
 from .outputs import Reading
 
@@ -194,17 +195,17 @@ def prior_mean(mean: Mean, rows: Rows) -> Tensor:
         return torch.addcmul(rows.offset, hyperparameter(mean, "constant").unsqueeze(-1), rows.row_sums)
     precise = in_float64(mean)
 
-    def values(term: Term) -> Tensor:
+    def values(points: Tensor) -> Tensor:
         with Promoting():
-            result = precise(term.points)
-        if result.shape[-1:] != term.points.shape[-2:-1]:
+            result = precise(points)
+        if result.shape[-1:] != points.shape[-2:-1]:
             raise ValueError(
-                f"The {type(mean).__name__} returned shape {tuple(result.shape)} for {term.points.shape[-2]} points; "
+                f"The {type(mean).__name__} returned shape {tuple(result.shape)} for {points.shape[-2]} points; "
                 "expected one value for each point. For several outputs, use a MultitaskMean."
             )
         return result.double()
 
-    return rows.evaluate(values)
+    return rows.evaluate(lambda term: evaluated_with_gaps(values, term.points))
 
 
 def mixed_mean(rows: Rows, outputs: int, every_output: Callable[[Rows], Tensor]) -> Tensor:

@@ -1,17 +1,17 @@
 """What a transform is, and the pointwise one."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._arrays import as_finite
+from .._arrays import as_finite, as_tensor, has_finite_sum
 from .._autograd import Promoting
-from .._matrices.algebra import compose
-from .._matrices.base import broadcast_batches, times_vector
-from .._matrices.sparse import Sparse
+from .._matrices.base import broadcast_batches
+from .._matrices.gaps import evaluated_with_gaps, multiply_with_gaps, scale_columns_with_gaps
 from .._modules import REMEMBERED
 from .._rows import Rows, Term, points_of
 
@@ -99,16 +99,16 @@ class Pointwise(Transform):
     def pull_back(self, rows: Rows) -> Rows:
         terms, offset = [], rows.offset
         for term in rows.terms:
-            matrix = compose(term.matrix, Sparse.diagonal_of(self._at("scale", term)))
+            matrix = scale_columns_with_gaps(term.matrix, self._at("scale", term))
             terms.append(Term(term.support, matrix, term.output, term.spacing))
             if not (isinstance(self.shift, float) and self.shift == 0):
-                offset = offset + times_vector(term.matrix, self._at("shift", term))
+                offset = offset + multiply_with_gaps(term.matrix, self._at("shift", term).unsqueeze(-1)).squeeze(-1)
         return Rows(tuple(terms), offset)
 
     def _at(self, name: str, term: Term) -> Tensor:
         value, length = getattr(self, name), term.matrix.shape[-1]
         if callable(value):
-            return _evaluated(value, name, term)
+            return evaluated_with_gaps(partial(_evaluated, value, name), points_of(term.support))
         values = _batch_values(torch.as_tensor(value, dtype=torch.float64, device=term.support.device))
         return values.unsqueeze(-1).expand(*values.shape, length)
 
@@ -117,13 +117,14 @@ def _batch_values(value: Tensor) -> Tensor:
     return value.squeeze(-1) if value.dim() else value
 
 
-def _evaluated(function: Callable[[Tensor], Any], name: str, term: Term) -> Tensor:
-    points = points_of(term.support)
+def _evaluated(function: Callable[[Tensor], Any], name: str, points: Tensor) -> Tensor:
     if isinstance(function, nn.Module):
         points = points.to(next((p.dtype for p in function.parameters() if p.is_floating_point()), points.dtype))
     with Promoting():
         values = function(points)
-    values = as_finite(values, f"The {name} function's result").to(points.device, torch.float64)
+    values = as_tensor(values, f"The {name} function's result").to(points.device, torch.float64)
+    if not has_finite_sum(values) and not values.isfinite().any():
+        raise ValueError(f"The {name} function's result is NaN or infinite at every input. Expected finite numbers.")
     if values.shape == (*points.shape[:-1], 1):  # As from a network that ends in nn.Linear(..., 1).
         values = values.squeeze(-1)
     if values.dim() and values.shape[-1] != points.shape[-2]:

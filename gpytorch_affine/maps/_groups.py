@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _memory
 from .._arrays import as_numpy, is_missing
-from .._grid import by_coordinate
+from .._decode import decoded
+from .._grid import Grid, by_coordinate
+from .._labels import check_same_order, index_of, is_pandas
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Pattern
-from ._weights import RowNames, one_for_each_point, weighted
+from ._weights import RowNames, as_weights, one_for_each_point, weighted
 
 
 def average(points: Any, groups: Any, weights: Any = None, *, output: int | None = None) -> AffineMap:
@@ -20,8 +23,8 @@ def average(points: Any, groups: Any, weights: Any = None, *, output: int | None
     Args:
         points: Coordinates or a ``Grid``.
         groups: A label for each point (numbers, strings or dates), in the grid's shape or flat. There is one row
-            for each distinct label, in the sorted order given by ``labels``. A negative or missing label leaves
-            the point out.
+            for each distinct label, in the order given by ``labels``: sorted, or that of an ordered Categorical.
+            A negative or missing label leaves the point out.
         weights: A weight for each point, such as its area or population. None weighs them equally.
         output: Which output of a multi-output prior to read. None reads them all.
 
@@ -43,42 +46,63 @@ def total(points: Any, groups: Any, weights: Any = None, *, output: int | None =
 
 def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineMap:
     support = as_support(points)
-    groups = by_coordinate(groups, support, "groups", broadcast=True)
-    flat = one_for_each_point(
-        np.array(groups, dtype=object) if _mixes_types(groups) else as_numpy(groups), "groups", support
-    )
-    members = np.flatnonzero(~_left_out(flat))
+    count = len(support) if isinstance(support, Grid) else support.shape[-2]
+    _memory.require(count, 8, what=f"Grouping {count:,} points", advice="Use fewer")
+    if not isinstance(support, Grid):
+        check_same_order(points=index_of(points), groups=index_of(groups), weights=index_of(weights))
+    groups = groups.iloc[:, 0] if is_pandas(groups) and groups.shape == (count, 1) else groups
+    flat = one_for_each_point(_as_labels(by_coordinate(groups, support, "groups", broadcast=True)), "groups", support)
+    values, (missing, negative) = np.ma.getdata(flat), _left_out(flat)
+    members = np.flatnonzero(~(missing | negative))
     try:
-        labels, rows = np.unique(np.ma.getdata(flat)[members], return_inverse=True)
+        labels, rows = np.unique(values[members], return_inverse=True)
     except TypeError as error:
-        kinds = sorted({type(label).__name__ for label in flat[members]})
+        kinds = sorted({type(label).__name__ for label in values[members]})
         raise TypeError(f"groups mixes labels of types {kinds}; expected one type, so that they sort.") from error
+    if getattr(getattr(groups, "dtype", None), "ordered", False):
+        ranks = np.argsort(groups.dtype.categories.get_indexer(labels))
+        labels, rows = labels[ranks], np.argsort(ranks)[rows]
     order = np.argsort(rows, kind="stable")
     pattern = Pattern(torch.from_numpy(rows[order]), torch.from_numpy(members[order]), (len(labels), len(flat)))
-    shares = torch.ones_like(pattern.columns, dtype=torch.float64)
-    return AffineMap._built_by(
+    result = AffineMap._built_by(
         weighted,
         torch.from_numpy(labels) if isinstance(groups, Tensor) else labels,
         points=points,
-        weights=by_coordinate(weights, support, "weights", broadcast=True),
+        weights=as_weights(weights, support, normalise),
         pattern=pattern,
-        shares=shares,
+        shares=torch.ones_like(pattern.columns, dtype=torch.float64),
         names=RowNames(labels, "group", "leave it out with a missing label"),
         normalise=normalise,
     )
+    result.provenance = result.provenance._replace(negative=tuple(np.unique(values[negative]).tolist()))
+    return result
 
 
-def _mixes_types(groups: Any) -> bool:
-    """Whether NumPy would turn a list's missing labels into the text "nan"."""
-    return isinstance(groups, list | tuple) and len({isinstance(label, str) for label in groups}) > 1
+def _as_labels(groups: Any) -> np.ndarray:
+    """An array, masked at any gaps. NumPy would make room for those by turning labels into floats or text."""
+    dtype: Any = getattr(groups, "dtype", None)
+    if isinstance(groups, Tensor):
+        return as_numpy(groups)
+    if hasattr(dtype, "categories") and hasattr(groups, "isna") and len(dtype.categories):
+        codes = np.asarray(getattr(groups, "array", groups).codes)
+        return np.ma.masked_array(np.asarray(dtype.categories)[codes], codes < 0)
+    if hasattr(dtype, "numpy_dtype") and dtype.kind in "iu" and hasattr(groups, "isna"):
+        return np.ma.masked_array(groups.to_numpy(dtype.numpy_dtype, na_value=0), np.asarray(groups.isna()))
+    labels = decoded(groups, "groups")
+    if isinstance(groups, list | tuple) and not np.ma.isMaskedArray(labels):
+        mixes_text = labels.dtype.kind == "U" and not all(isinstance(x, str) for x in np.array(groups, object).flat)
+        if mixes_text or (labels.dtype.kind == "f" and (np.abs(labels) >= 2**53).any()):
+            return np.array(groups, dtype=object)
+    return labels
 
 
-def _left_out(labels: np.ndarray) -> np.ndarray:
-    values = np.ma.getdata(labels)
+def _left_out(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which labels are missing, and which others are negative."""
+    values, masked = np.ma.getdata(labels), np.ma.getmaskarray(labels)
     if values.dtype.kind == "O":
-        absent = np.array([is_missing(x) or (isinstance(x, Real) and x < 0) for x in values], dtype=bool)
-    elif values.dtype.kind in "mM":
-        absent = np.isnat(values)
+        missing = np.array([is_missing(x) for x in values], dtype=bool)
+        negative = np.array([isinstance(x, Real) and x < 0 for x in values], dtype=bool)
     else:
-        absent = ~(values >= 0) if values.dtype.kind in "if" else np.zeros(len(values), dtype=bool)
-    return absent | np.ma.getmaskarray(labels)
+        missing = values != values
+        negative = values < 0 if values.dtype.kind in "if" else np.zeros_like(missing)
+    return missing | masked, negative & ~masked

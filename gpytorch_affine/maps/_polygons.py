@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _memory
 from .._arrays import as_numpy, listing
-from .._grid import Grid, by_coordinate
+from .._grid import Grid
 from .._map import AffineMap
 from ._coverage import covered_areas
 from ._geometries import Outlines, read_outlines
-from ._weights import RowNames, weighted
+from ._weights import RowNames, as_weights, weighted
 
 
 def polygons(
@@ -45,16 +46,23 @@ def polygons(
     outlines = read_outlines(geometries)
     if grid.frame is not None:
         grid.frame.check_crs(outlines.crs, "the geometries")
+        if grid.frame.absent_mapping and getattr(outlines.crs, "is_projected", False):
+            raise ValueError(
+                f"The geometries are in {outlines.crs.name}, and the grid's coordinate system is in its grid_mapping "
+                f"variable {grid.frame.absent_mapping!r}, which the array came without. Build the grid from the "
+                "Dataset, or open the file with `decode_coords='all'`."
+            )
     edges, owners = (torch.from_numpy(each).to(grid.device) for each in (outlines.edges, outlines.owners))
     _check_inside(grid, edges, outlines)
     along_axes = (edges if grid.has_x_first else edges.flip(1)).unbind(1)
-    ends, faces = zip(*map(_from_first_face, along_axes, grid.faces), strict=True)
+    ends, faces = zip(*map(_from_first_face, along_axes, grid.faces, grid.rounding), strict=True)
     pattern, areas = covered_areas(torch.stack(ends, 1), owners, len(outlines.names), faces)
+    _memory.require(len(grid), 2, what=f"Polygons on a grid of shape {tuple(grid.shape)}", advice="Coarsen or crop it")
     return AffineMap._built_by(
         weighted,
         outlines.names if outlines.has_labels else None,
         points=grid,
-        weights=by_coordinate(weights, grid, "weights", broadcast=True),
+        weights=as_weights(weights, grid, not total),
         pattern=pattern,
         shares=areas,
         names=RowNames(outlines.names, "polygon", "drop the polygon"),
@@ -65,7 +73,7 @@ def polygons(
 def _check_inside(grid: Grid, edges: Tensor, outlines: Outlines) -> None:
     order = (0, 1) if grid.has_x_first else (1, 0)
     extent = torch.stack([torch.stack(grid.faces[axis].aminmax()) for axis in order])
-    slack = torch.stack([_slack(grid.axes[axis]) for axis in order])
+    slack = torch.stack([_slack(grid.given[axis]).clamp_min(grid.rounding[axis]) for axis in order])
 
     def leaves(vertices: Tensor) -> Tensor:
         return ((vertices < extent[:, 0] - slack) | (vertices > extent[:, 1] + slack)).any(-1)
@@ -99,9 +107,9 @@ def _described(extent: Tensor) -> str:
     return "x from {:.10g} to {:.10g} and y from {:.10g} to {:.10g}".format(*extent.flatten().tolist())
 
 
-def _from_first_face(values: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
+def _from_first_face(values: Tensor, faces: Tensor, rounding: float) -> tuple[Tensor, Tensor]:
     """Both as distances from the first face, which ascend, and lose no digits to a large offset."""
-    sign, rounding = (faces[-1] - faces[0]).sign(), 4 * torch.finfo(faces.dtype).eps * faces.abs().max()
+    sign = (faces[-1] - faces[0]).sign()
     values, faces = sign * (values - faces[0]), sign * (faces - faces[0])
     values = values.clamp(faces[0], faces[-1])
     # An edge that was drawn along a face must not reach into the next cell, where f or a weight may be missing.

@@ -1,5 +1,6 @@
 """Line integrals through a grid's cells."""
 
+import math
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ def rays(grid: Grid, start: Any, end: Any, *, output: int | None = None) -> Affi
     """The integral of f along each segment, from its exact length in each cell.
 
     Cells are centred on the grid's points and meet halfway between them. f counts as zero outside the grid.
+    A segment along a face is shared equally between the cells that meet there, so on the border it counts in full.
 
     Args:
         grid: The grid, with at least two points on each axis.
@@ -37,38 +39,59 @@ def _integrals(grid: Grid, start: Any, end: Any) -> Rows:
     first, last = (_as_ends(each, name, grid) for each, name in ((start, "start"), (end, "end")))
     if len(first) != len(last) and 1 not in (len(first), len(last)):
         raise ValueError(f"Got {len(first)} starts and {len(last)} ends; expected as many of each, or one for all.")
-    first, last = torch.broadcast_tensors(first, last)
+    source, precision = Rows.at(grid), max(torch.finfo(each.dtype).eps for each in (first, last, *grid.given))
+    first, last = torch.broadcast_tensors(first.double(), last.double())
     crossings = sum(grid.shape) + len(grid.shape) + 2
-    _memory.require(len(first), crossings, 4, what=f"Tracing {len(first):,} rays", advice="Use fewer rays or cells")
+    _memory.require(len(first), crossings, 12, what=f"Tracing {len(first):,} rays", advice="Use fewer rays or cells")
     chunks = _memory.spans(len(first), _memory.chunk_length(4 * crossings, grid.device))
-    parts = [_trace(grid, first[chunk], last[chunk], chunk.start) for chunk in chunks]
+    parts = [_trace(grid, first[chunk], last[chunk], chunk.start, precision) for chunk in chunks]
     rows, cells, lengths = map(torch.cat, zip(*parts, strict=True))
-    return Rows.at(grid).after(Sparse.from_entries(rows, cells, lengths, (len(first), len(grid))))
+    return source.after(Sparse.from_entries(rows, cells, lengths, (len(first), len(grid))))
 
 
 def _as_ends(values: Any, name: str, grid: Grid) -> Tensor:
-    ends, dimension = as_points(values, name).to(grid.device, torch.float64), len(grid.shape)
+    ends, dimension = as_points(values, name).to(grid.device), len(grid.shape)
     ends = ends.mT if dimension > 1 and ends.shape == (dimension, 1) else ends
     if ends.dim() != 2 or ends.shape[1] != dimension:
         raise ValueError(f"{name} has shape {tuple(ends.shape)}; expected (R, {dimension}), to match the grid's axes.")
     return ends
 
 
-def _trace(grid: Grid, start: Tensor, end: Tensor, first_row: int) -> tuple[Tensor, Tensor, Tensor]:
+def _trace(grid: Grid, start: Tensor, end: Tensor, first_row: int, precision: float) -> tuple[Tensor, Tensor, Tensor]:
     """Siddon's method: cut each segment wherever it crosses a cell's face, and find the cell of each piece."""
-    direction, faces = end - start, grid.faces
+    direction = end - start
+    along = [_face_along(grid, axis, start[:, axis], end[:, axis], precision) for axis in range(len(grid.shape))]
     cuts = [start.new_tensor([0.0, 1.0]).expand(len(start), 2)]
-    for axis, planes in enumerate(faces):
+    for axis, planes in enumerate(grid.faces):
         step = direction[:, axis, None]
-        cuts.append(((planes - start[:, axis, None]) / torch.where(step == 0, torch.inf, step)).clamp(0, 1))
+        step = torch.where((step == 0) | (along[axis][:, None] >= 0), torch.inf, step)
+        cuts.append(((planes - start[:, axis, None]) / step).clamp(0, 1))
     times = torch.cat(cuts, -1).sort(-1).values
-    middles, lengths = (times[:, 1:] + times[:, :-1]).detach() / 2, times.diff() * direction.norm(dim=-1, keepdim=True)
+    # A segment through a corner leaves rounding error in a cell that it only touches.
+    size = torch.cat([start, end], -1).detach().abs().amax(-1, keepdim=True)
+    lengths = times.diff() * direction.norm(dim=-1, keepdim=True)
+    rows, pieces = (lengths > 16 * math.ulp(1) * size).nonzero().unbind(-1)
+    middles, lengths = (times[rows, pieces] + times[rows, pieces + 1]).detach() / 2, lengths[rows, pieces]
 
-    cells, inside = torch.zeros_like(middles, dtype=torch.long), lengths > 0
-    for axis, planes in enumerate(faces):
-        ascending, count = planes[-1] > planes[0], len(planes) - 1
-        positions = (start[:, axis, None] + middles * direction[:, axis, None]).detach()
-        index = torch.bucketize(positions, planes if ascending else planes.flip(0), right=True) - 1
-        inside &= (index >= 0) & (index < count)
-        cells = cells * count + (index if ascending else count - 1 - index)
-    return first_row + inside.nonzero()[:, 0], cells[inside], lengths[inside]
+    cells = torch.zeros_like(rows)
+    for axis, planes in enumerate(grid.faces):
+        sign, count, face = (planes[-1] - planes[0]).sign(), len(planes) - 1, along[axis][rows]
+        positions = (start[rows, axis] + middles * direction[rows, axis]).detach()
+        index = torch.bucketize(sign * positions, sign * planes, right=True) - 1
+        index = torch.where(face >= 0, face.clamp_max(count - 1), index)
+        shared = (face > 0) & (face < count)
+        inside, twice = (each.nonzero().squeeze(-1) for each in ((index >= 0) & (index < count), shared))
+        cells, lengths = cells * count + index, torch.where(shared, lengths / 2, lengths)
+        kept, cells = torch.cat([inside, twice]), torch.cat([cells[inside], cells[twice] - 1])
+        rows, middles, lengths = rows[kept], middles[kept], lengths[kept]
+    return first_row + rows, cells, lengths
+
+
+def _face_along(grid: Grid, axis: int, start: Tensor, end: Tensor, precision: float) -> Tensor:
+    """The face across this axis that each segment lies on, to within rounding error, or -1."""
+    planes = grid.faces[axis]
+    step, sign = planes.diff().abs().min(), (planes[-1] - planes[0]).sign()
+    slack = (2 * precision * planes.abs().max()).clamp(1e-9 * step, 1e-2 * step) + grid.rounding[axis]
+    nearest = torch.bucketize(sign * start.detach(), sign * (planes[1:] + planes[:-1]) / 2)
+    apart = torch.maximum((start - planes[nearest]).abs(), (end - planes[nearest]).abs())
+    return torch.where(apart <= slack, nearest, -1)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_numpy, as_tensor, listing, refuse_entries
-from .._grid import Grid
+from .._decode import without_unit
+from .._grid import Grid, by_coordinate
 from .._map import as_support
 from .._matrices.sparse import Pattern, Sparse
 from .._rows import Rows, Support
@@ -21,9 +22,15 @@ class RowNames(NamedTuple):
     how_to_leave_out: str
 
 
+def as_weights(weights: Any, support: Support, normalise: bool) -> Any:
+    """Weights in the order of the points. Their unit cancels in a mean."""
+    return by_coordinate(without_unit(weights, "weights") if normalise else weights, support, "weights", broadcast=True)
+
+
 def weighted(points: Any, weights: Any, pattern: Pattern, shares: Tensor, names: RowNames, normalise: bool) -> Rows:
     """``pattern`` says which points each row holds, and ``shares`` how much of each."""
     support = as_support(points)
+    source = Rows.at(support)
     pattern, values = pattern.on(support.device), shares.to(support.device)
     if weights is not None:
         given = as_tensor(weights, "weights").to(support.device, torch.float64)
@@ -40,13 +47,13 @@ def weighted(points: Any, weights: Any, pattern: Pattern, shares: Tensor, names:
                 f"so it has no average. Give it a positive weight, or {names.how_to_leave_out}."
             )
         values = values / sums[pattern.rows]
-    return Rows.at(support).after(Sparse(values, pattern=pattern))
+    return source.after(Sparse(values, pattern=pattern))
 
 
 def one_for_each_point(values: Any, name: str, support: Support) -> Any:
     shape = tuple(support.shape if isinstance(support, Grid) else support.shape[-2:-1])
     count = int(np.prod(shape))
-    if tuple(values.shape) not in (shape, (count,), (count, 1)):
+    if tuple(values.shape) not in (shape, (1, *shape), (count,), (count, 1)):
         hint = " Its axes are in the reverse order: transpose it." if tuple(values.shape) == shape[::-1] else ""
         raise ValueError(f"{name} has shape {tuple(values.shape)}; expected {shape}, one for each point.{hint}")
     return values.reshape(-1)
