@@ -51,9 +51,20 @@ def chunk_length(width: int, device: torch.device) -> int:
     return max(1, elements // max(1, width))
 
 
+def small_share(width: int = 1) -> int:
+    """How many vectors of this width leave nearly all of the limit free, even with several temporaries."""
+    return max(1, int(settings.memory_limit.value()) // (8 * 64 * max(1, width)))
+
+
 def spans(length: int, step: int) -> list[slice]:
     """Consecutive slices that cover ``range(length)``; one empty slice if that is empty."""
     return [slice(start, min(start + step, length)) for start in range(0, max(1, length), step)]
+
+
+def in_batches(draw: Callable[[int], Tensor], count: int, width: int) -> Tensor:
+    """``draw(count)``, a few columns at a time if working on that many vectors of this width could pass the limit."""
+    step = count if fits(16, count, width) else small_share(width)
+    return in_chunks(lambda some: draw(some.stop - some.start), spans(count, step or 1), dim=-1, requires_grad=False)
 
 
 def _recomputed(compute: Callable[[slice], Tensor], chunk: slice) -> Tensor:

@@ -13,6 +13,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
+from . import _memory
 from ._autograd import lasting
 from ._grid import Grid
 from ._matrices.algebra import (
@@ -71,6 +72,8 @@ class Rows:
     def at(support: Support) -> Rows:
         """f itself."""
         length = len(support) if isinstance(support, Grid) else support.shape[-2]
+        if isinstance(support, Grid):
+            _memory.require(3, length, what=f"A value for each cell of {support}", advice="Coarsen the grid")
         offset = torch.zeros(length, dtype=torch.float64, device=support.device)
         return Rows((Term(support, Identity.of(length, offset)),), offset)
 

@@ -88,6 +88,7 @@ class Filter(Matrix):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if self.separated is not None:
             return self.separated._matmul(rhs)
+        _memory.require(5, self.shape[-1], what=f"Filtering {self.shape[-1]:,} cells", advice="Coarsen the grid")
 
         def product(columns: Tensor) -> Tensor:
             fields = circular(columns.mT.unflatten(1, self.lattice), self.taps, self.lattice)

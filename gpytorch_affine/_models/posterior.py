@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
+from .. import _memory
 from .._matrices.algebra import compose
 from .._matrices.base import multiply, times_vector
 from .._operators.covariance import Covariance, Sum
@@ -67,6 +68,7 @@ class Conditioned:
         raise NotImplementedError
 
     def at(self, query: Rows) -> tuple[Tensor, Covariance]:
+        _memory.require(12, len(query), what=f"A posterior of {len(query):,} rows", advice="Ask for a part at a time")
         parts = list(components(self.prior.kernel, query, self.rows))
         return self._conditioned(parts, self.prior.mean_of(query), self.prior.basis_of(query))
 

@@ -9,6 +9,7 @@ from linear_operator import LinearOperator
 from linear_operator import operators as stock
 from torch import Tensor
 
+from .. import _memory
 from .._arrays import as_finite
 from .._matrices.algebra import compose, explicit, is_sparse, take_rows
 from .._matrices.base import BatchChange, Index, Kept, broadcast_batches, expanded, multiply, multiply_transposed
@@ -98,8 +99,7 @@ class AffineCovariance(Covariance):
     def project_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         return self._middle.project_diagonal(*self._composed(left, right))
 
-    def to_dense(self) -> Tensor:
-        self._require_dense()
+    def _whole(self) -> Tensor:
         exact = self.precise()
         return expanded(exact._middle.project(exact.left, exact.right), self.shape).to(dtype=self.dtype)
 
@@ -192,7 +192,10 @@ class AffineCovariance(Covariance):
     def draw(self, count: int) -> Tensor:
         rows, columns = self.left.shape[-2:]
         if self.is_psd and (self.is_fast or rows >= columns):
-            return multiply(self.left, self._middle._expand_batch(self.batch_shape).draw(count))
+            middle = self._middle._expand_batch(self.batch_shape)
+            return _memory.in_batches(
+                lambda some: multiply(self.left, middle.draw(some)), count, middle.shape[:-1].numel()
+            )
         return super().draw(count)
 
 

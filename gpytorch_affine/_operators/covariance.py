@@ -28,13 +28,27 @@ from .._solvers.base import Solver
 from .._solvers.choose import choose_solver
 from .._solvers.factor import clear_cholesky, singular_root
 from . import projection
+from .blocks import in_blocks
 from .exact import ExactSolves
 from .forms import Forms, ScaledForms, SumForms
 from .passes import plus_diagonal, times_number
 
+# Forming a matrix whole holds temporaries, and each term for gradients. Its factor and inverse may follow.
+_WORKING_COPIES = 10
+
 
 class ExactOperator(ExactSolves):
     """An operator whose sums and multiples have exact solves too."""
+
+    def to_dense(self) -> Tensor:
+        """The entries. Near the memory limit they are formed in blocks, since the whole takes several temporaries."""
+        if _memory.fits(_WORKING_COPIES, *self.shape):
+            return self._whole()
+        self._require_dense()
+        return in_blocks(self, symmetric=self.precise().is_psd)
+
+    def _whole(self) -> Tensor:
+        raise NotImplementedError
 
     def __add__(self, other: Any) -> LinearOperator:
         if isinstance(other, stock.ZeroLinearOperator) or (isinstance(other, Number) and other == 0):
@@ -139,7 +153,8 @@ class Covariance(ExactOperator, Forms):
     def dense_root(self) -> tuple[Tensor, bool]:
         """A square R with C = R Rᵀ, and whether it is lower triangular."""
         what = f"Factorising the covariance of {self.shape[-1]:,} values"
-        _memory.require(3, *self.shape, what=what, advice="Ask for fewer points, or for a Grid")
+        copies = 8 if self.requires_grad and torch.is_grad_enabled() else 3
+        _memory.require(copies, *self.shape, what=what, advice="Ask for fewer points, or for a Grid")
         dense = self.to_dense()
         scale = self.rounding_scale(dense)
         factor = clear_cholesky(dense, scale)
@@ -177,8 +192,7 @@ class Covariance(ExactOperator, Forms):
         _, build = choose_solver(type(self)(*self._args, **self._kwargs))
         return build()
 
-    def to_dense(self) -> Tensor:
-        self._require_dense()
+    def _whole(self) -> Tensor:
         left = Identity.of(self.shape[-2], self)
         return self._project(left, left if self.is_square else Identity.of(self.shape[-1], self))
 
@@ -324,8 +338,7 @@ class Scaled(Covariance, ScaledForms):
     def _rebatch(self, change: BatchChange) -> Scaled:
         return Scaled(change(self.inner, 2) if self.inner.batch_shape else self.inner, change(self.factor, 0))
 
-    def to_dense(self) -> Tensor:
-        self._require_dense()
+    def _whole(self) -> Tensor:
         return self._scale(self.inner.to_dense())
 
     def _diagonal(self) -> Tensor:
@@ -415,8 +428,7 @@ class Sum(Covariance, SumForms):
             return super().draw(count)
         return reduce(torch.add, (term._expand_batch(self.batch_shape).draw(count) for term in self.terms))
 
-    def to_dense(self) -> Tensor:
-        self._require_dense()
+    def _whole(self) -> Tensor:
         signal, noise = self.split_noise()
         if signal is None or noise is None:
             return reduce(torch.add, (term.to_dense() for term in self.terms))
@@ -463,7 +475,7 @@ class Cast(ExactOperator):
     def _diagonal(self) -> Tensor:
         return self.inner._diagonal().to(self.precision)
 
-    def to_dense(self) -> Tensor:
+    def _whole(self) -> Tensor:
         return self.inner.to_dense().to(self.precision)
 
 

@@ -80,8 +80,9 @@ class ExactSolves(Operator):
         return stock.RootLinearOperator(root.to(self.dtype))
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
-        _memory.require(2, num_samples, *self.shape[:-1], what=f"Taking {num_samples:,} draws", advice="Take fewer")
-        return self.precise().draw(num_samples).movedim(-1, 0).to(self.dtype).contiguous()
+        width = self.shape[:-1].numel()
+        _memory.require(2, num_samples, width, what=f"Taking {num_samples:,} draws", advice="Take fewer")
+        return _memory.in_batches(self.precise().draw, num_samples, width).movedim(-1, 0).to(self.dtype).contiguous()
 
 
 def present_rows(columns: Tensor) -> Index:

@@ -47,8 +47,7 @@ class Extended(Covariance):
         first = self.earlier._matmul(top).expand(*last.shape[:-2], -1, -1)
         return torch.cat([first, last], -2) + self.columns @ bottom
 
-    def to_dense(self) -> Tensor:
-        self._require_dense()
+    def _whole(self) -> Tensor:
         first = self.earlier.to_dense().expand(*self.batch_shape, -1, -1)
         return torch.cat([torch.cat([first, self._blocks(self.columns)[0].mT], -2), self.columns], -1)
 

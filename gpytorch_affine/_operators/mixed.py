@@ -8,6 +8,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import _memory
 from .._autograd import with_gradient_of
 from .._matrices.algebra import compose, explicit
 from .._matrices.base import BatchChange, Index, broadcast_batches
@@ -66,8 +67,7 @@ class Mixed(Covariance):
         products = self.inner._matmul(copies.flatten(-2)).unflatten(-1, copies.shape[-2:])
         return (self.left.unsqueeze(-3) @ products).flatten(-3, -2)
 
-    def to_dense(self) -> Tensor:
-        self._require_dense()
+    def _whole(self) -> Tensor:
         return kron(self.inner.to_dense(), self._between_outputs)
 
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:
@@ -140,7 +140,7 @@ def _reduced(form: OutputForm, statistics: Tensor, noise: Tensor) -> tuple[Covar
     is still to be multiplied by its entry of the last result.
     """
     size = form.terms[0][0].shape[-1]
-    dense = size <= _LARGEST_DENSE and form.terms[0][0].kronecker_form() is None
+    dense = size <= _LARGEST_DENSE and _memory.fits(16, size, size) and form.terms[0][0].kronecker_form() is None
     terms = [(Plain(inner.to_dense()) if dense else inner, weights) for inner, weights, _ in form.terms]
     signal = Sum.of(*(Mixed(inner, weights) for inner, weights in terms))
     variances = statistics.square() @ noise

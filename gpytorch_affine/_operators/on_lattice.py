@@ -6,6 +6,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import _memory
 from .._matrices.algebra import compacted, is_sparse
 from .._matrices.base import BatchChange, Index, multiply
 from .affine import picked
@@ -34,7 +35,8 @@ class OnLattice(Covariance):
         second, columns = (first, rows) if right is left else compacted(right)
         lookups = len(rows) * len(columns)
         short_side, cells = (left, columns) if left.shape[-2] < right.shape[-2] else (right, rows)
-        if lookups > _FEW_LOOKUPS and lookups > min(shorter * self._product_cost(short_side, cells), _MOST_LOOKUPS):
+        most = min(_MOST_LOOKUPS, 4 * _memory.small_share())
+        if lookups > _FEW_LOOKUPS and lookups > min(shorter * self._product_cost(short_side, cells), most):
             return self._project_large(left, right)
         return multiply(second, multiply(first, self._entries(rows, columns)).mT).mT
 

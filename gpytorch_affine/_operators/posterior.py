@@ -9,7 +9,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _random
+from .. import _memory, _random
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.sparse import Identity
 from .._solvers.base import Solver
@@ -58,8 +58,7 @@ class PosteriorCovariance(Covariance):
     def _matmul(self, rhs: Tensor) -> Tensor:
         return self.prior._matmul(rhs) - multiply(self.left, self._observed.solve(multiply(self.right.mT, rhs)))
 
-    def to_dense(self) -> Tensor:
-        self._require_dense()
+    def _whole(self) -> Tensor:
         return self.prior.to_dense() - self._observed.explained(self.left, self.right)
 
     def _crosses(self, left: LinearOperator, right: LinearOperator) -> tuple[Covariance, Covariance]:
@@ -143,8 +142,11 @@ class PosteriorCovariance(Covariance):
         few = self.shape[-1] <= (count if self._observed.is_iterative else FEW_VALUES)
         if self._draws is None or few or self.batch_shape:
             return super().draw(count)
-        # Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data.
-        query, observed = self._draws(count)
+        return _memory.in_batches(partial(self._corrected, self._draws), count, self.marginal.shape[-1])
+
+    def _corrected(self, draws: JointDraws, count: int) -> Tensor:
+        """Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data."""
+        query, observed = draws(count)
         return query - multiply(self.left, self._observed.solve(observed))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
@@ -65,10 +65,11 @@ def _sampler(between: Between, rows: Rows, least_share: Callable[[], float]) -> 
     grid = main.support
     if not isinstance(grid, Grid) or (others and len(rows) <= _FEW_ROWS):
         return between(rows, rows).draw
+    _memory.require(20, len(grid), what=f"Drawing {grid}", advice="Coarsen it")
     cells = Rows.at(grid)
     field = between(cells, cells)
     if not others:
-        return lambda count: multiply(main.matrix, field.draw(count))
+        return partial(_memory.in_batches, lambda count: multiply(main.matrix, field.draw(count)), width=len(grid))
     if field.routes() == {"kronecker"} and (union := _union(rows)) is not None:
         return _sampler(between, union, least_share)
 
@@ -88,7 +89,7 @@ def _sampler(between: Between, rows: Rows, least_share: Callable[[], float]) -> 
         on_grid, off_grid = joint(count)
         return multiply(main.matrix, on_grid).index_add(0, involved, off_grid)
 
-    return draw
+    return partial(_memory.in_batches, draw, width=joint.cells)
 
 
 def _union(rows: Rows) -> Rows | None:
@@ -107,7 +108,7 @@ def _lattice_draws(between: Between, grid: Grid, off: Term, share: float, *, den
     for tightening in _TIGHTENINGS:
         windows = Windows(between, grid, off.points, tolerance / tightening, share)
         shape = (windows.high - windows.low).tolist()
-        needed = 8 * 2 ** len(shape), *shape
+        needed = 12 * 2 ** len(shape), *shape
         if dense_fits and (math.prod(shape) > _FAR_LARGER * len(grid) or not _memory.fits(*needed)):
             return None
         if not windows.suffice:

@@ -41,7 +41,7 @@ class SeparableDraws:
     """
 
     def __init__(self, between: Between, grid: Grid, off: Term) -> None:
-        self._matrix, self._roots, self._loadings = off.matrix, [], []
+        self.cells, self._matrix, self._roots, self._loadings = len(grid), off.matrix, [], []
         length, last = len(off.points), len(grid.shape) - 1
         _memory.require(2, length, sum(grid.shape), what=f"Drawing {length:,} points off a grid", advice="Use fewer")
         variance = _dense(between, off.points[:1])[0, 0]
@@ -65,7 +65,7 @@ class SeparableDraws:
 
     def __call__(self, count: int) -> tuple[Tensor, Tensor]:
         first, *others = self._loadings
-        white = normal((math.prod(map(len, self._roots)), count), first)
+        white = normal((self.cells, count), first)
 
         def means(some: slice) -> Tensor:
             values = first[:, some].mT @ white.view(len(first), -1)
@@ -178,7 +178,7 @@ class LatticeDraws:
     def __init__(self, between: Between, grid: Grid, off: Term, windows: Windows) -> None:
         lattice = windows.lattice()
         cells = Rows.at(lattice)
-        self._field, self._shape = between(cells, cells), lattice.shape
+        self.cells, self._field, self._shape = len(lattice), between(cells, cells), lattice.shape
         self._crop = [slice(-low, length - low) for low, length in zip(windows.low.tolist(), grid.shape, strict=True)]
         self._kriging = compose(off.matrix, windows.weights())
         minus = Sparse.diagonal_of(-off.points.new_ones(off.matrix.shape[-2]))

@@ -24,7 +24,10 @@ def applies(kernel: Kernel, left: Term, right: Term) -> bool:
 def fft_covariance(kernel: Kernel, left: Term, right: Term) -> Covariance:
     grid = left.support
     assert isinstance(grid, Grid)
-    _memory.require(*(2 * length for length in grid.shape), 8, what=f"The FFTs on {grid}", advice="Coarsen the grid")
+    copies = 14 if torch.is_grad_enabled() and any(each.requires_grad for each in kernel.parameters()) else 12
+    _memory.require(
+        *(2 * length for length in grid.shape), copies, what=f"The FFTs on {grid}", advice="Coarsen the grid"
+    )
     kernel = snapshot(kernel)
     table = _mirrored(tabulate(kernel, grid.steps, grid.shape))
     covariance = Toeplitz(table, even=True, sampler=CirculantSampler(kernel, grid.steps, grid.shape))

@@ -113,10 +113,9 @@ class KernelMatrix(Covariance):
             requires_grad=self.requires_grad or left.requires_grad,
         )
 
-    def to_dense(self) -> Tensor:
+    def _whole(self) -> Tensor:
         if not self._is_one_block(*self.shape[-2:]):
-            return super().to_dense()
-        self._require_dense()
+            return super()._whole()
         return self.formula.block(self.first, self.second, *self.tensors)
 
     def _project(self, left: LinearOperator, right: LinearOperator) -> Tensor:

@@ -141,6 +141,15 @@ class Solver:
 
     def explained(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """X S⁻¹ Yᵀ for the cross-covariances X = ``left`` and Y = ``right``."""
+        if left.shape[-2] < right.shape[-2] and not _memory.fits(8, *right.shape):
+            return self.explained(right, left).mT
+        if not _memory.fits(8, *left.shape) and (left is not right or self._whitener(left) is None):
+            return _memory.in_chunks(
+                lambda rows: multiply(left, self.solve(right.dense_rows(rows).mT)),
+                right.row_chunks(),
+                dim=-1,
+                requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
+            )
         first, second = self._halves(left, right)(EVERYTHING)
         return first.mT @ second
 

@@ -127,8 +127,12 @@ class PivotedSolver(CholeskySolver):
         return self._whiten_transposed(units * self._kept.unsqueeze(-1))
 
     def _inverse(self) -> Tensor:
-        white = self.whiten(torch.diag_embed(torch.ones_like(self._variances)))
-        return white.mT @ white
+        inverse = self.factor * self._kept.unsqueeze(-1)
+        inverse.diagonal(dim1=-2, dim2=-1).add_(~self._kept)
+        # One name for every step, so that two of them are held at a time.
+        inverse = cholesky_inverse(inverse).mul_(self._kept.unsqueeze(-1))
+        inverse = reorder(inverse, self._order.argsort(-1))
+        return reorder(inverse.mT, self._order.argsort(-1))
 
     def inverse_diagonal(self) -> Tensor:
         rows = (~self._kept).reshape(-1, self._kept.shape[-1]).any(0)
@@ -144,6 +148,8 @@ class PivotedSolver(CholeskySolver):
     def _log_pivots(self) -> Tensor:
         rows = (~self._kept).reshape(-1, self._kept.shape[-1]).any(0)
         dropped = ~self._kept[..., rows]
+        what = f"The density of {len(rows):,} rows of which {dropped.shape[-1]:,} depend on others"
+        _memory.require(*self._kept.shape, 2 * len(rows) + 5 * dropped.shape[-1], what=what, advice="Give them noise")
         relations = self._relations(rows) * dropped.unsqueeze(-1)
         # With this term the result is the same whichever rows are dropped, so it is continuous in S.
         root = torch.linalg.qr(torch.cat([relations, torch.diag_embed(~dropped)], -1).mT, mode="r").R

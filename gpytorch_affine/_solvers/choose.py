@@ -57,7 +57,7 @@ def choose_solver(operator: LinearOperator) -> tuple[str, Callable[[], Solver]]:
             if offer.factorised:
                 what = f"{offer.factorised:,} {'rows' if name == 'cholesky' else 'latent values'}"
                 _memory.require(
-                    *(_DENSE_COPIES, *operator.batch_shape, offer.factorised, offer.factorised),
+                    *(offer.copies, *operator.batch_shape, offer.factorised, offer.factorised),
                     what=f"Factorising the covariance of {what}",
                     advice="Put the points on an even Grid with a stationary kernel, use a low-rank kernel, merge rows",
                 )
@@ -81,11 +81,12 @@ class _Problem(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    """A solver that is valid, whether it pays, and the side of any dense matrix that it factorises."""
+    """A solver that is valid, whether it pays, and the side and number of the dense matrices that it holds."""
 
     build: Callable[[], Solver]
     pays: bool
     factorised: int = 0
+    copies: int = _DENSE_COPIES
 
 
 def _kronecker(problem: _Problem) -> _Offer | None:
@@ -119,10 +120,11 @@ def _outputs(problem: _Problem) -> _Offer | None:
 def _latent(problem: _Problem) -> _Offer | None:
     operator, signal, noise, rows = problem
     width = 0 if signal is None else sum((signal.latent_widths() or {}).values())
-    pays = 2 * width <= rows and _memory.fits(_DENSE_COPIES, *operator.batch_shape, width, width)
+    copies = 10 if operator.requires_grad and torch.is_grad_enabled() else 6
+    pays = 2 * width <= rows and _memory.fits(copies, *operator.batch_shape, width, width)
     if signal is None or not width or not (pays or settings.solver_route.value() == "latent") or not (noise > 0).all():
         return None
-    return _Offer(lambda: LatentSolver(operator, *signal.latent_form(), noise=noise), pays, width)
+    return _Offer(lambda: LatentSolver(operator, *signal.latent_form(), noise=noise), pays, width, copies)
 
 
 def _conjugate_gradients(problem: _Problem) -> _Offer | None:

@@ -65,7 +65,8 @@ def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor,
     order = torch.as_tensor(np.stack(orders), device=matrix.device).long().view(scales.shape) - 1
     rank = torch.as_tensor(counts, device=matrix.device).view(*scales.shape[:-1], 1)
     kept = torch.arange(size, device=matrix.device) < rank
-    factor = torch.as_tensor(np.stack([each.T for each in factors]), device=matrix.device).view(matrix.shape)
+    lower = factors[0].T if len(factors) == 1 else np.stack([each.T for each in factors])
+    factor = torch.as_tensor(lower, device=matrix.device).view(matrix.shape)
     if (factor.tril_().mul_(kept.unsqueeze(-2)).norm(dim=-1) > 1 + _NEGATIVE).any():  # More than a row's variance.
         _check_semi_definite(matrix.detach() / scales.unsqueeze(-1) / scales.unsqueeze(-2))
     factor.mul_(scales.gather(-1, order).unsqueeze(-1))
@@ -90,7 +91,7 @@ def singular_root(matrix: Tensor, variances: Tensor) -> Tensor:
         columns = reorder(reorder(matrix, order).mT, order) * kept.unsqueeze(-2)
         leading = columns * kept.unsqueeze(-1) + torch.diag_embed((~kept).to(matrix.dtype))
         factor = torch.linalg.solve_triangular(torch.linalg.cholesky(leading), columns.mT, upper=False).mT
-    return reorder(factor * kept.unsqueeze(-2), order.argsort(-1))
+    return reorder(factor, order.argsort(-1)).mul_(kept.unsqueeze(-2))
 
 
 def reorder(matrix: Tensor, order: Tensor) -> Tensor:

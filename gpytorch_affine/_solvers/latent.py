@@ -56,9 +56,13 @@ class LatentSolver(Solver):
         return value + self._noise.log().sum(-1)
 
     def inverse_diagonal(self) -> Tensor:
-        compress = self._compress.to_dense()
-        kept = torch.linalg.solve_triangular(self._root, compress, upper=False)
-        return 1 / self._noise - compress.square().sum(-2) + kept.square().sum(-2)
+        def lost(rows: slice) -> Tensor:
+            compress = take_rows(self._compress.mT, rows).to_dense().mT
+            kept = torch.linalg.solve_triangular(self._root, compress, upper=False)
+            return compress.square().sum(-2) - kept.square().sum(-2)
+
+        chunks = _memory.spans(self._noise.shape[-1], _memory.small_share(self._root[..., 0].numel()))
+        return 1 / self._noise - _memory.in_chunks(lost, chunks, dim=-1, requires_grad=False)
 
     def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
         if self._tracks_operator or not self._spans(cross):
@@ -100,6 +104,7 @@ def _gram(factor: LinearOperator, noise: Tensor) -> Tensor:
         rows, columns = sparse.shape[-2:]
         if len(sparse.pattern.rows) ** 2 < rows**2 * columns:  # Fewer pairs of entries than a dense U has entries.
             return sparse.mT.times_sparse(explicit(scale_rows(sparse, 1 / noise))).to_dense()
+    _memory.require(4, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
     dense = factor.to_dense()
     return dense.mT @ (dense / noise.unsqueeze(-1))
 
@@ -109,6 +114,7 @@ def _compression(factor: LinearOperator, noise: Tensor, gram: Tensor) -> tuple[L
     variances = gram.diagonal(dim1=-2, dim2=-1)
     root = clear_cholesky(gram + torch.diag_embed(variances == 0), variances, _GRAM_PIVOT)
     if root is None:
+        _memory.require(5, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
         deviations = noise.sqrt().unsqueeze(-1)
         basis, reduced = torch.linalg.qr(factor.to_dense() / deviations)
         return DenseLinearOperator((basis / deviations).mT), reduced

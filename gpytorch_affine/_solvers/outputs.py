@@ -4,6 +4,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import _memory
 from .._autograd import with_gradient_of
 from .._matrices.algebra import explicit
 from .._matrices.base import fold_batch
@@ -29,7 +30,14 @@ class OutputSolver(Solver):
         self._statistics, self._rest = rotation[: weights.shape[1]], rotation[weights.shape[1] :]
         self._signal, reduced, self._scales = form.reduce(form, self._statistics, noise)
         self._statistics = self._statistics * self._scales.detach().rsqrt().unsqueeze(-1)
-        self._parts = [part.solver() for part in reduced]
+        self._parts = [reduced[0].solver()]
+        if self._parts[0].name == "cholesky":  # Each part keeps its factor, and its matrix for gradients.
+            copies, what = (
+                len(reduced) * (1 + self._tracks_operator) + 1,
+                f"Factorising {len(reduced)} outputs' covariances",
+            )
+            _memory.require(copies, *reduced[0].shape, what=what, advice="Use fewer latents, merge rows")
+        self._parts += [part.solver() for part in reduced[1:]]
         self._source = operator
 
     def _product(self, rhs: Tensor) -> Tensor:
