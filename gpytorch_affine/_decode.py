@@ -59,6 +59,8 @@ def in_unit(values: Any, unit: Any, name: str) -> Any:
     if unit is None or not _is_quantity(values):
         return values
     try:
+        if hasattr(values, "quantity"):  # A column of an astropy table.
+            return np.ma.masked_array(values.quantity.to_value(unit), np.ma.getmask(values))
         return values.m_as(unit) if hasattr(values, "m_as") else values.to_value(unit)
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -78,7 +80,8 @@ def without_unit(values: Any, name: str) -> Any:
 
 def _is_quantity(values: Any) -> bool:
     kind = type(values)
-    return hasattr(kind, "m_as") or (hasattr(kind, "to_value") and hasattr(kind, "unit"))
+    is_astropy = hasattr(kind, "unit") and (hasattr(kind, "to_value") or hasattr(kind, "quantity"))
+    return hasattr(kind, "m_as") or (is_astropy and values.unit is not None)
 
 
 def _holds_wrapped(values: list | tuple) -> bool:

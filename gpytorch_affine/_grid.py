@@ -24,7 +24,7 @@ class Grid:
 
     Args:
         axes: The coordinates along each axis, strictly ascending or descending, evenly spaced or not. An axis that is
-            even but for rounding, to float32 or to three or more decimals, stands for the even one.
+            even but for rounding, to float32 or to a few decimals, stands for the even one.
 
     Attributes:
         shape: The length of each axis. Values at the points reshape to it.
@@ -226,8 +226,10 @@ def by_coordinate(values: Any, support: Any, name: str, *, broadcast: bool = Fal
     """
     if not is_xarray(values) or not hasattr(values, "coords") or not isinstance(support, Grid):
         return values
-    frame = support.frame or _xarray.frame_found_in(values, support.axes)
-    return values if frame is None else _xarray.aligned(values, frame, support.axes, name, broadcast)
+    is_stacked = len(values.dims) == 1 and any(index.nlevels > 1 for index in values.indexes.values())
+    raster = values.unstack() if is_stacked else values
+    frame = support.frame or _xarray.frame_found_in(raster, support.axes)
+    return values if frame is None else _xarray.aligned(raster, frame, support.axes, name, broadcast)
 
 
 def values_shape(distribution: Any) -> torch.Size:

@@ -21,19 +21,22 @@ class Provenance(NamedTuple):
     Attributes:
         root: A name that survives copying, for the map that these rows were selected or rescaled from.
         negative: The negative labels, whose points were left out.
-        table: The pandas index of the points, if each row is one of them.
+        table: The pandas index of the rows, if each is one point of a table.
+        points: The pandas index of the points that the rows read.
         parts: The maps that were stacked, if it is a stack of them.
     """
 
     root: str
     negative: tuple[Any, ...] = ()
     table: Any = None
+    points: Any = None
     parts: tuple[Any, ...] = ()
 
 
 class Part(NamedTuple):
-    """What ``by_label`` needs of a map, which a stack keeps without the map itself."""
+    """What ``by_label`` needs of a map, to keep without the map itself."""
 
+    length: int
     labels: Any
     grid: Grid | None
     provenance: Provenance
@@ -90,13 +93,22 @@ def by_column(matrix: Any, source: Any) -> Any:
     return matrix.take(index.get_indexer(labels), axis=matrix.ndim - 1)
 
 
+def by_cell(values: Any, support: Any, name: str, *, broadcast: bool = False) -> Any:
+    """``by_coordinate``, and a Series or DataFrame in the order of a grid whose coordinates are its index."""
+    if isinstance(support, Grid) and is_pandas(values):
+        shape = support.shape
+        if values.ndim == 1 and values.index.nlevels > 1 and set(values.index.names) == set(support.dims or ()):
+            values = values.to_xarray()
+        elif values.shape[: len(shape)] == shape:
+            return values.iloc[tuple(_along(support, axis, values.axes[axis]) for axis in range(len(shape)))]
+    return by_coordinate(values, support, name, broadcast=broadcast)
+
+
 def _on_grid(values: Any, grid: Grid, name: str) -> Any:
-    if is_pandas(values):
-        if values.shape[: len(grid.shape)] != grid.shape:
-            return values
-        return values.iloc[tuple(_along(grid, axis, values.axes[axis]) for axis in range(len(grid.shape)))]
     # One variance may serve a whole row or column of a raster, but one target may not.
-    raster = by_coordinate(values, grid, name, broadcast=name != "targets")
+    raster = by_cell(values, grid, name, broadcast=name != "targets")
+    if is_pandas(raster):
+        return raster
     if is_xarray(raster):
         return raster[0] if raster.shape == (1, *grid.shape) else raster
     flat = raster.reshape(*raster.shape[: -len(grid.shape)], -1)
@@ -231,8 +243,12 @@ def _from_where(indices: tuple[Any, ...], shape: torch.Size) -> Any:
 
 def remember_rows(distribution: Any, query: Any) -> Any:
     """Note the map on the mean's tensor, which is all that GPyTorch's likelihoods pass on besides the covariance."""
-    if hasattr(query, "labels"):
-        _owner(distribution).rows_of = query
+    if isinstance(query, Grid):
+        _owner(distribution).rows_of = Part(len(query), None, query, Provenance(""))
+    elif (table := index_of(query)) is not None:
+        _owner(distribution).rows_of = Part(len(table), None, None, Provenance("", table=table))
+    elif hasattr(query, "provenance"):
+        _owner(distribution).rows_of = Part(len(query), query.labels, query.grid, query.provenance)
     return distribution
 
 
@@ -244,7 +260,7 @@ def by_label_of(values: Any, distribution: Any, name: str) -> Any:
 
 def map_of(distribution: Any) -> Any:
     query = getattr(_owner(distribution), "rows_of", None)
-    return query if query is not None and (len(query),) == values_shape(distribution)[:1] else None
+    return query if query is not None and (query.length,) == values_shape(distribution)[:1] else None
 
 
 def _owner(distribution: Any) -> Any:

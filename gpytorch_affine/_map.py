@@ -17,10 +17,11 @@ from ._align import have_same_labels, order_of_labels, order_of_lattice
 from ._arrays import as_finite, as_numpy, as_points, as_tensor, common_device
 from ._autograd import lasting
 from ._decode import without_unit
-from ._grid import Grid, by_coordinate
+from ._grid import Grid
 from ._labels import (
     Part,
     Provenance,
+    by_cell,
     by_column,
     by_label,
     check_same_order,
@@ -80,6 +81,9 @@ class AffineMap(nn.Module):
 
     def __init__(self, points: Any, matrix: Any = None, offset: Any = None, *, output: int | None = None) -> None:
         super().__init__()
+        if is_labelled(offset):
+            check_same_order(matrix=index_of(matrix), offset=index_of(offset))
+            offset = by_label(offset, AffineMap(points), "offset") if matrix is None else offset
         self._define(_given, None, points=points, matrix=matrix, offset=offset, output=output)
         if isinstance(points, Grid) and matrix is None:
             self.grid = points
@@ -124,7 +128,7 @@ class AffineMap(nn.Module):
 
     @lasting
     def _define(self, build: Callable[..., Rows], labels: Any, /, **inputs: Any) -> None:
-        layout = _in_one_layout(inputs)
+        table, layout = index_of(inputs.get("points")), _in_one_layout(inputs)
         definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
         if definition is None:
             rows = build(**_with_rows_for_maps(inputs))
@@ -132,6 +136,8 @@ class AffineMap(nn.Module):
         else:
             rows, self.definition = definition(), definition
         self._describe(rows, labels, layout, fixed=definition is None)
+        if table is not None:
+            self.provenance = self.provenance._replace(points=table)
 
     def _describe(self, rows: Rows, labels: Any, layout: Layout, fixed: bool) -> None:
         name = secrets.token_hex(16)
@@ -188,7 +194,9 @@ class AffineMap(nn.Module):
             return super().apply(values)  # What `model.apply(function)` expects of its submodules.
         rows = self.rows()
         term = joined(rows.terms)
-        values = by_coordinate(without_unit(values, "values"), term.support, "values")
+        if getattr(values, "ndim", None) == 1:
+            check_same_order(points=self.provenance.points, values=index_of(values))
+        values = by_cell(without_unit(values, "values"), term.support, "values")
         values = as_tensor(values, "values").to(rows.offset.device)
         shape = term.support.shape if isinstance(term.support, Grid) else term.matrix.shape[-1:]
         if values.shape[-len(shape) :] == shape:
@@ -310,7 +318,7 @@ def stack(maps: Iterable[Any]) -> AffineMap:
         raise ValueError(f"stack got {maps!r}; expected a list of at least one map.")
     result = AffineMap._built_by(_stacked, stacked_labels(parts), **{f"part{i}": part for i, part in enumerate(parts)})
     negative = tuple(label for part in parts for label in part.provenance.negative)
-    kept = tuple(Part(part.labels, part.grid, part.provenance._replace(parts=())) for part in parts)
+    kept = tuple(Part(len(part), part.labels, part.grid, part.provenance._replace(parts=())) for part in parts)
     result.provenance = result.provenance._replace(negative=negative, parts=kept)
     return result
 

@@ -105,6 +105,9 @@ def test_one_index_in_two_orders_is_refused():
         lambda: model_of(table, X, noise=shuffled),
         lambda: ga.maps.average(table, shuffled // 2),
         lambda: ga.maps.average(X, pd.Series(ZONES), shuffled),
+        lambda: ga.AffineMap(table, offset=shuffled),
+        lambda: ga.maps.total(table, ZONES).apply(shuffled),
+        lambda: model_of(table, X)(table).log_prob(shuffled),
         lambda: ga.maps.boxes(table.a, shuffled + 1),
     ):
         with pytest.raises(ValueError, match="in another order"):
@@ -113,7 +116,28 @@ def test_one_index_in_two_orders_is_refused():
 
 def test_a_series_is_matched_to_a_grid_of_dates():
     series = pd.Series(X, pd.date_range("2024", periods=8))
-    assert model_of(ga.Grid.from_xarray(series.to_xarray()), series[::-1]).train_targets.tolist() == X.tolist()
+    grid, backwards = ga.Grid.from_xarray(series.to_xarray()), series[::-1]
+    assert model_of(grid, backwards).train_targets.tolist() == X.tolist()
+    assert ga.maps.total(grid, backwards // 4, backwards).apply(backwards).tolist() == [14, 126]
+
+
+def test_rasters_are_matched_however_they_are_held():
+    raster = xr.DataArray(X.reshape(2, 4) + 1, {"y": [1.0, 0.0], "x": X[:4]})
+    grid = ga.Grid.from_xarray(raster)
+    for held in (raster.stack(cell=("x", "y")), raster.T.to_series(), raster.to_pandas()[::-1]):
+        assert model_of(grid, held).train_targets.tolist() == (X + 1).tolist()
+    assert ga.AffineMap(grid, offset=raster.T).offset.tolist() == (X + 1).tolist()
+    posterior = (model := model_of(grid, raster))(grid)
+    assert_close(model.likelihood(posterior, noise=raster.T).variance - posterior.variance, X + 1)
+    assert_close(ga.maps.convolve(grid, raster.T).apply(raster), [(X + 1) @ (X + 1)[::-1]])
+    with pytest.raises(ValueError, match="runs the other way"):
+        ga.maps.convolve(grid, raster[::-1])
+
+
+def test_noise_for_several_outputs_is_matched_by_label():
+    targets, kernel = pd.DataFrame({"u": Y[:2], "v": 2 * Y[:2]}), ga.AffineKernel(matern(), ga.Mixing([[1.0], [2.0]]))
+    for noise, expected in ((targets[["v", "u"]][::-1], [3, 6, 1, 2]), (Y, [3, 3, 1, 1])):
+        assert ga.ExactAffineGP(MEANS[:2], targets, kernel=kernel, noise=noise).likelihood.noise.tolist() == expected
 
 
 def test_matrices_and_distributions_are_matched_by_label():

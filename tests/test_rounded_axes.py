@@ -22,6 +22,7 @@ STEPS = np.arange(40)
         (10 + (STEPS + 0.5) / 120, lambda axis: axis.round(6)),
         (-170 + STEPS / 12, lambda axis: axis.round(3)),
         (-170 + STEPS / 12, lambda axis: axis.round(3).astype("f4")),
+        (3e7 + 1001 * STEPS, np.float32),
         (STEPS / 16, lambda axis: axis.round(3)),
         (STEPS / 39, lambda axis: torch.tensor(axis, dtype=torch.float32)),
     ],

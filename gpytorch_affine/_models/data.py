@@ -9,7 +9,7 @@ from torch import Tensor
 from .._arrays import as_targets, as_tensor, common_device
 from .._decode import in_unit, is_convertible, unit_of
 from .._grid import Grid
-from .._labels import by_label, negative_advice
+from .._labels import by_label, is_labelled, is_pandas, negative_advice
 from .._layout import UNKNOWN, Layout
 from .._map import AffineMap, as_maps, stack
 from .._matrices.convert import is_operator
@@ -53,6 +53,8 @@ def as_data_sets(
         if units and (unit := unit_of(values)) is not None:
             unit = next(first for first in units if is_convertible(values, first))
             values, variance = in_unit(values, unit, "targets"), in_unit(variance, unit**2, "noise")
+        if all(is_pandas(part) and part.ndim == 2 for part in (values, variance)) and {*values} == {*variance}:
+            variance = variance[values.columns]
         sets.append(DataSet(each, _targets_for(values, each, outputs), noise_for(variance, each), own))
     parts = [part for each in sets for part in (each.targets, each.observed.offset)]
     device = common_device(*parts)
@@ -63,7 +65,10 @@ def as_data_sets(
 
 def noise_for(noise: Any, observed: AffineMap) -> Any:
     """Noise in the order of a map's rows. Like targets, variances may be a raster."""
+    is_by_row = is_labelled(noise) and (observed.labels is not None or observed.grid is not None)
     noise = by_label(noise, observed, "noise")
+    if is_by_row and noise.shape == (len(observed),):  # As a column, it cannot be taken for one variance an output.
+        return as_tensor(noise, "noise").unsqueeze(-1)
     if noise is None or len(observed.shape) == 1 or is_operator(noise) or getattr(noise, "requires_grad", False):
         return noise
     values, axes = as_tensor(noise, "noise"), len(observed.shape)

@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import _memory
 from .._arrays import as_numpy, is_missing
 from .._decode import decoded
-from .._grid import Grid, by_coordinate
-from .._labels import check_same_order, index_of, is_pandas
+from .._grid import Grid
+from .._labels import by_cell, check_same_order, index_of, is_pandas
 from .._map import AffineMap, as_support
 from .._matrices.sparse import Pattern
 from ._weights import RowNames, as_weights, one_for_each_point, weighted
@@ -51,7 +51,7 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
     if not isinstance(support, Grid):
         check_same_order(points=index_of(points), groups=index_of(groups), weights=index_of(weights))
     groups = groups.iloc[:, 0] if is_pandas(groups) and groups.shape == (count, 1) else groups
-    flat = one_for_each_point(_as_labels(by_coordinate(groups, support, "groups", broadcast=True)), "groups", support)
+    flat = one_for_each_point(_as_labels(by_cell(groups, support, "groups", broadcast=True)), "groups", support)
     values, (missing, negative) = np.ma.getdata(flat), _left_out(flat)
     members = np.flatnonzero(~(missing | negative))
     try:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._arrays import as_finite, whole_numbers
+from .._decode import is_xarray
 from .._grid import Grid
 from .._map import AffineMap, as_map
 from .._matrices.convert import cast
@@ -49,6 +50,7 @@ def convolve(grid: Grid | AffineMap, psf: Any, stride: Any = 1, *, output: int |
     [3.0, 5.0]
     """
     source, lattice = _on_a_lattice(grid, "convolve", output)
+    psf = _along_axes(psf, lattice)
     shape = as_finite(psf, "psf").shape
     if len(shape) != len(lattice.shape) or not all(0 < p <= n for p, n in zip(shape, lattice.shape, strict=True)):
         raise ValueError(
@@ -77,6 +79,21 @@ def difference(grid: Grid | AffineMap, axis: int = 0, *, output: int | None = No
     factors = [Identity.of(length, steps) for length in rises.shape]
     factors[axis] = Sparse.diagonal_of(1 / steps)
     return rises._row_for_row(_multiplied, matrix=Kronecker(*factors))
+
+
+def _along_axes(psf: Any, lattice: Grid) -> Any:
+    """A DataArray with the lattice's dimensions in their order. Anything else as it is."""
+    if not is_xarray(psf) or lattice.dims is None or set(psf.dims) != set(lattice.dims):
+        return psf
+    for dim, axis in zip(lattice.dims, lattice.axes, strict=True):
+        index = getattr(psf, "indexes", {}).get(dim, ())
+        is_reversed = len(index) > 1 and (index[-1] > index[0]) != bool(axis[-1] > axis[0])
+        if is_reversed and not torch.allclose(taps := as_finite(psf, "psf"), taps.flip(psf.dims.index(dim)), atol=0):
+            raise ValueError(
+                f"The psf's coordinate {dim!r} runs the other way from the grid's, so it could be read by offset or by "
+                "position. Sort it as the grid is, or pass `.values` to read it by position."
+            )
+    return psf.transpose(*lattice.dims)
 
 
 def _multiplied(source: Rows, matrix: Kronecker) -> Rows:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._arrays import as_numpy, as_tensor, listing, refuse_entries
 from .._decode import without_unit
-from .._grid import Grid, by_coordinate
+from .._grid import Grid
+from .._labels import by_cell
 from .._map import as_support
 from .._matrices.sparse import Pattern, Sparse
 from .._rows import Rows, Support
@@ -24,7 +25,7 @@ class RowNames(NamedTuple):
 
 def as_weights(weights: Any, support: Support, normalise: bool) -> Any:
     """Weights in the order of the points. Their unit cancels in a mean."""
-    return by_coordinate(without_unit(weights, "weights") if normalise else weights, support, "weights", broadcast=True)
+    return by_cell(without_unit(weights, "weights") if normalise else weights, support, "weights", broadcast=True)
 
 
 def weighted(points: Any, weights: Any, pattern: Pattern, shares: Tensor, names: RowNames, normalise: bool) -> Rows:
