@@ -121,3 +121,18 @@ def test_a_ray_on_a_face_is_shared_and_counts_in_full_on_the_border(axis, dtype)
 def test_a_ray_through_corners_reads_no_cell_that_it_only_touches():
     diagonal = ga.maps.rays(ga.Grid(0.1 * np.arange(30), 0.3 * np.arange(30)), [[-0.05, -0.15]], [[2.95, 8.85]])
     assert torch.equal(diagonal.matrix.to_dense().view(30, 30) > 0, torch.eye(30) > 0)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda grid: ga.maps.rays(grid, [[0, 0]], [[9, 9]]),
+        lambda grid: ga.maps.average(grid, np.broadcast_to(0, grid.shape)),
+        lambda grid: ga.maps.pool(grid, 2),
+        lambda grid: ga.maps.convolve(grid, np.ones((3, 3))),
+        ga.maps.difference,
+    ],
+)
+def test_builders_keep_to_the_memory_limit(build):
+    with ga.settings.memory_limit(2**20), pytest.raises(ValueError, match="memory limit"):
+        build(ga.Grid(np.arange(1000), np.arange(1000)))

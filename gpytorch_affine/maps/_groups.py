@@ -47,7 +47,7 @@ def total(points: Any, groups: Any, weights: Any = None, *, output: int | None =
 def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineMap:
     support = as_support(points)
     count = len(support) if isinstance(support, Grid) else support.shape[-2]
-    _memory.require(count, 8, what=f"Grouping {count:,} points", advice="Use fewer")
+    _memory.require(count, 10, what=f"Grouping {count:,} points", advice="Use fewer")
     if not isinstance(support, Grid):
         check_same_order(points=index_of(points), groups=index_of(groups), weights=index_of(weights))
     groups = groups.iloc[:, 0] if is_pandas(groups) and groups.shape == (count, 1) else groups

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import _memory
 from .._arrays import as_finite, whole_numbers
 from .._decode import is_xarray
 from .._grid import Grid
@@ -108,6 +109,7 @@ def _filter(source: AffineMap, lattice: Grid, psf: Any, stride: Shape) -> Affine
 
 
 def _filtered(source: Rows, psf: Any, lattice: Shape, stride: Shape) -> Rows:
+    _memory.require(len(source), 5, what=f"A filter on a grid of shape {lattice}", advice="Coarsen or crop the grid")
     taps = as_finite(psf, "psf").to(source.offset.device, torch.float64, copy=True)
     return source.after(Filter(taps, lattice=lattice, stride=stride))
 

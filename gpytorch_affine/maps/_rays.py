@@ -42,7 +42,7 @@ def _integrals(grid: Grid, start: Any, end: Any) -> Rows:
     source, precision = Rows.at(grid), max(torch.finfo(each.dtype).eps for each in (first, last, *grid.given))
     first, last = torch.broadcast_tensors(first.double(), last.double())
     crossings = sum(grid.shape) + len(grid.shape) + 2
-    _memory.require(len(first), crossings, 12, what=f"Tracing {len(first):,} rays", advice="Use fewer rays or cells")
+    _memory.require(len(first), crossings, 5, what=f"Tracing {len(first):,} rays", advice="Use fewer rays or cells")
     chunks = _memory.spans(len(first), _memory.chunk_length(4 * crossings, grid.device))
     parts = [_trace(grid, first[chunk], last[chunk], chunk.start, precision) for chunk in chunks]
     rows, cells, lengths = map(torch.cat, zip(*parts, strict=True))
