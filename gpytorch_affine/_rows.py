@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import combinations
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -33,8 +34,44 @@ from ._matrices.convert import cast
 from ._matrices.gaps import multiply_with_gaps
 from ._matrices.lattice import Kronecker, ravel, unravel
 from ._matrices.sparse import Identity, Sparse
+from ._quadrature import converged_means
 
 Support = Grid | Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """Boxes with corners (..., P, D), whose means are to be true integrals.
+
+    Their nodes are chosen only once a kernel is known. ``steps`` are the changes to a term that must wait for them.
+    """
+
+    lower: Tensor
+    upper: Tensor
+    steps: tuple[Callable[[Term], Term], ...] = ()
+
+    def __len__(self) -> int:
+        return self.lower.shape[-2]
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Boxes:
+        return replace(self, lower=change(self.lower), upper=change(self.upper))
+
+    def then(self, step: Callable[[Term], Term]) -> Boxes:
+        return replace(self, steps=(*self.steps, step))
+
+    def term_on(self, nodes: Tensor, matrix: LinearOperator) -> Term:
+        """``matrix @ f(nodes)``, after the steps."""
+        return reduce(lambda term, step: step(term), self.steps, Term(nodes, matrix))
+
+    def means(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The (..., P, k) means of a function from points (..., N, D) to values (..., N, k)."""
+
+        def by_rule(nodes: Tensor, weights: Sparse) -> tuple[Tensor, Tensor]:
+            term = self.term_on(nodes, weights)
+            values = function(term.points)
+            return multiply_with_gaps(term.matrix, values), values
+
+        return converged_means(self.lower, self.upper, by_rule)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +79,14 @@ class Term:
     """``matrix @ f(support)``, of one output of f, or of all.
 
     ``spacing`` is the least distance between nodes on each axis, if all rows are quadratures that stand for integrals.
+    With ``boxes``, the points are the same number of nodes in each, which only stand in for the true integrals.
     """
 
     support: Support
     matrix: LinearOperator
     output: int | None = None
     spacing: tuple[float, ...] | None = None
+    boxes: Boxes | None = None
 
     @cached_property
     @lasting
@@ -57,8 +96,33 @@ class Term:
     @cached_property
     @lasting
     def row_sums(self) -> Tensor:
+        if self.boxes is not None and self.boxes.steps:
+            return self.applied_to(lambda points: torch.ones_like(points[..., :1])).squeeze(-1)
         ones = torch.ones(self.matrix.shape[-1], dtype=torch.float64, device=self.matrix.device)
         return ones if isinstance(self.matrix, Identity) else times_vector(self.matrix, ones)
+
+    @cached_property
+    @lasting
+    def _over_boxes(self) -> LinearOperator:
+        """The matrix that multiplies the boxes' means: each box's columns added up, as its weights add up to 1."""
+        assert self.boxes is not None
+        columns = torch.arange(self.matrix.shape[-1], device=self.matrix.device)
+        return compose(
+            self.matrix, Sparse.selection(columns * len(self.boxes) // max(1, len(columns)), len(self.boxes))
+        )
+
+    def applied_to(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The (..., R, k) values of these rows, for a function from points (..., N, D) to values (..., N, k)."""
+        if self.boxes is None:
+            return multiply_with_gaps(self.matrix, function(self.points))
+        return multiply_with_gaps(self._over_boxes, self.boxes.means(function))
+
+    def on_nodes(self, nodes: Tensor, weights: Sparse, shares: LinearOperator) -> Term:
+        """This term with the mean of each box taken as ``shares @ weights @ f(nodes)``."""
+        assert self.boxes is not None
+        term = self.boxes.term_on(nodes, weights)
+        matrix = compose(compose(self._over_boxes, shares), term.matrix)
+        return Term(term.support, matrix, self.output, self.spacing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +155,10 @@ class Rows:
     @property
     def names_outputs(self) -> bool:
         return any(term.output is not None for term in self.terms)
+
+    @property
+    def has_boxes(self) -> bool:
+        return any(term.boxes is not None for term in self.terms)
 
     @property
     def row_sums(self) -> Tensor:
@@ -159,17 +227,24 @@ class Rows:
     def to(self, device: torch.device) -> Rows:
         if self.offset.device == device:
             return self
-        terms = (
-            replace(t, support=t.support.to(device), matrix=cast(t.matrix, torch.float64, device)) for t in self.terms
-        )
-        return Rows(tuple(terms), self.offset.to(device))
+        return Rows(tuple(_on_device(term, device) for term in self.terms), self.offset.to(device))
+
+
+def _on_device(term: Term, device: torch.device) -> Term:
+    boxes = None if term.boxes is None else term.boxes.changed(lambda corner: corner.to(device))
+    return replace(term, support=term.support.to(device), matrix=cast(term.matrix, torch.float64, device), boxes=boxes)
 
 
 def _on_dimensions(term: Term, dimensions: list[int]) -> Term:
     """A grid stays a grid, of only these axes, and its cells that differ only along the others become one."""
     grid, spacing = term.support, term.spacing and tuple(term.spacing[d] for d in dimensions)
     if not isinstance(grid, Grid) or len({d % len(grid.shape) for d in dimensions}) < len(dimensions):
-        return replace(term, support=term.points[..., dimensions], spacing=spacing)
+        boxes = term.boxes
+        if boxes is not None and boxes.steps:  # They may read the other coordinates.
+            boxes = boxes.then(partial(_on_dimensions, dimensions=dimensions))
+        elif boxes is not None:
+            boxes = boxes.changed(lambda corner: corner[..., dimensions])
+        return replace(term, support=term.points[..., dimensions], spacing=spacing, boxes=boxes)
     smaller = Grid(*(grid.axes[d] for d in dimensions))
     places = unravel(torch.arange(len(grid), device=grid.device), grid.shape)
     matrix = compose(term.matrix, _cells([places[d] for d in dimensions], smaller))
@@ -184,7 +259,11 @@ def _trimmed(term: Term) -> Term:
     matrix, used = compacted(term.matrix)
     if 2 * len(used) > term.matrix.shape[-1]:
         return term
-    return replace(term, support=points_of(term.support)[..., used, :], matrix=matrix)
+    boxes = term.boxes
+    if boxes is not None:  # A row reads all of a box's nodes or none.
+        kept = (used * len(boxes) // max(1, term.matrix.shape[-1])).unique_consecutive()
+        boxes = boxes.changed(lambda corner: corner[..., kept, :])
+    return replace(term, support=points_of(term.support)[..., used, :], matrix=matrix, boxes=boxes)
 
 
 def _inner_rows(matrix: LinearOperator) -> int:
@@ -241,7 +320,7 @@ def stacked(parts: Sequence[Rows]) -> Rows:
         return Rows((Term(points, _block_diagonal(terms), terms[0].output, finest_spacing(terms)),), offset)
     starts = itertools.accumulate(map(len, parts), initial=0)
     pieces = (
-        Term(term.support, placed(term.matrix, start, offset.shape[-1]), term.output, term.spacing)
+        replace(term, matrix=placed(term.matrix, start, offset.shape[-1]))
         for part, start in zip(parts, starts, strict=False)
         for term in part.terms
     )
@@ -250,7 +329,7 @@ def stacked(parts: Sequence[Rows]) -> Rows:
 
 def _are_apart(terms: Sequence[Term]) -> bool:
     """Whether these are sparse or small, of one output, and on scattered points that they do not share."""
-    if any(isinstance(term.support, Grid) or term.output != terms[0].output for term in terms):
+    if any(not _is_scattered(term) or term.output != terms[0].output for term in terms):
         return False
     size = sum(term.matrix.shape[-2] for term in terms), sum(term.matrix.shape[-1] for term in terms)
     small = is_small(size) and not any(term.matrix.batch_shape for term in terms)
@@ -270,24 +349,39 @@ def _block_diagonal(terms: Sequence[Term]) -> LinearOperator:
 
 
 def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
-    """For each output, one term for each grid and one for all scattered points."""
+    """For each output, one term for each grid, one for all scattered points, and one for all boxes that are alike."""
     by_output: dict[int | None, list[Term]] = {}
     for term in terms:
         distinct = by_output.setdefault(term.output, [])
-        place = next((i for i, other in enumerate(distinct) if same_support(term.support, other.support)), None)
+        place = next((i for i, other in enumerate(distinct) if _read_the_same(term, other)), None)
         if place is None:
             distinct.append(term)
         else:
             distinct[place] = replace(distinct[place], matrix=add(distinct[place].matrix, term.matrix))
-    result = []
+    result: list[Term] = []
     for distinct in by_output.values():
-        scattered = [term for term in distinct if not isinstance(term.support, Grid)]
-        result += [term for term in distinct if term not in scattered] + ([joined(scattered)] if scattered else [])
+        kinds: dict[Any, list[Term]] = {}
+        for term in sorted(distinct, key=_is_scattered):
+            kinds.setdefault(term if isinstance(term.support, Grid) else _kind_of_boxes(term), []).append(term)
+        result += map(joined, kinds.values())
     return tuple(result)
 
 
+def _is_scattered(term: Term) -> bool:
+    return not isinstance(term.support, Grid) and term.boxes is None
+
+
+def _read_the_same(first: Term, second: Term) -> bool:
+    return _kind_of_boxes(first) == _kind_of_boxes(second) and same_support(first.support, second.support)
+
+
+def _kind_of_boxes(term: Term) -> tuple[Any, ...] | None:
+    """Boxes can be joined if they have the same steps, and as many nodes in each."""
+    return None if term.boxes is None else (term.boxes.steps, term.matrix.shape[-1] // max(1, len(term.boxes)))
+
+
 def joined(terms: Sequence[Term]) -> Term:
-    """One term on all of these terms' points."""
+    """One term on all of these terms' points. Boxes that are joined with anything else keep only their stand-ins."""
     if len(terms) == 1:
         return terms[0]
     points = joined_along(-2, [points_of(term.support) for term in terms])
@@ -296,7 +390,11 @@ def joined(terms: Sequence[Term]) -> Term:
         stop = start + term.matrix.shape[-1]
         matrices.append(compose(term.matrix, take_rows(everything, slice(start, stop))))
         start = stop
-    return replace(terms[0], support=points, matrix=reduce(add, matrices), spacing=finest_spacing(terms))
+    boxes, parts = None, [term.boxes for term in terms if term.boxes is not None]
+    if parts and len(set(map(_kind_of_boxes, terms))) == 1:
+        lower, upper = joined_along(-2, [p.lower for p in parts]), joined_along(-2, [p.upper for p in parts])
+        boxes = replace(parts[0], lower=lower, upper=upper)
+    return Term(points, reduce(add, matrices), terms[0].output, finest_spacing(terms), boxes)
 
 
 def finest_spacing(terms: Sequence[Term]) -> tuple[float, ...] | None:

@@ -130,6 +130,7 @@ MAPS = {
     "boxes and rays": lambda at: ga.stack(
         [ga.maps.boxes(at.rand(3, 2), 1 + at.rand(3, 2), 2), ga.maps.rays(at.grid(), [0, 0], at.rand(4, 2))]
     ),
+    "true integrals": lambda at: ga.maps.boxes(at.given([[0, 0], [0.5, 0]]), at.given([[1.0, 1], [2, 1]])),
     "lattice": lambda at: ga.maps.difference(ga.maps.pool(ga.maps.convolve(at.grid(8, 6), at.rand(3, 3)), 2)),
     "uneven slopes": lambda at: ga.maps.difference(ga.Grid(at.given([0.0, 0.2, 0.7]), np.arange(2))),
     "algebra": lambda at: (at.rand(4, 4) @ (at.zones(at.grid(), 4) / at.rand(4) - ga.AffineMap(at.rand(4, 2)) + 1))[

@@ -162,7 +162,7 @@ def test_fit_with_a_large_trend():
 
 @pytest.mark.parametrize("trend", [None, "constant"])
 def test_terms_of_a_sum(trend):
-    points, query, targets = torch.rand(20, 1), ga.maps.boxes([0.0, 0.2, 0.5], [0.1, 0.9, 0.6]) + 1, torch.randn(20)
+    points, query, targets = torch.rand(20, 1), ga.maps.boxes([0, 0.2, 0.5], [0.1, 0.9, 0.6], 6) + 1, torch.randn(20)
     terms = [matern(), gpytorch.kernels.PeriodicKernel(), gpytorch.kernels.LinearKernel()]
     kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.AdditiveKernel(*terms))
     model = ga.ExactAffineGP(points, targets, kernel=kernel, mean=constant(2), noise=0.1, trend=trend).eval()

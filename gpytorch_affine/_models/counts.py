@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -13,8 +14,10 @@ from .._arrays import as_numpy, refuse_entries
 from .._labels import remember_rows
 from .._map import AffineMap
 from .._matrices.sparse import Sparse
+from .._priors.integrals import Nodes
 from .._priors.moments import kernel_outputs
 from .._priors.outputs import with_every_output
+from .._priors.refinement import Levels, Moments, refined, work
 from .._rows import Rows
 from .._snapshots import frozen
 from .base import checked_outputs, in_model_precision
@@ -87,12 +90,28 @@ class PoissonAffineGP(InducedModel):
         """
         rows = self._rows(query).trimmed()
         shape, dtype = (len(rows), *filter(None, [self._outputs(rows)])), self.train_targets.dtype
-        centre, scale = self._log_rates(rows, self._posterior()).log_normal()
+        posterior = self._posterior()
+        nodes = self._nodes(rows, posterior)
+
+        def on_nodes(levels: Levels) -> tuple[Callable[[], tuple[Tensor, Tensor]], float]:
+            summed = nodes.rows(levels.query)
+            return lambda: LogRates.of(summed, posterior).log_normal(), work(summed, posterior.rows)
+
+        sides = ["query"] if rows.has_boxes else []
+        centre, scale = refined(on_nodes, sides, lambda result: Moments.independent(result[0], result[1].square()))
         rate = Rate(centre.to(dtype).view(shape), scale.to(dtype).view(shape), validate_args=False)
         return remember_rows(rate, query)
 
     def _log_rates(self, rows: Rows, posterior: Inducing) -> LogRates:
-        return LogRates.of(with_every_output(rows, kernel_outputs(self.covar_module)), posterior)
+        return LogRates.of(self._nodes(rows, posterior).rows(), posterior)
+
+    def _nodes(self, rows: Rows, posterior: Inducing) -> Nodes:
+        """One rule for the whole kernel, since exp f is not a sum over its terms."""
+
+        def variances(some: Rows) -> Tensor:
+            return posterior.prior.covariance_of(some).diagonal().view(len(some), -1).sum(-1)
+
+        return Nodes(with_every_output(rows, kernel_outputs(self.covar_module)), variances)
 
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
         rows = observed.rows(targets.device)

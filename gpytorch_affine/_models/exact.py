@@ -119,7 +119,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         """
         if self.trend is None:
             raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or a function.")
-        mean, covariance = self._posterior().observations.coefficients()
+        mean, covariance = self._posterior().coefficients()
         return gaussian(mean, covariance, self.train_targets.dtype, kernel_outputs(self.covar_module))
 
     @torch.no_grad()
@@ -133,14 +133,14 @@ class ExactAffineGP(AffineModel, ExactGP):
         >>> model.leave_one_out().mean.round(decimals=6).tolist()
         [5.0, 3.0]
         """
-        observations, targets, shape = self._posterior().observations, self.train_targets, self._shape_of(self.observed)
+        posterior, targets, shape = self._posterior(), self.train_targets, self._shape_of(self.observed)
 
         def in_place(values: Tensor) -> Tensor:
             result = targets.new_full((*values.shape[:-1], shape.numel()), torch.nan)
-            result[..., observations.present] = values.to(result)
+            result[..., posterior.observations.present] = values.to(result)
             return result.unflatten(-1, shape)
 
-        residuals, variances = map(in_place, observations.leave_one_out())
+        residuals, variances = map(in_place, posterior.leave_one_out())
         return LeaveOneOut(targets - residuals, variances, residuals)
 
     @torch.no_grad()

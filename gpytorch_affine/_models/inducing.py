@@ -13,13 +13,13 @@ from .._layout import Layout
 from .._map import as_support
 from .._matrices.algebra import compacted
 from .._matrices.sparse import Sparse
-from .._operators.covariance import Covariance, Diagonal, Sum
+from .._operators.covariance import Diagonal, Sum
 from .._operators.induced import Whitened, jittered_factor, whiten
 from .._priors.draws import JointDraws
 from .._priors.moments import Component, components, kernel_outputs, query_covariances, terms_of_sum
 from .._rows import Rows, points_of
 from .defaults import extent
-from .posterior import Conditioned, Prior, count_latents
+from .posterior import Conditioned, MeanAndCovariance, Prior, count_latents
 
 _JITTER = 1e-9  # As a share of each inducing value's prior variance.
 _CANDIDATES_FOR_EACH = 32
@@ -35,7 +35,7 @@ class Inducing(Conditioned):
     def __init__(self, prior: Prior, points: Tensor, belief: tuple[Tensor, ...] = ()) -> None:
         rows, self._belief = Rows.at(points), belief
         super().__init__(prior, rows)
-        terms = list(terms_of_sum(prior.kernel, rows, rows))
+        terms = terms_of_sum(components(prior.kernel, rows, rows))
         latents = count_latents(terms)
         fewer = 0 < latents <= (kernel_outputs(prior.kernel) or 0)
         self._units = torch.eye(latents, dtype=torch.float64, device=points.device) if fewer else None
@@ -55,7 +55,7 @@ class Inducing(Conditioned):
         parts = map(self._on_inducing, components(self.prior.kernel, query, self.rows))
         return whiten(self.factor, Sum.of(*(part.covariance() for part in parts)).to_dense().mT).mT
 
-    def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
+    def _conditioned(self, parts: list[Component], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
         parts = list(map(self._on_inducing, parts))
         draws = JointDraws(parts, Diagonal(self._jitter))
         return Whitened(self.factor, *self._belief).posterior(mean, *query_covariances(parts), draws)

@@ -10,12 +10,12 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
-from .. import _memory
 from .._matrices.algebra import compose
 from .._matrices.base import multiply, times_vector
 from .._operators.covariance import Covariance, Sum
 from .._operators.observations import Observations, Trend
 from .._priors.draws import JointDraws
+from .._priors.levels import ObservationsByLevel
 from .._priors.mean import AffineMean
 from .._priors.mixing import Mixing, each_base
 from .._priors.moments import (
@@ -31,8 +31,11 @@ from .._priors.moments import (
     terms_of_sum,
 )
 from .._priors.outputs import Reading, embedding
+from .._priors.refinement import Moments, with_true_integrals
 from .._rows import Rows
 from .trend import TrendLike, trend_basis
+
+MeanAndCovariance = tuple[Tensor, Covariance]
 
 
 class Prior(NamedTuple):
@@ -63,20 +66,33 @@ class Conditioned:
         # A copy of the rows, so that no query is the same object and taken for a symmetric pair.
         self.prior, self.rows = prior, Rows(rows.terms, rows.offset)
 
-    def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
-        """A query's posterior, from the components of its covariance with the rows, its mean and its trend's basis."""
+    def _conditioned(self, parts: list[Component], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+        """A query's posterior, from the components of its covariance with the rows, its mean and its trend's basis.
+
+        Boxes have their nodes already, and ``level`` says how far those of the rows have been refined.
+        """
         raise NotImplementedError
 
-    def at(self, query: Rows) -> tuple[Tensor, Covariance]:
-        _memory.require(12, len(query), what=f"A posterior of {len(query):,} rows", advice="Ask for a part at a time")
-        parts = list(components(self.prior.kernel, query, self.rows))
-        return self._conditioned(parts, self.prior.mean_of(query), self.prior.basis_of(query))
+    def at(self, query: Rows) -> MeanAndCovariance:
+        return self._on_nodes(list(components(self.prior.kernel, query, self.rows)), query)[0]
+
+    def _on_nodes(self, parts: list[Component], query: Rows) -> tuple[MeanAndCovariance, list[Component], int]:
+        """The query's posterior, with the components and the level that gave it."""
+        mean, basis = self.prior.mean_of(query), self.prior.basis_of(query)
+        return with_true_integrals(
+            parts,
+            lambda parts, level: (self._conditioned(parts, level, mean, basis), parts, level),
+            lambda result: Moments.of(result[0]),
+        )
 
     def of_components(self, query: Rows) -> tuple[Tensor, Covariance, int]:
         """The joint posterior of a sum's terms or a mixture's latents, interleaved, and how many there are."""
-        terms = list(terms_of_sum(self.prior.kernel, query, self.rows))
+        parts, level = list(components(self.prior.kernel, query, self.rows)), 0
+        if any(part.has_boxes for part in parts):  # The terms take the nodes of their sum, so that they add up to it.
+            _, parts, level = self._on_nodes(parts, query)
+        terms = terms_of_sum(parts)
         if count := count_latents(terms):
-            return self._of_latents(query, terms[0], count)
+            return self._of_latents(query, terms[0], level, count)
         if kernel_outputs(self.prior.kernel) is not None and not query.names_outputs:
             raise ValueError("The terms of a multi-output sum need a query of one output; give its map `output=`.")
         places = [embedding(len(query), len(terms), index, query.offset.device) for index in range(len(terms))]
@@ -88,9 +104,12 @@ class Conditioned:
             for part in term
         ]
         mean, basis = times_vector(places[0], self.prior.mean_of(query)), self.prior.basis_of(query)
-        return *self._conditioned(parts, mean, None if basis is None else multiply(places[0], basis)), len(terms)
+        basis = None if basis is None else multiply(places[0], basis)
+        return *self._conditioned(parts, level, mean, basis), len(terms)
 
-    def _of_latents(self, query: Rows, parts: list[Component], count: int) -> tuple[Tensor, Covariance, int]:
+    def _of_latents(
+        self, query: Rows, parts: list[Component], level: int, count: int
+    ) -> tuple[Tensor, Covariance, int]:
         if query.names_outputs:
             raise ValueError("Latent processes belong to no output; pass a query without `output=`.")
         units = torch.eye(count, dtype=torch.float64, device=query.offset.device)
@@ -99,7 +118,7 @@ class Conditioned:
         mean = (mean + query.offset.unsqueeze(-1)).expand(*mean.shape[:-1], count).flatten(-2)
         basis = self.prior.basis_of(query)
         return *self._conditioned(
-            parts, mean, None if basis is None else basis.new_zeros(mean.shape[-1], basis.shape[-1])
+            parts, level, mean, None if basis is None else basis.new_zeros(mean.shape[-1], basis.shape[-1])
         ), count
 
 
@@ -110,11 +129,23 @@ class Posterior(Conditioned):
         self, prior: Prior, rows: Rows, noise: Covariance, targets: Tensor, earlier: Observations | None = None
     ) -> None:
         super().__init__(prior, rows)
-        self._noise, marginal = noise, Sum.of(prior.covariance_of(self.rows), noise)
-        self.observations = Observations(marginal, targets, prior.mean_of(self.rows), earlier).solved()
+        self._noise, basis, mean = noise, prior.basis_of(self.rows), prior.mean_of(self.rows)
+        rest = noise if basis is None else Sum.of(Trend(basis), noise)
+        parts = list(components(prior.kernel, self.rows, self.rows))
+        marginal = Sum.of(*(part.covariance() for part in parts), rest)
+        earlier = None if any(part.has_boxes for part in parts) else earlier  # New boxes move the nodes of the others.
+        self.observations = Observations(marginal, targets, mean, earlier).solved()
+        self._levels = ObservationsByLevel(self.observations, parts, rest, targets, mean)
 
-    def _conditioned(self, parts: list[Component], mean: Tensor, basis: Tensor | None) -> tuple[Tensor, Covariance]:
-        return self.observations.posterior(mean, *query_covariances(parts), JointDraws(parts, self._noise), basis)
+    def _conditioned(self, parts: list[Component], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+        observations = self._levels.at(level)
+        return observations.posterior(mean, *query_covariances(parts), JointDraws(parts, self._noise), basis)
+
+    def leave_one_out(self) -> tuple[Tensor, Tensor]:
+        return self._levels.read(Observations.leave_one_out, lambda result: Moments.independent(*result))
+
+    def coefficients(self) -> MeanAndCovariance:
+        return self._levels.read(Observations.coefficients, Moments.of)
 
 
 def count_latents(terms: list[list[Component]]) -> int:

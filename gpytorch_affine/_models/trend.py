@@ -35,10 +35,10 @@ def trend_basis(trend: TrendLike, rows: Rows, outputs: int | None, roughened: bo
     reading = Reading.of(rows, outputs)
 
     def applied(term: Term) -> Tensor:
+        if not roughened:
+            return term.applied_to(partial(_at_points, trend))
         values = _at_points(trend, term.points)
-        return multiply_with_gaps(
-            term.matrix, values * generic_vector(values.shape[-2], values).unsqueeze(-1) if roughened else values
-        )
+        return multiply_with_gaps(term.matrix, values * generic_vector(values.shape[-2], values).unsqueeze(-1))
 
     basis = reduce(torch.add, map(applied, reading.rows.terms))
     if outputs is None:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
-from linear_operator.utils.memoize import add_to_cache, cached
+from linear_operator.utils.memoize import cached
 from torch import Tensor
 
+from .._arrays import as_finite
 from .._matrices.base import BatchChange, Index, broadcast_batches
 from .._modules import is_stock
-from .._operators.covariance import Covariance, ExactOperator, as_covariance, presented
+from .._operators.covariance import Covariance, ExactOperator, as_covariance
 from .._rows import Rows
-from .moments import prior_covariance
+from .moments import Component, both, components
 
 
 class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
@@ -31,37 +31,51 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
         batch_shape = broadcast_batches(self.kernel.batch_shape, self.x1.shape[:-2], self.x2.shape[:-2])
         return torch.Size((*batch_shape, outputs * self.x1.shape[-2], outputs * self.x2.shape[-2]))
 
-    @cached(name="kernel_eval")
     def evaluate_kernel(self) -> LinearOperator:
+        return self  # So that a prediction strategy still finds the kernel and its inputs.
+
+    @cached(name="kernel_eval")
+    def evaluated(self) -> ExactOperator:
         with torch.set_grad_enabled(self._is_grad_enabled):
             return self.kernel.forward(self.x1, self.x2, last_dim_is_batch=self.last_dim_is_batch, **self.params)
 
-    def evaluate_on(self, kernel: Kernel, rows: Rows) -> None:
-        """Take the value from a twin of the kernel, and from rows that stand for the inputs."""
-        covariance = prior_covariance(kernel, rows, rows, selected=True)._expand_batch(self.batch_shape)
-        add_to_cache(self, "kernel_eval", presented(covariance, self.dtype))
+    def components(self) -> list[Component] | None:
+        """The terms of this covariance, or None if a subclass or an option has a say in it."""
+        if self.params or self.last_dim_is_batch or not is_stock(self.kernel):
+            return None
+        inputs = both(lambda points: as_finite(points, "The kernel's input"), self.x1, self.x2)
+        return list(components(self.kernel, *both(Rows.at, *inputs), selected=True))
+
+    def representation(self) -> tuple[Tensor, ...]:
+        return self.evaluated().representation()
+
+    def representation_tree(self) -> Any:
+        return self.evaluated().representation_tree()
+
+    def to_dense(self) -> Tensor:
+        return self.evaluated().to_dense()
 
     @property
     def dtype(self) -> torch.dtype:
         return self.x1.dtype if self.x1.is_floating_point() else torch.float64
 
     def precise(self) -> Covariance:
-        return self.evaluate_kernel().precise()
+        return self.evaluated().precise()
 
     def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
-        return self.evaluate_kernel().to(*args, **kwargs)
+        return self.evaluated().to(*args, **kwargs)
 
     def type(self, dtype: torch.dtype) -> LinearOperator:
         return self.to(dtype)
 
     def detach(self) -> LinearOperator:
-        return self.evaluate_kernel().detach()
+        return self.evaluated().detach()
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.evaluate_kernel()._matmul(rhs)
+        return self.evaluated()._matmul(rhs)
 
     def _diagonal(self) -> Tensor:
-        return self.evaluate_kernel()._diagonal()
+        return self.evaluated()._diagonal()
 
     def _select(self, rows: Index, columns: Index) -> LinearOperator:
         outputs = self.kernel.num_outputs_per_input(self.x1, self.x2)
@@ -70,22 +84,16 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
             for index, length in zip((rows, columns), self.shape[-2:], strict=True)
         ]
         if inputs[0] is None or inputs[1] is None:
-            return self.evaluate_kernel()._select(rows, columns)
+            return self.evaluated()._select(rows, columns)
         first = self.x1[..., inputs[0], :]
         second = first if columns is rows and self.x2 is self.x1 else self.x2[..., inputs[1], :]
         with torch.set_grad_enabled(self._is_grad_enabled):
             return LazyKernel(first, second, **self._kwargs)
 
     def _rebatch(self, change: BatchChange) -> LinearOperator:
-        return self.evaluate_kernel()._rebatch(change)
+        return self.evaluated()._rebatch(change)
 
     repeat = LinearOperator.repeat
-
-
-def is_whole(covariance: LinearOperator) -> bool:
-    """Whether this is one of this package's kernels on one set of points, with no batch of them and no options."""
-    plain = type(covariance) is LazyKernel and not covariance.params and not covariance.last_dim_is_batch
-    return plain and is_stock(covariance.kernel) and covariance.x2 is covariance.x1 and covariance.x1.dim() == 2
 
 
 def _whole_inputs(index: Index, length: int, outputs: int) -> Index | None:
@@ -98,4 +106,4 @@ def _whole_inputs(index: Index, length: int, outputs: int) -> Index | None:
 
 @as_covariance.register(LazyKernel)
 def _(operator: LazyKernel) -> ExactOperator:
-    return operator.evaluate_kernel()
+    return operator.evaluated()

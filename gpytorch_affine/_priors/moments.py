@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import singledispatch
+from functools import reduce, singledispatch
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ from .._routes.choose import route_covariance
 from .._routes.native import set_trace_term
 from .._rows import Rows, check_frames, same_support
 from .._snapshots import hyperparameter
+from .integrals import Nodes
 from .outputs import Reading
 
 
@@ -59,7 +60,28 @@ class Component(NamedTuple):
         return term
 
     def covariance(self) -> Covariance:
-        return self._read(self.between(self.left.rows, self.right.rows))
+        part = self.on_nodes()
+        return part._read(part.between(part.left.rows, part.right.rows))
+
+    @property
+    def has_boxes(self) -> bool:
+        return self.left.rows.has_boxes or self.right.rows.has_boxes
+
+    def variances(self, rows: Rows) -> Tensor:
+        """Those of some single-output rows under the kernel, unscaled."""
+        return route_covariance(self.kernel, rows, rows).diagonal()
+
+    def on_nodes(self, level: int = 0) -> Component:
+        """This component with a rule in each box that is fine enough for the prior, refined ``level`` times."""
+        if not self.has_boxes:
+            return self
+        return self.with_rows(
+            *both(lambda rows: Nodes(rows, self.variances).rows(level), self.left.rows, self.right.rows)
+        )
+
+    def with_rows(self, left: Rows, right: Rows) -> Component:
+        first = self.left._replace(rows=left)
+        return self._replace(left=first, right=first if self.right is self.left else self.right._replace(rows=right))
 
     def _scaled(self, covariance: Covariance) -> Covariance:
         for scale in self.scales:
@@ -109,9 +131,9 @@ def components(kernel: Kernel, left: Rows, right: Rows, *, selected: bool = Fals
     return take_apart(kernel, left, right)
 
 
-def terms_of_sum(kernel: Kernel, left: Rows, right: Rows) -> Iterator[list[Component]]:
+def terms_of_sum(parts: Iterable[Component]) -> list[list[Component]]:
     """The components of each term of the outermost sum."""
-    return (list(parts) for _, parts in groupby(components(kernel, left, right), lambda part: part.term))
+    return [list(own) for _, own in groupby(parts, lambda part: part.term)]
 
 
 def both(change: Callable, left: Any, right: Any) -> tuple[Any, Any]:
@@ -205,7 +227,8 @@ def prior_mean(mean: Mean, rows: Rows) -> Tensor:
             )
         return result.double()
 
-    return rows.evaluate(lambda term: evaluated_with_gaps(values, term.points))
+    parts = (term.applied_to(lambda points: evaluated_with_gaps(values, points).unsqueeze(-1)) for term in rows.terms)
+    return reduce(torch.add, (part.squeeze(-1) for part in parts), rows.offset)
 
 
 def mixed_mean(rows: Rows, outputs: int, every_output: Callable[[Rows], Tensor]) -> Tensor:

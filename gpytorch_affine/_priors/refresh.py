@@ -20,10 +20,7 @@ from .._snapshots import deep_copy
 from . import shortcuts
 from .strategy import ExactPredictionStrategy
 
-_SHORTCUTS = {
-    "_get_test_prior_mean_and_covariances": shortcuts.query_prior,
-    "get_fantasy_model": shortcuts.fantasy_model,
-}
+_REFRESHED = ("_get_test_prior_mean_and_covariances", "get_fantasy_model")
 
 
 class _Refreshing:
@@ -46,8 +43,8 @@ class _Refreshing:
             prior = model._get_train_prior_distribution(inputs)
             model.prediction_strategy = prediction_strategy(inputs, prior, model.train_targets, model.likelihood)
         method = getattr(type(model), self._name)
-        if method is getattr(ExactGP, self._name) and isinstance(model.prediction_strategy, ExactPredictionStrategy):
-            method = _SHORTCUTS[self._name]
+        if method is ExactGP.get_fantasy_model and isinstance(model.prediction_strategy, ExactPredictionStrategy):
+            method = shortcuts.fantasy_model
         try:
             result = method(model, *args, **kwargs)
         finally:
@@ -69,5 +66,5 @@ def _has_only_settings(part: nn.Module) -> bool:
 
 def keep_fresh(model: ExactGP) -> None:
     if type(model).__call__ is ExactGP.__call__:
-        for name in _SHORTCUTS:
+        for name in _REFRESHED:
             setattr(model, name, _Refreshing(model, name))

@@ -1,4 +1,4 @@
-"""Two methods of ``ExactGP``, in far fewer steps for the usual case: one tensor of inputs, with no batch."""
+"""A method of ``ExactGP``, in far fewer steps for the usual case: one tensor of inputs, with no batch."""
 
 from __future__ import annotations
 
@@ -13,24 +13,6 @@ from torch import Tensor
 from .._autograd import lasting
 from .._modules import in_eval_mode
 from .._snapshots import deep_copy
-from .lazy import is_whole
-
-
-def query_prior(
-    model: ExactGP, train_inputs: Sequence[Tensor], test_inputs: Sequence[Tensor], **kwargs: Any
-) -> tuple[Any, ...]:
-    """``ExactGP._get_test_prior_mean_and_covariances``, with the kernel taken apart once for both blocks."""
-    strategy = model.prediction_strategy
-    is_ours = is_whole(strategy.train_prior_dist.lazy_covariance_matrix)
-    if kwargs or not is_ours or not _are_plain(train_inputs, test_inputs):
-        return ExactGP._get_test_prior_mean_and_covariances(model, train_inputs, test_inputs, **kwargs)
-    joint = _prior(model, torch.cat([*train_inputs, *test_inputs]))
-    covariance = joint.lazy_covariance_matrix
-    if not is_whole(covariance) or len(covariance.x1) != joint.event_shape[0]:
-        return ExactGP._get_test_prior_mean_and_covariances(model, train_inputs, test_inputs)
-    blocks = strategy.query_covariances(covariance)
-    shape = torch.Size([joint.event_shape[0] - strategy.train_shape[0], *joint.event_shape[1:]])
-    return joint.loc[..., strategy.num_train :], *blocks, joint.batch_shape, shape, type(joint)
 
 
 @lasting

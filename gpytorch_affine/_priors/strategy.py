@@ -7,25 +7,23 @@ from typing import Any
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import ZeroLinearOperator
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._arrays import as_finite, as_targets
+from .._arrays import as_targets
 from .._autograd import lasting
 from .._grid import Grid
 from .._matrices.convert import cast
-from .._modules import every_part, is_stock
-from .._operators.covariance import Sum, precise, presented, terms_of
+from .._operators.covariance import Covariance, Sum, precise, presented, terms_of
 from .._operators.observations import Observations
-from .._routes.native import STRUCTURED
-from .._rows import Rows, points_of
 from .._snapshots import frozen
 from .draws import JointDraws
-from .lazy import LazyKernel, is_whole
-from .moments import components, query_covariances
+from .lazy import LazyKernel
+from .levels import ObservationsByLevel
+from .moments import Component, query_covariances
+from .refinement import Levels, Moments, with_true_integrals
 
 # Up to this many values, a posterior covariance is factorised in under a second.
 _FEW_DRAWN = 4096
@@ -33,8 +31,6 @@ _FEW_DRAWN = 4096
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
     """Conditions once, in float64, and returns a lazy posterior covariance. ``fast_pred_var`` changes nothing."""
-
-    _kept: tuple[Kernel, Kernel, Rows] | None = None
 
     @lasting
     def __init__(
@@ -50,77 +46,63 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 f"The targets have shape {tuple(train_labels.shape)}; expected {tuple(train_prior_dist.event_shape)}, "
                 "one value for each training input."
             )
-        covariance = train_prior_dist.lazy_covariance_matrix
-        if is_whole(covariance) and not torch.is_grad_enabled() and not covariance._is_grad_enabled:
-            covariance.evaluate_on(*self._at_rest(covariance.kernel, covariance.x1))
         super().__init__(train_inputs, train_prior_dist, as_targets(train_labels, "The target"), likelihood)
         self._condition(earlier)
 
-    def _condition(self, earlier: Observations | None = None) -> None:
+    def _condition(self, earlier: Observations | None = None, device: torch.device | None = None) -> None:
         self._solved_covariance = self.lik_train_train_covar
-        marginal, mean = precise(self.lik_train_train_covar), self.train_prior_dist.loc
+        prior, marginal = self.train_prior_dist.lazy_covariance_matrix, precise(self.lik_train_train_covar)
+        self._noise, mean = _added_terms(precise(prior), marginal), self.train_prior_dist.loc
         # As in GPyTorch, a fantasy keeps its gradients: acquisition functions need those to the new inputs.
         detach = gpytorch.settings.detach_test_caches.on() and earlier is None
         if detach and (marginal.requires_grad or mean.requires_grad):
             marginal, mean = marginal.detach(), mean.detach()
-        self._marginal, self._mean = marginal, mean
+        self._device = device or mean.device
+        data = self.train_labels.to(self._device), mean.to(self._device)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
-            self._observations = Observations(marginal, self.train_labels, mean, earlier).solved()
+            parts = _with_boxes(prior) if device is None else None
+            earlier = None if parts else earlier  # New boxes move the nodes of the others.
+            self._observations = Observations(cast(marginal, torch.float64, device), *data, earlier).solved()
+            self._levels = None
+            if parts and self._noise is not None:
+                self._levels = ObservationsByLevel(self._observations, parts, self._noise, *data)
 
     @lasting
     def _current(self, device: torch.device) -> Observations:
         if self._solved_covariance is not self.lik_train_train_covar:  # A variational fantasy replaces it.
             self._condition()
-        if device != self._mean.device:  # ExactGP keeps its strategy when it is moved.
-            self._marginal, self._mean = cast(self._marginal, torch.float64, device), self._mean.to(device)
-            self._observations = Observations(self._marginal, self.train_labels.to(device), self._mean).solved()
+        if device != self._device:  # ExactGP keeps its strategy when it is moved.
+            self._condition(device=device)
         return self._observations
 
-    def query_covariances(self, joint: LazyKernel) -> tuple[LinearOperator, LinearOperator]:
-        """The test inputs' prior covariance, and that with the training inputs, which come first in ``joint``."""
-        train, test = as_finite(joint.x1, "The kernel's input").tensor_split(self.train_shape[:1])
-        kernel, rows = (joint.kernel, Rows.at(train)) if torch.is_grad_enabled() else self._at_rest(joint.kernel, train)
-        blocks = query_covariances(list(components(kernel, Rows.at(test), rows, selected=True)))
-        prior, cross = (presented(block._expand_batch(joint.batch_shape), joint.dtype) for block in blocks)
-        if cross.shape[-2] > _FEW_DRAWN and blocks[1].routes() <= {"fft", "kronecker"}:
-            cross.joint_draws = self._joint_draws(joint.kernel, test, train)  # ExactGP passes on only these two.
-        return prior, cross
-
-    @torch.no_grad()
-    def _joint_draws(self, kernel: Kernel, test: Tensor, train: Tensor) -> JointDraws | None:
+    def _joint_draws(self, parts: list[Component]) -> JointDraws | None:
         """Prior draws for Matheron's rule, if all rows lie on one grid and the likelihood only added noise to them."""
-        signal, marginal = (
-            terms_of(precise(each))
-            for each in (self.train_prior_dist.lazy_covariance_matrix, self.lik_train_train_covar)
-        )
-        noise = [term for term in marginal if term not in set(signal)]
-        only_noise = noise and len(noise) == len(marginal) - len(signal)
-        if not only_noise or gpytorch.settings.detach_test_caches.off():
-            return None
-        parts = list(components(frozen(kernel), Rows.at(test), Rows.at(train), selected=True))
         supports = ([term.support for side in (part.left, part.right) for term in side.rows.terms] for part in parts)
-        if any(len({each for each in own if isinstance(each, Grid)}) != 1 for own in supports):
+        on_one_grid = all(len({each for each in own if isinstance(each, Grid)}) == 1 for own in supports)
+        if self._noise is None or not on_one_grid or gpytorch.settings.detach_test_caches.off():
             return None
-        return JointDraws(parts, cast(frozen(Sum.of(*noise)), torch.float64, test.device))
+        fixed = [part._replace(kernel=frozen(part.kernel), scales=tuple(map(frozen, part.scales))) for part in parts]
+        return JointDraws(fixed, cast(frozen(self._noise), torch.float64, self._device))
 
-    @lasting
-    def _at_rest(self, kernel: Kernel, train: Tensor) -> tuple[Kernel, Rows]:
-        """The kernel, frozen if it can be, and the training rows: the same each time, so that they keep their plans."""
-        kept = self._kept
-        if kept is None or kept[0] is not kernel or not torch.equal(points_of(kept[2].terms[0].support), train):
-            rows = Rows.at(as_finite(train, "The kernel's input").clone())
-            kept = self._kept = kernel, frozen(kernel) if all(map(_is_pure, every_part(kernel))) else kernel, rows
-        return kept[1:]
+    def _posterior(self, mean: Tensor, prior: LinearOperator, cross: LinearOperator) -> tuple[Tensor, Covariance]:
+        observations = self._current(mean.device)
+        is_lazy = isinstance(prior, LazyKernel) and isinstance(cross, LazyKernel) and prior.kernel is cross.kernel
+        parts = cross.components() if is_lazy else None
+        if parts is None:
+            return observations.posterior(mean, precise(prior), precise(cross))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": None}
+        def on_nodes(parts: list[Component], level: int) -> tuple[Tensor, Covariance]:
+            own, between = (block._expand_batch(cross.batch_shape) for block in query_covariances(parts))
+            is_large = between.shape[-2] > _FEW_DRAWN and between.routes() <= {"fft", "kronecker"}
+            draws = self._joint_draws(parts) if is_large else None
+            return (self._levels.at(level) if self._levels else observations).posterior(mean, own, between, draws)
+
+        return with_true_integrals(parts, on_nodes, Moments.of, Levels._fields if self._levels else ["query"])
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        prior, cross = precise(test_test_covar), precise(test_train_covar)
-        draws = getattr(test_train_covar, "joint_draws", None)
-        mean, covariance = self._current(test_mean.device).posterior(test_mean.double(), prior, cross, draws)
+        mean, covariance = self._posterior(test_mean.double(), test_test_covar, test_train_covar)
         mean = mean.to(test_mean.dtype).contiguous()
         if gpytorch.settings.skip_posterior_variances.on():
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
@@ -154,6 +136,14 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             return type(self)(inputs, prior, targets, likelihood, self._current(targets.device))
 
 
-def _is_pure(part: nn.Module) -> bool:
-    """Whether a copy surely computes the same. Other parts may draw weights on first use, or keep what they see."""
-    return type(part) in (nn.Softplus, nn.ModuleList) or (is_stock(part) and not isinstance(part, STRUCTURED))
+def _added_terms(signal: Covariance, marginal: Covariance) -> Covariance | None:
+    """The noise, if a likelihood has only added terms to the signal."""
+    own, terms = set(terms_of(signal)), terms_of(marginal)
+    added = [term for term in terms if term not in own]
+    return Sum.of(*added) if added and len(added) == len(terms) - len(own) else None
+
+
+def _with_boxes(prior: LinearOperator) -> list[Component] | None:
+    """The components of a prior covariance, if any of them has boxes."""
+    parts = prior.components() if isinstance(prior, LazyKernel) else None
+    return parts if parts and any(part.has_boxes for part in parts) else None

@@ -1,6 +1,7 @@
 """What a transform is, and the pointwise one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from .._arrays import as_finite, as_tensor, has_finite_sum
 from .._autograd import Promoting
 from .._matrices.base import broadcast_batches
-from .._matrices.gaps import evaluated_with_gaps, multiply_with_gaps, scale_columns_with_gaps
+from .._matrices.gaps import evaluated_with_gaps, scale_columns_with_gaps
 from .._modules import REMEMBERED
 from .._rows import Rows, Term, points_of
 
@@ -99,18 +100,23 @@ class Pointwise(Transform):
     def pull_back(self, rows: Rows) -> Rows:
         terms, offset = [], rows.offset
         for term in rows.terms:
-            matrix = scale_columns_with_gaps(term.matrix, self._at("scale", term))
-            terms.append(Term(term.support, matrix, term.output, term.spacing))
+            if term.boxes is not None and callable(self.scale):
+                terms.append(replace(term, boxes=term.boxes.then(self._scaled)))
+            else:
+                terms.append(self._scaled(term))
             if not (isinstance(self.shift, float) and self.shift == 0):
-                offset = offset + multiply_with_gaps(term.matrix, self._at("shift", term).unsqueeze(-1)).squeeze(-1)
+                offset = offset + term.applied_to(lambda points: self._at("shift", points).unsqueeze(-1)).squeeze(-1)
         return Rows(tuple(terms), offset)
 
-    def _at(self, name: str, term: Term) -> Tensor:
-        value, length = getattr(self, name), term.matrix.shape[-1]
+    def _scaled(self, term: Term) -> Term:
+        return replace(term, matrix=scale_columns_with_gaps(term.matrix, self._at("scale", points_of(term.support))))
+
+    def _at(self, name: str, points: Tensor) -> Tensor:
+        value = getattr(self, name)
         if callable(value):
-            return evaluated_with_gaps(partial(_evaluated, value, name), points_of(term.support))
-        values = _batch_values(torch.as_tensor(value, dtype=torch.float64, device=term.support.device))
-        return values.unsqueeze(-1).expand(*values.shape, length)
+            return evaluated_with_gaps(partial(_evaluated, value, name), points)
+        values = _batch_values(torch.as_tensor(value, dtype=torch.float64, device=points.device))
+        return values.unsqueeze(-1).expand(*values.shape, points.shape[-2])
 
 
 def _batch_values(value: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from torch import Tensor
 from .._distributions import gaussian, without_floor
 from .._operators.covariance import Plain, precise, presented
 from .._operators.induced import Whitened, jittered_factor, whiten
+from .lazy import LazyKernel
+from .moments import query_covariances
+from .refinement import Moments, with_true_integrals
 
 
 class _ScaleFree(variational._VariationalStrategy):
@@ -60,8 +64,14 @@ class _ScaleFree(variational._VariationalStrategy):
         own, asked = slice(0, count), slice(count, None)
         factor = self._factor(covariance[..., own, own])
         whitened = self._whitened(joint.loc[..., own], factor, inducing_values, variational_inducing_covar)
-        prior, cross = precise(covariance[..., asked, asked]), precise(covariance[..., asked, own])
-        mean, posterior = whitened.posterior(joint.loc[..., asked].double(), prior, cross)
+        condition, cross = partial(whitened.posterior, joint.loc[..., asked].double()), covariance[..., asked, own]
+        parts = cross.components() if isinstance(cross, LazyKernel) and not self.training else None
+        if parts and any(part.left.rows.has_boxes for part in parts):
+            mean, posterior = with_true_integrals(
+                parts, lambda parts, _: condition(*query_covariances(parts)), Moments.of, ["query"]
+            )
+        else:
+            mean, posterior = condition(precise(covariance[..., asked, asked]), precise(cross))
         return gaussian(mean, self._with_jitter(posterior), joint.loc.dtype, outputs)
 
     def _with_jitter(self, covariance: Any) -> Any:

@@ -1,0 +1,128 @@
+"""As many nodes in each box as a kernel needs for the prior of its mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .. import _ranks
+from .._matrices.sparse import Sparse
+from .._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
+from .._rows import Boxes, Rows, Term, merged
+
+# Gives the prior variance of each of some single-output rows.
+Variances = Callable[[Rows], Tensor]
+
+# The variance of a rule's error, as a share of that of the box's mean, or of f about that mean if that is less.
+_PRIOR_TOLERANCE = 1e-3
+# Limits on the nodes in one box, and in all. More boxes may have more, since a usual rule must always fit.
+_MOST_NODES_IN_A_BOX, _MOST_NODES, _USUAL_NODES = 2**14, 2**16, 256
+_SEARCH_ECONOMY = 8
+
+_searching = ContextVar("searching", default=False)
+
+
+@contextmanager
+def searching() -> Iterator[None]:
+    """For trying out hyperparameters, most of them absurd: rules stop at fewer nodes, and that is no error."""
+    token = _searching.set(True)
+    try:
+        yield
+    finally:
+        _searching.reset(token)
+
+
+class Nodes:
+    """Rows, with a mesh that suits a kernel for each term that has boxes. ``beside`` may share cells with them."""
+
+    def __init__(self, rows: Rows, variances: Variances, beside: Nodes | None = None) -> None:
+        other = None if beside is None else next(iter(beside._meshes.values()), None)
+        self._rows = rows
+        self._meshes: dict[Term, Mesh] = {
+            term: Mesh.of(term.boxes.lower, term.boxes.upper, _orders(term.boxes, variances), other)
+            for term in rows.terms
+            if term.boxes is not None
+        }
+
+    def rows(self, level: int = 0, shared_level: int = 0) -> Rows:
+        """The rows as sums over nodes."""
+        if not self._meshes:
+            return self._rows
+        terms = (
+            term.on_nodes(*mesh.rule(level, shared_level), mesh.shares) if (mesh := self._meshes.get(term)) else term
+            for term in self._rows.terms
+        )
+        return replace(self._rows, terms=merged(terms))
+
+
+@torch.no_grad()
+def _orders(boxes: Boxes, variances: Variances) -> Tensor:
+    """The orders of each box's rule, found for boxes of like size together."""
+    lower, upper = (corner.reshape(-1, *corner.shape[-2:]) for corner in (boxes.lower, boxes.upper))
+    orders = lower.new_zeros(len(boxes), order_axes(lower.shape[-1]), dtype=torch.long)
+    if not lower.numel():
+        return orders
+    widths = (upper - lower).amax(0)
+    sizes = (widths / widths.amax(0)).nan_to_num().amax(-1)
+    classes = (sizes.clamp_min(2**-12).log2() / -2 + 1e-9).floor()
+    economy = _SEARCH_ECONOMY if _searching.get() else 1
+    for each in classes.unique().tolist():
+        members = classes == each
+        low, high = (corner[:, members].flatten(0, 1) for corner in (lower, upper))
+        # The widest along each axis, and two more, since the kernel may not be stationary.
+        sample = torch.cat(
+            [(high - low).argmax(0)[: orders.shape[1]], low[:, 0].argmin()[None], low[:, 0].argmax()[None]]
+        )
+        sample = sample.unique()
+        most = max(_USUAL_NODES, min(_MOST_NODES_IN_A_BOX, _MOST_NODES // int(members.sum())) // economy)
+        orders[members] = _sufficient_orders(replace(boxes, lower=low[sample], upper=high[sample]), variances, most)
+    return orders
+
+
+def _sufficient_orders(boxes: Boxes, variances: Variances, most: int) -> Tensor:
+    """Raise the order along each axis until the next would change no box's mean by more than the tolerance."""
+    dimension = boxes.lower.shape[-1]
+    orders = boxes.lower.new_ones(order_axes(dimension), dtype=torch.long) + (dimension == 1)
+    while True:
+        excess = _errors(boxes, orders, variances) / _PRIOR_TOLERANCE
+        if not (excess > 1).any():
+            return orders
+        wanted = orders + (excess.log2() / 4).nan_to_num(0).ceil().clamp(0, 3).long()
+        wanted = wanted if node_counts(wanted, dimension).prod() <= most else orders + (excess > 1)
+        if node_counts(wanted, dimension).prod() > most:
+            if _searching.get():
+                return orders
+            raise QuadratureError(
+                f"The mean over a box of size {(boxes.upper - boxes.lower)[0].tolist()} needs over {most:,} nodes with "
+                "this kernel, which varies too fast within it. Check the lengthscales, use smaller boxes or a Grid "
+                "with `maps.average`, or accept a fixed rule with `maps.boxes(..., nodes=...)`."
+            )
+        orders = wanted
+
+
+def _errors(boxes: Boxes, orders: Tensor, variances: Variances) -> Tensor:
+    """For each axis, the largest relative variance of the change from a finer rule along it."""
+    axes, dimension = len(orders), boxes.lower.shape[-1]
+    # Each box has its rule, one that is finer along each axis, and one on its lower corner alone.
+    steps = torch.nn.functional.pad(torch.eye(axes, dtype=torch.long, device=orders.device), (0, 0, 1, 1))
+    counts = node_counts(orders + steps, dimension)
+    counts[-1] = node_counts(0 * orders, dimension)
+    lower, upper = (corner.unsqueeze(1).repeat(1, axes + 2, 1) for corner in (boxes.lower, boxes.upper))
+    upper[:, -1] = lower[:, -1]
+    points, weights = rule(lower.flatten(0, 1), upper.flatten(0, 1), counts.repeat(len(boxes), 1))
+    # The rows are each box's rule, and its differences from the others.
+    rows = torch.arange(weights.shape[0], device=orders.device)
+    own, others = rows - rows % (axes + 2), rows[rows % (axes + 2) > 0]
+    signs = torch.cat([torch.ones_like(rows), -torch.ones_like(others)]).double()
+    differences = Sparse.from_entries(torch.cat([rows, others]), torch.cat([own, others]), signs, (len(rows),) * 2)
+    term = boxes.term_on(points, differences.times_sparse(weights))
+    with _ranks.alone():
+        found = variances(Rows((term,), points.new_zeros(len(rows)))).reshape(-1, axes + 2)
+    of_mean, changes, within = found[:, :1], found[:, 1:-1], found[:, -1:]
+    yardstick = of_mean.minimum(within) + 1e-10 * of_mean.maximum(within)  # The last is for rounding error.
+    return (changes / yardstick).nan_to_num(0, 0, 0).amax(0)
