@@ -1,7 +1,7 @@
 """Small helpers around autograd."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, KeysView
 from typing import Any
 
 import torch
@@ -11,6 +11,21 @@ from torch import Tensor
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
     """``value``, with the gradient of ``surrogate``."""
     return value.detach() + (surrogate - surrogate.detach())
+
+
+def graph_of(nodes: Iterable[Any]) -> KeysView[Any]:
+    """These nodes of the autograd graph, and all that they were computed from."""
+    seen: dict[Any, None] = {}  # In an order that is the same on every rank.
+    pending = list(nodes)
+    for node in pending:
+        if node is not None and node not in seen:
+            seen[node] = None
+            pending.extend(parent for parent, _ in node.next_functions)
+    return seen.keys()
+
+
+def leaves_of(graph: Iterable[Any]) -> list[Tensor]:
+    return [node.variable for node in graph if hasattr(node, "variable")]
 
 
 def first_order(backward: Callable) -> Callable:

@@ -18,7 +18,11 @@ class Gaussian(MultivariateNormal):
 
     @property
     def variance(self) -> Tensor:
-        return _variances(self)
+        return _variances(self).to(self.loc.dtype)
+
+    @property
+    def stddev(self) -> Tensor:
+        return _variances(self).sqrt().to(self.loc.dtype)  # The square of a float32 deviation may underflow.
 
     def __getitem__(self, index: Any) -> MultivariateNormal:
         """As in GPyTorch, whose single row has no usable covariance; here it is a distribution of one value."""
@@ -39,10 +43,17 @@ class MultiOutputGaussian(MultitaskMultivariateNormal):
 
     @property
     def variance(self) -> Tensor:
-        variances = _variances(self)
-        if self._interleaved:
-            return variances.unflatten(-1, self.event_shape)
-        return variances.unflatten(-1, self.event_shape[::-1]).mT
+        return self._by_output(_variances(self))
+
+    @property
+    def stddev(self) -> Tensor:
+        return self._by_output(_variances(self).sqrt())
+
+    def _by_output(self, flat: Tensor) -> Tensor:
+        flat = flat.to(self.loc.dtype)
+        return (
+            flat.unflatten(-1, self.event_shape) if self._interleaved else flat.unflatten(-1, self.event_shape[::-1]).mT
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = _checked_value(self, value)
@@ -76,7 +87,7 @@ def _variances(distribution: MultivariateNormal) -> Tensor:
     # A large posterior's variances are costly, and `stddev` and `confidence_region` each ask for them again.
     key = f"_variances_{torch.is_grad_enabled()}"
     if key not in distribution.__dict__:
-        distribution.__dict__[key] = distribution.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
+        distribution.__dict__[key] = precise(distribution.lazy_covariance_matrix).diagonal(dim1=-2, dim2=-1)
     return distribution.__dict__[key].clamp_min(0).expand(*distribution.batch_shape, -1)
 
 

@@ -61,7 +61,10 @@ def in_eval_mode(module: M) -> M:
 
 
 def in_float64(module: M) -> M:
-    return twin(module, Tensor.double)
+    """The module, or a twin if it holds narrower tensors, so that constraints transform float64 raw values."""
+    tensors = (each for part in every_part(module) for each in (*part._parameters.values(), *part._buffers.values()))
+    narrow = any(each is not None and each.dtype != torch.float64 and each.is_floating_point() for each in tensors)
+    return twin(module, Tensor.double) if narrow else module
 
 
 def snapshot(kernel: Any) -> Any:

@@ -13,6 +13,10 @@ from torch import Tensor, distributed
 T = TypeVar("T")
 
 
+class MismatchError(ValueError):
+    """The ranks hold different data or parameters."""
+
+
 class Team(NamedTuple):
     """The ranks that run the same program on the same data, and this one's place among them."""
 
@@ -34,6 +38,13 @@ class Team(NamedTuple):
             tensor.copy_(total.view(tensor.shape))
 
     @torch.no_grad()
+    def follow_(self, *tensors: Tensor) -> None:
+        """Replace each tensor by the first rank's."""
+        for tensor in tensors if self.rank else ():
+            tensor.zero_()
+        self.add_up_(*tensors)
+
+    @torch.no_grad()
     def check_same(self, *tensors: Tensor | None) -> None:
         """Raise on every rank unless they all hold these values. Sums over different models would look right."""
         if self.size == 1:
@@ -41,7 +52,7 @@ class Team(NamedTuple):
         sums = torch.stack([_checksum(tensor) for tensor in tensors if tensor is not None])
         highest, lowest = self._reduced(torch.stack([sums, -sums]), distributed.ReduceOp.MAX)
         if (highest + lowest > 1e-9 * highest.abs()).any():
-            raise ValueError(
+            raise MismatchError(
                 "The ranks hold different data or parameters; expected the same on each, since they share the work "
                 "and not the data. Load all of the data on every rank, and seed random numbers alike."
             )

@@ -13,7 +13,7 @@ from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from ._autograd import lasting
-from ._modules import REMEMBERED, in_eval_mode, twin
+from ._modules import REMEMBERED, in_eval_mode, in_float64, twin
 
 T = TypeVar("T")
 
@@ -22,13 +22,13 @@ _TABLES = frozenset({dict, OrderedDict, set})
 
 
 def frozen(part: Any) -> Any:
-    """A twin in eval mode that never changes, and passes on no gradients."""
+    """A float64 twin in eval mode that never changes, and passes on no gradients."""
     if isinstance(part, LinearOperator):
         return part.detach().clone()
     if not isinstance(part, nn.Module):
         return part
     memo: dict[int, Any] = {}
-    result = twin(part, lambda tensor: tensor.detach().clone(), memo)
+    result = twin(part, lambda tensor: tensor.detach().to(torch.float64, copy=True), memo)
     for each in memo.values():
         if isinstance(each, nn.Module):
             each.__dict__[REMEMBERED] = {}
@@ -57,7 +57,7 @@ def once_if_frozen(function: Callable[..., T]) -> Callable[..., T]:
 @once_if_frozen
 def hyperparameter(module: nn.Module, name: str) -> Tensor:
     """Its present value, in float64."""
-    return getattr(module, name).to(torch.float64, copy=True)
+    return getattr(in_float64(module), name).to(torch.float64, copy=True)
 
 
 def deep_copy(value: Any, memo: dict[int, Any]) -> Any:

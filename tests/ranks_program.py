@@ -49,7 +49,30 @@ def results():
             found[f"{type(model).__name__} {rows}"] = with_gradients(model.elbo(rows), model)
     model = ga.VariationalAffineGP(points, points.sum(-1).sin() + 0.1 * torch.randn(60), inducing=4)
     found["fit"] = [torch.tensor(ga.fit(model, batch_size=3, max_steps=8).log_likelihood), model(points).mean]
+    found["exact fit"] = fit_with_other_rounding()
     return found
+
+
+def fit_with_other_rounding():
+    """As on ranks with different numbers of threads, but on any machine."""
+
+    class Rounded(gpytorch.means.ConstantMean):
+        def forward(self, points):
+            return super().forward(points) + 1e-11 * rank * points[:, 0].cos()
+
+    torch.manual_seed(0)
+    points = torch.rand(32, 2)
+    targets = (4 * points).sin().sum(-1) + 0.001 * torch.randn(32)
+    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=2))
+    result = ga.fit(ga.ExactAffineGP(points, targets, kernel=kernel, mean=Rounded()), max_steps=8)
+    return [torch.tensor(result.log_likelihood), kernel.base_kernel.lengthscale.detach()]
+
+
+def fit_other_points():
+    torch.manual_seed(0)
+    model = ga.ExactAffineGP(points := torch.rand(60, 2), torch.randn(60))
+    model.set_train_data(points + rank)
+    ga.fit(model)
 
 
 def error_of(work):
@@ -66,10 +89,12 @@ def step(seed):
 
 torch.set_default_dtype(torch.float64)
 torch.distributed.init_process_group("gloo")
-rank, saved = torch.distributed.get_rank(), {"alone": results()}
+rank = torch.distributed.get_rank()
+saved = {"alone": results()}
 with ga.share_work():
     saved["shared"] = results()
     saved["different data"] = error_of(lambda: step(rank))
+    saved["different points"] = error_of(fit_other_points)
     torch.save(saved, f"{sys.argv[1]}/{rank}.pt")
     if rank == 1:
         os._exit(0)  # Without a word to the other, and with a status that lets torchrun leave it running.

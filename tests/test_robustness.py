@@ -42,7 +42,7 @@ def test_an_invertible_observation_must_suit_a_singular_prior():
 
 def test_fit_keeps_inputs_and_accepts_float32_closures():
     points, targets = wave()
-    network = torch.nn.Linear(1, 1).float()
+    network = torch.nn.Linear(1, 1).float().requires_grad_(False)
     kernel = ga.AffineKernel(matern().float(), ga.Pointwise(lambda x: network(x - 2020).squeeze(-1).exp()))
     model = StockGP(2020 + points / 100, targets.float(), constant(0).float(), kernel)
     ga.fit(model)

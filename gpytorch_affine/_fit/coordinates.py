@@ -45,7 +45,7 @@ def values_of(tensor: Tensor) -> Tensor:
 
 
 def group_of(
-    parameter: nn.Parameter, constraint: Interval | None, limits: Limits | None, step: Callable[[], float]
+    parameter: nn.Parameter, constraint: Interval | None, limits: Limits | None, step: Callable[[], Tensor | float]
 ) -> Group:
     """Logarithms for a parameter with a lower bound, and otherwise its raw values in moderate steps."""
     raw = values_of(parameter).clone()
@@ -67,7 +67,8 @@ def group_of(
     lower, upper = torch.full_like(raw, -torch.inf), torch.full_like(raw, torch.inf)
     if constraint is not None and not constraint.enforced:
         lower, upper = (bound.expand_as(raw) / size for bound in constraint)
-    return Group([parameter], lambda steps: steps * size, raw.flatten() / size, lower.flatten(), upper.flatten())
+    start = (raw / size).flatten()
+    return Group([parameter], lambda steps: steps.view(raw.shape) * size, start, lower.flatten(), upper.flatten())
 
 
 def linear_group(parameters: list[nn.Parameter], basis: Tensor) -> Group:
@@ -93,6 +94,11 @@ class Coordinates:
         self.start, self.lower, self.upper = (
             np.concatenate([as_numpy(getattr(group, part)) for group in groups]) for part in ("start", "lower", "upper")
         )
+
+    def only_of(self, parameters: set[nn.Parameter]) -> np.ndarray:
+        """Whether each coordinate moves only parameters among these."""
+        groups = self._groups
+        return np.repeat([parameters.issuperset(each.parameters) for each in groups], [len(g.start) for g in groups])
 
     def write(self, point: np.ndarray) -> Callable[[Mapping[Tensor, Tensor | None]], np.ndarray]:
         """Set the parameters, and return the function that carries their gradients back to the coordinates."""

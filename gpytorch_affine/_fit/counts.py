@@ -8,7 +8,7 @@ from torch import Tensor
 from .._models.counts import PoissonAffineGP
 from .._operators.induced import whiten
 from .natural import Belief
-from .search import Objective
+from .objective import Objective
 from .variational import VariationalFit
 
 _MOST_ROUNDS, _MOST_LINEARISATIONS = 20, 100

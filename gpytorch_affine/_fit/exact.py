@@ -1,30 +1,64 @@
 """Maximum marginal likelihood."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
+from torch import Tensor
 
 from .._map import AffineMap
+from .._models.likelihood import noise_of
 from .._priors.moments import Component, components
 from .._progress import Progress
 from .._rows import Rows
-from .search import FEW_ROWS, Objective, search
+from .objective import Objective
+from .problem import Problem
+from .search import FEW_ROWS, search
 from .starts import Starts
+
+
+class _BatchLikelihood(ExactMarginalLogLikelihood):
+    """Its sum over a batch counts each prior once. GPyTorch adds one that the batch shares to every element."""
+
+    def _add_other_terms(self, res: Tensor, params: Any) -> Tensor:
+        priors = sum(
+            prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in self.model.named_priors()
+        )
+        return res + priors / res.numel() + sum(term.loss(*params) for term in self.model.added_loss_terms())
 
 
 def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, float, int]:
     """Whether the search converged, the log likelihood, and the number of evaluations."""
-    likelihood, targets = ExactMarginalLogLikelihood(model.likelihood, model), model.train_targets
+    likelihood, targets = _BatchLikelihood(model.likelihood, model), model.train_targets
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    current = model(*model.train_inputs)
+    count = torch.broadcast_shapes(targets.shape, current.mean.shape, current.batch_shape + current.event_shape).numel()
+
+    def loss() -> Tensor:
+        return -likelihood(model(*model.train_inputs), targets, *_likelihood_inputs(model)).mean()
+
+    def noise() -> Tensor:
+        if not (inputs := _likelihood_inputs(model)):
+            return noise_of(model.likelihood, current.event_shape).diagonal()
+        return model.likelihood._shaped_noise_covar(current.mean.shape, *inputs).diagonal(dim1=-2, dim2=-1)
 
     def starts() -> Starts:
-        return Starts(model, learned, lambda: model(*model.train_inputs), list(_components(model)), targets)
+        with torch.no_grad():
+            parts = list(_components(model))
+        return Starts(Problem(model, lambda: model(*model.train_inputs), parts, targets, noise), learned)
 
-    objective = Objective(lambda: -likelihood(model(*model.train_inputs), targets).sum(), learned, bar)
+    objective = Objective(loss, learned, count, bar)
     with objective.keeping_the_best():
-        converged = search(objective, starts, max_steps, several_runs=targets.numel() <= FEW_ROWS)
-    return converged, -objective.lowest * targets.numel(), objective.evaluations
+        converged = search(objective, learned, starts, max_steps, cheap=current.event_shape.numel() <= FEW_ROWS)
+    return converged, -objective.lowest * count, objective.evaluations
+
+
+def _likelihood_inputs(model: Any) -> list[Tensor]:
+    """Noise may depend on the inputs, such as their task. BoTorch passes them through its input transform."""
+    transform = getattr(model, "transform_inputs", lambda inputs: inputs)
+    return [transform(inputs) for inputs in model.train_inputs if isinstance(inputs, Tensor)]
 
 
 def _components(model: ExactGP) -> Iterator[Component]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from gpytorch.models import ExactGP
-from torch import Tensor
 
 from .. import _ranks
 from .._models.counts import PoissonAffineGP
@@ -17,6 +16,8 @@ from .._models.induced import InducedModel
 from .._progress import Progress
 from .counts import CountFit
 from .exact import fit_exact
+from .precision import in_double_precision
+from .unregistered import UnregisteredError, check_registered
 from .variational import VariationalFit
 
 
@@ -50,9 +51,10 @@ class FitResult(NamedTuple):
 def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, progress: bool = True) -> FitResult:
     """Learn a model's parameters by maximising its marginal likelihood or its bound, and leave it in eval mode.
 
-    Frozen parameters, priors and constraints are honoured. The search starts from the best of the current values
-    and several guesses on the scale of the data. If it does not converge, a ``ConvergenceWarning`` says so. If it is
-    interrupted, the model keeps the best parameters found.
+    Frozen parameters, priors and constraints are honoured. The search starts from the current values and from guesses
+    at every scale of the data. If it does not converge, a ``ConvergenceWarning`` says so. If it is interrupted, the
+    model keeps the best parameters found. A parameter that the likelihood depends on, but that the model does not
+    hold, is a ``ValueError``.
 
     Args:
         model: One of this package's models, or any ``ExactGP``.
@@ -72,12 +74,15 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
             raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1.")
     if batch_size is not None and isinstance(model, ExactGP):
         raise ValueError("Got batch_size for an exact model, which takes all rows at once. Use a VariationalAffineGP.")
-    _ranks.current().check_same(model.train_targets, *model.parameters())
+    team = _ranks.current()
+    team.check_same(model.train_targets, *model.parameters())
     if model.train_targets.isnan().all():
         model.eval()
         return FitResult(True, 0.0, 0)
 
-    with _training_in_float64(model), Progress("Fitting", progress and not _ranks.current().rank) as bar:
+    # A BoTorch model swaps its inputs with each mode, so the change of precision goes inside that of the mode.
+    with _training(model), in_double_precision(model), Progress("Fitting", progress and not team.rank) as bar:
+        check_registered(model)
         if isinstance(model, ExactGP):
             result = FitResult(*fit_exact(model, max_steps, bar))
         else:
@@ -94,21 +99,16 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 
 
 @contextmanager
-def _training_in_float64(model: Any) -> Iterator[None]:
-    """A line search needs more digits than float32 has. Afterwards each tensor has its own dtype again."""
-    dtype, inputs = model.train_targets.dtype, getattr(model, "train_inputs", [None])
-    stores = [store for module in model.modules() for store in (module._parameters, module._buffers)]
-    precisions = [
-        (store, name, tensor.dtype) for store in stores for name, tensor in store.items() if tensor is not None
-    ]
-    model.double().train()
-    try:
-        with torch.enable_grad():
+def _training(model: Any) -> Iterator[None]:
+    """Training mode with gradients, and then eval mode, unless the model was refused."""
+    was_training, refused = model.training, False
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            model.train()
             yield
-    finally:
-        learned = [store[name].data for store, name, _ in precisions]
-        model.to(dtype).eval()
-        if isinstance(inputs[0], Tensor):
-            model.train_inputs = inputs
-        for (store, name, precision), values in zip(precisions, learned, strict=True):
-            store[name].data = values.to(precision)
+        except UnregisteredError:
+            refused = True
+            raise
+        finally:
+            if not (refused and was_training):
+                model.eval()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _ranks
 from .._models.bound import Bound
 
 _MOST_STEPS = 60
@@ -57,7 +58,8 @@ def ascend(bound: Bound, start: Belief, tolerance: float) -> tuple[Belief, bool]
     for _ in range(_MOST_STEPS):
         trial = belief.stepped(slopes[0], slopes[1], rate)
         new_value, *new_slopes = [value - torch.inf] if trial is None else bound.slopes(*trial)
-        gain = float(new_value - value)
+        _ranks.current().follow_(gains := new_value - value)  # All ranks must take the same number of steps.
+        gain = float(gains)
         if trial is not None and gain > 0:
             belief, value, slopes = trial, new_value, new_slopes
         if abs(gain) < tolerance * rate or rate < _LEAST_RATE:

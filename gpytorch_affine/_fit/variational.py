@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import torch
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
+from .. import _ranks
 from .._models.bound import Bound
 from .._models.defaults import extent
 from .._models.induced import InducedModel
+from .._models.likelihood import noise_of
 from .._priors.moments import components
 from .._progress import Progress
-from .coordinates import Coordinates, located_group
+from .coordinates import Coordinates, located_group, values_of
+from .descent import descend
 from .natural import Belief, ascend, in_one_step
-from .search import FEW_ROWS, Objective, descend, search
+from .objective import Objective
+from .problem import Problem
+from .search import FEW_ROWS, search
 from .starts import Starts
 
 _POINTS_IN_A_BATCH = 6400
@@ -83,13 +89,15 @@ class VariationalFit:
                 belief = in_one_step(bound, start.mean)
             elif self._learns_belief:
                 belief, settled = ascend(bound, start, _BELIEF_TOLERANCE * len(positions))
+            _ranks.current().follow_(*belief)
             self._store(belief)
             value = bound.value(*belief) + self._model._log_prior()
+            _ranks.current().follow_(value.data)
             if value > highest:
                 start, highest, self._settled = belief, value.item(), settled
             return -value / len(positions)
 
-        return Objective(loss, self._learned, self._bar)
+        return Objective(loss, self._learned, len(positions), self._bar)
 
     def _at_the_optimum(self, positions: Tensor) -> Objective:
         """The objective for these rows, evaluated once, which leaves the belief at its best for them."""
@@ -101,8 +109,8 @@ class VariationalFit:
         """Whether the search converged, and its loss."""
         objective = self._objective(positions)
         with objective.keeping_the_best():
-            several_runs = len(positions) <= FEW_ROWS and self._model._has_closed_form
-            converged = search(objective, self._starts, max_steps, several_runs)
+            cheap = len(positions) <= FEW_ROWS and self._model._has_closed_form
+            converged = search(objective, self._hyperparameters, lambda: self._starts, max_steps, cheap)
         if self._points.requires_grad:
             with objective.keeping_the_best():
                 coordinates = self._coordinates(extent(self._model._rows(self._model.observed)))
@@ -131,6 +139,7 @@ class VariationalFit:
             if not batches:
                 batches = list(rows[self._uniform(len(rows)).argsort()[len(rows) % batch_size :]].split(batch_size))
             pull_back = coordinates.write(point.numpy())
+            _ranks.current().follow_(*map(values_of, coordinates.parameters))
             bound = Bound(model, batches.pop(), len(rows) / batch_size)
             _, mean_slope, covariance_slope, *grads = bound.slopes(*belief, coordinates.parameters)
             if isinstance(log_prior := model._log_prior(), Tensor) and log_prior.requires_grad:
@@ -149,15 +158,18 @@ class VariationalFit:
         for parameter, values in zip(self._belief, belief, strict=True):
             parameter.data.copy_(values)
 
+    @cached_property
+    @torch.no_grad()
     def _starts(self) -> Starts:
         model, (rows, values) = self._model, self._model._stand_in()
         parts = list(components(model.covar_module, rows, rows))
-        return Starts(model, self._hyperparameters, lambda: model._prior_of(rows), parts, values)
+        noise = (lambda: noise_of(model.likelihood, values.shape).diagonal()) if model._has_closed_form else None
+        return Starts(Problem(model, lambda: model._prior_of(rows), parts, values, noise), self._hyperparameters)
 
     @torch.no_grad()
     def _coordinates(self, unit: Tensor | None = None) -> Coordinates:
         """Those of the hyperparameters and, given a unit, of the inducing points, which stay among the observed."""
-        groups = self._starts().groups()
+        groups = self._starts.groups()
         if unit is not None:
             points = torch.cat([self._points, *(term.points for term in self._model._rows(self._model.observed).terms)])
             groups.append(located_group(self._points, unit, points.amin(0), points.amax(0)))

@@ -53,11 +53,11 @@ class AffineModel(gpytorch.Module):
         self._check_data(observed, targets, outputs)
         rows, values = self._stand_in()
         if mean is None:
-            mean = default_mean(rows, values, outputs) if self.trend is None else ZeroMean()
+            mean = default_mean(rows, values, outputs).to(targets) if self.trend is None else ZeroMean()
         self.mean_module = mean
-        self.covar_module = default_kernel(rows, values) if kernel is None else kernel
+        self.covar_module = default_kernel(rows, values).to(targets) if kernel is None else kernel
         for module in (self.mean_module, self.covar_module, self.likelihood):
-            module.to(targets)
+            module.to(targets.device)  # The user's keep their dtype, since another model may share them.
 
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
         """Raise unless the model can take these rows and targets."""
@@ -179,9 +179,8 @@ def checked_data(
     outputs = checked_outputs(kernel, mean)
     sets = as_data_sets(observed, targets, noise, likelihood, outputs)
     observed = joined_maps([each.observed for each in sets], outputs)
-    likelihood = likelihood_for(sets, observed)
     targets = in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets))
-    return observed, targets, likelihood
+    return observed, targets, likelihood_for(sets, observed, targets.dtype)
 
 
 def checked_outputs(kernel: Any, mean: Any) -> int | None:

@@ -42,7 +42,7 @@ def level_and_variance(rows: Rows, targets: Tensor) -> tuple[Tensor, Tensor]:
 def variance_or_size(variance: Tensor, mean_square: Tensor) -> Tensor:
     """A variance, unless it is only rounding error."""
     size = positive_or(mean_square, 1.0)
-    return torch.where(variance > 1e-24 * size, variance, size)
+    return torch.where(variance > 1e-28 * size, variance, size)
 
 
 def gain(rows: Rows) -> Tensor:

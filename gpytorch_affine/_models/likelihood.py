@@ -17,6 +17,7 @@ from .._distributions import Gaussian
 from .._labels import by_label_of
 from .._map import AffineMap
 from .._matrices.sparse import Sparse
+from .._modules import in_float64, is_stock
 from .._noise import as_noise, noise_covariance
 from .._operators.affine import AffineCovariance
 from .._operators.covariance import Covariance, Diagonal, Sum, precise, presented
@@ -27,28 +28,29 @@ from .defaults import level_and_variance, log_scale
 Part = tuple[Any, torch.Size]
 
 
-def likelihood_for(sets: list[DataSet], observed: AffineMap) -> Any:
-    parts, shapes = list(map(_likelihood_of, sets)), [each.targets.shape for each in sets]
+def likelihood_for(sets: list[DataSet], observed: AffineMap, dtype: torch.dtype) -> Any:
+    parts, shapes = [_likelihood_of(each, dtype) for each in sets], [each.targets.shape for each in sets]
     return parts[0] if len(parts) == 1 else DataSetsLikelihood(parts, shapes).on(observed, torch.Size([len(observed)]))
 
 
-def _likelihood_of(data: DataSet) -> Any:
+def _likelihood_of(data: DataSet, dtype: torch.dtype) -> Any:
     """The user's likelihood, one for known noise, or one that learns a variance for each output."""
     if data.likelihood is not None:
         if not isinstance(data.likelihood, likelihoods.Likelihood):
             raise TypeError(f"likelihood is {data.likelihood!r}; expected a GPyTorch likelihood, or None.")
         return data.likelihood
     if data.noise is not None:
-        return KnownNoiseLikelihood(data.noise, data.targets).on(data.observed, data.targets.shape)
+        known = KnownNoiseLikelihood(data.noise, data.targets).on(data.observed, data.targets.shape)
+        return known if isinstance(data.noise, nn.Parameter) else known.to(dtype)
     variance = 0.1 * level_and_variance(data.observed.rows(), data.targets)[1]
     if data.targets.dim() == 1:
         likelihood = likelihoods.GaussianLikelihood(noise_constraint=log_scale()).to(variance)
         likelihood.noise = variance
-        return likelihood
+        return likelihood.to(dtype)
     options = {"noise_constraint": log_scale(), "has_global_noise": False}
     likelihood = likelihoods.MultitaskGaussianLikelihood(data.targets.shape[1], **options).to(variance)
     likelihood.task_noises = variance
-    return likelihood
+    return likelihood.to(dtype)
 
 
 def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
@@ -75,6 +77,7 @@ def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
 def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covariance:
     if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) and len(shape) == 1:
         shape = torch.Size((*shape, likelihood.num_tasks))
+    likelihood = in_float64(likelihood) if is_stock(likelihood) else likelihood
     variances = _variances_by_output(likelihood, len(shape))
     if variances is None:
         return precise(likelihood._shaped_noise_covar(shape))
@@ -238,7 +241,7 @@ def log_likelihood_terms(
             distances = errors * ratio.erf() + (2 * spread / math.pi).sqrt() * (-ratio.square()).exp()
             terms = -distances / scale - (2 * scale).log()
         else:
-            latent = Gaussian(mean[chosen], Diagonal(spread))
+            latent, part = Gaussian(mean[chosen], Diagonal(spread)), in_float64(part)
             terms = (
                 (part.log_marginal if marginal else part.expected_log_prob)(values[chosen], latent)
                 if len(chosen)

@@ -156,7 +156,7 @@ def take_apart(kernel: Kernel, left: Rows, right: Rows) -> Iterator[Component]:
             yield from components(term, left, right, selected=True)
     elif forward is MultitaskKernel.forward:
         tasks = kernel.task_covar_module
-        weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(tasks.var.double().sqrt())], -1)
+        weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(hyperparameter(tasks, "var").sqrt())], -1)
         yield from mixture([(kernel.data_covar_module, weights, ())], left, right, selected=True)
     elif kernel_outputs(kernel) is None:
         yield Component(kernel, (), *both(lambda rows: Reading.of(rows, None), left, right))

@@ -13,7 +13,7 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from .. import _memory, _parallel
-from .._autograd import Promoting
+from .._autograd import Promoting, graph_of, leaves_of
 from .._matrices.base import BatchChange
 from .._modules import rebatch_, snapshot, stock_forward, twin, with_parameters
 from .._operators.affine import transformed
@@ -65,7 +65,8 @@ class AnyKernel(Formula):
         current = snapshot(kernel)
         parameters = list(current.parameters())
         frozen = twin(current, Tensor.detach)
-        outside = _leaves(evaluate(frozen, sample, sample)) if torch.is_grad_enabled() and sample.numel() else []
+        tracked = torch.is_grad_enabled() and sample.numel()
+        outside = leaves_of(graph_of([evaluate(frozen, sample, sample).grad_fn])) if tracked else []
         return AnyKernel(frozen, outside), [*parameters, *outside]
 
     def _bound(self, like: Tensor, tensors: Sequence[Tensor]) -> Kernel:
@@ -139,14 +140,3 @@ def _radial_product(product: ProductKernel, points: Tensor, side: tiling.Side) -
         scale = scale if base is factor else scale * factor.outputscale
     result = in_one_pass(factors, side)
     return None if result is None else scale * result
-
-
-def _leaves(result: Tensor) -> list[Tensor]:
-    """The leaf tensors that gradients of ``result`` reach."""
-    seen, pending = [], [result.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.append(node)
-            pending.extend(parent for parent, _ in node.next_functions)
-    return [node.variable for node in seen if hasattr(node, "variable")]

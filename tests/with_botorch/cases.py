@@ -10,7 +10,7 @@ import torch
 from botorch import acquisition, fit_gpytorch_mll
 from botorch.acquisition.multi_objective import qLogNoisyExpectedHypervolumeImprovement
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
-from botorch.models import SingleTaskGP, SingleTaskVariationalGP
+from botorch.models import MultiTaskGP, SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.transforms import Log, Normalize, Standardize
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
@@ -318,3 +318,35 @@ def test_the_knowledge_gradient_has_the_right_slope_behind_an_input_transform():
     )
     value = acquisition.qKnowledgeGradient(model.eval(), 4, SobolQMCNormalSampler(torch.Size([4]), seed=0))
     assert torch.autograd.gradcheck(value, torch.rand(1, 5, 1, dtype=torch.float64, requires_grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.filterwarnings("ignore::botorch.exceptions.InputDataWarning")
+def test_fit_keeps_an_input_transform(dtype):
+    inputs = torch.linspace(100, 300, 25, dtype=dtype)[:, None]
+    model = SingleTaskGP(inputs, hill(inputs / 300)[:, None], input_transform=Normalize(1))
+    for _ in range(2):
+        assert ga.fit(model).converged
+        assert_close(model.posterior(inputs + 2).mean[:-1, 0], hill((inputs[:-1] + 2) / 300), 0.02)
+    assert model.train().train_inputs[0].equal(inputs)
+
+
+@pytest.mark.parametrize("kind", ["outputs", "tasks"])
+def test_fit_is_as_good_as_botorchs_on_several_outputs(kind):
+    inputs = torch.rand(24, 1)
+    values = torch.stack([hill(inputs), (5 * inputs[:, 0]).sin()], -1) + 0.05 * torch.randn(24, 2)
+    if kind == "outputs":
+        model = SingleTaskGP(inputs, values)
+    else:
+        tasks = torch.arange(24)[:, None] % 2
+        model = MultiTaskGP(torch.cat([inputs, tasks], -1), values.gather(1, tasks), task_feature=1)
+
+    def total(model):
+        objective = ExactMarginalLogLikelihood(model.train().likelihood, model)
+        return 24 * objective(model(*model.train_inputs), model.train_targets, *model.train_inputs).sum()
+
+    theirs = copy.deepcopy(model)
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(theirs.likelihood, theirs))
+    result = ga.fit(model)
+    assert_close(result.log_likelihood, total(model))
+    assert result.log_likelihood > total(theirs) - 0.01

@@ -1,0 +1,156 @@
+"""The parameters that scale terms of the prior covariance, and those that are noise variances."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch import kernels
+from torch import Tensor, nn
+
+from .._models.likelihood import DataSetsLikelihood
+from .._modules import is_stock
+from .._priors.kernel import AffineKernel
+from .._priors.mixing import each_base
+from .._priors.transform import Pointwise
+from .parameters import Parameters
+from .residuals import Residuals
+from .weights import Weights, mean_to
+
+_BY_TYPE = {
+    kernels.ScaleKernel: "raw_outputscale",
+    kernels.LinearKernel: "raw_variance",
+    kernels.ConstantKernel: "raw_constant",
+}
+_LARGE = 1e6  # A factor that shows a term's variance beside far larger ones.
+
+
+class Amplitude(NamedTuple):
+    """A term of the covariance is multiplied by c when each parameter is multiplied by c to its exponent.
+
+    With ``logarithmic``, that holds for the parameter's exponential.
+    """
+
+    exponents: dict[nn.Parameter, Tensor | float]
+    batch_shape: tuple[int, ...] = ()
+    logarithmic: bool = False
+
+    def multiply(self, parameters: Parameters, ratio: Tensor | float) -> None:
+        for parameter, exponent in self.exponents.items():
+            logs = mean_to(torch.as_tensor(ratio, dtype=torch.float64, device=parameter.device).log(), self.batch_shape)
+            logs = logs.reshape(logs.shape + (1,) * (parameter.dim() - logs.dim())) * exponent
+            value = parameters[parameter]
+            parameters[parameter] = value + logs if self.logarithmic else value * logs.exp()
+
+
+def find_amplitudes(
+    model: Any, parameters: Parameters, weights: list[Weights], variances: Callable[[], Tensor]
+) -> tuple[list[Amplitude], bool]:
+    """Amplitudes of distinct terms, each set to the data's scale, and whether those terms are the whole covariance.
+
+    ``variances`` gives some rows' prior variances, (..., rows), in units of the data's.
+    """
+    found: list[Amplitude] = []
+    for source in (_declared(model, parameters, weights), _inferred(model, parameters, variances)):
+        candidates = found + [each for each in source if _set_to_scale(each, parameters, variances)]
+        total = remainder = variances()
+        found = []
+        # In a product or a nest several amplitudes scale one term, and only the first is taken.
+        for amplitude in candidates:
+            term = _growth(amplitude, parameters, variances, 2.0) - total
+            if (term <= remainder + 1e-6 * total).all():
+                found.append(amplitude)
+                remainder = remainder - term
+        if (remainder <= 1e-6 * total).all():
+            return found, True
+    return found, False
+
+
+def _growth(amplitude: Amplitude, parameters: Parameters, variances: Callable[[], Tensor], ratio: float) -> Tensor:
+    with parameters.restored():
+        amplitude.multiply(parameters, ratio)
+        return variances()
+
+
+def _set_to_scale(amplitude: Amplitude, parameters: Parameters, variances: Callable[[], Tensor]) -> bool:
+    """Give the term a variance of about 1, unless the rows do not see it."""
+    before = variances()
+    term = (_growth(amplitude, parameters, variances, _LARGE**2) - before).mean(-1) / (_LARGE**2 - 1)
+    if seen := bool(((term > 0) & term.isfinite()).all()):
+        amplitude.multiply(parameters, 1 / term)
+    return seen
+
+
+def _declared(model: Any, parameters: Parameters, weights: list[Weights]) -> Iterator[Amplitude]:
+    """Those of mixtures and of stock kernels, the outermost first."""
+    for module, factor, own in weights:
+        users = [part for part in model.modules() if isinstance(part, AffineKernel) and part.transform is module]
+        if users and len(each_base(users[0].base_kernel)) == factor.shape[-1]:
+            yield from (Amplitude({factor: column / 2}) for column in torch.eye(factor.shape[-1]).to(factor))
+        else:
+            yield Amplitude({factor: 0.5} if own is None else {factor: 0.5, own: 1.0}, factor.shape[:-2])
+    for part in model.modules():
+        for kind, name in _BY_TYPE.items():
+            if isinstance(part, kind) and getattr(part, name) in parameters:
+                yield Amplitude({getattr(part, name): 1.0}, getattr(part, name).shape[: len(part._batch_shape)])
+        if isinstance(part, kernels.SpectralMixtureKernel) and (shares := part.raw_mixture_weights) in parameters:
+            axes = part.ard_num_dims  # GPyTorch multiplies one mixture for each axis.
+            for exponent in torch.eye(part.num_mixtures).to(shares) if axes == 1 else [1 / axes]:
+                yield Amplitude({shares: exponent}, shares.shape[:-1])
+
+
+def _inferred(model: Any, parameters: Parameters, variances: Callable[[], Tensor]) -> Iterator[Amplitude]:
+    """The numbers in users' own kernels and in transforms that a term is proportional to, or to whose square it is."""
+    for part in model.modules():
+        if isinstance(part, Pointwise) or (isinstance(part, kernels.Kernel) and not is_stock(part)):
+            for name, parameter in part.named_parameters(recurse=False):
+                if parameter in parameters and parameter.numel() == 1 and name != "raw_lengthscale":
+                    yield from _by_power(parameter, parameters, variances)
+
+
+def _by_power(parameter: nn.Parameter, parameters: Parameters, variances: Callable[[], Tensor]) -> Iterator[Amplitude]:
+    for logarithmic in (True, False) if parameters.constraints[parameter] is None else (False,):
+        trial = Amplitude({parameter: 1.0}, (), logarithmic)
+        try:
+            sizes = [_growth(trial, parameters, variances, 10.0**power).mean() for power in range(3)]
+        except ValueError:  # The user's code does not accept such values.
+            continue
+        power = float(((sizes[2] - sizes[1]) / (sizes[1] - sizes[0])).log10())
+        for whole in (1, 2):
+            if abs(power - whole) < 1e-3:
+                yield trial._replace(exponents={parameter: 1 / whole})
+                return
+
+
+class Noise(NamedTuple):
+    """A parameter of T variances, (..., T), the values that each applies to, (T, V), and those values' variance."""
+
+    parameter: nn.Parameter
+    masks: Tensor
+    variance: Tensor
+
+
+def data_set_masks(likelihood: Any, like: Tensor) -> dict[nn.Module, Tensor]:
+    """Each data set's likelihood, and its values as ones among zeros."""
+    ones = like.new_ones(like.shape[-1])
+    if not isinstance(likelihood, DataSetsLikelihood):
+        return {likelihood: ones}
+    numbers = torch.cat([piece.flatten() * number for number, piece in enumerate(likelihood.split(ones))])
+    masks: dict[nn.Module, Tensor] = {}
+    for number, part in enumerate(likelihood.likelihoods):
+        masks[part] = masks.get(part, 0) + (numbers == number).to(like)
+    return masks
+
+
+def find_noises(likelihood: Any, parameters: Parameters, residuals: Residuals) -> Iterator[Noise]:
+    for part, mask in data_set_masks(likelihood, residuals.values).items():
+        by_output = residuals.outputs * mask
+        for name, parameter in part.named_parameters():
+            if parameter in parameters and name.endswith(("raw_noise", "raw_task_noises")) and "model" not in name:
+                if parameter.shape[-1] == len(by_output):
+                    masks, variance = by_output, residuals.variance_of(by_output)
+                else:  # Noise that outputs share cannot exceed the least of their variances.
+                    masks = mask.expand(parameter.shape[-1], -1)
+                    variance = residuals.variance_of(by_output[by_output.any(-1)]).amin(-1, keepdim=True)
+                yield Noise(parameter, masks, mean_to(variance.log(), parameter.shape).exp())

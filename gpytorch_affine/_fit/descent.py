@@ -1,0 +1,132 @@
+"""One run of L-BFGS-B."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import torch
+
+from .._arrays import as_numpy
+from .._parallel import scipy_on_one_thread
+from .coordinates import Coordinates
+from .objective import Objective
+
+# Tolerances are on the log likelihood for each row, and on its gradient in `Coordinates`.
+_GRADIENT_TOLERANCE = 1e-5
+_VALUE_TOLERANCE = 1e-9
+# A run that rounding error stops early has converged if its gradient is below this.
+_STALLED_GRADIENT = 1e-2
+_RECENT_ITERATIONS = 10
+_DIFFERENCE, _MOST_DIFFERENCES = 1e-5, 32
+
+
+def descend(
+    objective: Objective,
+    coordinates: Coordinates,
+    start_loss: float,
+    max_steps: int,
+    span: tuple[float, float],
+    small_gain: float = -math.inf,
+) -> tuple[float, bool]:
+    """The final loss, and whether the run converged.
+
+    ``span`` is its part of the progress bar. It ends early once ten iterations gain less than ``small_gain``.
+    """
+    if not len(coordinates.start):
+        return start_loss, True
+    slopes = _Slopes(objective, coordinates)
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = slopes(point)
+        if gradient is None:  # A finite wall makes the line search step back, where infinity would end the run.
+            return 1.0, np.zeros_like(point)
+        done = math.log(np.abs(gradient).max(initial=_GRADIENT_TOLERANCE)) / math.log(_GRADIENT_TOLERANCE)
+        objective.fraction = max(objective.fraction, span[0] + span[1] * done)
+        return loss - start_loss, gradient  # Units shift the loss, and SciPy's tolerance is relative.
+
+    # The first rank runs the optimiser, and sends the others each point and then the outcome.
+    def send(point: np.ndarray, gain: float = math.nan, converged: bool = False) -> np.ndarray:
+        message = torch.from_numpy(np.append(point, [gain, converged]))
+        if objective.team.size > 1:
+            objective.team.follow_(message := message.to(coordinates.parameters[0].device))
+        return as_numpy(message)
+
+    if objective.team.rank == 0:
+        outcome = _minimise(lambda point: loss_and_gradient(send(point)[:-2]), coordinates, max_steps, small_gain)
+        message = send(coordinates.start, *outcome)
+    else:
+        while math.isnan((message := send(coordinates.start))[-2]):
+            loss_and_gradient(message[:-2])
+    return start_loss + message[-2], bool(message[-1]) and slopes.has_given_one
+
+
+def _minimise(function: Callable, coordinates: Coordinates, max_steps: int, small_gain: float) -> tuple[float, bool]:
+    losses: list[float] = []
+
+    def watch(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+        losses.append(intermediate_result.fun)
+        if len(losses) > _RECENT_ITERATIONS and losses[-1 - _RECENT_ITERATIONS] - losses[-1] < small_gain:
+            raise StopIteration
+
+    point, bounds = coordinates.start, scipy.optimize.Bounds(coordinates.lower, coordinates.upper)
+    # Slow progress usually means the end. Where a stiff direction caused it, the gradient says so, and the run goes on.
+    for value_tolerance in (_VALUE_TOLERANCE, 0.0):
+        options = {"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": value_tolerance, "maxcor": 20}
+        with scipy_on_one_thread():
+            result = scipy.optimize.minimize(
+                function, point, jac=True, method="L-BFGS-B", bounds=bounds, callback=watch, options=options
+            )
+        point, slope = result.x, np.abs(np.clip(result.x - result.jac, bounds.lb, bounds.ub) - result.x).max()
+        if result.status != 0 or slope < _STALLED_GRADIENT / 10:
+            break
+    return min([result.fun, *losses]), bool(result.status != 1 and slope < _STALLED_GRADIENT)
+
+
+class _Slopes:
+    """The loss and its gradient, by central differences along coordinates for which autograd gives NaN or nothing."""
+
+    def __init__(self, objective: Objective, coordinates: Coordinates) -> None:
+        self._objective, self._coordinates = objective, coordinates
+        self._unused: np.ndarray | None = None
+        self.has_given_one = False
+
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray | None]:
+        coordinates, pull_back = self._coordinates, self._coordinates.write(point)
+        loss, parameters = self._objective(), coordinates.parameters
+        if not loss.isfinite():
+            return math.inf, None
+        grads = torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else ()
+        by_parameter: dict[Any, Any] = {**dict.fromkeys(parameters), **dict(zip(parameters, grads, strict=False))}
+        gradient = pull_back(by_parameter)
+        if self._objective.team.size > 1:
+            self._objective.team.follow_(shared := torch.from_numpy(gradient).to(loss.device))
+            gradient = as_numpy(shared)
+        missing = coordinates.only_of({parameter for parameter, grad in by_parameter.items() if grad is None})
+        if self._unused is None:  # Either the loss does not depend on these, or the model hides that from autograd.
+            moved = point + 0.01 * missing * np.cos(np.arange(len(point)) ** 2)
+            self._unused = missing & (not missing.any() or abs(self._at(moved) - loss.item()) < 1e-12)
+        unknown = np.flatnonzero(~np.isfinite(gradient) | (missing & ~self._unused))
+        if len(unknown) > _MOST_DIFFERENCES:
+            if not self.has_given_one:
+                raise ValueError(
+                    f"The likelihood's gradient is NaN or missing for {len(unknown)} values; expected one for each, "
+                    f"or for all but {_MOST_DIFFERENCES}. Look in your kernel, mean and map for a square root or norm "
+                    "of zero (clamp its argument), and for `.detach()`, `.item()` or NumPy; or freeze those parameters."
+                )
+            return math.inf, None
+        for index in unknown:
+            step = _DIFFERENCE * (np.arange(len(point)) == index)
+            ends = [np.clip(end, coordinates.lower, coordinates.upper) for end in (point + step, point - step)]
+            gradient[index] = (self._at(ends[0]) - self._at(ends[1])) / max(ends[0][index] - ends[1][index], 1e-300)
+        if not np.isfinite(gradient).all():
+            return math.inf, None
+        self.has_given_one = True
+        return loss.item(), gradient
+
+    def _at(self, point: np.ndarray) -> float:
+        self._coordinates.write(point)
+        return self._objective.without_gradients()

@@ -1,0 +1,125 @@
+"""Where the rows lie, and which coordinates each kernel sees of them, however it is wrapped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator import to_dense
+from torch import Tensor, nn
+
+from .._autograd import Promoting
+from .._matrices.base import multiply
+from .._matrices.sparse import Identity
+from .._modules import twin
+from .._priors.kernel import AffineKernel
+from .._priors.moments import Component, components
+from .._rows import Rows, finest_spacing
+from .problem import Problem, fixed_uniform
+
+_PROBES = 3
+
+
+class Inputs(NamedTuple):
+    """What a kernel is given.
+
+    Attributes:
+        centres: One point for each row, (..., R, D).
+        corners: The least and the greatest coordinates that the rows read, (2, D).
+        nodes: The spacing along each axis of quadrature nodes that the user fixed, or None.
+    """
+
+    centres: Tensor
+    corners: Tensor
+    nodes: Tensor | None = None
+
+
+def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
+    """The inputs of each kernel that the prior evaluates."""
+    if problem.parts:
+        return dict(_of_parts(problem.parts))
+    model = problem.model
+    calls = _calls(model, lambda copy: copy.forward(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel())
+    return dict(_of_calls({kernel: Inputs(points, _corners([points])) for kernel, points in calls.items()}))
+
+
+def _of_parts(parts: Iterable[Component]) -> Iterator[tuple[Kernel, Inputs]]:
+    known: dict[Rows, Inputs] = {}
+    for part in parts:
+        rows = part.left.rows
+        if rows not in known:
+            known[rows] = _of_rows(rows)
+        yield part.kernel, known[rows]
+        if any(isinstance(each, Kernel) for each in list(part.kernel.modules())[1:]):
+            yield from _of_calls(_inside(part.kernel, known[rows]))
+
+
+def _of_calls(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:
+    for kernel, inputs in calls.items():
+        yield kernel, inputs
+        if isinstance(kernel, AffineKernel):  # Its routes do not call its base.
+            rows = Rows.at(inputs.centres)
+            yield from _of_parts(components(kernel, rows, rows, selected=True))
+
+
+def _of_rows(rows: Rows) -> Inputs:
+    spacing = finest_spacing(rows.terms)
+    nodes = None if spacing is None else rows.offset.new_tensor(spacing)
+    return Inputs(row_centres(rows), _corners([term.points for term in rows.terms]), nodes)
+
+
+def row_centres(rows: Rows) -> Tensor:
+    """Each row's c that best fits A (g x) ≈ c A g, for g = 1 and for a few rough g, which differences do not cancel."""
+    if len(rows.terms) == 1 and isinstance(rows.terms[0].matrix, Identity):
+        return rows.terms[0].points.detach()
+    origin, moments = rows.terms[0].points.flatten(0, -2)[0], rows.offset.new_zeros(())
+    for term in rows.terms:
+        probes = 1e-3 * (fixed_uniform(term.points.shape[-2], 1, _PROBES, like=origin) - 0.5)
+        probes[..., 0] = 1
+        places = nn.functional.pad(term.points - origin, (1, 0), value=1.0).unsqueeze(-1)
+        moments = moments + multiply(term.matrix, (places * probes).flatten(-2)).unflatten(-1, (-1, _PROBES))
+    products = (moments * moments[..., :1, :]).sum(-1)
+    return (origin + products[..., 1:] / products[..., :1].clamp_min(1e-300)).detach()
+
+
+def _corners(points: list[Tensor]) -> Tensor:
+    return torch.stack(torch.cat([each.detach().flatten(0, -2) for each in points]).aminmax(dim=0))
+
+
+def _inside(wrapper: Kernel, inputs: Inputs) -> dict[Kernel, Inputs]:
+    """What a kernel passes on to those that it holds. It may select, rescale or warp its inputs."""
+    centres, corners, nodes = inputs
+
+    def passed_on(points: Tensor) -> dict[Kernel, Tensor]:
+        return _calls(wrapper, lambda copy: to_dense(copy.eval().forward(points, points[..., :1, :])))
+
+    seen = passed_on(centres)
+    steps = {} if nodes is None else passed_on(torch.stack([corners[0], corners[0] + nodes]))
+    # One centre says nothing of the extent. Corners are the fallback only, since a wrapper may not accept them.
+    ends = passed_on(corners) if len(centres.flatten(0, -2)) == 1 else seen
+    return {
+        kernel: Inputs(points, _corners([ends[kernel]]), _corners([steps[kernel]]).diff(dim=0)[0] if steps else None)
+        for kernel, points in seen.items()
+    }
+
+
+def _calls(module: nn.Module, run: Callable[[Any], Any]) -> dict[Kernel, Tensor]:
+    """The most points that each kernel inside a module is given while ``run`` uses a copy of the module."""
+    copies: dict[int, Any] = {}
+    seen: dict[Kernel, Tensor] = {}
+    copy = twin(module, Tensor.clone, copies)
+
+    def recording(kernel: Kernel, forward: Callable, x1: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if kernel not in seen or x1.numel() > seen[kernel].numel():
+            seen[kernel] = x1.detach().double().view(-1, 1) if x1.dim() < 2 else x1.detach().double()
+        return forward(x1, *args, **kwargs)
+
+    for kernel in module.modules():
+        if isinstance(kernel, Kernel) and kernel is not module:  # A hook would miss calls of `forward` itself.
+            copies[id(kernel)].forward = partial(recording, kernel, copies[id(kernel)].forward)
+    with Promoting():
+        run(copy)
+    return seen

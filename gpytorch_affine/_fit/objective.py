@@ -1,0 +1,70 @@
+"""The loss that a search minimises."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from linear_operator.utils.errors import NanError, NotPSDError
+from torch import Tensor, nn
+
+from .. import _ranks
+from .._progress import Progress
+from .._solvers.cg import NotConvergedError
+from .coordinates import values_of
+from .parameters import State, restore, state_of
+
+_IMPOSSIBLE = (ValueError, NotConvergedError, NanError, NotPSDError, torch.linalg.LinAlgError)
+
+
+class Objective:
+    """A loss for each of ``count`` values, which remembers the best state of these parameters that it has seen.
+
+    Ranks round differently, so each takes the first rank's parameters and loss.
+    """
+
+    def __init__(self, loss: Callable[[], Tensor], parameters: list[nn.Parameter], count: int, bar: Progress) -> None:
+        self._loss, self.parameters, self.count, self.bar = loss, parameters, count, bar
+        self.best, self.lowest, self.evaluations = self.state(), math.inf, 0
+        self.failure: Exception | None = None
+        self.fraction, self.team = 0.0, _ranks.current()
+
+    @contextmanager
+    def keeping_the_best(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.restore(self.best)
+
+    @torch.no_grad()
+    def without_gradients(self) -> float:
+        return self().item()
+
+    def state(self) -> State:
+        return state_of(self.parameters)
+
+    def restore(self, state: State) -> None:
+        restore(self.parameters, state)
+
+    def __call__(self) -> Tensor:
+        """The loss at the model's parameters; infinite where they make the data impossible."""
+        self.evaluations += 1
+        self.bar.update(self.fraction, f"evaluation {self.evaluations}")
+        self.team.follow_(*map(values_of, self.parameters))
+        try:
+            loss = self._loss().nan_to_num(math.inf, math.inf, math.inf)
+        except _ranks.MismatchError:
+            raise
+        except _IMPOSSIBLE as error:  # As outside a prior's support.
+            self.failure = self.failure or error
+            loss = torch.tensor(math.inf, dtype=torch.float64)
+        if self.team.size > 1 and self.parameters:
+            loss = loss.to(self.parameters[0].device)
+            shared = loss.detach() * (self.team.rank == 0) if loss.isfinite() else loss.detach().clone()
+            self.team.add_up_(shared)  # It is infinite if it is so on any rank.
+            loss.data = shared
+        if loss.item() < self.lowest:
+            self.best, self.lowest = self.state(), loss.item()
+        return loss

@@ -1,0 +1,93 @@
+"""A line search needs more digits than float32 has, so a model is lent float64 tensors while it is fitted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor, nn
+
+from .._models.base import AffineModel
+
+_ROUNDED_MEAN = 1e-3  # The most that rounding may move the prior mean, in standard deviations of the residuals.
+
+
+@contextmanager
+def in_double_precision(model: Any) -> Iterator[None]:
+    """Afterwards each tensor has its own dtype again, and whatever has not changed is the same object."""
+    dtypes = {parameter: parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    lent = [
+        (table, name, original, copy)
+        for table in _tables(model)
+        for name, original in table.items()
+        if (copy := _lent(original, is_targets=original is model.train_targets)) is not original
+    ]
+    narrow = [(part, set(part._buffers)) for part in model.modules() if _dtype_of(part) != torch.float64]
+    wide_results = isinstance(model, AffineModel) and model.train_targets.dtype == torch.float64
+    try:
+        for parameter in dtypes:  # The parameters stay the same objects, since closures and optimisers hold them.
+            if parameter.is_inference():
+                torch.utils.swap_tensors(parameter, nn.Parameter(parameter.data.clone(), parameter.requires_grad))
+            parameter.data = parameter.data.double()
+        for table, name, _, copy in lent:
+            table[name] = copy
+        yield
+    finally:
+        _round(model, dtypes, wide_results)
+        for table, name, original, copy in lent:
+            now = table.get(name)
+            if now is copy and not getattr(copy, "_version", 0):
+                table[name] = original
+            elif isinstance(now, Tensor):
+                table[name] = now.to(original.dtype)
+        for part, names in narrow:  # Such as the features that an RFFKernel draws on first use.
+            new = {name: each for name, each in part._buffers.items() if name not in names and each is not None}
+            part._buffers.update(
+                {name: each.to(_dtype_of(part)) for name, each in new.items() if each.is_floating_point()}
+            )
+
+
+def _tables(model: nn.Module) -> Iterator[dict[str, Any]]:
+    for part in model.modules():
+        yield part._buffers
+        if isinstance(part, gpytorch.Module):  # These hold data, fixed noise and quadrature nodes as attributes.
+            yield vars(part)
+
+
+def _lent(value: Any, is_targets: bool = False) -> Any:
+    if type(value) is tuple and any(isinstance(each, Tensor) for each in value):
+        return tuple(map(_lent, value))
+    if not isinstance(value, Tensor):
+        return value
+    if is_targets and value.requires_grad:  # They may have been simulated through a learned map.
+        return value.detach().to(torch.float64, copy=True)
+    dtype = torch.float64 if value.is_floating_point() else value.dtype
+    return value.to(dtype, copy=value.is_inference())  # Autograd cannot keep a tensor from inference mode.
+
+
+def _dtype_of(part: nn.Module) -> torch.dtype:
+    return next((parameter.dtype for parameter in part.parameters(recurse=False)), torch.float64)
+
+
+@torch.no_grad()
+def _round(model: Any, dtypes: dict[nn.Parameter, torch.dtype], wide_results: bool) -> None:
+    """Give the parameters their dtypes, except those whose learned values would be lost in a float64 model."""
+    wide = {parameter: parameter.data for parameter, dtype in dtypes.items() if dtype != torch.float64}
+    coefficients = [each for each in model.mean_module.parameters() if each in wide] if wide_results else []
+    before = _prior_mean(model) if coefficients else None
+    for parameter, values in wide.items():
+        rounded = values.to(dtypes[parameter])
+        overflows = values.layout == torch.strided and (rounded.isinf() & values.isfinite()).any()
+        parameter.data = values if overflows else rounded
+    if before is not None:
+        residuals = (model.train_targets.flatten(-len(model._shape_of(model.observed))) - before).square().nanmean()
+        if (_prior_mean(model) - before).abs().max() > _ROUNDED_MEAN * residuals.sqrt():
+            for parameter in coefficients:
+                parameter.data = wide[parameter]
+
+
+def _prior_mean(model: AffineModel) -> Tensor:
+    return model._prior().mean_of(model._rows(model.observed))

@@ -1,0 +1,42 @@
+"""What the starts need to know of a model, exact or variational."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor
+
+from .._operators.covariance import Covariance, precise
+from .._priors.moments import Component
+
+
+class Problem(NamedTuple):
+    """Targets that are roughly a Gaussian prior plus noise.
+
+    Attributes:
+        model: Where the constraints, the means and the likelihood are found.
+        prior: Gives the prior of the rows at the current parameters.
+        parts: The components of its covariance, or none if the model's own ``forward`` puts that together.
+        targets: The rows' values.
+        noise: Gives their noise variances, flat. None if the likelihood is not Gaussian.
+    """
+
+    model: Any
+    prior: Callable[[], MultivariateNormal]
+    parts: list[Component]
+    targets: Tensor
+    noise: Callable[[], Tensor] | None
+
+    def covariance(self, places: Tensor) -> Covariance:
+        """The prior covariance of the flat values at these sorted places."""
+        covariance = precise(self.prior().lazy_covariance_matrix)
+        return covariance if len(places) == covariance.shape[-1] else covariance._select(places, places)
+
+
+def fixed_uniform(*shape: int, like: Tensor) -> Tensor:
+    """Random numbers that are the same in every run and on every device, and use up none of the user's."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu").to(like.device)

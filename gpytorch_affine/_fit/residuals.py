@@ -1,0 +1,135 @@
+"""The targets less a least-squares mean, and their variance for each output."""
+
+from __future__ import annotations
+
+import torch
+from gpytorch.kernels import IndexKernel
+from gpytorch.means import ConstantMean, LinearMean
+from torch import Tensor, nn
+
+from .._matrices.base import multiply
+from .._models.defaults import gain, positive_or, variance_or_size
+from .._operators.covariance import precise
+from .._operators.observations import without_gaps
+from .._priors.mixing import Mixing
+from .._priors.transform import Pointwise
+from .coordinates import Group, linear_group
+from .inputs import Inputs
+from .parameters import Parameters
+from .problem import Problem
+
+_MOST_COEFFICIENTS = 1024
+
+
+class Residuals:
+    """Ordinary least squares for the coefficients that the prior mean is linear in.
+
+    Attributes:
+        coefficients: Those parameters.
+        values: What they and any trend leave of the targets, (..., V), with the outputs interleaved. NaN is a gap.
+        outputs: Whether each value is of each output, (P, V), as ones and zeros.
+        variances: The variance of each value's output, (..., V).
+    """
+
+    def __init__(self, problem: Problem, parameters: Parameters, inputs: dict[nn.Module, Inputs]) -> None:
+        self._problem, self._parameters, prior = problem, parameters, problem.prior()
+        self._event_dims, self.outputs = len(prior.event_shape), _outputs(problem, prior.event_shape, inputs)
+        free = [each for each in _linear_parameters(problem.model) if parameters.constraints.get(each, True) is None]
+        self.coefficients = list(dict.fromkeys(free)) if sum(map(torch.numel, free)) <= _MOST_COEFFICIENTS else []
+        self.solve()
+
+    def variance_of(self, masks: Tensor) -> Tensor:
+        """That of the values in each of T sets, (..., T), given as (T, V) ones and zeros."""
+        counts = (self.values.isfinite().double() @ masks.mT).clamp_min(1)
+        squares = (each.nan_to_num().square() @ masks.mT / counts for each in (self.values, self._centred))
+        return variance_or_size(*squares)
+
+    def solve(self) -> None:
+        """Find the coefficients, under the current values of the other parameters."""
+        offset, design = self._design()
+        self.values = self._centred = self._problem.targets.flatten(-self._event_dims) - offset
+        present = self.values.isfinite()
+        design = design.expand(*present.shape, -1)[present]
+        # A column that is only rounding error, as a constant's is under differences, says nothing.
+        parts = self._problem.parts
+        design = design * (design.norm(dim=0) > 1e-9 * (gain(parts[0].left.rows) if parts else 0))
+        self._guess = design.new_zeros(design.shape[-1])
+        # The second pass weighs each output by its own variance, and refines what a large offset has rounded.
+        for _ in range(2):
+            deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]
+            self._guess += self._step(design, deviations, self.values[present])
+            self.values = self._centred.masked_scatter(present, self._centred[present] - design @ self._guess)
+        self._remove_trend(present)
+        self.variances = self.variance_of(self.outputs) @ self.outputs
+        self._design_matrix, self._present = design, present
+
+    def set_coefficients(self) -> None:
+        pieces = self._guess.split([each.numel() for each in self.coefficients])
+        for parameter, values in zip(self.coefficients, pieces, strict=False):
+            parameter.data.copy_(values.view(parameter.shape))
+
+    def group(self) -> Group:
+        """Coordinates in which a unit step moves the prior mean by about a standard deviation."""
+        basis, left = _whitening(self._design_matrix / self.variances[self._present].sqrt().unsqueeze(-1))
+        return linear_group(self.coefficients, basis * len(left) ** 0.5)
+
+    @staticmethod
+    def _step(design: Tensor, deviations: Tensor, values: Tensor) -> Tensor:
+        basis, left = _whitening(design / deviations.unsqueeze(-1))
+        return basis @ (left.mT @ (values / deviations))
+
+    def _design(self) -> tuple[Tensor, Tensor]:
+        """The prior mean with the coefficients at zero, and its derivative by each of them."""
+
+        def mean() -> Tensor:
+            return self._problem.prior().mean.flatten(-self._event_dims).clone()  # It may be a view of a parameter.
+
+        with self._parameters.restored():
+            for parameter in self.coefficients:
+                parameter.data.zero_()
+            offset, columns = mean(), []
+            step = positive_or(offset.abs().max(), 1.0)
+            for flat in (parameter.data.view(-1) for parameter in self.coefficients):
+                for index in range(len(flat)):
+                    flat[index] = step
+                    columns.append((mean() - offset) / step)
+                    flat[index] = 0
+        return offset, torch.stack(columns, -1) if columns else offset.new_zeros(*offset.shape, 0)
+
+    def _remove_trend(self, present: Tensor) -> None:
+        if getattr(self._problem.model, "trend", None) is None or present.dim() > 1:
+            return
+        trend = without_gaps(precise(self._problem.prior().lazy_covariance_matrix), self.values)[1]
+        if trend is not None and trend.dim() == 2:
+            for _ in range(2):  # As above.
+                deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]
+                fitted = trend @ self._step(trend, deviations, self.values[present])
+                self.values = self.values.masked_scatter(present, self.values[present] - fitted)
+
+
+def _whitening(design: Tensor) -> tuple[Tensor, Tensor]:
+    """T, and the orthonormal columns X T that span those of X."""
+    sizes = positive_or(design.norm(dim=0), torch.inf)
+    left, singular, right = torch.linalg.svd(design / sizes, full_matrices=False)
+    kept = singular > 1e-10
+    return right[kept].mT / singular[kept] / sizes.unsqueeze(-1), left[:, kept]
+
+
+def _linear_parameters(model: nn.Module) -> list[nn.Parameter]:
+    means = [each for part in model.modules() if type(part) in (ConstantMean, LinearMean) for each in part.parameters()]
+    transforms = [part for part in model.modules() if isinstance(part, Mixing | Pointwise)]
+    return means + [part.shift for part in transforms if isinstance(part.shift, nn.Parameter)]
+
+
+def _outputs(problem: Problem, event_shape: torch.Size, inputs: dict[nn.Module, Inputs]) -> Tensor:
+    like = problem.targets
+    if len(event_shape) == 2:
+        return torch.eye(event_shape[1], dtype=like.dtype, device=like.device).repeat(1, event_shape[0])
+    for rows, weights, outer in (part.left for part in problem.parts):
+        if weights is not None and outer is not None:  # The rows name their outputs.
+            units = torch.eye(weights.shape[-2], dtype=like.dtype, device=like.device)
+            return units[multiply(outer, units.repeat(len(rows), 1)).abs().argmax(-1)].mT
+    for kernel, (tasks, *_) in inputs.items():
+        if isinstance(kernel, IndexKernel) and tasks.shape == (*event_shape, 1):
+            return (tasks.mT.round() == torch.arange(kernel.raw_var.shape[-1], device=like.device)[:, None]).to(like)
+    return like.new_ones(1, *event_shape)

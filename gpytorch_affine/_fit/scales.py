@@ -1,0 +1,159 @@
+"""Values to try for lengthscales and periods: every scale from the rows' spacing to their domain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gpytorch import kernels
+from scipy.spatial import KDTree
+from torch import Tensor, nn
+
+from .._arrays import as_numpy
+from .._models.defaults import positive_or
+from .coordinates import Limits
+from .inputs import Inputs
+from .parameters import Parameters
+from .periods import strongest_frequencies
+from .residuals import Residuals
+
+RUNG = 3.3  # The ratio of neighbouring lengthscales in a ladder.
+_MOST_RUNGS = 12
+_QUERIED_POINTS = 256
+_PERIODIC = (kernels.PeriodicKernel, kernels.CosineKernel)
+
+
+class Spread(NamedTuple):
+    """How some points are spread: (D,) tensors for each axis, or (1,) for all axes alike.
+
+    Attributes:
+        gap: The usual step between the coordinates, which is the spacing if no other axis matters.
+        spacing: The usual distance to a nearest neighbour.
+        core: The range, strays aside.
+        whole: The range.
+    """
+
+    gap: Tensor
+    spacing: Tensor
+    core: Tensor
+    whole: Tensor
+
+    @staticmethod
+    def of(inputs: Inputs, each_axis: bool) -> Spread:
+        whole = inputs.corners[1] - inputs.corners[0]
+        whole = positive_or(whole, positive_or(whole.max(), 1.0))
+        points = as_numpy(inputs.centres.flatten(0, -2))
+        core = whole.new_tensor(np.diff(np.quantile(points, [0.1, 0.9], axis=0), axis=0)[0] / 0.8)
+        core = torch.where(core > 1e-12 * whole, core, whole)
+        whole, core = (whole, core) if each_axis else (whole.amax(0, True), core.amax(0, True))
+        points = (points - points[0]) / as_numpy(core)
+        spacing = core * _neighbour_distance(points)
+        gaps = [_neighbour_distance(axis[:, None]) for axis in points.T] if len(core) > 1 else None
+        return Spread(spacing if gaps is None else core * core.new_tensor(gaps), spacing, core, whole)
+
+
+def _neighbour_distance(points: np.ndarray) -> float:
+    """A low quantile, so that the densest cluster counts, among points in units of their range."""
+    points = points.round(12)
+    points = np.unique(points, axis=0) if points.shape[1] > 1 else np.unique(points)[:, None]
+    if len(points) < 3:
+        return 0.1
+    queried = points[:: math.ceil(len(points) / _QUERIED_POINTS)]
+    # The second nearest, since random points often have one neighbour far closer than their spacing.
+    distances = KDTree(points, balanced_tree=False).query(queried, 3)[0][:, 2]
+    return min(0.2, float(np.quantile(distances, 0.25)))
+
+
+class Scale(NamedTuple):
+    """A parameter whose entries are distances, or with ``inverse`` the frequencies 1 / (2π distance)."""
+
+    parameter: nn.Parameter
+    spread: Spread
+    limits: Limits | None
+    inverse: bool = False
+
+    @property
+    def entries(self) -> list[tuple[Any, ...]]:
+        """The indices of the values that may differ within one element of a batch."""
+        axes = range(self.parameter.shape[-1])
+        if self.inverse:
+            return [(..., term, 0, axis) for term in range(self.parameter.shape[-3]) for axis in axes]
+        return [(..., axis) for axis in axes]
+
+    def converted(self, values: Tensor) -> Tensor:
+        """Distances from the parameter's values, or the reverse."""
+        if self.inverse:
+            return 1 / (2 * math.pi * values)
+        return values if self.limits is None else values.maximum(self.limits.lower)
+
+
+def rung_count(lowest: Tensor, highest: Tensor) -> int:
+    return min(_MOST_RUNGS, 1 + max(2, round(math.log(float((highest / lowest).max()), RUNG))))
+
+
+def ladder(lowest: Tensor, highest: Tensor, count: int) -> list[Tensor]:
+    return [lowest * (highest / lowest) ** (rung / (count - 1)) for rung in range(count)]
+
+
+class Scales:
+    """The learned lengthscales, each with its kernel's inputs, and the likely values of learned periods."""
+
+    def __init__(self, inputs: dict[Any, Inputs], parameters: Parameters) -> None:
+        self._inputs, self._parameters = inputs, parameters
+        found = {scale.parameter: scale for kernel in inputs for scale in self._of_kernel(kernel)}
+        self.lengths = list(found.values())
+
+    def _of_kernel(self, kernel: Any) -> Iterator[Scale]:
+        inputs, inverse = self._inputs[kernel], isinstance(kernel, kernels.SpectralMixtureKernel)
+        parameter: Any
+        if isinstance(kernel, _PERIODIC):  # Its lengthscale has no unit. Periods in several dimensions are like one.
+            parameter = kernel.raw_period_length if inputs.centres.shape[-1] > 1 and self._is_unset(kernel) else None
+        else:
+            parameter = kernel.raw_mixture_scales if inverse else getattr(kernel, "raw_lengthscale", None)
+        if parameter in self._parameters and parameter.shape[-1:] in ((1,), inputs.centres.shape[-1:]):
+            spread = Spread.of(inputs, each_axis=parameter.shape[-1] > 1)
+            lower = torch.minimum(1e-6 * spread.core, 1e-2 * spread.gap)
+            if (
+                inputs.nodes is not None
+            ):  # Below their spacing, a lengthscale would fit the nodes and not the integrals.
+                lower = lower.maximum(inputs.nodes if len(lower) > 1 else inputs.nodes.max())
+            yield Scale(parameter, spread, None if inverse else Limits(lower, 1e4 * spread.whole), inverse)
+
+    def _is_unset(self, kernel: Any) -> bool:
+        """No guess beats a period that the user has set."""
+        return kernel.raw_period_length in self._parameters and not kernel.raw_period_length.any()
+
+    def periods(self, residuals: Residuals) -> dict[nn.Parameter, list[Tensor]]:
+        """For each parameter that says where cycles are, the values to try, with the likeliest first."""
+        periodic = [
+            kernel
+            for kernel, inputs in self._inputs.items()
+            if isinstance(kernel, _PERIODIC) and inputs.centres.shape[-1] == 1 and self._is_unset(kernel)
+        ]
+        found = {}
+        for place, kernel in enumerate(periodic):
+            peaks = list((1 / self._frequencies(kernel, residuals, len(periodic) + 2)).roll(-place, 0))
+            if isinstance(kernel, kernels.CosineKernel):  # It repeats after twice its `period_length`.
+                found[kernel.raw_period_length] = [peak / 2 for peak in peaks]
+            else:  # The strongest wave may be a harmonic.
+                found[kernel.raw_period_length] = [*peaks, 2 * peaks[0], 3 * peaks[0]]
+        for kernel, inputs in self._inputs.items():
+            if isinstance(kernel, kernels.SpectralMixtureKernel) and kernel.raw_mixture_means in self._parameters:
+                means = self._frequencies(kernel, residuals, kernel.num_mixtures).unsqueeze(-2)
+                slow = 0.1 / Spread.of(inputs, each_axis=True).core.view(1, 1, -1)  # A term for what does not repeat.
+                found[kernel.raw_mixture_means] = [means, torch.cat([means[:-1], slow])]
+        return found
+
+    def _frequencies(self, kernel: Any, residuals: Residuals, count: int) -> Tensor:
+        """The strongest along each axis, (count, D)."""
+        centres, spread = self._inputs[kernel].centres, Spread.of(self._inputs[kernel], each_axis=True)
+        rows, values = centres.shape[-2], (residuals.values / residuals.variances.sqrt()).nan_to_num()
+        if values.shape[-1] % rows:  # These are not the rows' own places.
+            return torch.stack(ladder(1 / spread.core, 0.25 / spread.gap, count + 1)[1:])
+        values = values.reshape(-1, rows, values.shape[-1] // rows)[: 1 if centres.dim() > 2 else None]
+        axes = zip(centres.flatten(0, -2)[:rows].mT, spread.gap.tolist(), spread.core.tolist(), strict=True)
+        columns = values.movedim(1, 0).flatten(1)
+        return torch.stack([strongest_frequencies(places, columns, gap, core, count) for places, gap, core in axes], -1)

@@ -1,0 +1,82 @@
+"""Parameters that reach a model's prior without being the model's, and so could never be learned."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _ranks
+from .._autograd import graph_of, leaves_of
+from .._models.base import AffineModel
+from .._modules import is_stock
+from .._operators.covariance import precise
+
+_ADVICE = (
+    "fit learns only the model's own parameters, read anew at each step. For a map, use `AffineMap.computed(function, "
+    "**inputs)`, as in `AffineMap.computed(lambda width: maps.convolve(grid, psf(width)), width=width)`. For a "
+    "Pointwise, a trend or your own kernel, pass the Module itself, or make the parameter an attribute. For a Mixing, "
+    "pass the Parameter, and compute from it with `torch.nn.utils.parametrize.register_parametrization(mixing, "
+    "'weight', module)`. To keep it fixed, call `requires_grad_(False)` on it, or `.detach()` what is computed from it."
+)
+
+
+class UnregisteredError(ValueError):
+    """A model was refused before anything was changed."""
+
+
+@_ranks.alone()
+def check_registered(model: Any) -> None:
+    """Raise if the prior or the noise depends on a parameter through a closure, or through a tensor computed once."""
+    graphs = [graph_of(_last_steps(model)) for _ in range(2)]
+    # A step that two evaluations share was taken before either, and will not be taken again.
+    stale = leaves_of(graph_of(node for node in graphs[0] & graphs[1] if not hasattr(node, "variable")))
+    own, data = set(model.parameters()), set(_data_of(model))
+    lost = [
+        leaf
+        for leaf in leaves_of(graphs[0])
+        if leaf.requires_grad and (leaf not in own or leaf in set(stale)) and leaf not in data
+    ]
+    if lost:
+        names = dict(_names(model))
+        listed = ", ".join(sorted(f"{names.get(leaf, 'a parameter')} of shape {tuple(leaf.shape)}" for leaf in lost))
+        raise UnregisteredError(f"The likelihood depends on parameters that fit cannot learn: {listed}. {_ADVICE}")
+
+
+def _last_steps(model: Any) -> list[Any]:
+    """The autograd nodes of one evaluation of the prior, and of any noise that was given as a tensor."""
+    prior = model.forward(model.observed) if isinstance(model, AffineModel) else model(*model.train_inputs)
+    tensors = [prior.mean, *precise(prior.lazy_covariance_matrix).representation(), *model.likelihood.buffers()]
+    return [each.view_as(each).grad_fn for each in tensors if each.requires_grad and each.layout == torch.strided]
+
+
+def _data_of(model: Any) -> Iterator[Tensor]:
+    """Coordinates may ask for gradients without being meant to move."""
+    held = [*getattr(model, "train_inputs", ()), *(vars(part).get("points") for part in model.modules())]
+    nodes = [each.view_as(each).grad_fn for each in held if isinstance(each, Tensor) and each.requires_grad]
+    return (leaf for leaf in leaves_of(graph_of(nodes)) if not isinstance(leaf, nn.Parameter))
+
+
+def _names(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
+    """What the user calls each tensor that the model's parts hold or close over."""
+    for path, part in model.named_modules(prefix="model"):
+        held = {**vars(part), **part._buffers, **({} if is_stock(part) else {"forward": type(part).forward})}
+        for name, value in held.items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                behind = leaves_of(graph_of([value.grad_fn])) or [value]
+                yield from ((leaf, f"the parameter behind `{path}.{name}`") for leaf in behind)
+            elif inspect.isfunction(value):
+                outside = inspect.getclosurevars(value)
+                for leaf, own_name in _parameters_in({**outside.globals, **outside.nonlocals}.items()):
+                    yield leaf, f"`{own_name}` (used by `{path}.{name}`)"
+
+
+def _parameters_in(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[Tensor, str]]:
+    for name, value in variables:
+        if isinstance(value, nn.Module):
+            yield from ((parameter, path) for path, parameter in value.named_parameters(prefix=name))
+        elif isinstance(value, Tensor):
+            yield value, name

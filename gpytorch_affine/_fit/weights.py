@@ -1,0 +1,75 @@
+"""Starts for the weights that mix latent processes into outputs, each output in its own units."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch.kernels import IndexKernel
+from torch import Tensor, nn
+
+from .._matrices.base import generic_vector
+from .._models.defaults import positive_or
+from .._priors.mixing import Mixing
+from .parameters import Parameters
+
+
+class Weights(NamedTuple):
+    """The outputs' covariance W Wᵀ + diag(v), for a ``factor`` W of shape (..., P, Q) and ``own`` variances v."""
+
+    module: Any
+    factor: Any
+    own: nn.Parameter | None
+
+    def deviations(self, parameters: Parameters) -> Tensor:
+        """Each output's, (..., P, 1)."""
+        own = 0 if self.own is None else parameters[self.own].unsqueeze(-1)
+        return (self.factor.data.square().sum(-1, keepdim=True) + own).sqrt()
+
+    def multiply(self, parameters: Parameters, ratios: Tensor) -> None:
+        """Multiply each output's variance by these ratios, (..., P)."""
+        ratios = mean_to(ratios.log(), self.factor.shape[:-1]).exp()
+        self.factor.data.mul_(ratios.sqrt().unsqueeze(-1))
+        if self.own is not None:
+            parameters[self.own] = parameters[self.own] * ratios
+
+
+def learned_weights(model: nn.Module, parameters: Parameters, outputs: int) -> list[Weights]:
+    found = []
+    for part in model.modules():
+        if isinstance(part, IndexKernel):
+            found.append(Weights(part, part._parameters.get("covar_factor"), part.raw_var))
+        elif isinstance(part, Mixing):
+            held = dict(part.named_parameters())  # `torch.nn.utils.parametrize` moves the weight.
+            found.append(Weights(part, held.get("parametrizations.weight.original", part.weight), None))
+    return [each for each in found if each.factor in parameters and each.factor.shape[-2:-1] == (outputs,)]
+
+
+def set_principal_components(weights: list[Weights], parameters: Parameters, correlations: Tensor) -> None:
+    """Give the columns of the factors, one after another, the principal components of the outputs' correlations."""
+    shares, directions = torch.linalg.eigh(correlations)
+    loadings, first = (directions * shares.clamp_min(0.05).sqrt()).flip(-1), 0
+    loadings = loadings * loadings[:1].sign().add(0.5).sign()  # The signs from `eigh` are arbitrary.
+    for _, factor, own in weights:
+        outputs, latents = factor.shape[-2:]
+        columns = loadings[:, (first + torch.arange(latents, device=factor.device)) % outputs]
+        # Equal columns, or a column of zeros, would be a saddle point.
+        factor.data.copy_(columns + 0.05 * generic_vector(columns.numel(), columns).view(columns.shape))
+        if own is not None:
+            parameters[own] = (1 - columns.square().sum(-1)).clamp_min(0.1) / len(weights)
+        first += latents
+
+
+def normalise(weights: list[Weights], parameters: Parameters) -> None:
+    """Give each output a variance of 1 in all."""
+    variances = sum(each.deviations(parameters).squeeze(-1).square() for each in weights)
+    for each in weights:
+        each.multiply(parameters, 1 / positive_or(torch.as_tensor(variances), 1.0))
+
+
+def mean_to(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The mean over the dimensions that this shape lacks or holds once."""
+    if values.shape == shape:
+        return values
+    values = values.expand(torch.broadcast_shapes(values.shape, shape))
+    return values.sum_to_size(shape) * (torch.Size(shape).numel() / values.numel())
