@@ -1,24 +1,24 @@
 """Affine transforms y = A f + b of Gaussian-process priors, for GPyTorch."""
 
 from . import design, maps, plot, settings
+from ._covariances.affine import AffineCovariance
 from ._fit.fit import ConvergenceWarning, FitResult, fit
-from ._grid import Grid
-from ._map import AffineMap, stack
+from ._gpytorch import standardised  # noqa: F401  # It registers a hook.
+from ._gpytorch.kernel import AffineKernel
 from ._matrices.convert import check_adjoint
 from ._models.counts import PoissonAffineGP
 from ._models.exact import ExactAffineGP, LeaveOneOut, Routes
 from ._models.rates import Rate
 from ._models.variational import VariationalAffineGP
-from ._operators.affine import AffineCovariance
-from ._priors import standardised  # noqa: F401  # It registers a hook.
 from ._priors.block import Block
-from ._priors.kernel import AffineKernel
 from ._priors.mean import AffineMean
 from ._priors.mixing import Mixing
 from ._priors.transform import Pointwise
-from ._ranks import share_work
 from ._solvers.cg import NotConvergedError
+from ._support.ranks import share_work
 from ._vectors import condition, transform
+from .maps._grid import Grid
+from .maps._map import AffineMap, stack
 
 __version__ = "0.2.1"
 

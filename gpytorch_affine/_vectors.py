@@ -9,17 +9,17 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from ._arrays import as_finite, as_targets, as_tensor
-from ._distributions import gaussian
-from ._labels import by_column, by_label_of, check_same_order, index_of, map_of
+from ._covariances.affine import AffineCovariance, transformed
+from ._covariances.base import Covariance, Diagonal, Sum, to_float64
+from ._covariances.noise import as_noise, noise_covariance
+from ._gpytorch.distributions import gaussian
+from ._inference.observations import Observations
 from ._matrices.algebra import compose
 from ._matrices.base import multiply, times_vector
 from ._matrices.convert import as_matrix, is_operator
 from ._matrices.sparse import Identity, Sparse
-from ._noise import as_noise, noise_covariance
-from ._operators.affine import AffineCovariance, transformed
-from ._operators.covariance import Covariance, Diagonal, Sum, precise
-from ._operators.observations import Observations
+from ._support.arrays import as_finite, as_targets, as_tensor
+from .maps._labels import by_column, by_label_of, check_same_order, index_of, map_of
 
 # Mapping the noise through A⁻¹ squares A's condition number; mapping only the targets does not.
 _CONDITION_LIMITS = {"noisy": 1e3, "exact": 1e12}
@@ -115,7 +115,7 @@ def moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
             f"distribution is a {type(distribution).__name__}; expected a gpytorch MultivariateNormal. "
             "For a BoTorch posterior, pass its `.distribution`."
         )
-    covariance = precise(distribution.lazy_covariance_matrix)
+    covariance = to_float64(distribution.lazy_covariance_matrix)
     if isinstance(distribution, MultitaskMultivariateNormal) and not distribution._interleaved:
         stored = torch.arange(covariance.shape[-1], device=covariance.device).view(distribution.event_shape[::-1])
         covariance = AffineCovariance(Sparse.selection(stored.mT.flatten(), stored.numel()), covariance)

@@ -15,15 +15,15 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor, nn
 
-from ._arrays import as_finite
-from ._distributions import gaussian
+from ._covariances.base import Covariance, Diagonal, Sum
 from ._fit.fit import fit
-from ._map import AffineMap
+from ._gpytorch.distributions import gaussian
 from ._models.exact import ExactAffineGP
 from ._models.likelihood import KnownNoiseLikelihood, Part, noise_of
-from ._modules import in_eval_mode
-from ._operators.covariance import Covariance, Diagonal, Sum
-from ._priors.moments import kernel_outputs
+from ._priors.terms import kernel_outputs
+from ._support.arrays import as_finite
+from ._support.modules import in_eval_mode
+from .maps._map import AffineMap
 
 __all__ = ["BoTorchAffineGP"]
 

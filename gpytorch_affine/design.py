@@ -8,18 +8,18 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from . import _memory
-from ._arrays import as_tensor
-from ._map import as_map
+from ._covariances.base import Covariance, in_memory
+from ._covariances.noise import as_noise
 from ._matrices.base import EVERYTHING, multiply
 from ._matrices.convert import is_operator
 from ._models.base import AffineModel
 from ._models.data import is_list_of_maps, noise_for
-from ._modules import predicting
-from ._noise import as_noise
-from ._operators.covariance import Covariance, in_memory
-from ._progress import Progress
+from ._support import memory
+from ._support.arrays import as_tensor
+from ._support.modules import predicting
+from ._support.progress import Progress
 from ._vectors import moments
+from .maps._map import as_map
 
 __all__ = ["select"]
 
@@ -92,7 +92,7 @@ def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covaria
         )
     if posterior.batch_shape:
         raise ValueError(f"The posterior has batch shape {tuple(posterior.batch_shape)}; expected one model.")
-    return moments(posterior)[1].held(), shape
+    return moments(posterior)[1].with_dense_cross_covariance(), shape
 
 
 class _Greedy:
@@ -104,7 +104,7 @@ class _Greedy:
 
     def __init__(self, among: Covariance, cross: Covariance, noise: Tensor, count: int) -> None:
         self._among, (self._rows, self._width) = among, noise.shape
-        _memory.require(sum(cross.shape), count * self._width, what=f"Choosing {count:,} rows", advice="Choose fewer")
+        memory.require(sum(cross.shape), count * self._width, what=f"Choosing {count:,} rows", advice="Choose fewer")
         # Forming it solves once for each column, so the shorter side goes there.
         self._cross = in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
         self._u, self._v = (noise.new_empty(count * self._width, length) for length in cross.shape)
@@ -129,10 +129,10 @@ class _Greedy:
             block = block - self._u[: self._used, rows].mT @ self._v[: self._used] if self._used else block
             return self._by_row(block, block)
 
-        chunks = _memory.spans(
-            self._cross.shape[0], _memory.chunk_length(self._width * self._cross.shape[1], self._u.device)
+        chunks = memory.spans(
+            self._cross.shape[0], memory.chunk_length(self._width * self._cross.shape[1], self._u.device)
         )
-        self._grams = _memory.summed(share, chunks, requires_grad=False)
+        self._grams = memory.summed(share, chunks, requires_grad=False)
         self._exact = self._grams.diagonal(dim1=1, dim2=2).sum(-1)
 
     def _best(self) -> int:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from scipy import special
 
-from ._arrays import as_numpy, as_points
-from ._frame import Dimension
-from ._grid import Grid, rasters
-from ._map import AffineMap
-from ._modules import predicting
-from ._rows import Rows
-from ._spans import Spans, observed_spans
+from ._labelled.frame import Dimension
+from ._support.arrays import as_numpy, as_points
+from ._support.modules import predicting
+from .maps._functionals import Functionals
+from .maps._grid import Grid, rasters
+from .maps._map import AffineMap
+from .maps._spans import Spans, observed_spans
 
 __all__ = ["calibration", "curve", "field"]
 
@@ -61,7 +61,7 @@ def curve(
         raise ValueError(
             f"The posterior has shape {mean.shape}; expected one value at each point. Choose an output with `output=`."
         )
-    seen, values = model._stand_in()
+    seen, values = model.pseudo_observations()
     spans = observed_spans(seen, values, output or 0) if observations else None
 
     ax, order = _new_axes() if ax is None else ax, line.argsort()
@@ -162,7 +162,7 @@ def _tail(level: Any) -> float:
     return (1 - float(level)) / 2
 
 
-def _on_a_line(points: Any, observed: Rows) -> tuple[Grid | torch.Tensor, Dimension | None]:
+def _on_a_line(points: Any, observed: Functionals) -> tuple[Grid | torch.Tensor, Dimension | None]:
     """The points as numbers, and the dimension that they or the observed rows lie along, if it is known."""
     if isinstance(points, AffineMap):
         raise TypeError("points is an AffineMap; expected the coordinates or the Grid at which to draw f.")

@@ -31,7 +31,7 @@ def seeded_float64(request):
 @pytest.fixture
 def small_tiles(monkeypatch, two_threads):
     """Makes a few dozen points span many tiles, chunks and threads."""
-    monkeypatch.setattr("gpytorch_affine._memory.tile_size", lambda device: 8)
+    monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: 8)
 
 
 @pytest.fixture

@@ -7,11 +7,12 @@ import gpytorch
 import torch
 
 import gpytorch_affine as ga
-from gpytorch_affine import _memory, _routes
+from gpytorch_affine._routes.tiles.loop import TileLoop
+from gpytorch_affine._support import memory
 
-_memory.tile_size = lambda device: 8
-evaluate_panel, panels = _routes.tiling.Sweep._panels, []
-_routes.tiling.Sweep._panels = lambda *arguments: panels.append(1) or evaluate_panel(*arguments)
+memory.tile_size = lambda device: 8
+evaluate_panel, panels = TileLoop._panels, []
+TileLoop._panels = lambda *arguments: panels.append(1) or evaluate_panel(*arguments)
 
 
 def with_gradients(value, model):

@@ -218,8 +218,8 @@ def test_fit_maximises_the_likelihood_of_the_integrals_in_any_units(kernel):
 
 def test_an_integral_out_of_reach_is_an_error(monkeypatch):
     monkeypatch.setattr("gpytorch_affine._priors.integrals._MOST_NODES_IN_A_BOX", 300)
-    monkeypatch.setattr("gpytorch_affine._priors.refinement._MOST_WORK", 0)
-    monkeypatch.setattr("gpytorch_affine._priors.refinement._MOST_GROWTH", 1)
+    monkeypatch.setattr("gpytorch_affine._inference.refinement._MOST_WORK", 0)
+    monkeypatch.setattr("gpytorch_affine._inference.refinement._MOST_GROWTH", 1)
     model = ga.ExactAffineGP(np.arange(50), np.zeros(50), kernel=matern(0.5, 5.0), noise=1e-6).eval()
     for upper, message in ((1e6, "needs over 300 nodes"), (49, "too sharp")):
         with pytest.raises(ValueError, match=f"{message}.*nodes="):

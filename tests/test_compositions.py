@@ -169,11 +169,11 @@ def small_routes(pick):
     """Thresholds lowered so that a few dozen points take the routes of many."""
     tile = pick.choice([4, 512])
     stack = ExitStack()
-    stack.enter_context(mock.patch("gpytorch_affine._memory.tile_size", lambda device: tile))
+    stack.enter_context(mock.patch("gpytorch_affine._support.memory.tile_size", lambda device: tile))
     if pick.random() < 0.5:
-        stack.enter_context(mock.patch.multiple("gpytorch_affine._routes.choose", _SMALL_GRID=0, _MODEST_GRID=0))
+        stack.enter_context(mock.patch.multiple("gpytorch_affine._planning.routes", _SMALL_GRID=0, _MODEST_GRID=0))
         stack.enter_context(
-            mock.patch.multiple("gpytorch_affine._solvers.choose", _FEW_ROWS=0, _FEW_BORDERED_ROWS=0, _FEW_MIXED_ROWS=0)
+            mock.patch.multiple("gpytorch_affine._planning.plan", _FEW_ROWS=0, _FEW_BORDERED_ROWS=0, _FEW_MIXED_ROWS=0)
         )
     stack.enter_context(ga.settings.covariance_route("tiles") if pick.random() < 0.1 else nullcontext())
     return stack

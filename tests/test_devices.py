@@ -38,7 +38,9 @@ HAS_ACCELERATOR = torch.accelerator.is_available()
 def simulated(monkeypatch):
     if HAS_ACCELERATOR:
         pytest.skip("torch allows one accelerator in a process; hide the real one to simulate another")
-    monkeypatch.setattr("gpytorch_affine._random.Generator", lambda device: torch.Generator())  # It draws on the host.
+    monkeypatch.setattr(
+        "gpytorch_affine._support.random.Generator", lambda device: torch.Generator()
+    )  # It draws on the host.
     with simulated_device.device() as device:
         yield device
 
@@ -467,7 +469,9 @@ def test_recomputed_chunks_keep_their_settings_in_the_backward_thread():
         return values[some].exp()
 
     with ga.settings.memory_limit(1000), ThreadPoolExecutor(1) as pool:
-        pool.submit(ga._memory.summed(compute, ga._memory.spans(2, 1), requires_grad=True).backward).result()
+        pool.submit(
+            ga._support.memory.summed(compute, ga._support.memory.spans(2, 1), requires_grad=True).backward
+        ).result()
     assert seen == {1000}
 
 
@@ -514,11 +518,11 @@ TILED = {
 @pytest.mark.parametrize("name", TILED)
 def test_more_tiles_make_the_host_wait_no_more_often(name, simulated, monkeypatch):
     # Chunks, which hold gigabytes on a GPU, may each wait; their size is fixed here.
-    monkeypatch.setattr("gpytorch_affine._memory.chunk_length", lambda width, device: 1000)
+    monkeypatch.setattr("gpytorch_affine._support.memory.chunk_length", lambda width, device: 1000)
     at = Place(CPU, simulated)
 
     def counts(tile):
-        monkeypatch.setattr("gpytorch_affine._memory.tile_size", lambda device: tile)
+        monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: tile)
         model, points, zones = TILED[name](at), torch.rand(36, 2), at.zones(at.rand(36, 2), 12)
         calls = lambda: step(model), *(lambda query=query: moments(model.eval()(query)) for query in (points, zones))
         return np.array([len(waits(call)) for call in calls])

@@ -5,8 +5,8 @@ import torch
 from gpytorch import kernels
 
 import gpytorch_affine as ga
-from gpytorch_affine._operators.covariance import Covariance
-from gpytorch_affine._operators.toeplitz import Toeplitz
+from gpytorch_affine._covariances.base import Covariance
+from gpytorch_affine._routes.fft.toeplitz import Toeplitz
 
 from .oracle import constant, gram, matern
 from .test_grids import rbf

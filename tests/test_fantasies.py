@@ -129,7 +129,7 @@ def test_points_added_to_a_grid_with_draws(kernel, solver):
 
 
 def test_a_long_run_of_updates(monkeypatch):
-    monkeypatch.setattr("gpytorch_affine._operators.extended._MOST_ADDED", 5)
+    monkeypatch.setattr("gpytorch_affine._inference.extended._MOST_ADDED", 5)
     points, targets, noise = torch.rand(40, 1), torch.randn(40), 0.01 + torch.rand(40)
     options = {"kernel": matern(), "mean": constant(0.3)}
     model = ga.ExactAffineGP(points[:2], targets[:2], noise=noise[:2], **options)

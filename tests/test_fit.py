@@ -94,7 +94,9 @@ def test_stopping_early_is_reported_and_keeps_the_best_parameters():
         result = ga.fit(model, max_steps=1)
     assert not result.converged
     assert_close(log_likelihood(model), result.log_likelihood)
-    interrupt = mock.patch("gpytorch_affine._progress.Progress.update", side_effect=[None] * 9 + [KeyboardInterrupt])
+    interrupt = mock.patch(
+        "gpytorch_affine._support.progress.Progress.update", side_effect=[None] * 9 + [KeyboardInterrupt]
+    )
     with interrupt, pytest.raises(KeyboardInterrupt):
         ga.fit(interrupted)
     assert not interrupted.training
@@ -110,7 +112,7 @@ def test_contradictory_rows_are_named():
     ("quiet_seconds", "progress", "shown"), [(0, True, True), (0, False, False), (99, True, False)]
 )
 def test_only_long_work_shows_progress(quiet_seconds, progress, shown, monkeypatch, capsys):
-    monkeypatch.setattr("gpytorch_affine._progress._QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr("gpytorch_affine._support.progress._QUIET_SECONDS", quiet_seconds)
     ga.fit(ga.ExactAffineGP([0, 1, 2, 3], [1, 2, 3, 2], noise=0.1), progress=progress)
     assert ("Fitting [" in capsys.readouterr().err) == shown
 

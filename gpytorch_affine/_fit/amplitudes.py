@@ -9,11 +9,11 @@ import torch
 from gpytorch import kernels
 from torch import Tensor, nn
 
+from .._gpytorch.kernel import AffineKernel
 from .._models.likelihood import DataSetsLikelihood
-from .._modules import is_stock
-from .._priors.kernel import AffineKernel
 from .._priors.mixing import each_base
 from .._priors.transform import Pointwise
+from .._support.modules import is_stock
 from .parameters import Parameters
 from .residuals import Residuals
 from .weights import Weights, mean_to

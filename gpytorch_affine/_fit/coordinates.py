@@ -10,7 +10,7 @@ import torch
 from gpytorch.constraints import GreaterThan, Interval
 from torch import Tensor, nn
 
-from .._arrays import as_numpy
+from .._support.arrays import as_numpy
 
 # Positive values may move by this many powers of e from where they start.
 _LOG_RANGE = 25.0

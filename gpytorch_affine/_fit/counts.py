@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._inference.variational import whiten
 from .._models.counts import PoissonAffineGP
-from .._operators.induced import whiten
-from .natural import Belief
+from .natural import WhitenedGaussian
 from .objective import Objective
 from .variational import VariationalFit
 
@@ -51,13 +51,13 @@ class CountFit(VariationalFit):
         rate, last = 1.0, None
         for _ in range(_MOST_LINEARISATIONS):
             self._model._linearise()
-            start = Belief(*(each.clone() for each in self._belief))
+            start = WhitenedGaussian(*(each.clone() for each in self._belief))
             objective = super()._at_the_optimum(positions)
             move = torch.column_stack([new - old for new, old in zip(self._belief, start, strict=True)])
             if last is not None and whiten(self._belief.root, move).norm(dim=0).max() < _SMALL_MOVE:
                 return objective
             rate = max(0.05, rate / 2) if last is not None and (move * last).sum() < 0 else min(1.0, 1.5 * rate)
-            self._store(Belief(*(old.lerp(new, rate) for new, old in zip(self._belief, start, strict=True))))
+            self._store(WhitenedGaussian(*(old.lerp(new, rate) for new, old in zip(self._belief, start, strict=True))))
             last = move
         self._settled = False
         return objective

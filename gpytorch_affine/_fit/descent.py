@@ -10,8 +10,8 @@ import numpy as np
 import scipy.optimize
 import torch
 
-from .._arrays import as_numpy
-from .._parallel import scipy_on_one_thread
+from .._support.arrays import as_numpy
+from .._support.parallel import scipy_on_one_thread
 from .coordinates import Coordinates
 from .objective import Objective
 

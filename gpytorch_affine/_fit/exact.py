@@ -8,11 +8,11 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._map import AffineMap
 from .._models.likelihood import noise_of
-from .._priors.moments import Component, components
-from .._progress import Progress
-from .._rows import Rows
+from .._priors.terms import CovarianceTerm, components
+from .._support.progress import Progress
+from ..maps._functionals import Functionals
+from ..maps._map import AffineMap
 from .objective import Objective
 from .problem import Problem
 from .search import FEW_ROWS, search
@@ -61,7 +61,7 @@ def _likelihood_inputs(model: Any) -> list[Tensor]:
     return [transform(inputs) for inputs in model.train_inputs if isinstance(inputs, Tensor)]
 
 
-def _components(model: ExactGP) -> Iterator[Component]:
+def _components(model: ExactGP) -> Iterator[CovarianceTerm]:
     inputs = model.train_inputs[0]
     if isinstance(inputs, AffineMap):
         rows = inputs.rows(model.train_targets.device)
@@ -69,5 +69,5 @@ def _components(model: ExactGP) -> Iterator[Component]:
     lazy = model(*model.train_inputs).lazy_covariance_matrix
     if not hasattr(lazy, "kernel"):
         return iter(())
-    rows = Rows.at(lazy.x1)
+    rows = Functionals.at(lazy.x1)
     return components(lazy.kernel, rows, rows, selected=True)

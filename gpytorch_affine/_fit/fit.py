@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from gpytorch.models import ExactGP
 
-from .. import _ranks
 from .._models.counts import PoissonAffineGP
 from .._models.induced import InducedModel
-from .._progress import Progress
+from .._support import ranks
+from .._support.progress import Progress
 from .counts import CountFit
 from .exact import fit_exact
 from .precision import in_double_precision
@@ -74,7 +74,7 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
             raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1.")
     if batch_size is not None and isinstance(model, ExactGP):
         raise ValueError("Got batch_size for an exact model, which takes all rows at once. Use a VariationalAffineGP.")
-    team = _ranks.current()
+    team = ranks.current()
     team.check_same(model.train_targets, *model.parameters())
     if model.train_targets.isnan().all():
         model.eval()

@@ -11,13 +11,13 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor, nn
 
-from .._autograd import Promoting
+from .._gpytorch.kernel import AffineKernel
 from .._matrices.base import multiply
 from .._matrices.sparse import Identity
-from .._modules import twin
-from .._priors.kernel import AffineKernel
-from .._priors.moments import Component, components
-from .._rows import Rows, finest_spacing
+from .._priors.terms import CovarianceTerm, components
+from .._support.autograd import Promoting
+from .._support.modules import twin
+from ..maps._functionals import Functionals, finest_spacing
 from .problem import Problem, fixed_uniform
 
 _PROBES = 3
@@ -46,8 +46,8 @@ def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
     return dict(_of_calls({kernel: Inputs(points, _corners([points])) for kernel, points in calls.items()}))
 
 
-def _of_parts(parts: Iterable[Component]) -> Iterator[tuple[Kernel, Inputs]]:
-    known: dict[Rows, Inputs] = {}
+def _of_parts(parts: Iterable[CovarianceTerm]) -> Iterator[tuple[Kernel, Inputs]]:
+    known: dict[Functionals, Inputs] = {}
     for part in parts:
         rows = part.left.rows
         if rows not in known:
@@ -61,17 +61,17 @@ def _of_calls(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:
     for kernel, inputs in calls.items():
         yield kernel, inputs
         if isinstance(kernel, AffineKernel):  # Its routes do not call its base.
-            rows = Rows.at(inputs.centres)
+            rows = Functionals.at(inputs.centres)
             yield from _of_parts(components(kernel, rows, rows, selected=True))
 
 
-def _of_rows(rows: Rows) -> Inputs:
+def _of_rows(rows: Functionals) -> Inputs:
     spacing = finest_spacing(rows.terms)
     nodes = None if spacing is None else rows.offset.new_tensor(spacing)
     return Inputs(row_centres(rows), _corners([term.points for term in rows.terms]), nodes)
 
 
-def row_centres(rows: Rows) -> Tensor:
+def row_centres(rows: Functionals) -> Tensor:
     """Each row's c that best fits A (g x) ≈ c A g, for g = 1 and for a few rough g, which differences do not cancel."""
     if len(rows.terms) == 1 and isinstance(rows.terms[0].matrix, Identity):
         return rows.terms[0].points.detach()

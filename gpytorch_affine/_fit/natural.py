@@ -7,24 +7,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _ranks
 from .._models.bound import Bound
+from .._support import ranks
 
 _MOST_STEPS = 60
 _LEAST_RATE = 1e-12
 
 
-class Belief(NamedTuple):
+class WhitenedGaussian(NamedTuple):
     """N(mean, root rootᵀ), with a lower triangular root."""
 
     mean: Tensor
     root: Tensor
 
     @staticmethod
-    def standard(like: Tensor) -> Belief:
-        return Belief(torch.zeros_like(like), torch.diag(torch.ones_like(like)))
+    def standard(like: Tensor) -> WhitenedGaussian:
+        return WhitenedGaussian(torch.zeros_like(like), torch.diag(torch.ones_like(like)))
 
-    def stepped(self, mean_slope: Tensor, covariance_slope: Tensor, rate: float) -> Belief | None:
+    def stepped(self, mean_slope: Tensor, covariance_slope: Tensor, rate: float) -> WhitenedGaussian | None:
         """After a step along the natural gradient, or None if that leaves no valid covariance."""
         identity = torch.diag(torch.ones_like(self.mean))
         precision = identity - covariance_slope - covariance_slope.mT
@@ -35,12 +35,12 @@ class Belief(NamedTuple):
         if failed or not factor.isfinite().all():
             return None
         root = torch.linalg.solve_triangular(factor.flip(0, 1).mT, identity, upper=False)
-        return Belief(self.mean + rate * root @ (root.mT @ (mean_slope - self.mean)), root)
+        return WhitenedGaussian(self.mean + rate * root @ (root.mT @ (mean_slope - self.mean)), root)
 
 
-def in_one_step(bound: Bound, like: Tensor) -> Belief:
+def in_one_step(bound: Bound, like: Tensor) -> WhitenedGaussian:
     """With a Gaussian likelihood, a whole step from anywhere is the optimum in closed form."""
-    start = Belief.standard(like)
+    start = WhitenedGaussian.standard(like)
     _, mean_slope, covariance_slope = bound.slopes(*start)
     best = start.stepped(mean_slope, covariance_slope, 1.0)
     if best is None:
@@ -48,17 +48,17 @@ def in_one_step(bound: Bound, like: Tensor) -> Belief:
     return best
 
 
-def ascend(bound: Bound, start: Belief, tolerance: float) -> tuple[Belief, bool]:
+def ascend(bound: Bound, start: WhitenedGaussian, tolerance: float) -> tuple[WhitenedGaussian, bool]:
     """Step, more cautiously after each failure, until a whole step would gain less than ``tolerance``."""
     belief, rate = start, 1.0
     value, *slopes = bound.slopes(*belief)
     if not value.isfinite():
-        belief = Belief.standard(start.mean)
+        belief = WhitenedGaussian.standard(start.mean)
         value, *slopes = bound.slopes(*belief)
     for _ in range(_MOST_STEPS):
         trial = belief.stepped(slopes[0], slopes[1], rate)
         new_value, *new_slopes = [value - torch.inf] if trial is None else bound.slopes(*trial)
-        _ranks.current().follow_(gains := new_value - value)  # All ranks must take the same number of steps.
+        ranks.current().follow_(gains := new_value - value)  # All ranks must take the same number of steps.
         gain = float(gains)
         if trial is not None and gain > 0:
             belief, value, slopes = trial, new_value, new_slopes

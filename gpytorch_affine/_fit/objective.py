@@ -10,9 +10,9 @@ import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
-from .. import _ranks
-from .._progress import Progress
 from .._solvers.cg import NotConvergedError
+from .._support import ranks
+from .._support.progress import Progress
 from .coordinates import values_of
 from .parameters import State, restore, state_of
 
@@ -29,7 +29,7 @@ class Objective:
         self._loss, self.parameters, self.count, self.bar = loss, parameters, count, bar
         self.best, self.lowest, self.evaluations = self.state(), math.inf, 0
         self.failure: Exception | None = None
-        self.fraction, self.team = 0.0, _ranks.current()
+        self.fraction, self.team = 0.0, ranks.current()
 
     @contextmanager
     def keeping_the_best(self) -> Iterator[None]:
@@ -55,7 +55,7 @@ class Objective:
         self.team.follow_(*map(values_of, self.parameters))
         try:
             loss = self._loss().nan_to_num(math.inf, math.inf, math.inf)
-        except _ranks.MismatchError:
+        except ranks.MismatchError:
             raise
         except _IMPOSSIBLE as error:  # As outside a prior's support.
             self.failure = self.failure or error

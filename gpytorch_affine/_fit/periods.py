@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import _memory
+from .._support import memory
 
 _STEPS_FOR_A_CYCLE = 4
 _MOST_WORK = 3 * 10**7  # Frequencies times places.
@@ -31,8 +31,8 @@ def strongest_frequencies(places: Tensor, values: Tensor, spacing: float, length
             phases = 2 * torch.pi * among[some, None] * places
             return ((phases.cos() @ left).square() + (phases.sin() @ left).square()).sum(-1)
 
-        chunks = _memory.spans(len(among), _memory.chunk_length(len(places), places.device))
-        return among[_memory.in_chunks(power, chunks, dim=0, requires_grad=False).argmax()]
+        chunks = memory.spans(len(among), memory.chunk_length(len(places), places.device))
+        return among[memory.in_chunks(power, chunks, dim=0, requires_grad=False).argmax()]
 
     found = []
     for _ in range(count):

@@ -9,8 +9,8 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
-from .._operators.covariance import Covariance, precise
-from .._priors.moments import Component
+from .._covariances.base import Covariance, to_float64
+from .._priors.terms import CovarianceTerm
 
 
 class Problem(NamedTuple):
@@ -26,13 +26,13 @@ class Problem(NamedTuple):
 
     model: Any
     prior: Callable[[], MultivariateNormal]
-    parts: list[Component]
+    parts: list[CovarianceTerm]
     targets: Tensor
     noise: Callable[[], Tensor] | None
 
     def covariance(self, places: Tensor) -> Covariance:
         """The prior covariance of the flat values at these sorted places."""
-        covariance = precise(self.prior().lazy_covariance_matrix)
+        covariance = to_float64(self.prior().lazy_covariance_matrix)
         return covariance if len(places) == covariance.shape[-1] else covariance._select(places, places)
 
 

@@ -7,10 +7,10 @@ from gpytorch.kernels import IndexKernel
 from gpytorch.means import ConstantMean, LinearMean
 from torch import Tensor, nn
 
+from .._covariances.base import to_float64
+from .._inference.observations import without_gaps
 from .._matrices.base import multiply
 from .._models.defaults import gain, positive_or, variance_or_size
-from .._operators.covariance import precise
-from .._operators.observations import without_gaps
 from .._priors.mixing import Mixing
 from .._priors.transform import Pointwise
 from .coordinates import Group, linear_group
@@ -99,7 +99,7 @@ class Residuals:
     def _remove_trend(self, present: Tensor) -> None:
         if getattr(self._problem.model, "trend", None) is None or present.dim() > 1:
             return
-        trend = without_gaps(precise(self._problem.prior().lazy_covariance_matrix), self.values)[1]
+        trend = without_gaps(to_float64(self._problem.prior().lazy_covariance_matrix), self.values)[1]
         if trend is not None and trend.dim() == 2:
             for _ in range(2):  # As above.
                 deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]

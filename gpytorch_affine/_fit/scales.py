@@ -12,8 +12,8 @@ from gpytorch import kernels
 from scipy.spatial import KDTree
 from torch import Tensor, nn
 
-from .._arrays import as_numpy
 from .._models.defaults import positive_or
+from .._support.arrays import as_numpy
 from .coordinates import Limits
 from .inputs import Inputs
 from .parameters import Parameters

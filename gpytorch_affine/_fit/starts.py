@@ -11,10 +11,10 @@ import torch
 from gpytorch.means import Mean
 from torch import Tensor, nn
 
-from .. import _ranks
+from .._covariances.base import to_float64
 from .._matrices.base import generic_vector
 from .._models.defaults import positive_or
-from .._operators.covariance import precise
+from .._support import ranks
 from .amplitudes import find_amplitudes, find_noises
 from .coordinates import Group, Limits, group_of, values_of
 from .inputs import kernel_inputs
@@ -62,7 +62,7 @@ class Starts:
         self.is_simple = True
 
     @torch.no_grad()
-    @_ranks.alone()
+    @ranks.alone()
     def guesses(self) -> list[State]:
         """States worth evaluating. The first has the user's lengthscales, periods and pattern of weights."""
         lengths = self._scales.lengths
@@ -197,7 +197,7 @@ class Starts:
         return torch.cat([self._problem.targets.new_ones(1), *map(torch.flatten, lengths)]).log() / math.log(RUNG)
 
     @torch.no_grad()
-    @_ranks.alone()
+    @ranks.alone()
     def groups(self) -> list[Group]:
         """Coordinates around the model's current parameters."""
         limits = {scale.parameter: scale.limits for scale in self._scales.lengths}
@@ -233,7 +233,7 @@ class Starts:
     def _sampled_prior(self) -> tuple[Tensor, Tensor]:
         prior = self._problem.prior()
         sample = slice(0, None, max(1, prior.loc.shape[-1] // _SAMPLED_ROWS))
-        return prior.loc[..., sample].clone(), precise(prior.lazy_covariance_matrix[..., sample, sample]).to_dense()
+        return prior.loc[..., sample].clone(), to_float64(prior.lazy_covariance_matrix[..., sample, sample]).to_dense()
 
 
 def _best(guesses: list[Guess]) -> Guess:

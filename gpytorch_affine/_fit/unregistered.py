@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _ranks
-from .._autograd import graph_of, leaves_of
+from .._covariances.base import to_float64
 from .._models.base import AffineModel
-from .._modules import is_stock
-from .._operators.covariance import precise
+from .._support import ranks
+from .._support.autograd import graph_of, leaves_of
+from .._support.modules import is_stock
 
 _ADVICE = (
     "fit learns only the model's own parameters, read anew at each step. For a map, use `AffineMap.computed(function, "
@@ -28,7 +28,7 @@ class UnregisteredError(ValueError):
     """A model was refused before anything was changed."""
 
 
-@_ranks.alone()
+@ranks.alone()
 def check_registered(model: Any) -> None:
     """Raise if the prior or the noise depends on a parameter through a closure, or through a tensor computed once."""
     graphs = [graph_of(_last_steps(model)) for _ in range(2)]
@@ -49,7 +49,7 @@ def check_registered(model: Any) -> None:
 def _last_steps(model: Any) -> list[Any]:
     """The autograd nodes of one evaluation of the prior, and of any noise that was given as a tensor."""
     prior = model.forward(model.observed) if isinstance(model, AffineModel) else model(*model.train_inputs)
-    tensors = [prior.mean, *precise(prior.lazy_covariance_matrix).representation(), *model.likelihood.buffers()]
+    tensors = [prior.mean, *to_float64(prior.lazy_covariance_matrix).representation(), *model.likelihood.buffers()]
     return [each.view_as(each).grad_fn for each in tensors if each.requires_grad and each.layout == torch.strided]
 
 

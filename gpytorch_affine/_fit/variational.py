@@ -9,16 +9,16 @@ import torch
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
-from .. import _ranks
 from .._models.bound import Bound
 from .._models.defaults import extent
 from .._models.induced import InducedModel
 from .._models.likelihood import noise_of
-from .._priors.moments import components
-from .._progress import Progress
+from .._priors.terms import components
+from .._support import ranks
+from .._support.progress import Progress
 from .coordinates import Coordinates, located_group, values_of
 from .descent import descend
-from .natural import Belief, ascend, in_one_step
+from .natural import WhitenedGaussian, ascend, in_one_step
 from .objective import Objective
 from .problem import Problem
 from .search import FEW_ROWS, search
@@ -48,7 +48,7 @@ class VariationalFit:
                 "fit expected the model's own variational distribution, frozen wholly or not at all. To train another, "
                 "step an optimiser on `model.elbo()`."
             )
-        self._belief = Belief(distribution.variational_mean, distribution.chol_variational_covar)
+        self._belief = WhitenedGaussian(distribution.variational_mean, distribution.chol_variational_covar)
         self._learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._hyperparameters = [each for each in self._learned if each not in set(strategy.parameters())]
         self._learns_belief, self._settled, self._evaluations = learned.pop(), True, 0
@@ -79,7 +79,7 @@ class VariationalFit:
 
     def _objective(self, positions: Tensor) -> Objective:
         """The negative bound for each row. At the belief's optimum, its gradient needs none through the belief."""
-        start, highest = Belief(*(each.detach().clone() for each in self._model._belief())), -math.inf
+        start, highest = WhitenedGaussian(*(each.detach().clone() for each in self._model._belief())), -math.inf
 
         def loss() -> Tensor:
             nonlocal start, highest
@@ -89,10 +89,10 @@ class VariationalFit:
                 belief = in_one_step(bound, start.mean)
             elif self._learns_belief:
                 belief, settled = ascend(bound, start, _BELIEF_TOLERANCE * len(positions))
-            _ranks.current().follow_(*belief)
+            ranks.current().follow_(*belief)
             self._store(belief)
             value = bound.value(*belief) + self._model._log_prior()
-            _ranks.current().follow_(value.data)
+            ranks.current().follow_(value.data)
             if value > highest:
                 start, highest, self._settled = belief, value.item(), settled
             return -value / len(positions)
@@ -130,7 +130,7 @@ class VariationalFit:
         coordinates = self._coordinates(spacing if self._points.requires_grad else None)
         point, lower, upper = map(torch.from_numpy, (coordinates.start, coordinates.lower, coordinates.upper))
         adam = torch.optim.Adam([point], _LEARNING_RATE, maximize=True)
-        belief = Belief(*(each.detach() for each in model._belief()))
+        belief = WhitenedGaussian(*(each.detach() for each in model._belief()))
         batches: list[Tensor] = []
         for step in range(steps):
             self._bar.update(step / steps, f"minibatch {step}")
@@ -139,7 +139,7 @@ class VariationalFit:
             if not batches:
                 batches = list(rows[self._uniform(len(rows)).argsort()[len(rows) % batch_size :]].split(batch_size))
             pull_back = coordinates.write(point.numpy())
-            _ranks.current().follow_(*map(values_of, coordinates.parameters))
+            ranks.current().follow_(*map(values_of, coordinates.parameters))
             bound = Bound(model, batches.pop(), len(rows) / batch_size)
             _, mean_slope, covariance_slope, *grads = bound.slopes(*belief, coordinates.parameters)
             if isinstance(log_prior := model._log_prior(), Tensor) and log_prior.requires_grad:
@@ -154,14 +154,14 @@ class VariationalFit:
             if self._learns_belief:
                 belief = belief.stepped(mean_slope, covariance_slope, _NATURAL_RATE * math.sqrt(decay)) or belief
 
-    def _store(self, belief: Belief) -> None:
+    def _store(self, belief: WhitenedGaussian) -> None:
         for parameter, values in zip(self._belief, belief, strict=True):
             parameter.data.copy_(values)
 
     @cached_property
     @torch.no_grad()
     def _starts(self) -> Starts:
-        model, (rows, values) = self._model, self._model._stand_in()
+        model, (rows, values) = self._model, self._model.pseudo_observations()
         parts = list(components(model.covar_module, rows, rows))
         noise = (lambda: noise_of(model.likelihood, values.shape).diagonal()) if model._has_closed_form else None
         return Starts(Problem(model, lambda: model._prior_of(rows), parts, values, noise), self._hyperparameters)

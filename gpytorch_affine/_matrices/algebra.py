@@ -10,9 +10,9 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._autograd import lasting
-from .._parallel import exclusively
+from .._support import memory
+from .._support.autograd import outside_inference_mode
+from .._support.parallel import exclusively
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
 from .sparse import Identity, Pattern, Sparse, has_no_entries, only_picks
 
@@ -140,7 +140,7 @@ def placed(matrix: LinearOperator, start: int, height: int) -> LinearOperator:
 
 def is_small(shape: tuple[int, ...]) -> bool:
     """Whether a matrix of this shape is used faster entry by entry than through any structure."""
-    return math.prod(shape) <= 4 * _SMALL and _memory.fits(*shape)
+    return math.prod(shape) <= 4 * _SMALL and memory.fits(*shape)
 
 
 def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
@@ -162,7 +162,7 @@ def _once_if_fixed(matrix: LinearOperator, name: str, compute: Callable[[LinearO
     """``compute(matrix)``, which a matrix that passes on no gradients keeps under this name."""
     if name in vars(matrix):
         return vars(matrix)[name]
-    result = lasting(compute)(matrix)
+    result = outside_inference_mode(compute)(matrix)
     if isinstance(matrix, Matrix) and result is not matrix and not matrix.requires_grad:
         setattr(matrix, name, result)
     return result
@@ -173,7 +173,7 @@ def _used_part(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Te
     used: Tensor | slice = slice(None)
     if isinstance(entries, Sparse) and len(entries.pattern.rows) < entries.shape[-1]:
         entries, used = compacted(entries)
-    small = entries.shape.numel() <= _SMALL and _memory.fits(*entries.shape)
+    small = entries.shape.numel() <= _SMALL and memory.fits(*entries.shape)
     return DenseLinearOperator(entries.to_dense()) if small else entries, used
 
 

@@ -13,8 +13,8 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._parallel import exclusively
+from .._support import memory
+from .._support.parallel import exclusively
 
 Index = slice | Tensor
 EVERYTHING = slice(None)
@@ -195,8 +195,8 @@ class Operator(LinearOperator):
             return block[(*(index[chunk] for index in batch), row_places, column_places)]
 
         fills_a_block = len(rows.unique()) * len(columns.unique()) <= 4 * len(rows)
-        chunks = _memory.spans(len(rows), max(1, len(rows)) if fills_a_block else _memory.tile_size(self.device))
-        return _memory.in_chunks(entries, chunks, dim=0, requires_grad=self.requires_grad).view(indices[0].shape)
+        chunks = memory.spans(len(rows), max(1, len(rows)) if fills_a_block else memory.tile_size(self.device))
+        return memory.in_chunks(entries, chunks, dim=0, requires_grad=self.requires_grad).view(indices[0].shape)
 
     def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
         if tuple(batch_shape) == self.batch_shape:
@@ -213,9 +213,9 @@ class Operator(LinearOperator):
         return self._rebatch(batch_change(self.batch_shape, change))
 
     def _require_dense(self) -> None:
-        if _memory.fits(*self.shape):  # Spares writing the message.
+        if memory.fits(*self.shape):  # Spares writing the message.
             return
-        _memory.require(
+        memory.require(
             *self.shape,
             what=f"A dense matrix of shape {tuple(self.shape)}",
             advice="Use `.variance`, `.rsample()` or products with it, ask for fewer rows",

@@ -10,7 +10,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
-from .._arrays import as_finite, as_numpy, as_tensor, listing
+from .._support.arrays import as_finite, as_numpy, as_tensor, listing
 from .algebra import explicit
 from .base import Operator, generic_vector, multiply, multiply_transposed
 from .matrix_free import MatrixFree

@@ -8,7 +8,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._arrays import has_finite_sum
+from .._support.arrays import has_finite_sum
 from .algebra import MatrixSum, Product, compose
 from .base import generic_vector, multiply
 from .lattice import Filter

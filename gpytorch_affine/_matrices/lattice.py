@@ -13,8 +13,8 @@ from linear_operator.operators import DenseLinearOperator
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from .. import _memory
-from .._autograd import lasting
+from .._support import memory
+from .._support.autograd import outside_inference_mode
 from .algebra import Product, compose, explicit, is_sparse, scale_rows, sparse_rows
 from .base import Matrix, fold_batch, multiply
 from .sparse import Identity, Sparse, ranges
@@ -64,7 +64,7 @@ class Filter(Matrix):
         return torch.Size((math.prod(self.outputs), math.prod(self.lattice)))
 
     @cached_property
-    @lasting
+    @outside_inference_mode
     def separated(self) -> Kronecker | None:
         """This filter as one for each axis, if its taps are fixed and an outer product."""
         if self.taps.requires_grad or not self.taps.any():
@@ -88,7 +88,7 @@ class Filter(Matrix):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if self.separated is not None:
             return self.separated._matmul(rhs)
-        _memory.require(5, self.shape[-1], what=f"Filtering {self.shape[-1]:,} cells", advice="Coarsen the grid")
+        memory.require(5, self.shape[-1], what=f"Filtering {self.shape[-1]:,} cells", advice="Coarsen the grid")
 
         def product(columns: Tensor) -> Tensor:
             fields = circular(columns.mT.unflatten(1, self.lattice), self.taps, self.lattice)
@@ -204,7 +204,7 @@ def _(matrix: Filter | Kronecker) -> Sparse | DenseLinearOperator:
 
 @sparse_rows.register
 def _(matrix: Filter, rows: Tensor) -> Sparse:
-    _memory.require(len(rows), matrix.taps.numel(), 6, what="Writing this filter out", advice="Use a stationary kernel")
+    memory.require(len(rows), matrix.taps.numel(), 6, what="Writing this filter out", advice="Use a stationary kernel")
     weights = matrix.taps.flip(tuple(range(matrix.taps.dim()))).flatten()
     used = torch.arange(len(weights), device=matrix.device) if weights.requires_grad else weights.nonzero().squeeze(-1)
     places = [index * step for index, step in zip(unravel(rows, matrix.outputs), matrix.stride, strict=True)]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _parallel
-from .._arrays import as_finite, as_numpy
+from .._support import parallel
+from .._support.arrays import as_finite, as_numpy
 from .base import Matrix, fold_batch
 
 
@@ -50,7 +50,7 @@ class _ForeignProduct(torch.autograd.Function):
         ctx.operator = operator
         result = rhs.new_empty(rhs.shape[1], operator.shape[0])
         for row, vector in zip(result, np.array(as_numpy(rhs).T, order="C"), strict=True):
-            with _parallel.exclusively():  # It may work in buffers of its own, and return one of them.
+            with parallel.exclusively():  # It may work in buffers of its own, and return one of them.
                 product = as_finite(operator._products[0](vector), "The operator's product").flatten().clone()
             if product.shape != row.shape:
                 raise ValueError(

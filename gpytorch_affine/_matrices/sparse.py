@@ -11,8 +11,8 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._autograd import lasting
+from .._support import memory
+from .._support.autograd import outside_inference_mode
 from .base import BatchChange, Matrix, broadcast_batches, fold_batch, joined_along
 
 _FEW_PRODUCTS = 2048  # Up to this many, adding them up takes less time than starting a sparse product.
@@ -40,19 +40,19 @@ class Pattern:
         return Pattern(self.rows.to(device), self.columns.to(device), self.shape)
 
     @cached_property
-    @lasting
+    @outside_inference_mode
     def row_starts(self) -> Tensor:
         return torch.searchsorted(self.rows, torch.arange(self.shape[0] + 1, device=self.rows.device))
 
     @cached_property
-    @lasting
+    @outside_inference_mode
     def transposed(self) -> tuple[Pattern, Tensor]:
         """The pattern of the transpose, and the order in which it takes the values."""
         columns, order = self.columns.sort(stable=True)
         return Pattern(columns, self.rows[order], self.shape[::-1]), order
 
     @cached_property
-    @lasting
+    @outside_inference_mode
     def compacted(self) -> tuple[Pattern, Tensor]:
         """The pattern without its empty columns, and the columns that remain."""
         used, places = self.columns.unique(return_inverse=True)
@@ -68,7 +68,7 @@ class Pattern:
         return self.shape[0] == self.shape[1] == len(self.rows) and torch.equal(self.rows, self.columns)
 
     @cached_property
-    @lasting
+    @outside_inference_mode
     def _compressed_indices(self) -> tuple[Tensor, Tensor]:
         # MKL takes 32-bit indices, and torch would convert them in every product.
         dtype = torch.int32 if max(*self.shape, len(self.rows)) < 2**31 else torch.int64
@@ -82,8 +82,8 @@ class Pattern:
 
     def sample_product(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of ``left @ right.mT`` that lie on this pattern."""
-        chunks = _memory.spans(len(self.rows), _memory.chunk_length(left.shape[-1], left.device))
-        return _memory.in_chunks(
+        chunks = memory.spans(len(self.rows), memory.chunk_length(left.shape[-1], left.device))
+        return memory.in_chunks(
             lambda chunk: (left[..., self.rows[chunk], :] * right[..., self.columns[chunk], :]).sum(-1),
             chunks,
             dim=-1,
@@ -190,7 +190,7 @@ class Sparse(Matrix):
             return Sparse(self.values * other.values.index_select(-1, self.pattern.columns), pattern=self.pattern)
         starts = other.pattern.row_starts[self.pattern.columns]
         counts = other.pattern.row_starts[self.pattern.columns + 1] - starts
-        _memory.require(int(counts.sum()), 8, what="This product of sparse matrices", advice="Use fewer rows")
+        memory.require(int(counts.sum()), 8, what="This product of sparse matrices", advice="Use fewer rows")
         mine, theirs = ranges(starts, counts)
         values = self.values[..., mine] * other.values[..., theirs]
         shape = (self.shape[-2], other.shape[-1])

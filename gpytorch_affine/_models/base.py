@@ -13,21 +13,21 @@ from gpytorch.means import Mean, ZeroMean
 from torch import Tensor, nn
 
 from .. import settings
-from .._arrays import concatenated
-from .._autograd import lasting
-from .._distributions import gaussian
-from .._fingerprint import Fingerprint
-from .._grid import Grid
-from .._labels import is_labelled, remember_rows
-from .._map import AffineMap, as_map, as_maps, as_support
-from .._priors.moments import kernel_outputs, mean_outputs
-from .._rows import Rows
-from .._snapshots import frozen
+from .._gpytorch.distributions import gaussian
+from .._inference.posterior import Conditioned, Prior
+from .._priors.terms import kernel_outputs, mean_outputs
+from .._priors.trend import TrendLike
+from .._support.arrays import concatenated
+from .._support.autograd import outside_inference_mode
+from .._support.fingerprint import Fingerprint
+from .._support.snapshots import frozen
+from ..maps._functionals import Functionals
+from ..maps._grid import Grid
+from ..maps._labels import is_labelled, remember_rows
+from ..maps._map import AffineMap, as_map, as_maps, as_support
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
-from .posterior import Conditioned, Prior
-from .trend import TrendLike
 
 _SHOWN_VALUES = 6
 
@@ -51,7 +51,7 @@ class AffineModel(gpytorch.Module):
         self.observed, self.train_targets = observed, targets
         outputs = None if kernel is None else kernel_outputs(kernel)
         self._check_data(observed, targets, outputs)
-        rows, values = self._stand_in()
+        rows, values = self.pseudo_observations()
         if mean is None:
             mean = default_mean(rows, values, outputs).to(targets) if self.trend is None else ZeroMean()
         self.mean_module = mean
@@ -63,7 +63,7 @@ class AffineModel(gpytorch.Module):
         """Raise unless the model can take these rows and targets."""
         raise NotImplementedError
 
-    def _stand_in(self) -> tuple[Rows, Tensor]:
+    def pseudo_observations(self) -> tuple[Functionals, Tensor]:
         """Rows, and values that they roughly have under f: what starting values are taken from."""
         return self._rows(self.observed), self.train_targets
 
@@ -107,23 +107,23 @@ class AffineModel(gpytorch.Module):
         mean, covariance, count = self._posterior().of_components(self._rows(query))
         return gaussian(mean, covariance, self.train_targets.dtype, count)
 
-    def _prior_of(self, rows: Rows) -> MultivariateNormal:
+    def _prior_of(self, rows: Functionals) -> MultivariateNormal:
         prior = self._prior()
         return gaussian(prior.mean_of(rows), prior.covariance_of(rows), self.train_targets.dtype, self._outputs(rows))
 
-    def _posterior_of(self, rows: Rows) -> MultivariateNormal:
+    def _posterior_of(self, rows: Functionals) -> MultivariateNormal:
         mean, covariance = self._posterior().at(rows)
         return gaussian(mean, covariance, self.train_targets.dtype, self._outputs(rows))
 
-    def _rows(self, query: Any) -> Rows:
+    def _rows(self, query: Any) -> Functionals:
         device, layout = self.train_targets.device, self.observed.layout
         if is_list_of_maps(query):
             query = joined_maps(as_maps(query, layout), kernel_outputs(self.covar_module))
         if isinstance(query, AffineMap | Grid):
             return as_map(query, layout).rows(device)
-        return Rows.at(as_support(query, layout).to(device))
+        return Functionals.at(as_support(query, layout).to(device))
 
-    def _outputs(self, rows: Rows) -> int | None:
+    def _outputs(self, rows: Functionals) -> int | None:
         return None if rows.names_outputs else kernel_outputs(self.covar_module)
 
     def _shape_of(self, query: AffineMap) -> torch.Size:
@@ -138,7 +138,7 @@ class AffineModel(gpytorch.Module):
     def _predicts_with_gradients(self) -> bool:
         return gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled() and not self.training
 
-    @lasting
+    @outside_inference_mode
     def _posterior(self) -> Any:
         if self._predicts_with_gradients:
             return self._conditioned(lambda part: part)

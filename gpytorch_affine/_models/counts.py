@@ -10,16 +10,16 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor, nn
 
-from .._arrays import as_numpy, refuse_entries
-from .._labels import remember_rows
-from .._map import AffineMap
+from .._inference.refinement import Levels, Moments, refined, work
 from .._matrices.sparse import Sparse
 from .._priors.integrals import Nodes
-from .._priors.moments import kernel_outputs
 from .._priors.outputs import with_every_output
-from .._priors.refinement import Levels, Moments, refined, work
-from .._rows import Rows
-from .._snapshots import frozen
+from .._priors.terms import kernel_outputs
+from .._support.arrays import as_numpy, refuse_entries
+from .._support.snapshots import frozen
+from ..maps._functionals import Functionals
+from ..maps._labels import remember_rows
+from ..maps._map import AffineMap
 from .base import checked_outputs, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
 from .induced import InducedModel
@@ -65,7 +65,7 @@ class PoissonAffineGP(InducedModel):
 
     _is_linear = False
     # While `fit` runs: the posterior about which rows are held linear, and those worked out so far.
-    _linearised: tuple[Inducing, dict[bytes, Rows]] | None = None
+    _linearised: tuple[Inducing, dict[bytes, Functionals]] | None = None
 
     def __init__(
         self,
@@ -102,13 +102,13 @@ class PoissonAffineGP(InducedModel):
         rate = Rate(centre.to(dtype).view(shape), scale.to(dtype).view(shape), validate_args=False)
         return remember_rows(rate, query)
 
-    def _log_rates(self, rows: Rows, posterior: Inducing) -> LogRates:
+    def _log_rates(self, rows: Functionals, posterior: Inducing) -> LogRates:
         return LogRates.of(self._nodes(rows, posterior).rows(), posterior)
 
-    def _nodes(self, rows: Rows, posterior: Inducing) -> Nodes:
+    def _nodes(self, rows: Functionals, posterior: Inducing) -> Nodes:
         """One rule for the whole kernel, since exp f is not a sum over its terms."""
 
-        def variances(some: Rows) -> Tensor:
+        def variances(some: Functionals) -> Tensor:
             return posterior.prior.covariance_of(some).diagonal().view(len(some), -1).sum(-1)
 
         return Nodes(with_every_output(rows, kernel_outputs(self.covar_module)), variances)
@@ -123,7 +123,7 @@ class PoissonAffineGP(InducedModel):
         advice = "Expected a positive weight in each row that has cases: check the weights, or make the count NaN"
         refuse_entries(unexposed & (counts > 0), "counts", "positive with no exposure", advice)
 
-    def _stand_in(self) -> tuple[Rows, Tensor]:
+    def pseudo_observations(self) -> tuple[Functionals, Tensor]:
         rows, counts = self._rows(self.observed), self.train_targets
         sums = rows.row_sums.detach()
         log_rates = (((counts.movedim(0, -1) - rows.offset).clamp_min(0) + 0.5) / sums).log()
@@ -138,7 +138,7 @@ class PoissonAffineGP(InducedModel):
         # Of a row's points only a share counts, since rows that have them in common evaluate them once.
         return super()._features_for_each_row() * max(1, self._points_in_each_row() / 8)
 
-    def _linear_rows(self, inducing: Inducing, positions: Tensor) -> Rows:
+    def _linear_rows(self, inducing: Inducing, positions: Tensor) -> Functionals:
         if self._linearised is None:
             return self._log_rates(self._batch(positions), inducing).rows
         (posterior, known), key = self._linearised, as_numpy(positions).tobytes()

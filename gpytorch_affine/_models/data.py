@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arrays import as_targets, as_tensor, common_device
-from .._decode import in_unit, is_convertible, unit_of
-from .._grid import Grid
-from .._labels import by_label, is_labelled, is_pandas, negative_advice
-from .._layout import UNKNOWN, Layout
-from .._map import AffineMap, as_maps, stack
 from .._matrices.convert import is_operator
 from .._priors.outputs import with_every_output
+from .._support.arrays import as_targets, as_tensor, common_device
+from .._support.decode import in_unit, is_convertible, unit_of
+from ..maps._grid import Grid
+from ..maps._labels import by_label, is_labelled, is_pandas, negative_advice
+from ..maps._layout import UNKNOWN, Layout
+from ..maps._map import AffineMap, as_maps, stack
 
 
 class DataSet(NamedTuple):

@@ -7,7 +7,7 @@ from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
 from .._matrices.base import generic_vector
-from .._rows import Rows
+from ..maps._functionals import Functionals
 
 
 def log_scale() -> Positive:
@@ -15,7 +15,7 @@ def log_scale() -> Positive:
     return Positive(transform=torch.exp, inv_transform=torch.log)
 
 
-def extent(rows: Rows) -> Tensor:
+def extent(rows: Functionals) -> Tensor:
     """The range of each coordinate. One that does not vary takes the largest range."""
     points = torch.cat([term.points.detach().flatten(0, -2) for term in rows.terms])
     ranges = points.amax(0) - points.amin(0) if len(points) else points.new_zeros(rows.dimension)
@@ -26,7 +26,7 @@ def positive_or(value: Tensor, fallback: Tensor | float) -> Tensor:
     return torch.where(value > 0, value, fallback)
 
 
-def level_and_variance(rows: Rows, targets: Tensor) -> tuple[Tensor, Tensor]:
+def level_and_variance(rows: Functionals, targets: Tensor) -> tuple[Tensor, Tensor]:
     """The constant f that best explains the targets, and the mean square of what it leaves, for each column."""
     present = ~targets.isnan().movedim(0, -1)
     unit, values = rows.row_sums.detach() * present, (targets.movedim(0, -1) - rows.offset).detach().nan_to_num()
@@ -45,14 +45,14 @@ def variance_or_size(variance: Tensor, mean_square: Tensor) -> Tensor:
     return torch.where(variance > 1e-28 * size, variance, size)
 
 
-def gain(rows: Rows) -> Tensor:
+def gain(rows: Functionals) -> Tensor:
     """The size of A times a rough field of unit size."""
     return (
         (rows.evaluate(lambda term: generic_vector(term.matrix.shape[-1], rows.offset)) - rows.offset).detach().norm()
     )
 
 
-def default_mean(rows: Rows, targets: Tensor, outputs: int | None) -> Mean:
+def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mean:
     """A learned constant for each output."""
 
     def constant(level: Tensor) -> ConstantMean:
@@ -66,13 +66,13 @@ def default_mean(rows: Rows, targets: Tensor, outputs: int | None) -> Mean:
         return MultitaskMean([constant(level) for level in level_and_variance(rows, targets)[0]], outputs)
     parts = [tuple(term for term in rows.terms if term.output == output) for output in range(outputs)]
     levels = [
-        level_and_variance(Rows(terms, rows.offset), targets)[0] if terms else rows.offset.new_zeros(())
+        level_and_variance(Functionals(terms, rows.offset), targets)[0] if terms else rows.offset.new_zeros(())
         for terms in parts
     ]
     return MultitaskMean(list(map(constant, levels)), outputs)
 
 
-def default_kernel(rows: Rows, targets: Tensor) -> Kernel:
+def default_kernel(rows: Functionals, targets: Tensor) -> Kernel:
     """A scaled Matérn-3/2 with a lengthscale for each coordinate, so that each may have its own unit."""
     variance = level_and_variance(rows, targets)[1]
     matern = MaternKernel(nu=1.5, ard_num_dims=rows.dimension, lengthscale_constraint=log_scale())

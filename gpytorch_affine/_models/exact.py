@@ -13,23 +13,23 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._arrays import as_targets
-from .._autograd import lasting
-from .._distributions import gaussian
-from .._labels import remember_rows
-from .._map import AffineMap, as_map
-from .._modules import in_eval_mode
-from .._operators.covariance import Sum
-from .._operators.observations import without_gaps
-from .._priors.moments import kernel_outputs, prior_covariance
-from .._snapshots import deep_copy, frozen
-from .._solvers.choose import choose_solver
+from .._covariances.base import Sum
+from .._gpytorch.distributions import gaussian
+from .._inference.observations import without_gaps
+from .._inference.posterior import Posterior
+from .._planning.plan import choose_solver
+from .._priors.terms import kernel_outputs, prior_covariance
+from .._priors.trend import TrendLike, check_defined, check_identified, check_trend, trend_basis
+from .._support.arrays import as_targets
+from .._support.autograd import outside_inference_mode
+from .._support.modules import in_eval_mode
+from .._support.snapshots import deep_copy, frozen
+from ..maps._labels import remember_rows
+from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data
 from .data import as_data_sets
 from .fantasy import likelihood_of_new_rows, with_rows
 from .likelihood import KnownNoiseLikelihood, Part, check_noise, noise_of, parts_of
-from .posterior import Posterior
-from .trend import TrendLike, check_defined, check_identified, check_trend, trend_basis
 
 
 class Routes(NamedTuple):
@@ -177,7 +177,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         part = None if noise is None else (KnownNoiseLikelihood(data.noise, data.targets), shape)
         return self._with_rows(new, as_targets(targets, "targets") if batched else data.targets, part)
 
-    @lasting
+    @outside_inference_mode
     def _with_rows(self, new: AffineMap, targets: Tensor, part: Part | None) -> Self:
         earlier, outputs = self._posterior(), kernel_outputs(self.covar_module)
         # Maps are copied only for their parameters, since a fantasy's own hold tensors that cannot be.

@@ -8,8 +8,8 @@ import torch
 from gpytorch import likelihoods
 from torch import Tensor
 
-from .._map import AffineMap, stack
 from .._matrices.base import joined_along
+from ..maps._map import AffineMap, stack
 from .data import joined_maps
 from .likelihood import DataSetsLikelihood, KnownNoiseLikelihood, Part, noise_of
 

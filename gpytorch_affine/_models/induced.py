@@ -14,12 +14,12 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
-from .._labels import remember_rows, row_positions
-from .._map import AffineMap
+from .._gpytorch.variational import AffineVariationalStrategy
 from .._matrices.algebra import explicit
 from .._matrices.sparse import Sparse
-from .._priors.variational import AffineVariationalStrategy
-from .._rows import Rows, check_frames
+from ..maps._functionals import Functionals, check_frames
+from ..maps._labels import remember_rows, row_positions
+from ..maps._map import AffineMap
 from .base import AffineModel
 from .bound import Bound, Expectation
 from .inducing import Inducing, inducing_points
@@ -105,7 +105,7 @@ class InducedModel(AffineModel, ApproximateGP):
             "`set_train_data(..., strict=False)` and `fit`, which starts from the current parameters."
         )
 
-    def _rows(self, query: Any) -> Rows:
+    def _rows(self, query: Any) -> Functionals:
         rows = super()._rows(query)
         if query is not self.observed and any(getattr(term.support, "frame", None) for term in rows.terms):
             check_frames(rows, self.observed.rows())  # The inducing points have no names or units to check against.
@@ -122,7 +122,7 @@ class InducedModel(AffineModel, ApproximateGP):
 
         return expectation
 
-    def _linear_rows(self, inducing: Inducing, positions: Tensor) -> Rows:
+    def _linear_rows(self, inducing: Inducing, positions: Tensor) -> Functionals:
         """What the likelihood of these rows depends on."""
         return self._batch(positions)
 
@@ -145,7 +145,7 @@ class InducedModel(AffineModel, ApproximateGP):
         entries = sum(len(each.pattern.rows) if isinstance(each, Sparse) else each.shape.numel() for each in matrices)
         return max(1.0, entries / max(1, len(sample)))
 
-    def _batch(self, positions: Tensor) -> Rows:
+    def _batch(self, positions: Tensor) -> Functionals:
         rows = self._rows(self.observed)
         is_all = len(positions) == len(rows) and bool((positions.diff() == 1).all())
         return rows if is_all else rows.select(positions).trimmed()

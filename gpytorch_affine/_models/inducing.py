@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._layout import Layout
-from .._map import as_support
+from .._covariances.base import Diagonal, Sum
+from .._inference.posterior import Conditioned, MeanAndCovariance, Prior, count_latents
+from .._inference.variational import Whitened, jittered_factor, whiten
 from .._matrices.algebra import compacted
 from .._matrices.sparse import Sparse
-from .._operators.covariance import Diagonal, Sum
-from .._operators.induced import Whitened, jittered_factor, whiten
 from .._priors.draws import JointDraws
-from .._priors.moments import Component, components, kernel_outputs, query_covariances, terms_of_sum
-from .._rows import Rows, points_of
+from .._priors.terms import CovarianceTerm, components, kernel_outputs, query_covariances, terms_of_sum
+from .._support import memory
+from ..maps._functionals import Functionals, points_of
+from ..maps._layout import Layout
+from ..maps._map import as_support
 from .defaults import extent
-from .posterior import Conditioned, MeanAndCovariance, Prior, count_latents
 
 _JITTER = 1e-9  # As a share of each inducing value's prior variance.
 _CANDIDATES_FOR_EACH = 32
@@ -33,7 +33,7 @@ class Inducing(Conditioned):
     """
 
     def __init__(self, prior: Prior, points: Tensor, belief: tuple[Tensor, ...] = ()) -> None:
-        rows, self._belief = Rows.at(points), belief
+        rows, self._belief = Functionals.at(points), belief
         super().__init__(prior, rows)
         terms = terms_of_sum(components(prior.kernel, rows, rows))
         latents = count_latents(terms)
@@ -42,26 +42,28 @@ class Inducing(Conditioned):
         parts = [self._on_inducing(part) for term in terms for part in term]
         covariance = Sum.of(*(part._replace(left=part.right).covariance() for part in parts))
         what = f"A model with {covariance.shape[-1]:,} inducing values"
-        _memory.require(12, *covariance.shape, what=what, advice="Use fewer inducing points")
+        memory.require(12, *covariance.shape, what=what, advice="Use fewer inducing points")
         self.factor, self._jitter = jittered_factor(covariance.to_dense(), _JITTER)
 
-    def _on_inducing(self, part: Component) -> Component:
+    def _on_inducing(self, part: CovarianceTerm) -> CovarianceTerm:
         if self._units is None:
             return part
         return part._replace(right=part.right._replace(weights=self._units[:, part.latents]))
 
-    def features(self, query: Rows) -> Tensor:
+    def features(self, query: Functionals) -> Tensor:
         """Φ, the covariance of the query with the whitened inducing values."""
         parts = map(self._on_inducing, components(self.prior.kernel, query, self.rows))
         return whiten(self.factor, Sum.of(*(part.covariance() for part in parts)).to_dense().mT).mT
 
-    def _conditioned(self, parts: list[Component], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+    def _conditioned(
+        self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None
+    ) -> MeanAndCovariance:
         parts = list(map(self._on_inducing, parts))
         draws = JointDraws(parts, Diagonal(self._jitter))
         return Whitened(self.factor, *self._belief).posterior(mean, *query_covariances(parts), draws)
 
 
-def inducing_points(inducing: Any, rows: Rows, layout: Layout) -> Tensor:
+def inducing_points(inducing: Any, rows: Functionals, layout: Layout) -> Tensor:
     """The user's points, or that many spread evenly over the points that the rows read."""
     if isinstance(inducing, Integral) and not isinstance(inducing, bool) and int(inducing) > 0:
         return _spread_over(rows, int(inducing))
@@ -77,7 +79,7 @@ def inducing_points(inducing: Any, rows: Rows, layout: Layout) -> Tensor:
 
 
 @torch.no_grad()
-def _spread_over(rows: Rows, count: int) -> Tensor:
+def _spread_over(rows: Functionals, count: int) -> Tensor:
     """Farthest points from a sample, then a few steps of k-means. If there are no more points than that, all."""
     read = [
         points_of(term.support)[compacted(term.matrix)[1] if isinstance(term.matrix, Sparse) else slice(None)]
@@ -90,7 +92,7 @@ def _spread_over(rows: Rows, count: int) -> Tensor:
     sample = points[order[: _CANDIDATES_FOR_EACH * count]].unique(dim=0)
     if len(sample) <= count:
         return sample
-    _memory.require(len(sample), count, what=f"Placing {count:,} inducing points", advice="Use fewer")
+    memory.require(len(sample), count, what=f"Placing {count:,} inducing points", advice="Use fewer")
     origin, ranges = sample.amin(0).double(), extent(rows)
     scaled = ((sample - origin) / ranges).round(decimals=6)  # So that ties break alike in any units.
     centres, distances = scaled.new_empty(count, rows.dimension), torch.full_like(scaled[:, 0], torch.inf)

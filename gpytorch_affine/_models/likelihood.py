@@ -13,14 +13,14 @@ from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from .._distributions import Gaussian
-from .._labels import by_label_of
-from .._map import AffineMap
+from .._covariances.affine import AffineCovariance
+from .._covariances.base import Covariance, Diagonal, Sum, to_float64, with_output_dtype
+from .._covariances.noise import as_noise, noise_covariance
+from .._gpytorch.distributions import Gaussian
 from .._matrices.sparse import Sparse
-from .._modules import in_float64, is_stock
-from .._noise import as_noise, noise_covariance
-from .._operators.affine import AffineCovariance
-from .._operators.covariance import Covariance, Diagonal, Sum, precise, presented
+from .._support.modules import in_float64, is_stock
+from ..maps._labels import by_label_of
+from ..maps._map import AffineMap
 from .data import DataSet
 from .defaults import level_and_variance, log_scale
 
@@ -80,7 +80,7 @@ def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covarian
     likelihood = in_float64(likelihood) if is_stock(likelihood) else likelihood
     variances = _variances_by_output(likelihood, len(shape))
     if variances is None:
-        return precise(likelihood._shaped_noise_covar(shape))
+        return to_float64(likelihood._shaped_noise_covar(shape))
     variances = variances.double()
     return Diagonal(variances.expand(variances.shape[:-1] + shape) if len(shape) == 1 else variances.tile(shape[0]))
 
@@ -159,7 +159,9 @@ class KnownNoiseLikelihood(ByRow):
                 f"The likelihood knows the noise of {len(self.noise)} values, but got {shape.numel()}. For new rows, "
                 "give theirs: `likelihood(posterior, noise=...)`."
             )
-        return presented(noise_covariance(self.noise if noise is None else noise, shape.numel()), self.noise.dtype)
+        return with_output_dtype(
+            noise_covariance(self.noise if noise is None else noise, shape.numel()), self.noise.dtype
+        )
 
 
 class DataSetsLikelihood(ByRow):

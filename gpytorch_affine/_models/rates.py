@@ -11,14 +11,14 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 from torch.distributions import LogNormal
 
-from .._arrays import as_tensor, has_finite_sum
-from .._labels import by_label_of
+from .._covariances.base import Covariance
+from .._inference.posterior import Conditioned
 from .._matrices.algebra import compacted, explicit
 from .._matrices.base import times_vector
 from .._matrices.sparse import Sparse, is_selection
-from .._operators.covariance import Covariance
-from .._rows import Rows, joined, stacked
-from .posterior import Conditioned
+from .._support.arrays import as_tensor, has_finite_sum
+from ..maps._functionals import Functionals, joined, stacked
+from ..maps._labels import by_label_of
 
 _TINY = 1e-300
 _NEAR = 0.6  # ∫k² / ∫k for a correlation k on a line is 0.5 to 0.7, from the roughest Matérn to the RBF.
@@ -51,7 +51,7 @@ class Rate(LogNormal):
         return self.icdf(self.loc.new_tensor((1 - level) / 2)), self.icdf(self.loc.new_tensor((1 + level) / 2))
 
 
-def exposures(rows: Rows) -> Sparse | DenseLinearOperator:
+def exposures(rows: Functionals) -> Sparse | DenseLinearOperator:
     """A, checked."""
     matrix = explicit(joined(rows.terms).matrix)
     if ((matrix.values if isinstance(matrix, Sparse) else matrix.tensor) < 0).any() or (rows.offset < 0).any():
@@ -65,7 +65,7 @@ class LogRates(NamedTuple):
     That is exact for a row that reads one point, and otherwise right to first order in the variance of f within it.
     """
 
-    rows: Rows
+    rows: Functionals
     log_mean: Tensor
     spread: Tensor
     shares: LinearOperator
@@ -73,8 +73,8 @@ class LogRates(NamedTuple):
     covariance: Covariance
 
     @staticmethod
-    def of(rows: Rows, posterior: Conditioned) -> LogRates:
-        points = stacked([Rows.at(term.support).of_output(term.output) for term in rows.terms])
+    def of(rows: Functionals, posterior: Conditioned) -> LogRates:
+        points = stacked([Functionals.at(term.support).of_output(term.output) for term in rows.terms])
         matrix, (mean, covariance) = exposures(rows), posterior.at(points)
         variances = covariance._diagonal()
         if isinstance(matrix, Sparse) and not has_finite_sum(mean + variances):  # Unread NaN would spoil gradients.
@@ -89,7 +89,7 @@ class LogRates(NamedTuple):
         else:
             shares = DenseLinearOperator(matrix.tensor * rates / expected.unsqueeze(-1))
         single = is_selection(shares)
-        spread = times_vector(shares.squared(), variances) if single else covariance.project_diagonal(shares, shares)
+        spread = times_vector(shares.squared(), variances) if single else covariance.sandwich_diagonal(shares, shares)
         linear = replace(points.after(shares), offset=expected.log() - spread / 2 - times_vector(shares, mean))
         return LogRates(linear, expected.log(), spread, shares, variances, covariance)
 
@@ -99,7 +99,7 @@ class LogRates(NamedTuple):
         if not is_selection(self.shares):
             total = times_vector(self.shares, torch.ones_like(self.variances)).clamp_min(1e-100)
             variance = times_vector(self.shares, self.variances) / total
-            prior = self.covariance.unconditioned().project_diagonal(self.shares, self.shares).clamp_min(_TINY)
+            prior = self.covariance.unconditioned().sandwich_diagonal(self.shares, self.shares).clamp_min(_TINY)
             # Var Λ sums exp(cov) − 1 over pairs of points. Beyond first order, only close pairs count: those that
             # are one point have the whole variance within the row, and others about this share of it.
             same_point = (times_vector(_squared(self.shares), self.variances) / prior).clamp(0, 1)

@@ -10,8 +10,8 @@ from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.means import Mean
 from torch import Tensor
 
-from .._map import AffineMap
-from .._rows import Rows
+from ..maps._functionals import Functionals
+from ..maps._map import AffineMap
 from .base import checked_data
 from .expectations import check_likelihood, data_sets, is_gaussian, on_latent_scale
 from .induced import InducedModel
@@ -63,7 +63,7 @@ class VariationalAffineGP(InducedModel):
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
         check_likelihood(self.likelihood, targets)
 
-    def _stand_in(self) -> tuple[Rows, Tensor]:
+    def pseudo_observations(self) -> tuple[Functionals, Tensor]:
         return self._rows(self.observed), on_latent_scale(self.likelihood, self.train_targets)
 
     def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import common_device
-from .._fingerprint import GrowingList
-from .._grid import Grid
-from .._layout import UNKNOWN, Layout
-from .._map import AffineMap, as_support
 from .._matrices.sparse import Identity, Pattern, Sparse
-from .._rows import Rows, points_of, stacked, total
+from .._support.arrays import common_device
+from .._support.fingerprint import GrowingList
+from ..maps._functionals import Functionals, points_of, stacked, total
+from ..maps._grid import Grid
+from ..maps._layout import UNKNOWN, Layout
+from ..maps._map import AffineMap, as_support
 from .transform import Transform
 
 _MOST_RUNS = 8
@@ -87,13 +87,13 @@ class Block(Transform):
     def outputs(self, base_outputs: int | None) -> int | None:
         return None if base_outputs and any(each.names_outputs for each in self.maps) else base_outputs
 
-    def pull_back(self, rows: Rows) -> Rows:
+    def pull_back(self, rows: Functionals) -> Functionals:
         parts = [
             self._decoded(points_of(term.support)).of_output(term.output).after(term.matrix) for term in rows.terms
         ]
         return total(parts).shifted(rows.offset)
 
-    def rows_at(self, inputs: Tensor) -> list[Rows]:
+    def rows_at(self, inputs: Tensor) -> list[Functionals]:
         runs = self._runs(inputs) if type(self).pull_back is Block.pull_back else None
         return runs if runs and not any(run.names_outputs for run in runs) else super().rows_at(inputs)
 
@@ -101,7 +101,7 @@ class Block(Transform):
         own = list(self.maps._modules.values())
         return own + self._numbered[len(own) :]
 
-    def _runs(self, inputs: Tensor) -> list[Rows] | None:
+    def _runs(self, inputs: Tensor) -> list[Functionals] | None:
         maps = self._every_map()
         if maps and inputs.shape[-1] != maps[0].dimension + 1:
             raise ValueError(
@@ -110,7 +110,7 @@ class Block(Transform):
             )
         return _whole_runs(inputs, maps, self._layout())
 
-    def _decoded(self, inputs: Tensor) -> Rows:
+    def _decoded(self, inputs: Tensor) -> Functionals:
         if runs := self._runs(inputs):
             return stacked(runs)
         maps = self._every_map()
@@ -134,18 +134,18 @@ class Block(Transform):
             anywhere = is_point.reshape(marks.shape[:-1].numel(), marks.shape[-1]).any(0)
             places = (anywhere.cumsum(0) - 1).expand_as(numbers)
             points = self._layout().snapped(inputs[..., anywhere, :-1])
-            parts.append(Rows.at(points).after(_selection(places, is_point, points.shape[-2])))
+            parts.append(Functionals.at(points).after(_selection(places, is_point, points.shape[-2])))
         return total(parts)
 
 
-def _whole_runs(inputs: Tensor, maps: list[AffineMap], layout: Layout) -> list[Rows] | None:
+def _whole_runs(inputs: Tensor, maps: list[AffineMap], layout: Layout) -> list[Functionals] | None:
     """The rows of each, if the inputs are a few whole maps and runs of points, as they usually are."""
     column = inputs.select(-1, -1)
     if column.dim() > 1 and (not column.numel() or (column != column.flatten(0, -2)[0]).any()):
         return None
     marks = (column.flatten(0, -2)[0] if column.dim() > 1 else column).tolist()
     by_first = dict(zip(accumulate(map(len, maps), initial=1), maps, strict=False))
-    parts: list[Rows] = []
+    parts: list[Functionals] = []
     start = 0
     while start < len(marks):
         mark, whole = marks[start], by_first.get(marks[start])
@@ -153,7 +153,7 @@ def _whole_runs(inputs: Tensor, maps: list[AffineMap], layout: Layout) -> list[R
             return None
         if mark == 0:
             stop = next(compress(count(start), islice(marks, start, None)), len(marks))
-            parts.append(Rows.at(layout.snapped(inputs[..., start:stop, :-1])))
+            parts.append(Functionals.at(layout.snapped(inputs[..., start:stop, :-1])))
         elif whole and marks[start : (stop := start + len(whole))] == list(range(int(mark), int(mark) + len(whole))):
             parts.append(whole.rows(inputs.device))
         else:

@@ -9,14 +9,15 @@ from functools import cache, cached_property, partial
 import torch
 from torch import Tensor
 
-from .. import _memory, settings
-from .._grid import Grid
+from .. import settings
+from .._covariances.base import Covariance, Sum
 from .._matrices.algebra import take_rows
 from .._matrices.base import generic_vector, multiply, times_vector
-from .._operators.covariance import Covariance, Sum
-from .._rows import Rows, Term, joined, stacked
-from .moments import Component
+from .._support import memory
+from ..maps._functionals import FunctionalPart, Functionals, joined, stacked
+from ..maps._grid import Grid
 from .off_grid import Between, LatticeDraws, SeparableDraws, Windows
+from .terms import CovarianceTerm
 
 # Takes a count, and returns that many draws, one in each column.
 Sampler = Callable[[int], Tensor]
@@ -31,7 +32,7 @@ _TIGHTENINGS = (1, 10, 100, 10_000)
 class JointDraws:
     """Prior draws of a query together with the noisy observations, from the components of their covariance."""
 
-    def __init__(self, parts: list[Component], noise: Covariance) -> None:
+    def __init__(self, parts: list[CovarianceTerm], noise: Covariance) -> None:
         self._parts, self._noise = parts, noise
 
     @cached_property
@@ -56,32 +57,32 @@ class JointDraws:
         return query, observed
 
 
-def _sampler(between: Between, rows: Rows, least_share: Callable[[], float]) -> Sampler:
+def _sampler(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws of some rows: through f on their largest grid if its covariance has structure, or from a dense root."""
     rows = rows.snapped_to([term.support for term in rows.terms if isinstance(term.support, Grid)])
     if len(rows.terms) > 1 and sum(term.matrix.shape[-1] for term in rows.terms) <= _FEW_ROWS:
-        rows = Rows((joined(rows.terms),), rows.offset)
+        rows = Functionals((joined(rows.terms),), rows.offset)
     *others, main = sorted(rows.terms, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
     grid = main.support
     if not isinstance(grid, Grid) or (others and len(rows) <= _FEW_ROWS):
         return between(rows, rows).draw
-    _memory.require(20, len(grid), what=f"Drawing {grid}", advice="Coarsen it")
-    cells = Rows.at(grid)
+    memory.require(20, len(grid), what=f"Drawing {grid}", advice="Coarsen it")
+    cells = Functionals.at(grid)
     field = between(cells, cells)
     if not others:
-        return partial(_memory.in_batches, lambda count: multiply(main.matrix, field.draw(count)), width=len(grid))
+        return partial(memory.in_batches, lambda count: multiply(main.matrix, field.draw(count)), width=len(grid))
     if field.routes() == {"kronecker"} and (union := _union(rows)) is not None:
         return _sampler(between, union, least_share)
 
     off = joined(others)
     involved = times_vector(off.matrix, generic_vector(len(off.points), off.points) + 2).nonzero().squeeze(-1)
-    size, off = len(involved), Term(off.points, take_rows(off.matrix, involved))
-    _memory.require(6, size, size, what=f"Drawing {size:,} rows off the grid", advice="Use one Grid")
+    size, off = len(involved), FunctionalPart(off.points, take_rows(off.matrix, involved))
+    memory.require(6, size, size, what=f"Drawing {size:,} rows off the grid", advice="Use one Grid")
     joint: SeparableDraws | LatticeDraws | None = None
     if field.routes() == {"kronecker"}:
         joint = SeparableDraws(between, grid, off)
     elif field.routes() == {"fft"}:
-        joint = _lattice_draws(between, grid, off, least_share(), dense_fits=_memory.fits(4, len(rows), len(rows)))
+        joint = _lattice_draws(between, grid, off, least_share(), dense_fits=memory.fits(4, len(rows), len(rows)))
     if joint is None:
         return between(rows, rows).draw
 
@@ -89,10 +90,10 @@ def _sampler(between: Between, rows: Rows, least_share: Callable[[], float]) -> 
         on_grid, off_grid = joint(count)
         return multiply(main.matrix, on_grid).index_add(0, involved, off_grid)
 
-    return partial(_memory.in_batches, draw, width=joint.cells)
+    return partial(memory.in_batches, draw, width=joint.cells)
 
 
-def _union(rows: Rows) -> Rows | None:
+def _union(rows: Functionals) -> Functionals | None:
     """These rows with their grids read from one that has the coordinates of all, unless that is far larger."""
     grids = [term.support for term in rows.terms if isinstance(term.support, Grid)]
     axes = [torch.cat([a.double() for a in each]).unique() for each in zip(*(g.axes for g in grids), strict=True)]
@@ -102,19 +103,21 @@ def _union(rows: Rows) -> Rows | None:
     return union if len(union.terms) < len(rows.terms) else None
 
 
-def _lattice_draws(between: Between, grid: Grid, off: Term, share: float, *, dense_fits: bool) -> LatticeDraws | None:
+def _lattice_draws(
+    between: Between, grid: Grid, off: FunctionalPart, share: float, *, dense_fits: bool
+) -> LatticeDraws | None:
     """None if a dense root fits and is the better way, or the only one."""
     tolerance = settings.sampling_tolerance.value()
     for tightening in _TIGHTENINGS:
         windows = Windows(between, grid, off.points, tolerance / tightening, share)
         shape = (windows.high - windows.low).tolist()
         needed = 12 * 2 ** len(shape), *shape
-        if dense_fits and (math.prod(shape) > _FAR_LARGER * len(grid) or not _memory.fits(*needed)):
+        if dense_fits and (math.prod(shape) > _FAR_LARGER * len(grid) or not memory.fits(*needed)):
             return None
         if not windows.suffice:
             break
         what = f"Drawing {grid} together with the points around it"
-        _memory.require(*needed, what=what, advice="Leave out the farthest points, use a coarser grid")
+        memory.require(*needed, what=what, advice="Leave out the farthest points, use a coarser grid")
         draws = LatticeDraws(between, grid, off, windows)
         if draws.keeps_variances(tolerance, share):
             return draws

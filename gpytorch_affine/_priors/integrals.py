@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .. import _ranks
 from .._matrices.sparse import Sparse
-from .._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
-from .._rows import Boxes, Rows, Term, merged
+from .._support import ranks
+from ..maps._functionals import Boxes, FunctionalPart, Functionals, merged
+from ..maps._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
 
 # Gives the prior variance of each of some single-output rows.
-Variances = Callable[[Rows], Tensor]
+Variances = Callable[[Functionals], Tensor]
 
 # The variance of a rule's error, as a share of that of the box's mean, or of f about that mean if that is less.
 _PRIOR_TOLERANCE = 1e-3
@@ -40,16 +40,16 @@ def searching() -> Iterator[None]:
 class Nodes:
     """Rows, with a mesh that suits a kernel for each term that has boxes. ``beside`` may share cells with them."""
 
-    def __init__(self, rows: Rows, variances: Variances, beside: Nodes | None = None) -> None:
+    def __init__(self, rows: Functionals, variances: Variances, beside: Nodes | None = None) -> None:
         other = None if beside is None else next(iter(beside._meshes.values()), None)
         self._rows = rows
-        self._meshes: dict[Term, Mesh] = {
+        self._meshes: dict[FunctionalPart, Mesh] = {
             term: Mesh.of(term.boxes.lower, term.boxes.upper, _orders(term.boxes, variances), other)
             for term in rows.terms
             if term.boxes is not None
         }
 
-    def rows(self, level: int = 0, shared_level: int = 0) -> Rows:
+    def rows(self, level: int = 0, shared_level: int = 0) -> Functionals:
         """The rows as sums over nodes."""
         if not self._meshes:
             return self._rows
@@ -121,8 +121,8 @@ def _errors(boxes: Boxes, orders: Tensor, variances: Variances) -> Tensor:
     signs = torch.cat([torch.ones_like(rows), -torch.ones_like(others)]).double()
     differences = Sparse.from_entries(torch.cat([rows, others]), torch.cat([own, others]), signs, (len(rows),) * 2)
     term = boxes.term_on(points, differences.times_sparse(weights))
-    with _ranks.alone():
-        found = variances(Rows((term,), points.new_zeros(len(rows)))).reshape(-1, axes + 2)
+    with ranks.alone():
+        found = variances(Functionals((term,), points.new_zeros(len(rows)))).reshape(-1, axes + 2)
     of_mean, changes, within = found[:, :1], found[:, 1:-1], found[:, -1:]
     yardstick = of_mean.minimum(within) + 1e-10 * of_mean.maximum(within)  # The last is for rounding error.
     return (changes / yardstick).nan_to_num(0, 0, 0).amax(0)

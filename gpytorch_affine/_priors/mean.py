@@ -6,9 +6,9 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from .._matrices.base import broadcast_batches, expanded, joined_along
-from .._rows import Rows
+from ..maps._functionals import Functionals
 from .mixing import Mixing, as_base, each_base
-from .moments import each_mean, mean_outputs, mixed_mean, prior_mean
+from .terms import each_mean, mean_outputs, mixed_mean, prior_mean
 from .transform import Transform
 
 
@@ -34,7 +34,7 @@ class AffineMean(Mean):
     def forward(self, x: Tensor) -> Tensor:
         base, transform = self.base_mean, self.transform
         if isinstance(transform, Mixing):
-            pieces = [prior_mean(self, Rows.at(x))]
+            pieces = [prior_mean(self, Functionals.at(x))]
         else:
             pieces = [prior_mean(base, rows) for rows in transform.rows_at(x)]
         mean, outputs = joined_along(-1, pieces).to(dtype=x.dtype), mean_outputs(self)
@@ -48,12 +48,12 @@ def _(mean: AffineMean) -> int | None:
 
 
 @prior_mean.register(AffineMean)
-def _(mean: AffineMean, rows: Rows) -> Tensor:
+def _(mean: AffineMean, rows: Functionals) -> Tensor:
     mixing = mean.transform
     if not isinstance(mixing, Mixing):
         return prior_mean(mean.base_mean, mixing.pull_back(rows))
 
-    def every_output(plain: Rows) -> Tensor:
+    def every_output(plain: Functionals) -> Tensor:
         latents = each_mean(each_base(mean.base_mean), plain)
         latents = latents.expand(*latents.shape[:-1], mixing.weight.shape[1])
         return latents @ mixing.weight.to(latents).mT + plain.row_sums.unsqueeze(-1) * mixing.shift.to(latents)

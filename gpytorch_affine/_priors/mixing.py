@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arrays import as_finite
+from .._support.arrays import as_finite
 from .transform import Transform
 
 

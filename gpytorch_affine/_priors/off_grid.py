@@ -13,18 +13,18 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._grid import Grid
+from .._covariances.base import Covariance
 from .._matrices.algebra import compose
 from .._matrices.base import generic_vector, multiply
 from .._matrices.lattice import along_axes, ravel
 from .._matrices.sparse import Sparse, is_selection
-from .._operators.covariance import Covariance
-from .._random import normal
-from .._rows import Rows, Term
-from .._solvers.factor import singular_root
+from .._support import memory
+from .._support.cholesky import singular_root
+from .._support.random import normal
+from ..maps._functionals import FunctionalPart, Functionals
+from ..maps._grid import Grid
 
-Between = Callable[[Rows, Rows], Covariance]
+Between = Callable[[Functionals, Functionals], Covariance]
 
 _FIRST_WIDTH = 4
 _TRIAL_CELLS = 512
@@ -40,10 +40,10 @@ class SeparableDraws:
     the mean (b₁ ⊗ b₂ ⊗ …)ᵀ w with bₐ = Lₐ⁻¹ kₐ(axis, xₐ). What that leaves of the rows has a dense root.
     """
 
-    def __init__(self, between: Between, grid: Grid, off: Term) -> None:
+    def __init__(self, between: Between, grid: Grid, off: FunctionalPart) -> None:
         self.cells, self._matrix, self._roots, self._loadings = len(grid), off.matrix, [], []
         length, last = len(off.points), len(grid.shape) - 1
-        _memory.require(2, length, sum(grid.shape), what=f"Drawing {length:,} points off a grid", advice="Use fewer")
+        memory.require(2, length, sum(grid.shape), what=f"Drawing {length:,} points off a grid", advice="Use fewer")
         variance = _dense(between, off.points[:1])[0, 0]
         for index, axis in enumerate(grid.axes):
             nodes, points = (
@@ -57,8 +57,8 @@ class SeparableDraws:
         def explained(some: slice) -> Tensor:
             return multiply(off.matrix, reduce(torch.mul, (each.mT @ each[:, some] for each in self._loadings))).mT
 
-        chunks = _memory.spans(length, _memory.chunk_length(length, grid.device))
-        crossed = _memory.in_chunks(explained, chunks, dim=0, requires_grad=variance.requires_grad)
+        chunks = memory.spans(length, memory.chunk_length(length, grid.device))
+        crossed = memory.in_chunks(explained, chunks, dim=0, requires_grad=variance.requires_grad)
         rows = _rows(off)
         remainder = between(rows, rows).to_dense()
         self._remainder = singular_root(remainder - multiply(off.matrix, crossed), remainder.diagonal())
@@ -73,8 +73,8 @@ class SeparableDraws:
                 values = (each[:, some].mT.unsqueeze(1) @ values.unflatten(1, (len(each), -1))).squeeze(1)
             return values
 
-        chunks = _memory.spans(first.shape[1], _memory.chunk_length(white.numel() // len(first), white.device))
-        rows = multiply(self._matrix, _memory.in_chunks(means, chunks, dim=0, requires_grad=first.requires_grad))
+        chunks = memory.spans(first.shape[1], memory.chunk_length(white.numel() // len(first), white.device))
+        rows = multiply(self._matrix, memory.in_chunks(means, chunks, dim=0, requires_grad=first.requires_grad))
         return along_axes(self._roots, white), rows + self._remainder @ normal(rows.shape, rows)
 
 
@@ -112,7 +112,7 @@ class Windows:
             root, cross = self._window(widths)
             return 1 - _whiten(root, cross(probes)).square().sum(0) / self._variance
 
-        while (cells := math.prod(self._widths)) <= _MOST_CELLS and _memory.fits(12, cells, cells):
+        while (cells := math.prod(self._widths)) <= _MOST_CELLS and memory.fits(12, cells, cells):
             left, gains = unexplained(self._widths), []
             for axis, width in enumerate(self._widths):
                 wider = max(_wider(width), _TRIAL_CELLS * width // cells // 2 * 2) if width > 1 else 1
@@ -134,10 +134,10 @@ class Windows:
         while True:
             self.low = torch.cat([self.low[None], starts[self.kriged]]).amin(0)
             self.high = torch.cat([self.high[None], starts[self.kriged] + widths]).amax(0)
-            if self.kriged.all() or not _memory.fits(len(shape), *(self.high - self.low).tolist()):
+            if self.kriged.all() or not memory.fits(len(shape), *(self.high - self.low).tolist()):
                 return
             rest = (~self.kriged).nonzero().squeeze(-1)
-            cross = self._between(Rows.at(self._points[rest]), Rows.at(self.lattice().points))
+            cross = self._between(Functionals.at(self._points[rest]), Functionals.at(self.lattice().points))
             correlated = multiply(cross, generic_vector(cross.shape[-1], cross).unsqueeze(-1)).squeeze(-1).abs()
             if correlated.max() <= _UNCORRELATED * variance:
                 return
@@ -151,7 +151,7 @@ class Windows:
         """The kriging weights of each point on the lattice."""
         owners, shape = self.kriged.nonzero().squeeze(-1), (self.high - self.low).tolist()
         offsets, places = _indices(self._widths, owners.device), self._places[owners]
-        _memory.require(
+        memory.require(
             16, len(owners), len(offsets), what=f"Drawing {len(owners):,} points off a grid", advice="Use fewer"
         )
         root, cross = self._window(self._widths)
@@ -175,18 +175,18 @@ class Windows:
 class LatticeDraws:
     """Draws for a stationary kernel: f on the windows' lattice, then the rows by kriging plus an exact residual."""
 
-    def __init__(self, between: Between, grid: Grid, off: Term, windows: Windows) -> None:
+    def __init__(self, between: Between, grid: Grid, off: FunctionalPart, windows: Windows) -> None:
         lattice = windows.lattice()
-        cells = Rows.at(lattice)
+        cells = Functionals.at(lattice)
         self.cells, self._field, self._shape = len(lattice), between(cells, cells), lattice.shape
         self._crop = [slice(-low, length - low) for low, length in zip(windows.low.tolist(), grid.shape, strict=True)]
         self._kriging = compose(off.matrix, windows.weights())
         minus = Sparse.diagonal_of(-off.points.new_ones(off.matrix.shape[-2]))
-        self._between, self._off, self._kriged = between, off, Term(lattice, compose(minus, self._kriging))
+        self._between, self._off, self._kriged = between, off, FunctionalPart(lattice, compose(minus, self._kriging))
         residuals = _rows(off, self._kriged)
         self._remainder = singular_root(between(residuals, residuals).to_dense(), self._variances(off))
 
-    def _variances(self, term: Term) -> Tensor:
+    def _variances(self, term: FunctionalPart) -> Tensor:
         rows = _rows(term)
         return self._between(rows, rows).diagonal()
 
@@ -209,13 +209,13 @@ class LatticeDraws:
         return cropped, rows + self._remainder @ normal(rows.shape, rows)
 
 
-def _rows(*terms: Term) -> Rows:
-    return Rows(terms, terms[0].points.new_zeros(terms[0].matrix.shape[-2]))
+def _rows(*terms: FunctionalPart) -> Functionals:
+    return Functionals(terms, terms[0].points.new_zeros(terms[0].matrix.shape[-2]))
 
 
 def _dense(between: Between, first: Tensor, second: Tensor | None = None) -> Tensor:
-    left = Rows.at(first)
-    return between(left, left if second is None else Rows.at(second)).to_dense()
+    left = Functionals.at(first)
+    return between(left, left if second is None else Functionals.at(second)).to_dense()
 
 
 def _rounding(size: int) -> float:

@@ -10,35 +10,35 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._covariances.mixed import mix_draws, spread
 from .._matrices.algebra import MatrixSum, Product, compose
 from .._matrices.base import multiply, times_vector
 from .._matrices.sparse import Identity, Sparse
-from .._operators.mixed import mix_draws, spread
-from .._rows import Rows, merged, stacked, total
+from ..maps._functionals import Functionals, merged, stacked, total
 
 
-class Reading(NamedTuple):
+class OutputSelection(NamedTuple):
     """``outer @ (rows ⊗ weights)``: single-output rows read from K independent copies, mixed, and then picked from.
 
     Without weights there is one copy and one output. Without ``outer``, the result is every output of every row.
     """
 
-    rows: Rows
+    rows: Functionals
     weights: Tensor | None = None
     outer: LinearOperator | None = None
 
     @staticmethod
-    def of(rows: Rows, outputs: int | None) -> Reading:
+    def of(rows: Functionals, outputs: int | None) -> OutputSelection:
         """Rows that may name their outputs, as rows that do not and a choice among their outputs."""
         if not rows.names_outputs:
-            return Reading(rows)
+            return OutputSelection(rows)
         named = sorted({term.output for term in rows.terms if term.output is not None})
         if named[-1] >= (outputs or 1):
             raise ValueError(
                 f"A map has output={named[-1]}, but the prior has {outputs or 1}; expected an index below that."
             )
         if outputs is None:
-            return Reading(_unnamed(rows))
+            return OutputSelection(_unnamed(rows))
         if any(term.output is None for term in rows.terms):
             raise ValueError(
                 "Some of these rows name an output and some do not; expected all or none. Give each map `output=`, "
@@ -54,7 +54,7 @@ class Reading(NamedTuple):
             for index, (use, t) in enumerate(zip(used, named, strict=True))
         ]
         ones = rows.offset.new_ones(sum(map(len, used)))
-        return Reading(
+        return OutputSelection(
             base, outer=Sparse.from_entries(torch.cat(used), torch.cat(places), ones, (len(rows), len(base) * outputs))
         )
 
@@ -76,12 +76,12 @@ class Reading(NamedTuple):
         return times_vector(self.outer, values.flatten(-2)) + offset
 
 
-def _unnamed(rows: Rows) -> Rows:
-    return Rows(merged(replace(term, output=None) for term in rows.terms), rows.offset)
+def _unnamed(rows: Functionals) -> Functionals:
+    return Functionals(merged(replace(term, output=None) for term in rows.terms), rows.offset)
 
 
 @torch.no_grad()
-def _rows_in_use(rows: Rows) -> Tensor:
+def _rows_in_use(rows: Functionals) -> Tensor:
     def touched(matrix: LinearOperator) -> Tensor:
         if isinstance(matrix, Sparse):  # By its pattern, since a learned entry may be zero for now.
             return matrix.pattern.row_starts.diff() > 0
@@ -96,7 +96,7 @@ def _rows_in_use(rows: Rows) -> Tensor:
     return reduce(torch.logical_or, (touched(term.matrix) for term in rows.terms)).nonzero().squeeze(-1)
 
 
-def with_every_output(rows: Rows, outputs: int | None) -> Rows:
+def with_every_output(rows: Functionals, outputs: int | None) -> Functionals:
     """Rows that name no output as one row for each output, which names it. Other rows are returned as they are."""
     if outputs is None or rows.names_outputs:
         return rows

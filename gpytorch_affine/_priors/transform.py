@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arrays import as_finite, as_tensor, has_finite_sum
-from .._autograd import Promoting
 from .._matrices.base import broadcast_batches
 from .._matrices.gaps import evaluated_with_gaps, scale_columns_with_gaps
-from .._modules import REMEMBERED
-from .._rows import Rows, Term, points_of
+from .._support.arrays import as_finite, as_tensor, has_finite_sum
+from .._support.autograd import Promoting
+from .._support.modules import REMEMBERED
+from ..maps._functionals import FunctionalPart, Functionals, points_of
 
 
 class Transform(nn.Module):
@@ -22,11 +22,11 @@ class Transform(nn.Module):
 
     batch_shape = torch.Size()
 
-    def pull_back(self, rows: Rows) -> Rows:
+    def pull_back(self, rows: Functionals) -> Functionals:
         """Rows that read g, rewritten to read f. The mean and every covariance follow from this."""
         raise NotImplementedError
 
-    def pull_back_again(self, rows: Rows) -> Rows:
+    def pull_back_again(self, rows: Functionals) -> Functionals:
         """``pull_back`` for rows that come back with each query. A frozen transform keeps the last, if fixed."""
         known = self.__dict__.get(REMEMBERED)
         if known is None:
@@ -40,9 +40,9 @@ class Transform(nn.Module):
             known["pulled back"] = rows, result
         return result
 
-    def rows_at(self, inputs: Tensor) -> list[Rows]:
+    def rows_at(self, inputs: Tensor) -> list[Functionals]:
         """g at these inputs as rows that read f, in consecutive pieces where that spares joining them."""
-        return [self.pull_back(Rows.at(inputs))]
+        return [self.pull_back(Functionals.at(inputs))]
 
     def outputs(self, base_outputs: int | None) -> int | None:
         """How many outputs g has at each input, given f's. None is a single-output process."""
@@ -97,7 +97,7 @@ class Pointwise(Transform):
                     "output, use a Mixing."
                 )
 
-    def pull_back(self, rows: Rows) -> Rows:
+    def pull_back(self, rows: Functionals) -> Functionals:
         terms, offset = [], rows.offset
         for term in rows.terms:
             if term.boxes is not None and callable(self.scale):
@@ -106,9 +106,9 @@ class Pointwise(Transform):
                 terms.append(self._scaled(term))
             if not (isinstance(self.shift, float) and self.shift == 0):
                 offset = offset + term.applied_to(lambda points: self._at("shift", points).unsqueeze(-1)).squeeze(-1)
-        return Rows(tuple(terms), offset)
+        return Functionals(tuple(terms), offset)
 
-    def _scaled(self, term: Term) -> Term:
+    def _scaled(self, term: FunctionalPart) -> FunctionalPart:
         return replace(term, matrix=scale_columns_with_gaps(term.matrix, self._at("scale", points_of(term.support))))
 
     def _at(self, name: str, points: Tensor) -> Tensor:

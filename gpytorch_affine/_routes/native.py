@@ -9,13 +9,13 @@ from gpytorch.mlls import InducingPointKernelAddedLossTerm
 from linear_operator.operators import DiagLinearOperator, LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._modules import every_part, snapshot, twin
-from .._operators.affine import AffineCovariance
-from .._operators.covariance import Covariance, precise
-from .._rows import Term
-from .evaluate import run_forward
-from .radial import smoothness
+from .._covariances.affine import AffineCovariance
+from .._covariances.base import Covariance, to_float64
+from .._support import memory
+from .._support.modules import every_part, snapshot, twin
+from ..maps._functionals import FunctionalPart
+from .tiles.evaluate import run_forward
+from .tiles.radial import smoothness
 
 _LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
 # What these return depends on all the points that they are given, so they cannot be cut into tiles.
@@ -36,7 +36,7 @@ class NativeCovariance(AffineCovariance):
         return {"native"}
 
 
-def native_covariance(kernel: kernels.Kernel, left: Term, right: Term) -> Covariance:
+def native_covariance(kernel: kernels.Kernel, left: FunctionalPart, right: FunctionalPart) -> Covariance:
     """A K Bᵀ around the kernel's own operator for K."""
     if is_stateful(kernel) or (isinstance(kernel, kernels.RFFKernel) and not hasattr(kernel, "randn_weights")):
         dtype = kernel.dtype  # These keep what they compute, so they must run as themselves.
@@ -48,7 +48,7 @@ def native_covariance(kernel: kernels.Kernel, left: Term, right: Term) -> Covari
     operator = run_forward(kernel, first, first if right is left else right.points.to(dtype))
     if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
         operator = operator._linear_op  # SGPR's diagonal correction is independent of the data, as for new points.
-    return NativeCovariance(left.matrix, precise(operator), right.matrix)
+    return NativeCovariance(left.matrix, to_float64(operator), right.matrix)
 
 
 def _with_grid_over(kernel: kernels.GridInterpolationKernel, points: Tensor) -> kernels.GridInterpolationKernel:
@@ -58,7 +58,7 @@ def _with_grid_over(kernel: kernels.GridInterpolationKernel, points: Tensor) -> 
         step = (axis[-1] - axis[0]) / (len(axis) - 1)
         gaps = (axis[0] - values.min()) / step, (values.max() - axis[-1]) / step
         before, after = (max(0, math.ceil(gap + 1.01)) for gap in gaps)
-        _memory.require(before + after, 64, what="Extending the KISS-GP grid", advice="Ask for nearer points")
+        memory.require(before + after, 64, what="Extending the KISS-GP grid", advice="Ask for nearer points")
         steps = step * torch.arange(1, max(before, after) + 1, device=axis.device)
         axes.append(torch.cat([axis[0] - steps[:before].flip(0), axis, axis[-1] + steps[:after]]))
     extended = twin(kernel, lambda tensor: tensor)

@@ -11,10 +11,11 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory, _random, settings
-from .._autograd import first_order
+from .. import settings
 from .._matrices.base import EVERYTHING, multiply
-from .._progress import Progress
+from .._support import memory, random
+from .._support.autograd import first_order
+from .._support.progress import Progress
 
 # Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
 Whitener = Callable[[slice], Tensor]
@@ -112,8 +113,8 @@ class Solver:
             )
             return self._solve(units.double())[..., some, :].diagonal(dim1=-2, dim2=-1)
 
-        return _memory.in_chunks(
-            entries, _memory.spans(size, _memory.chunk_length(size, device)), dim=-1, requires_grad=False
+        return memory.in_chunks(
+            entries, memory.spans(size, memory.chunk_length(size, device)), dim=-1, requires_grad=False
         )
 
     @property
@@ -129,8 +130,8 @@ class Solver:
     def mean_square(self, draw: Callable[[int], Tensor], size: int) -> Tensor:
         """Variances from zero-mean draws of about this size."""
         device, count, total = self.operator.device, self.draws_for_variances, torch.zeros(())
-        with Progress("Sampling variances") as bar, _random.private_stream(device, seed=0):
-            for some in _memory.spans(count, max(8, min(256, _memory.chunk_length(size // 2, device)))):
+        with Progress("Sampling variances") as bar, random.private_stream(device, seed=0):
+            for some in memory.spans(count, max(8, min(256, memory.chunk_length(size // 2, device)))):
                 total = total + draw(some.stop - some.start).square().sum(-1)
                 bar.update(some.stop / count)
         return total / count
@@ -139,12 +140,12 @@ class Solver:
         """What to multiply ``cross`` by for the posterior mean, given ``weights`` = S⁻¹ residuals."""
         return weights
 
-    def explained(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """X S⁻¹ Yᵀ for the cross-covariances X = ``left`` and Y = ``right``."""
-        if left.shape[-2] < right.shape[-2] and not _memory.fits(8, *right.shape):
-            return self.explained(right, left).mT
-        if not _memory.fits(8, *left.shape) and (left is not right or self._whitener(left) is None):
-            return _memory.in_chunks(
+        if left.shape[-2] < right.shape[-2] and not memory.fits(8, *right.shape):
+            return self.cross_inv_quad(right, left).mT
+        if not memory.fits(8, *left.shape) and (left is not right or self._whitener(left) is None):
+            return memory.in_chunks(
                 lambda rows: multiply(left, self.solve(right.dense_rows(rows).mT)),
                 right.row_chunks(),
                 dim=-1,
@@ -153,12 +154,12 @@ class Solver:
         first, second = self._halves(left, right)(EVERYTHING)
         return first.mT @ second
 
-    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """The diagonal of X S⁻¹ Yᵀ, a chunk of rows at a time."""
         halves, chunks = self._halves(left, right), self._chunks(left)
         if len(chunks) == 1:
             return _column_products(*halves(EVERYTHING))
-        return _memory.in_chunks(
+        return memory.in_chunks(
             lambda rows: _column_products(*halves(rows)),
             chunks,
             dim=-1,

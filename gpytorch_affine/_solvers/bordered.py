@@ -9,15 +9,15 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._autograd import with_gradient_of
+from .._covariances.structure import KroneckerForm
 from .._matrices.algebra import explicit
 from .._matrices.base import generic_vector, multiply
 from .._matrices.lattice import along_axes
 from .._matrices.sparse import Sparse, is_selection
+from .._support import memory
+from .._support.autograd import with_gradient_of
 from .base import Solver
 from .kronecker import KroneckerSolver
-from .structure import KroneckerForm
 
 _MOST_CORRECTIONS = 2048
 
@@ -40,7 +40,7 @@ def find_border(signal: LinearOperator, noise: Tensor) -> Border | None:
     picks = explicit(form.left)
     rows, cells = picks.pattern.rows, picks.pattern.columns
     corrections = picks.shape[0] + picks.shape[1] - 2 * len(rows)
-    if not len(rows) or corrections > _MOST_CORRECTIONS or not _memory.fits(6, corrections, max(picks.shape)):
+    if not len(rows) or corrections > _MOST_CORRECTIONS or not memory.fits(6, corrections, max(picks.shape)):
         return None
     plain = not picks.requires_grad and bool((picks.values == 1).all()) and picks.pattern.transposed[0].is_selection
     if not plain or not (noise[rows] == noise[rows[0]]).all() or noise[rows[0]] <= 0 or not _holds_on(form, signal):
@@ -102,15 +102,15 @@ class BorderedSolver(Solver):
         cells = self._lattice.inverse_diagonal() - self._removed.square().sum(-1)
         return self._border.picks._matmul(cells.unsqueeze(-1)).squeeze(-1) + self._added.square().sum(-1)
 
-    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         form = left.largest_kronecker_form() if left is right and not self._tracks_operator else None
         whole = self._lattice.explained_by_axes(form) if form is not None and self._is_all_of(form, left) else None
         if form is None or whole is None:
-            return super().explained_diagonal(left, right)
-        size = _memory.chunk_length(left.shape[-2], left.device)
-        for some in _memory.spans(self._removed.shape[1], size):
+            return super().cross_inv_quad_diagonal(left, right)
+        size = memory.chunk_length(left.shape[-2], left.device)
+        for some in memory.spans(self._removed.shape[1], size):
             whole = whole - multiply(form.left, along_axes(form.factors, self._removed[:, some])).square().sum(-1)
-        for some in _memory.spans(self._added.shape[1], size):
+        for some in memory.spans(self._added.shape[1], size):
             whole = whole + multiply(left, self._added[:, some]).square().sum(-1)
         return whole
 

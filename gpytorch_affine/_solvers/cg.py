@@ -12,11 +12,12 @@ from linear_operator import LinearOperator
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
-from .. import _memory, _parallel, settings
-from .._arrays import as_numpy
-from .._autograd import with_gradient_of
+from .. import settings
 from .._matrices.base import fold_batch
 from .._matrices.matrix_free import has_rounded_products
+from .._support import memory, parallel
+from .._support.arrays import as_numpy
+from .._support.autograd import with_gradient_of
 from .base import Solver
 from .preconditioners import Apply, choose_preconditioner
 
@@ -59,9 +60,9 @@ class ConjugateGradientSolver(Solver):
     def _in_blocks(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
         """Run a few vectors at a time to the end, so that they stay in cache."""
         if not self._fixed.is_fast:  # Each product then shares its own tiles among threads and ranks.
-            return torch.cat(list(map(torch.no_grad()(work), _memory.spans(count, 256))))
-        size = _memory.chunk_length(16 * self._fixed.shape[-1], self._fixed.device)
-        return torch.cat(list(_parallel.each(work, _memory.spans(count, size), self._fixed.device)))
+            return torch.cat(list(map(torch.no_grad()(work), memory.spans(count, 256))))
+        size = memory.chunk_length(16 * self._fixed.shape[-1], self._fixed.device)
+        return torch.cat(list(parallel.each(work, memory.spans(count, size), self._fixed.device)))
 
     def _solve(self, rhs: Tensor, slack: Tensor | float = 0.0) -> Tensor:
         def solve(columns: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ class ConjugateGradientSolver(Solver):
         For B = G S Gᵀ, log det S is the preconditioner's plus Σ zᵀ log(B) z, by Lanczos quadrature.
         """
         count, preconditioner = math.ceil(0.64 / self.sampling_tolerance), self._preconditioner
-        _memory.require(6, count, self._fixed.shape[-1], what="Estimating the likelihood", advice="Use fewer rows")
+        memory.require(6, count, self._fixed.shape[-1], what="Estimating the likelihood", advice="Use fewer rows")
         probes = _coloured_signs(preconditioner.order, count)
 
         def whitened(vectors: Tensor) -> Tensor:

@@ -9,14 +9,14 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._arrays import listing
-from .._autograd import first_order
 from .._matrices.algebra import take_rows
 from .._matrices.base import broadcast_batches, fold_batch, multiply
 from .._matrices.sparse import Identity
+from .._support import memory
+from .._support.arrays import listing
+from .._support.autograd import first_order
+from .._support.cholesky import cholesky_inverse, cholesky_or_none, pivoted_cholesky, reorder, whiten_wide
 from .base import AGREEMENT, ContradictionError, Solver, Whitener
-from .factor import cholesky_inverse, clear_cholesky, pivoted_cholesky, reorder, whiten_wide
 
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
@@ -26,7 +26,7 @@ _MANY_VALUES = 2**19  # With fewer, solving from the right is up to several time
 def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
     dense = operator.to_dense()
     variances = operator.rounding_scale(dense)
-    factor = clear_cholesky(dense.detach(), variances)
+    factor = cholesky_or_none(dense.detach(), variances)
     if factor is None:
         return PivotedSolver(operator, dense, variances)
     return CholeskySolver(operator, dense, factor)
@@ -61,17 +61,17 @@ class CholeskySolver(Solver):
     def _whitener(self, cross: LinearOperator) -> Whitener:
         return lambda rows: self.whiten(cross.dense_rows(rows).mT)
 
-    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         tall = left is right and left.shape[-2] > left.shape[-1] and not self._tracks_operator
         if not tall or left.forms_rows_against(everything := Identity.of(left.shape[-1], left)):
-            return super().explained_diagonal(left, right)
+            return super().cross_inv_quad_diagonal(left, right)
 
         def share(columns: slice) -> Tensor:
             root = self._root_columns(take_rows(everything, columns).to_dense().mT)
             return multiply(left, root).square().sum(-1)
 
-        chunks = _memory.spans(left.shape[-1], max(8, _memory.chunk_length(left.shape[-2], left.device)))
-        return _memory.summed(share, chunks, requires_grad=left.requires_grad)
+        chunks = memory.spans(left.shape[-1], max(8, memory.chunk_length(left.shape[-2], left.device)))
+        return memory.summed(share, chunks, requires_grad=left.requires_grad)
 
     def _root_columns(self, units: Tensor) -> Tensor:
         """Columns of a root of S⁻¹."""
@@ -149,7 +149,7 @@ class PivotedSolver(CholeskySolver):
         rows = (~self._kept).reshape(-1, self._kept.shape[-1]).any(0)
         dropped = ~self._kept[..., rows]
         what = f"The density of {len(rows):,} rows of which {dropped.shape[-1]:,} depend on others"
-        _memory.require(*self._kept.shape, 2 * len(rows) + 5 * dropped.shape[-1], what=what, advice="Give them noise")
+        memory.require(*self._kept.shape, 2 * len(rows) + 5 * dropped.shape[-1], what=what, advice="Give them noise")
         relations = self._relations(rows) * dropped.unsqueeze(-1)
         # With this term the result is the same whichever rows are dropped, so it is continuous in S.
         root = torch.linalg.qr(torch.cat([relations, torch.diag_embed(~dropped)], -1).mT, mode="r").R

@@ -56,8 +56,8 @@ class ExtendedSolver(Solver):
     def inverse_diagonal(self) -> Tensor:
         return self._padded(self._earlier.inverse_diagonal().unsqueeze(-1)).squeeze(-1) + self._added.square().sum(-1)
 
-    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if left is not right:
-            return super().explained_diagonal(left, right)
+            return super().cross_inv_quad_diagonal(left, right)
         earlier = left._getitem(EVERYTHING, slice(self._count))
-        return self._earlier.explained_diagonal(earlier, earlier) + multiply(left, self._added).square().sum(-1)
+        return self._earlier.cross_inv_quad_diagonal(earlier, earlier) + multiply(left, self._added).square().sum(-1)

@@ -9,7 +9,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._autograd import lasting
+from .._support.autograd import outside_inference_mode
 from .base import Solver
 from .cg import ConjugateGradientSolver, NotConvergedError
 from .cholesky import cholesky_solver
@@ -44,7 +44,7 @@ class FallbackSolver(Solver):
             self._factorise()
         return ask(self._solvers[-1])
 
-    @lasting
+    @outside_inference_mode
     def _factorise(self) -> None:
         with torch.set_grad_enabled(self._with_gradients):
             direct = cholesky_solver(self._solvers[0].operator)
@@ -68,5 +68,5 @@ class FallbackSolver(Solver):
     def inverse_diagonal(self) -> Tensor:
         return self._attempt(lambda solver: solver.inverse_diagonal())
 
-    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        return self._attempt(lambda solver: solver.rebound(self.operator).explained_diagonal(left, right))
+    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self._attempt(lambda solver: solver.rebound(self.operator).cross_inv_quad_diagonal(left, right))

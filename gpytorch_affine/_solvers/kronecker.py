@@ -6,12 +6,12 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._autograd import with_gradient_of
+from .._covariances.structure import KroneckerForm
 from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, outer_product
 from .._matrices.sparse import Identity, is_selection
+from .._support.autograd import with_gradient_of
 from .base import AGREEMENT, ContradictionError, Solver
-from .structure import KroneckerForm
 
 
 def eigenbasis(factors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -67,10 +67,10 @@ class KroneckerSolver(Solver):
                 "smooth for them. Shorten its lengthscale, use a Matérn, or give the rows some noise."
             )
 
-    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         form = left.kronecker_form() if left is right and not self._tracks_operator else None
         whole = None if form is None or not isinstance(form.right, Identity) else self.explained_by_axes(form)
-        return super().explained_diagonal(left, right) if whole is None else whole
+        return super().cross_inv_quad_diagonal(left, right) if whole is None else whole
 
     def explained_by_axes(self, form: KroneckerForm) -> Tensor | None:
         """The diagonal of X S⁻¹ Xᵀ, if X is some rows of a Kronecker product on this lattice."""

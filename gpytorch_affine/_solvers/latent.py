@@ -5,13 +5,13 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._autograd import with_gradient_of
 from .._matrices.algebra import Product, explicit, is_sparse, scale_rows, take_rows
 from .._matrices.base import generic_vector, multiply, multiply_transposed
 from .._matrices.sparse import Identity
+from .._support import memory
+from .._support.autograd import with_gradient_of
+from .._support.cholesky import cholesky_inverse, cholesky_or_none
 from .base import Solver, Whitener
-from .factor import cholesky_inverse, clear_cholesky
 
 # The Gram matrix squares U's condition number. Below this relative pivot, QR is used instead.
 _GRAM_PIVOT = 1e-4
@@ -61,8 +61,8 @@ class LatentSolver(Solver):
             kept = torch.linalg.solve_triangular(self._root, compress, upper=False)
             return compress.square().sum(-2) - kept.square().sum(-2)
 
-        chunks = _memory.spans(self._noise.shape[-1], _memory.small_share(self._root[..., 0].numel()))
-        return 1 / self._noise - _memory.in_chunks(lost, chunks, dim=-1, requires_grad=False)
+        chunks = memory.spans(self._noise.shape[-1], memory.small_share(self._root[..., 0].numel()))
+        return 1 / self._noise - memory.in_chunks(lost, chunks, dim=-1, requires_grad=False)
 
     def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
         if self._tracks_operator or not self._spans(cross):
@@ -78,7 +78,7 @@ class LatentSolver(Solver):
         everything = Identity.of(cross.shape[-2], cross)
 
         def whiten(rows: slice) -> Tensor:
-            compressed = cross.project(take_rows(everything, rows), self._compress)
+            compressed = cross.sandwich(take_rows(everything, rows), self._compress)
             return torch.linalg.solve_triangular(self._root, compressed.mT, upper=False)
 
         return whiten
@@ -86,7 +86,7 @@ class LatentSolver(Solver):
     def _chunks(self, cross: LinearOperator) -> list[slice]:
         if not self._spans(cross) or self._tracks_operator:
             return super()._chunks(cross)
-        return _memory.spans(cross.shape[-2], _memory.chunk_length(self._root[..., 0].numel(), cross.device))
+        return memory.spans(cross.shape[-2], memory.chunk_length(self._root[..., 0].numel(), cross.device))
 
     @torch.no_grad()
     def _spans(self, cross: LinearOperator) -> bool:
@@ -104,7 +104,7 @@ def _gram(factor: LinearOperator, noise: Tensor) -> Tensor:
         rows, columns = sparse.shape[-2:]
         if len(sparse.pattern.rows) ** 2 < rows**2 * columns:  # Fewer pairs of entries than a dense U has entries.
             return sparse.mT.times_sparse(explicit(scale_rows(sparse, 1 / noise))).to_dense()
-    _memory.require(4, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
+    memory.require(4, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
     dense = factor.to_dense()
     return dense.mT @ (dense / noise.unsqueeze(-1))
 
@@ -112,9 +112,9 @@ def _gram(factor: LinearOperator, noise: Tensor) -> Tensor:
 def _compression(factor: LinearOperator, noise: Tensor, gram: Tensor) -> tuple[LinearOperator, Tensor]:
     """P and T."""
     variances = gram.diagonal(dim1=-2, dim2=-1)
-    root = clear_cholesky(gram + torch.diag_embed(variances == 0), variances, _GRAM_PIVOT)
+    root = cholesky_or_none(gram + torch.diag_embed(variances == 0), variances, _GRAM_PIVOT)
     if root is None:
-        _memory.require(5, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
+        memory.require(5, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
         deviations = noise.sqrt().unsqueeze(-1)
         basis, reduced = torch.linalg.qr(factor.to_dense() / deviations)
         return DenseLinearOperator((basis / deviations).mT), reduced

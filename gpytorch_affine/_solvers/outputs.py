@@ -4,13 +4,13 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .. import _memory
-from .._autograd import with_gradient_of
+from .._covariances.structure import OutputForm
 from .._matrices.algebra import explicit
 from .._matrices.base import fold_batch
 from .._matrices.sparse import is_selection
+from .._support import memory
+from .._support.autograd import with_gradient_of
 from .base import Solver
-from .structure import OutputForm
 
 
 class OutputSolver(Solver):
@@ -36,7 +36,7 @@ class OutputSolver(Solver):
                 len(reduced) * (1 + self._tracks_operator) + 1,
                 f"Factorising {len(reduced)} outputs' covariances",
             )
-            _memory.require(copies, *reduced[0].shape, what=what, advice="Use fewer latents, merge rows")
+            memory.require(copies, *reduced[0].shape, what=what, advice="Use fewer latents, merge rows")
         self._parts += [part.solver() for part in reduced[1:]]
         self._source = operator
 
@@ -75,11 +75,11 @@ class OutputSolver(Solver):
         diagonals = torch.stack([part.inverse_diagonal() for part in self._parts], -1)
         return (diagonals @ self._statistics.square() + self._rest.square().sum(0)).flatten()
 
-    def explained_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         form = left.output_form() if left is right and self._is_decoupled else None
         if form is None or len(form.terms) > 1 or not is_selection(form.outer):
-            return super().explained_diagonal(left, right)
+            return super().cross_inv_quad_diagonal(left, right)
         cross, asked, observed = form.terms[0]
-        shares = torch.stack([part.explained_diagonal(cross, cross) for part in self._parts], -1)
+        shares = torch.stack([part.cross_inv_quad_diagonal(cross, cross) for part in self._parts], -1)
         explained = shares @ (self._statistics @ observed @ asked.mT).square()
         return explicit(form.outer).squared()._matmul(explained.reshape(-1, 1)).squeeze(-1)

@@ -11,14 +11,14 @@ from linear_operator import LinearOperator
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from .. import _memory
-from .._arrays import as_numpy
+from .._covariances.cosine import cosine_transform, inverse_cosine_transform
+from .._covariances.structure import LatticeForm
 from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, unravel
 from .._matrices.sparse import Identity, Sparse, is_selection
-from .cosine import cosine_transform, inverse_cosine_transform
+from .._support import memory
+from .._support.arrays import as_numpy
 from .kronecker import eigenbasis
-from .structure import LatticeForm
 
 _LOW_RANK = 256
 _NEIGHBOURS = 40
@@ -129,8 +129,8 @@ class Neighbours(Preconditioner):
             last[:, -1] = 1
             return torch.linalg.solve_triangular(torch.linalg.cholesky(blocks).mT, last, upper=True).squeeze(-1)
 
-        chunks = _memory.spans(len(cells), _memory.chunk_length(4 * members.shape[1] ** 2, cells.device))
-        weights = _memory.in_chunks(regress, chunks, dim=0, requires_grad=False, threads_on=cells.device)
+        chunks = memory.spans(len(cells), memory.chunk_length(4 * members.shape[1] ** 2, cells.device))
+        weights = memory.in_chunks(regress, chunks, dim=0, requires_grad=False, threads_on=cells.device)
         owners = members[:, -1:].expand_as(members)
         self._matrix = Sparse.from_entries(owners[present], members[present], weights[present], (len(cells),) * 2)
         self._transposed, self.logdet = self._matrix.mT, -2 * weights[:, -1].log().sum()
@@ -184,7 +184,7 @@ class LowRank(Preconditioner):
     def __init__(self, operator: LinearOperator, noise: Tensor) -> None:
         rows = len(noise)
         rank = min(_LOW_RANK, rows)
-        _memory.require(4, rows, rank, what=f"Preconditioning {rows:,} rows", advice="Merge or drop rows")
+        memory.require(4, rows, rank, what=f"Preconditioning {rows:,} rows", advice="Merge or drop rows")
         self._scales = noise.rsqrt() if (noise > 0).all() else torch.ones_like(noise)
         basis = torch.as_tensor(np.random.default_rng(0).standard_normal((rows, rank)), device=noise.device)
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import as_points, refuse_entries, whole_numbers
-from .._map import AffineMap
-from .._quadrature import node_counts, order_axes, rule
-from .._rows import Boxes, Rows, Term
+from .._support.arrays import as_points, refuse_entries, whole_numbers
+from ._functionals import Boxes, FunctionalPart, Functionals
+from ._map import AffineMap
+from ._quadrature import node_counts, order_axes, rule
 
 _STAND_IN_ORDER = 3
 # To rows that are all boxes, a lengthscale under this fraction of the smallest looks like white noise.
@@ -33,7 +33,7 @@ def boxes(lower: Any, upper: Any, nodes: Any = None, *, output: int | None = Non
     return AffineMap._built_by(_box_means, lower=lower, upper=upper, nodes=nodes).of_output(output)
 
 
-def _box_means(lower: Any, upper: Any, nodes: Any) -> Rows:
+def _box_means(lower: Any, upper: Any, nodes: Any) -> Functionals:
     low = as_points(lower, "lower").to(torch.float64, copy=True)
     high = as_points(upper, "upper").to(low, copy=True)
     if low.shape != high.shape:
@@ -49,5 +49,5 @@ def _box_means(lower: Any, upper: Any, nodes: Any) -> Rows:
         counts = resolution = low.new_tensor(whole_numbers(nodes, "nodes", dimension), dtype=torch.long)
     points, weights = rule(low, high, counts.expand(rows, -1))
     spacing = tuple(((high - low).detach().flatten(0, -2).amin(0) / resolution).tolist()) if low.numel() else None
-    term = Term(points, weights, spacing=spacing, boxes=Boxes(low, high) if nodes is None else None)
-    return Rows((term,), points.new_zeros(rows))
+    term = FunctionalPart(points, weights, spacing=spacing, boxes=Boxes(low, high) if nodes is None else None)
+    return Functionals((term,), points.new_zeros(rows))

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _memory
 from .._matrices.sparse import Pattern, ranges
+from .._support import memory
 
 _ADVICE = "Use fewer polygons or a coarser grid"
 
@@ -45,7 +45,7 @@ def covered_areas(edges: Tensor, owners: Tensor, count: int, faces: Sequence[Ten
     # A boundary that only touches a cell leaves rounding error there.
     touched = partial > 1e-14 * width * by_cell(rise.abs()).maximum(before.abs())
 
-    _memory.require(int(whole.sum()) + len(keys), 8, what=f"Storing the cells of {count:,} polygons", advice=_ADVICE)
+    memory.require(int(whole.sum()) + len(keys), 8, what=f"Storing the cells of {count:,} polygons", advice=_ADVICE)
     source, entries = ranges(keys + ~touched, whole + touched)
     areas = torch.where(entries == keys[source], partial[source], height[source] * widths[entries % len(widths)])
     return Pattern(entries // cells, entries % cells, (count, cells)), areas
@@ -55,7 +55,7 @@ def _cut(edges: Tensor, axis: int, faces: Tensor) -> tuple[Tensor, Tensor, Tenso
     """Edges cut at the faces along one axis: each piece's edge, its cell along that axis, and its ends."""
     first = torch.bucketize(edges[:, axis].amin(-1), faces[1:-1], right=True)
     counts = (torch.bucketize(edges[:, axis].amax(-1), faces[1:-1]) - first).clamp_min(0) + 1
-    _memory.require(int(counts.sum()), 24, what="Cutting the polygons' edges at the cells", advice=_ADVICE)
+    memory.require(int(counts.sum()), 24, what="Cutting the polygons' edges at the cells", advice=_ADVICE)
     source, cells = ranges(first, counts)
     along, across = edges[source, axis], edges[source, 1 - axis]
     cut = along.clamp(faces[cells, None], faces[cells + 1, None])

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import is_missing, listing
+from .._support.arrays import is_missing, listing
 
 
 class Outlines(NamedTuple):

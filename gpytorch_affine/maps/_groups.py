@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._arrays import as_numpy, is_missing
-from .._decode import decoded
-from .._grid import Grid
-from .._labels import by_cell, check_same_order, index_of, is_pandas
-from .._map import AffineMap, as_support
 from .._matrices.sparse import Pattern
+from .._support import memory
+from .._support.arrays import as_numpy, is_missing
+from .._support.decode import decoded
+from ._grid import Grid
+from ._labels import by_cell, check_same_order, index_of, is_pandas
+from ._map import AffineMap, as_support
 from ._weights import RowNames, as_weights, one_for_each_point, weighted
 
 
@@ -47,7 +47,7 @@ def total(points: Any, groups: Any, weights: Any = None, *, output: int | None =
 def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineMap:
     support = as_support(points)
     count = len(support) if isinstance(support, Grid) else support.shape[-2]
-    _memory.require(count, 10, what=f"Grouping {count:,} points", advice="Use fewer")
+    memory.require(count, 10, what=f"Grouping {count:,} points", advice="Use fewer")
     if not isinstance(support, Grid):
         check_same_order(points=index_of(points), groups=index_of(groups), weights=index_of(weights))
     groups = groups.iloc[:, 0] if is_pandas(groups) and groups.shape == (count, 1) else groups

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from .. import _memory
-from .._arrays import as_finite, whole_numbers
-from .._decode import is_xarray
-from .._grid import Grid
-from .._map import AffineMap, as_map
 from .._matrices.convert import cast
 from .._matrices.lattice import Filter, Kronecker, Shape
 from .._matrices.sparse import Identity, Sparse
-from .._rows import Rows
+from .._support import memory
+from .._support.arrays import as_finite, whole_numbers
+from .._support.decode import is_xarray
+from ._functionals import Functionals
+from ._grid import Grid
+from ._map import AffineMap, as_map
 
 
 def pool(grid: Grid | AffineMap, factor: Any, *, output: int | None = None) -> AffineMap:
@@ -97,7 +97,7 @@ def _along_axes(psf: Any, lattice: Grid) -> Any:
     return psf.transpose(*lattice.dims)
 
 
-def _multiplied(source: Rows, matrix: Kronecker) -> Rows:
+def _multiplied(source: Functionals, matrix: Kronecker) -> Functionals:
     return source.after(cast(matrix, torch.float64, source.offset.device))
 
 
@@ -108,8 +108,8 @@ def _filter(source: AffineMap, lattice: Grid, psf: Any, stride: Shape) -> Affine
     return result
 
 
-def _filtered(source: Rows, psf: Any, lattice: Shape, stride: Shape) -> Rows:
-    _memory.require(len(source), 5, what=f"A filter on a grid of shape {lattice}", advice="Coarsen or crop the grid")
+def _filtered(source: Functionals, psf: Any, lattice: Shape, stride: Shape) -> Functionals:
+    memory.require(len(source), 5, what=f"A filter on a grid of shape {lattice}", advice="Coarsen or crop the grid")
     taps = as_finite(psf, "psf").to(source.offset.device, torch.float64, copy=True)
     return source.after(Filter(taps, lattice=lattice, stride=stride))
 

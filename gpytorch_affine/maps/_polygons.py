@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._arrays import as_numpy, listing
-from .._grid import Grid
-from .._map import AffineMap
+from .._support import memory
+from .._support.arrays import as_numpy, listing
 from ._coverage import covered_areas
 from ._geometries import Outlines, read_outlines
+from ._grid import Grid
+from ._map import AffineMap
 from ._weights import RowNames, as_weights, weighted
 
 
@@ -57,7 +57,7 @@ def polygons(
     along_axes = (edges if grid.has_x_first else edges.flip(1)).unbind(1)
     ends, faces = zip(*map(_from_first_face, along_axes, grid.faces, grid.rounding), strict=True)
     pattern, areas = covered_areas(torch.stack(ends, 1), owners, len(outlines.names), faces)
-    _memory.require(len(grid), 2, what=f"Polygons on a grid of shape {tuple(grid.shape)}", advice="Coarsen or crop it")
+    memory.require(len(grid), 2, what=f"Polygons on a grid of shape {tuple(grid.shape)}", advice="Coarsen or crop it")
     return AffineMap._built_by(
         weighted,
         outlines.names if outlines.has_labels else None,

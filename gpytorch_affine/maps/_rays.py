@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._arrays import as_points
-from .._grid import Grid
-from .._map import AffineMap
 from .._matrices.sparse import Sparse
-from .._rows import Rows
+from .._support import memory
+from .._support.arrays import as_points
+from ._functionals import Functionals
+from ._grid import Grid
+from ._map import AffineMap
 
 
 def rays(grid: Grid, start: Any, end: Any, *, output: int | None = None) -> AffineMap:
@@ -35,15 +35,15 @@ def rays(grid: Grid, start: Any, end: Any, *, output: int | None = None) -> Affi
     return AffineMap._built_by(_integrals, grid=grid, start=start, end=end).of_output(output)
 
 
-def _integrals(grid: Grid, start: Any, end: Any) -> Rows:
+def _integrals(grid: Grid, start: Any, end: Any) -> Functionals:
     first, last = (_as_ends(each, name, grid) for each, name in ((start, "start"), (end, "end")))
     if len(first) != len(last) and 1 not in (len(first), len(last)):
         raise ValueError(f"Got {len(first)} starts and {len(last)} ends; expected as many of each, or one for all.")
-    source, precision = Rows.at(grid), max(torch.finfo(each.dtype).eps for each in (first, last, *grid.given))
+    source, precision = Functionals.at(grid), max(torch.finfo(each.dtype).eps for each in (first, last, *grid.given))
     first, last = torch.broadcast_tensors(first.double(), last.double())
     crossings = sum(grid.shape) + len(grid.shape) + 2
-    _memory.require(len(first), crossings, 5, what=f"Tracing {len(first):,} rays", advice="Use fewer rays or cells")
-    chunks = _memory.spans(len(first), _memory.chunk_length(4 * crossings, grid.device))
+    memory.require(len(first), crossings, 5, what=f"Tracing {len(first):,} rays", advice="Use fewer rays or cells")
+    chunks = memory.spans(len(first), memory.chunk_length(4 * crossings, grid.device))
     parts = [_trace(grid, first[chunk], last[chunk], chunk.start, precision) for chunk in chunks]
     rows, cells, lengths = map(torch.cat, zip(*parts, strict=True))
     return source.after(Sparse.from_entries(rows, cells, lengths, (len(first), len(grid))))

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import as_numpy, as_tensor, listing, refuse_entries
-from .._decode import without_unit
-from .._grid import Grid
-from .._labels import by_cell
-from .._map import as_support
 from .._matrices.sparse import Pattern, Sparse
-from .._rows import Rows, Support
+from .._support.arrays import as_numpy, as_tensor, listing, refuse_entries
+from .._support.decode import without_unit
+from ._functionals import Functionals, Support
+from ._grid import Grid
+from ._labels import by_cell
+from ._map import as_support
 
 
 class RowNames(NamedTuple):
@@ -28,10 +28,12 @@ def as_weights(weights: Any, support: Support, normalise: bool) -> Any:
     return by_cell(without_unit(weights, "weights") if normalise else weights, support, "weights", broadcast=True)
 
 
-def weighted(points: Any, weights: Any, pattern: Pattern, shares: Tensor, names: RowNames, normalise: bool) -> Rows:
+def weighted(
+    points: Any, weights: Any, pattern: Pattern, shares: Tensor, names: RowNames, normalise: bool
+) -> Functionals:
     """``pattern`` says which points each row holds, and ``shares`` how much of each."""
     support = as_support(points)
-    source = Rows.at(support)
+    source = Functionals.at(support)
     pattern, values = pattern.on(support.device), shares.to(support.device)
     if weights is not None:
         given = as_tensor(weights, "weights").to(support.device, torch.float64)

@@ -1,0 +1,64 @@
+"""A covariance that is a Kronecker product over the axes of a lattice."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+
+from .._matrices.lattice import along_axes, outer_product, unravel
+from .._matrices.sparse import Identity
+from .base import WrappedOperator
+from .cosine import cosine_transform
+from .lattice import OnLattice
+from .structure import KroneckerForm, LatticeForm
+
+
+class KroneckerCovariance(OnLattice):
+    """C₁ ⊗ C₂ ⊗ …, from dense factors."""
+
+    def __init__(self, *factors: Tensor, symmetric: bool) -> None:
+        super().__init__(*factors, symmetric=symmetric)
+        self.factors = factors
+        self.is_psd = symmetric
+
+    def routes(self) -> set[str]:
+        return {"kronecker"}
+
+    def _size(self) -> torch.Size:
+        return torch.Size(math.prod(factor.shape[dim] for factor in self.factors) for dim in (0, 1))
+
+    def _transpose_nonbatch(self) -> KroneckerCovariance:
+        return self if self.is_psd else KroneckerCovariance(*(factor.mT for factor in self.factors), symmetric=False)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return along_axes(self.factors, rhs)
+
+    def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
+        places = (unravel(index, [f.shape[dim] for f in self.factors]) for dim, index in enumerate((rows, columns)))
+        return reduce(
+            torch.mul,
+            (factor[i.unsqueeze(-1), j.unsqueeze(-2)] for factor, i, j in zip(self.factors, *places, strict=True)),
+        )
+
+    def _diagonal(self) -> Tensor:
+        if not all(factor.shape[0] == factor.shape[1] for factor in self.factors):
+            return super()._diagonal()
+        return outer_product([factor.diagonal() for factor in self.factors]).flatten()
+
+    def kronecker_form(self) -> KroneckerForm:
+        left = Identity.of(self.shape[0], self)
+        return KroneckerForm(left, self.factors, left if self.is_psd else Identity.of(self.shape[1], self))
+
+    def lattice_form(self) -> LatticeForm:
+        diagonals = [cosine_transform(cosine_transform(factor).mT).diagonal() for factor in self.factors]
+        return LatticeForm(Identity.of(self.shape[0], self), outer_product(diagonals), self._entries)
+
+    @cached_property
+    def _roots(self) -> list[Tensor]:
+        return [WrappedOperator(factor).dense_root()[0] for factor in self.factors]
+
+    def draw(self, count: int) -> Tensor:
+        return along_axes(self._roots, self.white_noise(self.shape[0], count))

@@ -1,0 +1,99 @@
+"""The parts of forming L C Rᵀ that do not depend on what C is."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import pairwise
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor
+
+from .._matrices.algebra import MatrixSum, Product, explicit, is_sparse, take_rows
+from .._matrices.base import multiply
+from .._matrices.sparse import Identity, Pattern, Sparse
+from .._support import memory
+
+Project = Callable[[LinearOperator, LinearOperator], Tensor]
+
+# Up to this many inner rows, their covariance is cheaper than pushing a dense outer factor through C.
+_FEW_ROWS = 4096
+
+
+def apply_outer_factors_last(project: Project, left: LinearOperator, right: LinearOperator) -> Tensor:
+    """L C Rᵀ, with the factors of L and R that do not shrink the problem applied afterwards."""
+    if isinstance(left, MatrixSum) and not is_sparse(left):
+        return reduce(torch.add, (apply_outer_factors_last(project, term, right) for term in left.terms))
+    if isinstance(right, MatrixSum) and not is_sparse(right):
+        return reduce(torch.add, (apply_outer_factors_last(project, left, term) for term in right.terms))
+    left_outer, left_inner = _split(left)
+    right_outer, right_inner = (left_outer, left_inner) if right is left else _split(right)
+    if left_outer is None and right_outer is None:
+        return project(left, right)
+    result = apply_outer_factors_last(project, left_inner, right_inner)
+    result = result if right_outer is None else multiply(right_outer, result.mT).mT
+    return result if left_outer is None else multiply(left_outer, result)
+
+
+def _split(matrix: LinearOperator) -> tuple[LinearOperator | None, LinearOperator]:
+    rows, columns = matrix.shape[-2:]
+    if isinstance(matrix, Product):
+        middle = matrix.inner.shape[-2]
+        if middle <= rows or (middle <= _FEW_ROWS and isinstance(matrix.outer, DenseLinearOperator)):
+            return matrix.outer, matrix.inner
+    return (matrix, Identity.of(columns, matrix)) if rows > columns else (None, matrix)
+
+
+def by_products(covariance: LinearOperator, left: LinearOperator, right: LinearOperator) -> Tensor:
+    """L C Rᵀ from products with C, for a few rows of the shorter side at a time."""
+    if left.shape[-2] < right.shape[-2]:
+        return by_products(covariance.mT, right, left).mT
+    width = covariance.batch_shape.numel() * max(covariance.shape[-2:])
+    return memory.in_chunks(
+        lambda rows: multiply(left, multiply(covariance, take_rows(right, rows).to_dense().mT)),
+        memory.spans(right.shape[-2], memory.chunk_length(width, covariance.device)),
+        dim=-1,
+        requires_grad=covariance.requires_grad or left.requires_grad or right.requires_grad,
+    )
+
+
+def diagonal(covariance: LinearOperator, left: LinearOperator, right: LinearOperator) -> Tensor:
+    """The diagonal of L C Rᵀ, from small blocks along it."""
+    symmetric = left is right
+    if symmetric and isinstance(left, Sparse) and left.pattern.is_diagonal:
+        return left.values.square() * covariance._diagonal()
+    if is_sparse(left) and is_sparse(right):
+        left = explicit(left)
+        right = left if symmetric else explicit(right)
+        if symmetric and left.pattern.is_selection:
+            terms = left.values.square() * covariance.diagonal()[..., left.pattern.columns]
+            return terms.new_zeros(*terms.shape[:-1], left.shape[-2]).index_add(-1, left.pattern.rows, terms)
+        chunks, rows_of = _chunks_by_entries(left)
+    else:
+        chunks, rows_of = memory.spans(left.shape[-2], 2 * memory.tile_size(left.device)), partial(take_rows, left)
+
+    def block_diagonal(rows: slice) -> Tensor:
+        block = rows_of(rows)
+        return covariance.sandwich(block, block if symmetric else take_rows(right, rows)).diagonal(dim1=-2, dim2=-1)
+
+    requires_grad = covariance.requires_grad or left.requires_grad or right.requires_grad
+    return memory.in_chunks(block_diagonal, chunks, dim=-1, requires_grad=requires_grad)
+
+
+def _chunks_by_entries(matrix: Sparse) -> tuple[list[slice], Callable[[slice], LinearOperator]]:
+    """Ranges of rows that touch about a tile's worth of columns, and a function that takes one with its plans."""
+    whole = matrix.pattern
+    work = whole.row_starts[:-1] + torch.arange(whole.shape[0], device=matrix.device) // 2
+    _, counts = (work // memory.tile_size(matrix.device)).unique_consecutive(return_counts=True)
+    edges = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    first_entry = dict(torch.stack([edges, whole.row_starts[edges]], -1).tolist())
+
+    def rows_of(rows: slice) -> Sparse:
+        entries = slice(first_entry[rows.start], first_entry[rows.stop])
+        part = Pattern(
+            whole.rows[entries] - rows.start, whole.columns[entries], (rows.stop - rows.start, whole.shape[1])
+        )
+        part.plans = whole.plans.setdefault(("rows", rows.start, rows.stop), {})
+        return Sparse(matrix.values[..., entries], pattern=part)
+
+    return [slice(*pair) for pair in pairwise(first_entry)] or [slice(0, 0)], rows_of

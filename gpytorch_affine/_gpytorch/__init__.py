@@ -1,0 +1,1 @@
+"""All adaptation to GPyTorch, linear_operator and BoTorch."""

@@ -1,0 +1,111 @@
+"""GPyTorch's Gaussian distributions, without their absolute floor on variances."""
+
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from torch import Tensor
+
+from .._covariances.base import Covariance, as_covariance, to_float64, with_output_dtype
+from .._inference.observations import Observations
+from .._matrices.base import broadcast_batches
+from .._support.arrays import as_targets, concatenated
+from ..maps._labels import by_label_of, by_parts, is_labelled, map_of
+
+
+class Gaussian(MultivariateNormal):
+    """A ``MultivariateNormal`` whose variances and density are exact in any units and under any settings."""
+
+    @property
+    def variance(self) -> Tensor:
+        return _variances(self).to(self.loc.dtype)
+
+    @property
+    def stddev(self) -> Tensor:
+        return _variances(self).sqrt().to(self.loc.dtype)  # The square of a float32 deviation may underflow.
+
+    def __getitem__(self, index: Any) -> MultivariateNormal:
+        """As in GPyTorch, whose single row has no usable covariance; here it is a distribution of one value."""
+        if isinstance(index, int) and not self.batch_shape:
+            row = range(self.event_shape[0])[index]
+            index = slice(row, row + 1)
+        return super().__getitem__(index)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return _log_density(self, _checked_value(self, value))
+
+    def rsample(self, sample_shape: tuple[int, ...] = (), base_samples: Tensor | None = None) -> Tensor:
+        return super().rsample(torch.Size(sample_shape), base_samples)
+
+
+class MultiOutputGaussian(MultitaskMultivariateNormal):
+    """The same for values of shape (rows, outputs)."""
+
+    @property
+    def variance(self) -> Tensor:
+        return self._by_output(_variances(self))
+
+    @property
+    def stddev(self) -> Tensor:
+        return self._by_output(_variances(self).sqrt())
+
+    def _by_output(self, flat: Tensor) -> Tensor:
+        flat = flat.to(self.loc.dtype)
+        return (
+            flat.unflatten(-1, self.event_shape) if self._interleaved else flat.unflatten(-1, self.event_shape[::-1]).mT
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = _checked_value(self, value)
+        return _log_density(self, (value if self._interleaved else value.mT).flatten(-2))
+
+    def rsample(self, sample_shape: tuple[int, ...] = (), base_samples: Tensor | None = None) -> Tensor:
+        return super().rsample(torch.Size(sample_shape), base_samples)
+
+
+def gaussian(
+    mean: Tensor, covariance: Covariance, dtype: torch.dtype, outputs: int | None = None
+) -> MultivariateNormal:
+    """The distribution with these float64 moments, presented in ``dtype``. Several outputs are interleaved."""
+    batch_shape = torch.Size(broadcast_batches(mean.shape[:-1], covariance.batch_shape))
+    mean = (mean.expand(*batch_shape, -1) if batch_shape else mean).to(dtype).contiguous()
+    operator = with_output_dtype(covariance._expand_batch(batch_shape), dtype)
+    if outputs is None:
+        return Gaussian(mean, operator)
+    return MultiOutputGaussian(mean.unflatten(-1, (mean.shape[-1] // outputs, outputs)), operator)
+
+
+def without_floor(distribution: MultivariateNormal) -> MultivariateNormal:
+    """The same distribution, with exact variances, densities and draws."""
+    covariance = as_covariance(distribution.lazy_covariance_matrix)
+    if isinstance(distribution, MultitaskMultivariateNormal):
+        return MultiOutputGaussian(distribution.mean, covariance, interleaved=distribution._interleaved)
+    return Gaussian(distribution.mean, covariance)
+
+
+def _variances(distribution: MultivariateNormal) -> Tensor:
+    # A large posterior's variances are costly, and `stddev` and `confidence_region` each ask for them again.
+    key = f"_variances_{torch.is_grad_enabled()}"
+    if key not in distribution.__dict__:
+        distribution.__dict__[key] = to_float64(distribution.lazy_covariance_matrix).diagonal(dim1=-2, dim2=-1)
+    return distribution.__dict__[key].clamp_min(0).expand(*distribution.batch_shape, -1)
+
+
+def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
+    event_shape = distribution.event_shape
+    value = by_label_of(value, distribution, "targets")
+    several = isinstance(value, list | tuple) and len(event_shape) == 1
+    if several and any(map(is_labelled, value)) and map_of(distribution) is not None:
+        value = by_parts(value, map_of(distribution))
+    value = concatenated(value) if several else as_targets(value, "The target")
+    if value.shape[-len(event_shape) :] != event_shape:
+        raise ValueError(
+            f"The target has shape {tuple(value.shape)}; expected it to end in {tuple(event_shape)}, one value for "
+            "each row of the distribution."
+        )
+    return value.to(distribution.loc.device)
+
+
+def _log_density(distribution: MultivariateNormal, value: Tensor) -> Tensor:
+    observations = Observations(to_float64(distribution.lazy_covariance_matrix), value, distribution.loc)
+    return observations.log_density().to(distribution.loc.dtype)

@@ -1,0 +1,179 @@
+"""``AffineKernel``, and what keeps it exact inside GPyTorch's own kernels."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
+from gpytorch.models import GP, ApproximateGP, ExactGP
+from torch import Tensor, nn
+
+from .._covariances.base import with_output_dtype
+from .._matrices.base import BatchChange, batch_change, broadcast_batches
+from .._priors.mixing import Mixing, as_base, each_base
+from .._priors.terms import CovarianceTerm, components, kernel_outputs, mixture, prior_covariance, rows_at, take_apart
+from .._priors.transform import Transform
+from .._support.arrays import as_finite
+from .._support.modules import every_part, rebatch_
+from .._support.snapshots import hyperparameter, once_if_frozen
+from ..maps._functionals import Functionals
+from .lazy import LazyKernel
+from .refresh import keep_fresh
+from .strategy import ExactPredictionStrategy
+from .variational import make_scale_free
+
+
+class _ExactKernel(Kernel):
+    """A kernel whose matrices are this package's operators, with exact solves at every size."""
+
+    prediction_strategy = ExactPredictionStrategy
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        if last_dim_is_batch or params:
+            raise TypeError(
+                f"{type(self).__name__} got the arguments {[*params] or ['last_dim_is_batch']}; expected only inputs "
+                "and `diag`. Make them attributes of the base kernel."
+            )
+        first = as_finite(x1, "The kernel's input")
+        second = first if x2 is x1 else as_finite(x2, "The kernel's input")
+        covariance = prior_covariance(self, *rows_at(first, second), selected=True)
+        batch_shape = broadcast_batches(covariance.batch_shape, self.batch_shape, x1.shape[:-2], x2.shape[:-2])
+        covariance = with_output_dtype(covariance._expand_batch(batch_shape), first.dtype)
+        return covariance.diagonal().contiguous() if diag else covariance
+
+    def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
+        if diag:  # Kernel.__call__ would take a batch of n diagonals of length n for a matrix.
+            return self(x1, x2, **params).diagonal()
+        # Always lazy: ExactGP would solve an evaluated kernel by its own loose iterations.
+        first = self._selected(x1)
+        return LazyKernel(first, first if x2 is None else self._selected(x2), kernel=self, **params)
+
+    def _selected(self, inputs: Tensor) -> Tensor:
+        inputs = inputs if self.active_dims is None else inputs.index_select(-1, self.active_dims)
+        return inputs.unsqueeze(-1) if inputs.dim() == 1 else inputs
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        # Kernel's own walks the parts again for each of them, and is read dozens of times in a prediction.
+        return broadcast_batches(*[part._batch_shape for part in every_part(self) if isinstance(part, Kernel)])
+
+    @batch_shape.setter
+    def batch_shape(self, shape: torch.Size) -> None:
+        self._batch_shape = shape
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return kernel_outputs(self) or 1
+
+    def __getitem__(self, index: Any) -> Kernel:
+        parts = index if isinstance(index, tuple) else (index,)
+        return (
+            self._rebatched(batch_change(self.batch_shape, lambda tensor, _: tensor[parts]))
+            if self.batch_shape
+            else self
+        )
+
+    def expand_batch(self, *sizes: Any) -> Kernel:
+        batch_shape = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])
+        if batch_shape == self.batch_shape:
+            return self
+        return self._rebatched(batch_change(batch_shape, lambda tensor, _: tensor))
+
+    def _rebatched(self, change: BatchChange) -> Kernel:
+        return rebatch_(copy.deepcopy(self), change, change(torch.empty(self.batch_shape), 0).shape)
+
+
+class AffineKernel(_ExactKernel):
+    """The covariance A K Aᵀ of a transformed prior. It nests, scales, adds and multiplies like any kernel.
+
+    Args:
+        base: The kernel of f. For a ``Mixing``, a list with one for each latent, or one shared by all.
+        transform: A ``Pointwise``, ``Block`` or ``Mixing``: the same object as in the ``AffineMean``.
+        kwargs: ``active_dims`` and ``batch_shape``, as for any ``Kernel``.
+
+    >>> import gpytorch
+    >>> from gpytorch_affine import Pointwise
+    >>> AffineKernel(gpytorch.kernels.RBFKernel(), Pointwise(scale=3.0))(torch.zeros(1, 1)).to_dense().item()
+    9.0
+    """
+
+    def __init__(self, base: Kernel | Sequence[Kernel], transform: Transform, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base_kernel = as_base("AffineKernel", base, Kernel, transform)
+        self.transform = transform
+        transform.check_base(self.batch_shape)
+        self._batch_shape = broadcast_batches(self._batch_shape, transform.batch_shape)
+        kernel_outputs(self)
+
+
+@kernel_outputs.register(AffineKernel)
+def _(kernel: AffineKernel) -> int | None:
+    return kernel.transform.outputs(max(kernel_outputs(base) or 0 for base in each_base(kernel.base_kernel)) or None)
+
+
+@take_apart.register(AffineKernel)
+def _(kernel: AffineKernel, left: Functionals, right: Functionals) -> Iterator[CovarianceTerm]:
+    transform = kernel.transform
+    if isinstance(transform, Mixing):
+        return mixture(_latents(kernel, left.offset.device), left, right)
+    second = transform.pull_back_again(right)
+    return components(kernel.base_kernel, second if left is right else transform.pull_back(left), second)
+
+
+@once_if_frozen
+def _latents(kernel: AffineKernel, device: torch.device) -> list[tuple[Kernel, Tensor, tuple[int, ...]]]:
+    """Each distinct base kernel of a mixture, with the weights and the numbers of the latents that have it."""
+    weight, bases = hyperparameter(kernel.transform, "weight").to(device), each_base(kernel.base_kernel)
+    sharers: dict[Kernel, tuple[int, ...]] = {}
+    for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
+        sharers[base] = (*sharers.get(base, ()), latent)
+    return [(base, weight if len(sharers) == 1 else weight[:, latents], latents) for base, latents in sharers.items()]
+
+
+class AffineScaleKernel(_ExactKernel, ScaleKernel):
+    stock_forward = ScaleKernel.forward
+
+
+class AffineAdditiveKernel(_ExactKernel, AdditiveKernel):
+    stock_forward = AdditiveKernel.forward
+
+
+class AffineProductKernel(_ExactKernel, ProductKernel):
+    stock_forward = ProductKernel.forward
+
+
+_EXACT_VERSIONS = {
+    ScaleKernel: AffineScaleKernel,
+    AdditiveKernel: AffineAdditiveKernel,
+    ProductKernel: AffineProductKernel,
+}
+
+
+def _keep_exact(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Make a stock kernel exact when it is given an ``AffineKernel`` to hold.
+
+    GPyTorch asks only the outermost kernel how to solve, and tells a kernel nothing of what wraps it. Without this,
+    ``RBFKernel() + AffineKernel(...)`` would silently fall back to loose iterative solves above 800 rows. As with
+    ``torch.nn.utils.parametrize``, that one object becomes an instance of a subclass; no other is touched.
+    A model that is given one has its variational strategy or its cached solve seen to likewise.
+    """
+    if not isinstance(parent, Kernel | GP) or child is None:
+        return
+    if not any(isinstance(part, AffineKernel) for part in child.modules()):
+        return
+    if isinstance(parent, ApproximateGP):
+        for strategy in parent.children():
+            make_scale_free(strategy)
+    elif isinstance(parent, ExactGP):
+        keep_fresh(parent)
+    elif type(parent) in _EXACT_VERSIONS:
+        parent.__class__ = _EXACT_VERSIONS[type(parent)]
+    elif isinstance(parent, Kernel) and type(parent).prediction_strategy is Kernel.prediction_strategy:
+        parent.prediction_strategy = ExactPredictionStrategy
+
+
+nn.modules.module.register_module_module_registration_hook(_keep_exact)

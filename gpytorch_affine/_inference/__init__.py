@@ -1,0 +1,1 @@
+"""Conditioning: the exact posterior, and the variational one."""

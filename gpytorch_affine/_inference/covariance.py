@@ -1,0 +1,161 @@
+"""The lazy posterior covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .._covariances.affine import transformed
+from .._covariances.base import Covariance, in_memory
+from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
+from .._matrices.sparse import Identity
+from .._solvers.base import Solver
+from .._support import memory, random
+
+# Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
+JointDraws = Callable[[int], tuple[Tensor, Tensor]]
+
+# Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
+FEW_VALUES = 1024
+_LEADING_DIRECTIONS = 32
+
+
+class PosteriorCovariance(Covariance):
+    """P − X S⁻¹ Yᵀ, for a prior covariance P and cross-covariances X and Y with the observations (Y = X if omitted)."""
+
+    def __init__(
+        self,
+        prior: Covariance,
+        marginal: Covariance,
+        left: Covariance,
+        right: Covariance | None = None,
+        *,
+        solver: Solver | None,
+        draws: JointDraws | None = None,
+    ) -> None:
+        self.prior, self.marginal, self.left = prior, marginal, left
+        self.right = left if right is None else right
+        self.is_psd = self.right is left
+        if solver is None or solver.operator.device != marginal.device:
+            solver, draws = marginal.solver(), None
+        self._draws = draws
+        self.is_fast = draws is not None and prior.is_fast
+        self._observed = solver if solver.operator is marginal else solver.rebound(marginal)
+        super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solver=solver, draws=draws)
+
+    def _size(self) -> torch.Size:
+        return broadcast_batches(*[part.batch_shape for part in self._args]) + self.prior.shape[-2:]
+
+    def _transpose_nonbatch(self) -> Covariance:
+        if self.is_psd:
+            return self
+        return PosteriorCovariance(self.prior.mT, self.marginal, self.right, self.left, solver=self._observed)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self.prior._matmul(rhs) - multiply(self.left, self._observed.solve(multiply(self.right.mT, rhs)))
+
+    def _whole(self) -> Tensor:
+        return self.prior.to_dense() - self._observed.cross_inv_quad(self.left, self.right)
+
+    def _crosses(self, left: LinearOperator, right: LinearOperator) -> tuple[Covariance, Covariance]:
+        observed = Identity.of(self.marginal.shape[-1], self)
+        first = transformed(left, self.left, observed)
+        return first, first if right is left and self.is_psd else transformed(right, self.right, observed)
+
+    def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self.prior.sandwich(left, right) - self._observed.cross_inv_quad(*self._crosses(left, right))
+
+    def sandwich_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        if self._observed.is_iterative and right is left and self.is_psd:
+            count = self._observed.draws_for_variances
+            if left.shape[-2] > count // 2 and self._draws is not None and not self.left.requires_grad:
+                return self._sampled_variances(left)
+        whole = isinstance(left, Identity) and isinstance(right, Identity)
+        prior = self.prior._diagonal() if whole else self.prior.sandwich_diagonal(left, right)
+        return self._less_explained(prior, *self._crosses(left, right))
+
+    def _less_explained(self, prior: Tensor, left: Covariance, right: Covariance) -> Tensor:
+        diagonal = prior - self._observed.cross_inv_quad_diagonal(left, right)
+        # Where the data leave no variance, rounding error has either sign.
+        return diagonal.clamp_min_(0) if right is left and self.is_psd else diagonal
+
+    def _sampled_variances(self, matrix: LinearOperator) -> Tensor:
+        """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""
+        assert self._draws is not None
+        joint, solver = self._draws, self._observed
+
+        def draws(count: int) -> Tensor:
+            query, observed = joint(count)
+            return multiply(matrix, query - multiply(self.left, solver.solve_for_variances(observed)))
+
+        with torch.no_grad(), random.private_stream(self.device, seed=1):
+            directions = torch.linalg.qr(draws(_LEADING_DIRECTIONS)).Q
+            products = multiply(matrix, self._matmul(multiply_transposed(matrix, directions)))
+            values, vectors = torch.linalg.eigh(directions.mT @ products)
+            kept = values > 1e-6 * values[-1]
+            directions, products = (each @ (vectors[:, kept] / values[kept].sqrt()) for each in (directions, products))
+
+        def remainders(count: int) -> Tensor:
+            whole = draws(count)
+            return whole - products @ (directions.mT @ whole)
+
+        return products.square().sum(-1) + solver.mean_square(remainders, self.shape[-1])
+
+    def _diagonal(self) -> Tensor:
+        if not self._observed.is_iterative:
+            return self._less_explained(self.prior._diagonal(), self.left, self.right)
+        everything = Identity.of(self.shape[-1], self)
+        return self.sandwich_diagonal(everything, everything)
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        prior, left = self.prior._getitem(rows, columns), self.left._getitem(rows, slice(None))
+        if rows is not columns or not self.is_psd:
+            right = self.right._getitem(columns, slice(None))
+            return PosteriorCovariance(prior, self.marginal, left, right, solver=self._observed)
+        draws = selected_draws(self._draws, rows, slice(None))
+        return PosteriorCovariance(prior, self.marginal, left, solver=self._observed, draws=draws)
+
+    def _rebatch(self, change: BatchChange) -> Covariance:
+        prior, *crosses = (change(part, 2) for part in (self.prior, *self._args[2:]))
+        if self.marginal.batch_shape:
+            return PosteriorCovariance(prior, change(self.marginal, 2), *crosses, solver=None)
+        return PosteriorCovariance(prior, self.marginal, *crosses, solver=self._observed)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> Covariance:
+        if tuple(batch_shape) == self.batch_shape:
+            return self
+        # The other parts broadcast, and expanding them would repeat their work.
+        return PosteriorCovariance(self.prior._expand_batch(batch_shape), *self._args[1:], solver=self._observed)
+
+    def with_dense_cross_covariance(self) -> Covariance:
+        crosses = map(in_memory, self._args[2:])
+        return PosteriorCovariance(
+            self.prior.with_dense_cross_covariance(), self.marginal, *crosses, solver=self._observed
+        )
+
+    def unconditioned(self) -> Covariance:
+        return self.prior.unconditioned()
+
+    def draw(self, count: int) -> Tensor:
+        few = self.shape[-1] <= (count if self._observed.is_iterative else FEW_VALUES)
+        if self._draws is None or few or self.batch_shape:
+            return super().draw(count)
+        return memory.in_batches(partial(self._corrected, self._draws), count, self.marginal.shape[-1])
+
+    def _corrected(self, draws: JointDraws, count: int) -> Tensor:
+        """Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data."""
+        query, observed = draws(count)
+        return query - multiply(self.left, self._observed.solve(observed))
+
+
+def selected_draws(draws: JointDraws | None, query_rows: Index, observed_rows: Index) -> JointDraws | None:
+    return draws and partial(_selected, draws, query_rows, observed_rows)
+
+
+def _selected(draws: JointDraws, query_rows: Index, observed_rows: Index, count: int) -> tuple[Tensor, Tensor]:
+    query, observed = draws(count)
+    return query[query_rows], observed[observed_rows]

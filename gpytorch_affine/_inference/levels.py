@@ -1,0 +1,37 @@
+"""Observed rows, solved again for each finer rule over their boxes that a query needs."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .._covariances.base import Covariance, Sum
+from .._priors.terms import CovarianceTerm
+from .._support.autograd import outside_inference_mode
+from .observations import Observations
+from .refinement import Moments, with_true_integrals
+
+T = TypeVar("T")
+
+
+class ObservationsByLevel:
+    """Targets with covariance Σ ``parts`` + ``rest``, given the observations ``first`` on the coarsest rules."""
+
+    def __init__(
+        self, first: Observations, parts: list[CovarianceTerm], rest: Covariance, targets: Tensor, mean: Tensor
+    ) -> None:
+        self._parts, self._rest, self._data, self._known = parts, rest, (targets, mean), {0: first}
+        self._with_gradients = torch.is_grad_enabled()
+
+    @outside_inference_mode
+    def at(self, level: int) -> Observations:
+        if level not in self._known:
+            with torch.set_grad_enabled(self._with_gradients):
+                marginal = Sum.of(*(part.on_nodes(level).covariance() for part in self._parts), self._rest)
+                self._known[level] = Observations(marginal, *self._data).solved()
+        return self._known[level]
+
+    def read(self, statistic: Callable[[Observations], T], moments: Callable[[T], Moments]) -> T:
+        """Something that the observed rows alone decide."""
+        return with_true_integrals(self._parts, lambda _, level: statistic(self.at(level)), moments, sides=["observed"])

@@ -1,0 +1,183 @@
+"""Observed rows, with gaps left out and any trend integrated out: their density, and what they say of a query."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor
+
+from .._covariances.affine import low_rank
+from .._covariances.base import Covariance, Diagonal, Sum, WrappedOperator, terms_of
+from .._gpytorch.operator import present_rows
+from .._matrices.base import EVERYTHING, BatchChange, Index, joined_along, multiply
+from .._solvers.base import Solver
+from .._solvers.extended import ExtendedSolver
+from .._support import random
+from .covariance import JointDraws, PosteriorCovariance, selected_draws
+from .extended import extended
+
+_HELD_ENTRIES = 2**20
+
+
+class Trend(Diagonal):
+    """H β with a flat prior on β. As a matrix it is zero: it rides in a sum so that adding noise keeps it."""
+
+    def __init__(self, basis: Tensor) -> None:
+        super().__init__(basis.new_zeros(basis.shape[:-1]))
+        self.basis, self._args = basis, (basis,)
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        return Trend(self.basis[..., rows, :]) if rows is columns else super()._select(rows, columns)
+
+    def _rebatch(self, change: BatchChange) -> Trend:
+        return Trend(change(self.basis, 2))
+
+    def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        return self.basis.new_zeros(*self.batch_shape, left.shape[-2], right.shape[-2])
+
+
+def without_gaps(marginal: Covariance, targets: Tensor) -> tuple[Covariance, Tensor | None, Index]:
+    """The covariance and the trend's basis on the rows that have targets, and those rows."""
+    present = present_rows(targets.unsqueeze(-1))
+    terms = terms_of(marginal)
+    basis = next((term.basis[..., present, :] for term in terms if isinstance(term, Trend)), None)
+    if basis is not None:
+        marginal = Sum.of(*(term for term in terms if not isinstance(term, Trend)))
+    return marginal if present is EVERYTHING else marginal._select(present, present), basis, present
+
+
+class Observations:
+    """Targets with covariance S, solved once for any number of queries.
+
+    Args:
+        marginal: S, the prior covariance of the rows plus their noise, with a ``Trend`` among its terms or not.
+        targets: Their values, in the precision that the user gave them. NaN is a gap.
+        mean: Their prior mean.
+        earlier: The observations of the first rows alone, whose factorisation is then kept.
+    """
+
+    solver: Solver
+    _widening: Tensor | None
+    _weights: Tensor
+
+    def __init__(
+        self, marginal: Covariance, targets: Tensor, mean: Tensor, earlier: Observations | None = None
+    ) -> None:
+        marginal, self._basis, self.present = without_gaps(marginal, targets)
+        if self.present is not EVERYTHING:
+            targets, mean = targets[..., self.present], mean[..., self.present]
+        if earlier is not None and earlier._widening is None:
+            marginal = extended(earlier.solver, marginal)
+        self.solver, self._widening = marginal.solver(), None
+        if (
+            self._basis is not None
+            and self.solver.name == "cholesky"
+            and torch.as_tensor(self.solver.rank).min() < targets.shape[-1]
+        ):
+            # Rows that the kernel alone would tie together may differ through the trend. A Gaussian term in H added
+            # to the flat one changes no result, and frees them.
+            variances = marginal.diagonal().detach().sum(-1)
+            self._widening = (
+                _orthonormalising(self._basis) * torch.where(variances > 0, variances, 1.0).sqrt()[..., None, None]
+            )
+            root = DenseLinearOperator(self._basis @ self._widening)
+            self.solver = Sum.of(marginal, low_rank(root, root)).solver()
+        self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
+        if self._basis is not None:
+            self._trend = _GeneralisedLeastSquares(self.solver, self._basis, self._residuals)
+            self._residuals = self._residuals - self._basis @ self._trend.coefficients
+        if self.solver.may_be_singular:
+            rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
+            self.solver.check_consistent(self._residuals, rounding.unsqueeze(-1))
+        self._earlier_weights = None if earlier is None or self._basis is not None else earlier._weights
+
+    def solved(self) -> Observations:
+        """These observations with their weights S⁻¹ r, which only a density can do without."""
+        if isinstance(self.solver, ExtendedSolver) and self._earlier_weights is not None:
+            self._weights = self.solver.updated(self._earlier_weights, self._residuals)
+        else:
+            self._weights = self.solver.solve(self._residuals)
+        return self
+
+    def log_density(self) -> Tensor:
+        """With a trend, this is the restricted likelihood."""
+        quadratic, logdet = self.solver.inv_quad_logdet(self._residuals)
+        rank = self.solver.rank
+        rank = rank.double() if isinstance(rank, Tensor) else rank
+        if self._basis is not None:
+            logdet, rank = logdet + self._trend.logdet, rank - self._basis.shape[-1]
+        return -0.5 * (quadratic.squeeze(-1) + logdet + rank * math.log(2 * math.pi))
+
+    def posterior(
+        self,
+        mean: Tensor,
+        prior: Covariance,
+        cross: Covariance,
+        draws: JointDraws | None = None,
+        basis: Tensor | None = None,
+    ) -> tuple[Tensor, Covariance]:
+        """A query's posterior from its prior, its covariance with all rows, and its values of the trend's basis."""
+        if self.present is not EVERYTHING:
+            cross, draws = cross._select(EVERYTHING, self.present), selected_draws(draws, EVERYTHING, self.present)
+        if self._widening is not None and self._basis is not None and basis is not None:
+            asked, seen = (DenseLinearOperator(each @ self._widening) for each in (basis, self._basis))
+            prior, cross = Sum.of(prior, low_rank(asked, asked)), Sum.of(cross, low_rank(asked, seen))
+            draws = draws and partial(_widened_draws, draws, asked.tensor, seen.tensor)
+        if cross.shape.numel() <= _HELD_ENTRIES and cross.is_evaluated_whole():  # Once, for the variances too.
+            cross = WrappedOperator(cross.to_dense())
+        weights = self.solver.weights_for(cross, self._residuals, self._weights)
+        products = multiply(cross, weights if basis is None else joined_along(-1, [weights, self._trend.solved]))
+        mean = mean + products.select(-1, 0)
+        covariance = PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
+        if basis is None:
+            return mean, covariance
+        # Given β the posterior is the one above. What β's own spread adds is independent of it, and of low rank.
+        spread = DenseLinearOperator(basis @ self._trend.root - products[..., 1:])
+        return mean + (basis @ self._trend.coefficients).squeeze(-1), Sum(covariance, low_rank(spread, spread))
+
+    def coefficients(self) -> tuple[Tensor, Covariance]:
+        covariance = self._trend.root @ self._trend.root.mT
+        if self._widening is not None:
+            covariance = covariance - self._widening @ self._widening.mT
+        return self._trend.coefficients.squeeze(-1), WrappedOperator(covariance)
+
+    def leave_one_out(self) -> tuple[Tensor, Tensor]:
+        """Each row's target less its prediction from the other rows, and the variance of that."""
+        precisions = self.solver.inverse_diagonal()
+        if self._basis is not None:
+            remaining = precisions - self._trend.solved.square().sum(-1)
+            precisions = torch.where(remaining > 1e-12 * precisions.nan_to_num(posinf=0), remaining, 0.0)
+        return torch.where(precisions > 0, self._weights.squeeze(-1) / precisions, torch.nan), 1 / precisions
+
+
+def _orthonormalising(basis: Tensor) -> Tensor:
+    """The fixed triangular T that makes H T orthonormal."""
+    triangle = torch.linalg.qr(basis.detach(), mode="r").R
+    return torch.linalg.solve_triangular(triangle, torch.diag_embed(torch.ones_like(triangle[..., 0])), upper=True)
+
+
+def _widened_draws(draws: JointDraws, asked: Tensor, seen: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    (query, observed), white = draws(count), random.normal((seen.shape[-1], count), seen)
+    return query + asked @ white, observed + seen @ white
+
+
+class _GeneralisedLeastSquares:
+    """β's posterior mean, a root R of its covariance, S⁻¹ H R, and log det HᵀS⁻¹H."""
+
+    def __init__(self, solver: Solver, basis: Tensor, residuals: Tensor) -> None:
+        # A basis such as (1, easting) is nearly singular, so the normal equations use an orthonormal one.
+        change = _orthonormalising(basis)
+        identity = torch.diag_embed(torch.ones_like(change[..., 0]))
+        orthonormal = basis @ change
+        solved = solver.on_one_graph().solve(orthonormal)
+        factor = torch.linalg.cholesky(orthonormal.mT @ solved)
+        inverse = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
+        self.root, self.solved = change @ inverse, solved @ inverse
+        # A large trend is taken out first, so that an iterative solver's error does not scale with it.
+        ordinary = orthonormal.mT @ residuals
+        self.coefficients = change @ ordinary + self.root @ (self.solved.mT @ (residuals - orthonormal @ ordinary))
+        self.logdet = 2 * (factor.diagonal(dim1=-2, dim2=-1) / change.diagonal(dim1=-2, dim2=-1).abs()).log().sum(-1)

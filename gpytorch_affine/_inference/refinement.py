@@ -1,0 +1,131 @@
+"""More nodes in the boxes, until a posterior stays as it is. An error that the prior hides can be large beside it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._covariances.base import Covariance
+from .._priors.integrals import Nodes
+from .._priors.terms import CovarianceTerm
+from ..maps._functionals import Functionals
+from ..maps._quadrature import QuadratureError
+
+T = TypeVar("T")
+
+# A finer rule may move a posterior mean by this share of its deviation, and a variance by this share of itself.
+_TOLERANCE = 0.02
+# A row that the data determine is held to this share of its prior deviation: at first, and after many refinements.
+_FLOORS = (1e-6, 1e-4)
+_CHECKED_ROWS = 64
+_MOST_WORK, _MOST_GROWTH = 4e9, 32  # Kernel values in one posterior, or that many times those of the first rules.
+
+
+class Levels(NamedTuple):
+    """How many times the rules of the query, and of the observed rows, have been refined."""
+
+    query: int = 0
+    observed: int = 0
+
+
+class Moments(NamedTuple):
+    """A posterior's (..., R) means, and a function from positions to their posterior and prior variances."""
+
+    mean: Tensor
+    variances: Callable[[Tensor], tuple[Tensor, Tensor]]
+
+    @staticmethod
+    def of(posterior: tuple[Tensor, Covariance]) -> Moments:
+        def variances(rows: Tensor) -> tuple[Tensor, Tensor]:
+            covariance = posterior[1]._getitem(rows, rows)
+            return covariance.diagonal(), covariance.unconditioned().diagonal()
+
+        return Moments(posterior[0], variances)
+
+    @staticmethod
+    def independent(mean: Tensor, variances: Tensor) -> Moments:
+        return Moments(mean, lambda rows: (variances[..., rows],) * 2)
+
+
+def with_true_integrals(
+    parts: list[CovarianceTerm],
+    condition: Callable[[list[CovarianceTerm], int], T],
+    moments: Callable[[T], Moments],
+    sides: Sequence[str] = Levels._fields,
+) -> T:
+    """A posterior on nodes that are fine enough for it.
+
+    Args:
+        parts: The components of the covariance of a query (left) with the observed rows (right).
+        condition: Gives the posterior, from those components on nodes and the level of the observed rows' rules.
+        moments: Reads a posterior.
+        sides: Whose rules may be refined.
+    """
+    if not any(part.has_boxes for part in parts):
+        return condition(parts, 0)
+    observed = [Nodes(part.right.rows, part.variances) for part in parts]
+    asked = [Nodes(part.left.rows, part.variances, beside) for part, beside in zip(parts, observed, strict=True)]
+    has_boxes = {
+        "query": any(part.left.rows.has_boxes for part in parts),
+        "observed": any(part.right.rows.has_boxes for part in parts),
+    }
+
+    def on_nodes(levels: Levels) -> tuple[Callable[[], T], float]:
+        pairs = [(left.rows(*levels), right.rows(levels.observed)) for left, right in zip(asked, observed, strict=True)]
+        resolved = [part.with_rows(*pair) for part, pair in zip(parts, pairs, strict=True)]
+        return lambda: condition(resolved, levels.observed), max(work(*pair) for pair in pairs)
+
+    return refined(on_nodes, [side for side in sides if has_boxes[side]], moments)
+
+
+def work(query: Functionals, observed: Functionals) -> float:
+    """Roughly how many kernel values a query's means and variances take."""
+    asked, seen = (sum(term.matrix.shape[-1] for term in rows.terms) for rows in (query, observed))
+    return asked * (seen + asked / max(1, len(query))) + seen**2 / 2
+
+
+def refined(
+    prepare: Callable[[Levels], tuple[Callable[[], T], float]], sides: Sequence[str], moments: Callable[[T], Moments]
+) -> T:
+    """The posterior at the first levels where a finer rule on any one of these sides leaves its moments as they are.
+
+    ``prepare`` gives a function that computes the posterior at some levels, and its ``work``.
+    """
+    levels, settled = Levels(), 0
+    compute, first_work = prepare(levels)
+    current = compute()
+    for side in itertools.cycle(sides):
+        if settled == len(sides):
+            break
+        finer = levels._replace(**{side: getattr(levels, side) + 1})
+        compute, needed = prepare(finer)
+        if needed > max(_MOST_WORK, _MOST_GROWTH * first_work):
+            raise QuadratureError(
+                f"The posterior is too sharp for any affordable rule over the {side} boxes: more nodes still change "
+                f"it by over {_TOLERANCE:g} standard deviations. Use smaller or fewer boxes, a smoother kernel or "
+                "more noise, or accept a fixed rule with `maps.boxes(..., nodes=...)`."
+            )
+        trial = compute()
+        if _agree(moments(current), moments(trial), min(_FLOORS[0] * 2 ** sum(levels), _FLOORS[1])):
+            settled += 1
+        else:
+            levels, current, settled = finer, trial, 0
+    return current
+
+
+@torch.no_grad()
+def _agree(coarse: Moments, fine: Moments, floor: float) -> bool:
+    """Judged on rows at even steps, and on those whose means moved most."""
+    moves = (fine.mean - coarse.mean).abs().nan_to_num()
+    if not moves.numel():
+        return True
+    count = moves.shape[-1]
+    largest = moves.reshape(-1, count).amax(0).topk(min(count, _CHECKED_ROWS)).indices
+    rows = torch.cat([largest, torch.arange(0, count, max(1, count // _CHECKED_ROWS), device=moves.device)]).unique()
+    before, _, after, prior = (each.clamp_min(0).sqrt() for each in (*coarse.variances(rows), *fine.variances(rows)))
+    changes = moves[..., rows].maximum(2 * (after - before).abs())
+    return not (changes > _TOLERANCE * after + floor * prior).any()

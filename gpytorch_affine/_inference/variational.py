@@ -1,0 +1,134 @@
+"""The posterior of a query, given a Gaussian distribution of the values u at some inducing points."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from torch import Tensor
+
+from .._covariances.affine import picked, transformed
+from .._covariances.base import Covariance, WrappedOperator, in_memory
+from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, times_vector
+from .._matrices.sparse import Identity
+from .._support import memory
+from .covariance import FEW_VALUES, JointDraws, selected_draws
+
+# A cross-covariance up to this size is evaluated once, for both the mean and the variances.
+_HELD_ENTRIES = 2**23
+
+
+class Whitened(NamedTuple):
+    """u = E u + L v, with L the ``factor`` of u's prior covariance and v ~ N(mean, root rootᵀ)."""
+
+    factor: Tensor
+    mean: Tensor
+    root: Tensor
+
+    def posterior(
+        self, mean: Tensor, prior: Covariance, cross: Covariance, draws: JointDraws | None = None
+    ) -> tuple[Tensor, Covariance]:
+        """A query's posterior, from its prior and its covariance with u."""
+        cross = WrappedOperator(cross.to_dense()) if cross.shape.numel() <= _HELD_ENTRIES else cross
+        weights = torch.linalg.solve_triangular(self.factor.mT, self.mean.unsqueeze(-1), upper=True).squeeze(-1)
+        return mean + times_vector(cross, weights), VariationalCovariance(
+            prior, cross, self.factor, self.root, draws=draws
+        )
+
+
+def jittered_factor(covariance: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """The Cholesky factor after this share of each variance is added to it, and what was added."""
+    variances = covariance.diagonal(dim1=-2, dim2=-1)
+    deviations = torch.where(variances > 0, variances, 1.0).sqrt().unsqueeze(-1)
+    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
+    factor = psd_safe_cholesky(covariance / deviations / deviations.mT + share * identity)
+    return deviations * factor, share * deviations.squeeze(-1).square()
+
+
+def whiten(factor: Tensor, rhs: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor, rhs, upper=False)
+
+
+class VariationalCovariance(Covariance):
+    """P − ΦΦᵀ + Φ R Rᵀ Φᵀ with Φ = X L⁻ᵀ, for a prior covariance P and a cross-covariance X with u."""
+
+    is_psd = True
+
+    def __init__(
+        self, prior: Covariance, cross: Covariance, factor: Tensor, root: Tensor, *, draws: JointDraws | None = None
+    ) -> None:
+        super().__init__(prior, cross, factor, root, draws=draws)
+        self.prior, self.cross, self.factor, self.root = prior, cross, factor, root
+        self._draws = draws
+
+    def _size(self) -> torch.Size:
+        return torch.Size((*broadcast_batches(*(part.shape[:-2] for part in self._args)), *self.prior.shape[-2:]))
+
+    def _transpose_nonbatch(self) -> VariationalCovariance:
+        return self
+
+    def _update(self, white: Tensor) -> Tensor:
+        """(R Rᵀ − I) white."""
+        return self.root @ (self.root.mT @ white) - white
+
+    def _from_white(self, white: Tensor) -> Tensor:
+        """Φ white."""
+        return multiply(self.cross, torch.linalg.solve_triangular(self.factor.mT, white, upper=True))
+
+    def _crossed(self, matrix: LinearOperator) -> Covariance:
+        return transformed(matrix, self.cross, Identity.of(self.cross.shape[-1], self))
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        white = whiten(self.factor, multiply(self.cross.mT, rhs))
+        return self.prior._matmul(rhs) + self._from_white(self._update(white))
+
+    def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        first = whiten(self.factor, self._crossed(left).to_dense().mT)
+        second = first if right is left else whiten(self.factor, self._crossed(right).to_dense().mT)
+        return self.prior.sandwich(left, right) + first.mT @ self._update(second)
+
+    def sandwich_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        if right is not left:
+            return super().sandwich_diagonal(left, right)
+        cross = self._crossed(left)
+
+        def updates(rows: slice) -> Tensor:
+            white = whiten(self.factor, cross.dense_rows(rows).mT)
+            return (self.root.mT @ white).square().sum(-2) - white.square().sum(-2)
+
+        requires_grad = self.requires_grad or left.requires_grad
+        update = memory.in_chunks(updates, cross.row_chunks(), dim=-1, requires_grad=requires_grad)
+        prior = self.prior._diagonal() if isinstance(left, Identity) else self.prior.sandwich_diagonal(left, left)
+        return (prior + update).clamp_min(0)
+
+    def _diagonal(self) -> Tensor:
+        everything = Identity.of(self.shape[-1], self)
+        return self.sandwich_diagonal(everything, everything)
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        if rows is not columns:
+            return picked(self, rows, columns)
+        prior, cross = self.prior._getitem(rows, rows), self.cross._getitem(rows, EVERYTHING)
+        return VariationalCovariance(
+            prior, cross, self.factor, self.root, draws=selected_draws(self._draws, rows, EVERYTHING)
+        )
+
+    def _rebatch(self, change: BatchChange) -> VariationalCovariance:
+        tensors = (change(part, 2) if part.dim() > 2 else part for part in (self.factor, self.root))
+        return VariationalCovariance(change(self.prior, 2), change(self.cross, 2), *tensors)
+
+    def with_dense_cross_covariance(self) -> Covariance:
+        return VariationalCovariance(self.prior, in_memory(self.cross), self.factor, self.root)
+
+    def unconditioned(self) -> Covariance:
+        return self.prior.unconditioned()
+
+    def draw(self, count: int) -> Tensor:
+        if self._draws is None or self.shape[-1] <= FEW_VALUES or self.batch_shape:
+            return super().draw(count)
+        # Matheron's rule: a prior draw, with its own inducing values exchanged for a draw of the posterior's.
+        query, inducing = self._draws(count)
+        white = self.root @ self.white_noise(self.root.shape[-1], count)
+        return query + self._from_white(white - whiten(self.factor, inducing))

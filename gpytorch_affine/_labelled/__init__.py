@@ -1,0 +1,1 @@
+"""xarray objects, dates and coordinate systems, decoded at the edge."""

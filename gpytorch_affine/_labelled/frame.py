@@ -1,0 +1,182 @@
+"""What a grid's numbers stand for: named dimensions, dates and a coordinate reference system."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._support.arrays import as_finite, as_numpy
+from .crs import check_same_system
+
+_EPOCH = np.datetime64("1970-01-01T00:00:00")
+_DIRECTIONS = {
+    "x": r"x|r?lon|long|lng|(grid_)?longitude|east(ing)?|projection_x_coordinate|degrees?_?e(ast)?",
+    "y": r"y|r?lat|(grid_)?latitude|north(ing)?|projection_y_coordinate|degrees?_?n(orth)?",
+    "time": r"t|time",
+}
+_UNITS = {"metres": r"m|met(er|re)s?", "kilometres": r"km|kilomet(er|re)s?", "feet": r"ft|feet", "degrees": r"degree.*"}
+
+
+def axis_key(name: Hashable, *hints: Any) -> Hashable:
+    """What identifies an axis: "x", "y" or "time" if a hint or else its name says so, and otherwise its name."""
+    return next(filter(None, (_look_up(each, _DIRECTIONS) for each in (*hints, name))), name)
+
+
+def is_misordered(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
+    """Whether some axis has one place among the first keys and another among the second."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and any(a != b and (a in second or b in first) for a, b in pairs)
+
+
+def _look_up(word: Any, patterns: dict[str, str]) -> str | None:
+    return next((key for key, pattern in patterns.items() if re.fullmatch(pattern, str(word).lower())), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension:
+    """One axis as the user labelled it. Dates count ``time_unit`` from 1970-01-01 UTC, and durations from zero."""
+
+    name: Hashable
+    coordinates: np.ndarray
+    attributes: dict[str, Any]
+    time_unit: np.timedelta64
+
+    @property
+    def holds_dates(self) -> bool:
+        return self.coordinates.dtype.kind == "M"
+
+    @property
+    def holds_times(self) -> bool:
+        return self.coordinates.dtype.kind in "mM"
+
+    @cached_property
+    def key(self) -> Hashable:
+        hints = (self.attributes.get(each) for each in ("axis", "standard_name", "units", "long_name"))
+        return "time" if self.holds_dates else axis_key(self.name, *hints)
+
+    @cached_property
+    def unit(self) -> str | None:
+        """That of a coordinate in space, if it states a usual one."""
+        return _look_up(self.attributes.get("units"), _UNITS)
+
+    def to_numbers(self, values: Any, name: str) -> Tensor:
+        """Coordinates of this dimension's kind, as numbers on the grid's axis."""
+        if not self.holds_times:
+            return as_finite(values, name)
+        import pandas as pd
+
+        array, kind = as_numpy(values), "dates" if self.holds_dates else "durations"
+        if array.dtype.kind not in "OU" + self.coordinates.dtype.kind:
+            raise TypeError(f"{name} holds {array.dtype} values; expected {kind}, as the grid's {self.name!r} has.")
+        try:
+            if self.holds_dates:
+                elapsed = pd.to_datetime(array.ravel(), utc=True, format="ISO8601").tz_localize(None).values - _EPOCH
+            else:
+                elapsed = pd.to_timedelta(array.ravel()).values
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name} holds values that are not {kind}; expected NumPy, pandas or Python ones, or ISO 8601 text "
+                "such as '2024-01-31'. Convert them with pandas first."
+            ) from error
+        return as_finite((elapsed / self.time_unit).reshape(array.shape), name)
+
+    def from_numbers(self, numbers: Any) -> np.ndarray:
+        """The inverse of ``to_numbers``."""
+        values = as_numpy(numbers).astype(np.float64)
+        if not self.holds_times:
+            return values
+        microseconds = values * (self.time_unit / np.timedelta64(1, "us"))
+        # A float holds a date only to a microsecond or so, and midnight should come back as midnight.
+        elapsed = microseconds.round(-1 if self.holds_dates else 0).astype(np.int64).astype("m8[us]")
+        return _EPOCH + elapsed if self.holds_dates else elapsed
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A grid's dimensions, and its coordinate reference system with the CF attributes that stated it, if any.
+
+    ``absent_mapping`` is the name of a variable that the data said holds the system, but did not come with.
+    """
+
+    dimensions: tuple[Dimension, ...]
+    crs: str | None
+    grid_mapping: dict[str, Any]
+    absent_mapping: str | None = None
+
+    @property
+    def names(self) -> tuple[Hashable, ...]:
+        return tuple(dimension.name for dimension in self.dimensions)
+
+    @property
+    def keys(self) -> tuple[Hashable, ...]:
+        keys = tuple(dimension.key for dimension in self.dimensions)
+        return keys if len(set(keys)) == len(keys) else self.names
+
+    @property
+    def has_x_first(self) -> bool:
+        """Whether two dimensions are named as (x, y), where a raster's are (y, x)."""
+        return self.dimensions[0].key == "x" or self.dimensions[-1].key == "y"
+
+    def moved(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> Frame:
+        """This frame for other axes. Those that did not move keep their coordinates as they were given."""
+        dimensions = (
+            each if new.equal(old.to(new)) else replace(each, coordinates=each.from_numbers(new))
+            for each, old, new in zip(self.dimensions, before, after, strict=True)
+        )
+        return replace(self, dimensions=tuple(dimensions))
+
+    def check_crs(self, crs: Any, name: str) -> None:
+        """Raise if both this frame and ``name`` state a coordinate reference system, and they differ."""
+        if self.crs is None or crs is None or str(crs) == self.crs:
+            return
+        axes = [each.coordinates for each in self.dimensions if each.key in ("x", "y") and not each.holds_times]
+        axes = axes or [each.coordinates for each in self.dimensions if not each.holds_times] or [np.zeros(1)]
+        x, y = (axes[0], axes[-1]) if self.has_x_first else (axes[-1], axes[max(-2, -len(axes))])
+        step = min((float(np.abs(np.diff(axis.astype(float))).min()) for axis in (x, y) if len(axis) > 1), default=0.0)
+        corners = tuple((float(x[i]), float(y[j])) for i in (0, -1) for j in (0, -1))
+        check_same_system(self.crs, str(crs), corners, 0.01 * step, name)
+
+    def check_agrees(self, other: Frame) -> None:
+        """Raise if the same numbers stand for different places or times in the two frames."""
+        self.check_crs(other.crs, "another grid")
+        if is_misordered(self.keys, other.keys):
+            raise ValueError(
+                f"One grid has the dimensions {self.names} and another {other.names}; expected one order. "
+                "Put them in one with `dims=`."
+            )
+        for ours, theirs in zip(self.dimensions, other.dimensions, strict=False):
+            if ours.unit and theirs.unit and ours.unit != theirs.unit:
+                raise ValueError(
+                    f"One grid has {ours.name!r} in {ours.unit} and another {theirs.name!r} in {theirs.unit}; "
+                    "expected one unit. Convert the coordinates, and their `units` attribute."
+                )
+            if ours.holds_times and theirs.holds_times and ours.time_unit != theirs.time_unit:
+                raise ValueError(
+                    f"One grid counts {ours.name!r} in units of {ours.time_unit.item()} and another in units of "
+                    f"{theirs.time_unit.item()}; expected the same. Build both with one `time_unit`."
+                )
+
+
+def as_time_unit(unit: Any) -> np.timedelta64:
+    import pandas as pd
+
+    problem = (
+        f"time_unit is {unit!r}; expected 'days', 'hours', 'minutes', 'seconds' or a positive timedelta. Months and "
+        "years vary in length: for years, pass `datetime.timedelta(days=365.25)`."
+    )
+    if not isinstance(unit, str | np.timedelta64 | datetime.timedelta):
+        raise TypeError(problem)
+    try:
+        length = pd.Timedelta(f"1 {unit}" if isinstance(unit, str) and unit.isalpha() else unit)
+    except ValueError as error:
+        raise ValueError(problem) from error
+    if not length >= pd.Timedelta(microseconds=1):
+        raise ValueError(problem)
+    return length.to_timedelta64().astype("m8[us]")

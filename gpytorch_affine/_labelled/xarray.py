@@ -1,0 +1,177 @@
+"""xarray objects, read into a frame, matched to one, and written from one."""
+
+import itertools
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._support.arrays import as_numpy, listing
+from .._support.decode import decoded, is_xarray
+from .crs import read_crs
+from .frame import Dimension, Frame, as_time_unit
+
+_BY_POSITION = "or pass `.values` to match by position"
+_STALE = "bounds", "actual_range", "scale_factor", "add_offset", "_Unsigned"
+
+
+def read_frame(data: Any, dims: Any, time_unit: Any) -> Frame:
+    if not is_xarray(data):
+        raise TypeError(f"Got a {type(data).__name__}; expected an xarray DataArray or Dataset. Or use `Grid(y, x)`.")
+    names = _default_names(data) if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
+    if not names or len(set(names)) < len(names) or not set(names) <= set(data.dims):
+        raise ValueError(f"dims is {names}; expected one or more of the data's dimensions, {tuple(data.dims)}.")
+    unit = as_time_unit(time_unit)
+    return Frame(tuple(_read_dimension(data, name, unit) for name in names), *read_crs(data))
+
+
+def frame_of_axes(axes: Sequence[Any]) -> Frame | None:
+    """The frame of ``Grid(data.y, data.x)``, or None unless each axis is the coordinate of a dimension of its own."""
+    labelled = [axis for axis in axes if is_xarray(axis)]
+    for axis in labelled:
+        holds_data = len(axes) == 1 and len(axis.indexes) and getattr(axis, "name", None) not in axis.coords
+        if _is_dataset(axis) or axis.ndim > 1 or holds_data or axis.dtype.kind in "mM":
+            raise TypeError(
+                f"Grid got an xarray {type(axis).__name__} with dimensions {tuple(axis.dims)}; expected a vector of "
+                "numbers for each axis. For the grid that the data lie on, use `Grid.from_xarray(data)`."
+            )
+    own = {axis.name for axis in labelled if axis.dims == (axis.name,) and axis.equals(axis[axis.name])}
+    if len(own) < len(axes) or not all(axis.indexes for axis in axes):
+        return None
+    frames = [read_frame(axis, None, "days") for axis in axes]
+    return Frame(tuple(frame.dimensions[0] for frame in frames), frames[0].crs, frames[0].grid_mapping)
+
+
+def unnamed_frame(axes: Sequence[Tensor]) -> Frame:
+    """xarray's default names for a plain grid."""
+    unit = as_time_unit("days")
+    return Frame(tuple(Dimension(f"dim_{i}", as_numpy(axis), {}, unit) for i, axis in enumerate(axes)), None, {})
+
+
+def aligned(data: Any, frame: Frame, axes: Sequence[Tensor], name: str, broadcast: bool) -> np.ndarray:
+    """A DataArray's values, of shape (*other dimensions, *grid's shape), matched by name and coordinate."""
+    if _is_dataset(data):
+        raise TypeError(f"{name} is a Dataset; expected a DataArray. Pick one of {listing(list(data.data_vars))}.")
+    frame.check_crs(read_crs(data)[0], name)
+    data = data.squeeze([dim for dim, size in data.sizes.items() if size == 1 and dim not in frame.names])
+    for dimension, axis in zip(frame.dimensions, axes, strict=True):
+        if dimension.name in data.dims:
+            data = data.isel({dimension.name: _order(data, dimension, as_numpy(axis), name)})
+        elif not (broadcast or len(axis) == 1):
+            raise ValueError(
+                f"{name} has the dimensions {data.dims}; expected the grid's, {frame.names}. Rename them, "
+                f"{_BY_POSITION}."
+            )
+    others = {dim: size for dim, size in data.sizes.items() if dim not in frame.names}
+    if broadcast and others and not set(frame.names) <= set(data.dims):
+        raise ValueError(
+            f"{name} has the dimensions {data.dims}; expected some of the grid's, {frame.names}. Rename them, "
+            f"{_BY_POSITION}."
+        )
+    lacking = {dim: len(axis) for dim, axis in zip(frame.names, axes, strict=True) if dim not in data.dims}
+    return decoded(data.expand_dims(lacking).transpose(*others, *frame.names), name)
+
+
+def frame_found_in(data: Any, axes: Sequence[Tensor]) -> Frame | None:
+    """For a plain grid, the dimensions of a DataArray that have its axes' coordinates in any order, or None."""
+    if _is_dataset(data) or not hasattr(data, "indexes"):
+        return None
+    unit, numbers = as_time_unit("days"), list(map(as_numpy, axes))
+    given = {dim: _coordinates(data, dim) for dim in data.dims if dim in data.coords and data[dim].dtype.kind in "iuf"}
+    fitting = [[dim for dim in given if positions_on(axis, given[dim]) is not None] for axis in numbers]
+    choices = [dims for dims in itertools.product(*fitting) if len(set(dims)) == len(axes)]
+    if not choices:
+        return None
+    dims = next((each for each in choices if each == data.dims[-len(axes) :]), choices[0])
+    return Frame(tuple(Dimension(dim, axis, {}, unit) for dim, axis in zip(dims, numbers, strict=True)), None, {})
+
+
+def positions_on(axis: np.ndarray, given: np.ndarray) -> np.ndarray | None:
+    """Where in ``given`` each of the axis's coordinates is, or None unless they are the same ones."""
+    order = np.argsort(given)[:: 1 if axis[-1] >= axis[0] else -1]
+    return order if len(order) == len(axis) and not _differ(axis, given[order]).any() else None
+
+
+def _differ(axis: np.ndarray, given: np.ndarray) -> np.ndarray:
+    # Wide enough for coordinates that were stored as float32, or to a few decimals.
+    return np.abs(given - axis) > (0.025 * np.abs(np.diff(axis)).min() if len(axis) > 1 else 2e-7 * np.abs(axis[0]))
+
+
+def to_dataset(variables: dict[str, np.ndarray], frame: Frame, names: Sequence[Hashable]) -> Any:
+    import xarray
+
+    coordinates: dict[Hashable, Any] = {
+        each.name: (each.name, each.coordinates.copy(), each.attributes) for each in frame.dimensions
+    }
+    attributes, encoding = {}, {}
+    if frame.grid_mapping:
+        coordinates["spatial_ref"], encoding["grid_mapping"] = ((), 0, frame.grid_mapping), "spatial_ref"
+    elif frame.crs is not None:
+        attributes["crs"] = frame.crs
+    arrays = {name: xarray.Variable(names, values, attributes, encoding) for name, values in variables.items()}
+    return xarray.Dataset(arrays, coordinates, attributes)
+
+
+def _is_dataset(data: Any) -> bool:
+    return isinstance(data, sys.modules["xarray"].Dataset)
+
+
+def _default_names(data: Any) -> tuple[Hashable, ...]:
+    if not _is_dataset(data) or not data.data_vars:
+        return tuple(data.dims)
+    most = max(variable.ndim for variable in data.data_vars.values())
+    largest = [variable.dims for variable in data.data_vars.values() if variable.ndim == most]
+    if len(set(map(frozenset, largest))) > 1:
+        raise ValueError(
+            f"The Dataset's variables lie on {listing(list(dict.fromkeys(largest)))}; expected one grid. "
+            "Pass one variable, or choose with `dims=`."
+        )
+    return largest[0]
+
+
+def _read_dimension(data: Any, name: Hashable, time_unit: np.timedelta64) -> Dimension:
+    if name not in data.coords:
+        raise ValueError(
+            f"The dimension {name!r} has no coordinate; expected one for each axis. Give it one with "
+            "`assign_coords`, or leave it out with `dims=`."
+        )
+    coordinates = _coordinates(data, name)
+    if coordinates.dtype.kind not in "iufmM":
+        raise TypeError(
+            f"The coordinate {name!r} holds {type(next(iter(coordinates), None)).__name__} values; expected numbers, "
+            "dates or durations. Leave it out with `dims=`, or for cftime dates use `.convert_calendar('standard')`."
+        )
+    # These describe the coordinate's values, and would go stale on a derived grid.
+    attributes = {key: value for key, value in data[name].attrs.items() if key not in _STALE}
+    return Dimension(name, coordinates, attributes, time_unit)
+
+
+def _coordinates(data: Any, name: Hashable) -> np.ndarray:
+    if data[name].dtype.kind in "iuf" and {"scale_factor", "add_offset", "_Unsigned"} & set(data[name].attrs):
+        return np.array(decoded(data[name], f"The coordinate {name!r}"))
+    index = data[name].to_index()
+    return (index.tz_convert(None) if getattr(index, "tz", None) else index).to_numpy(copy=True)
+
+
+def _order(data: Any, dimension: Dimension, axis: np.ndarray, name: str) -> np.ndarray:
+    """The positions in the data of the axis's coordinates."""
+    if dimension.name not in data.coords:
+        raise ValueError(
+            f"{name} has no coordinate along {dimension.name!r}; expected the grid's. Give it one with "
+            f"`assign_coords`, {_BY_POSITION}."
+        )
+    given = _coordinates(data, dimension.name)
+    numbers = as_numpy(dimension.to_numbers(given, f"The coordinate {dimension.name!r} of {name}"))
+    if (order := positions_on(axis, numbers)) is not None:
+        return order
+    found = f"{len(numbers)} coordinates where the grid has {len(axis)}"
+    if len(numbers) == len(axis):
+        order = np.argsort(numbers)[:: 1 if axis[-1] >= axis[0] else -1]
+        wrong = _differ(axis, numbers[order]).argmax()
+        found = f"the coordinate {given[order[wrong]]} where the grid has {dimension.coordinates[wrong]}"
+    raise ValueError(
+        f"Along {dimension.name!r}, {name} has {found}; expected the same coordinates, in any order. Select or "
+        f"interpolate at the grid's, {_BY_POSITION}."
+    )

@@ -1,0 +1,1 @@
+"""Which route and solver a job takes, from their estimated costs."""

@@ -1,0 +1,93 @@
+"""The basis of a trend whose coefficients are integrated out."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._covariances.mixed import kron
+from .._matrices.base import generic_vector
+from .._matrices.gaps import evaluated_with_gaps, multiply_with_gaps
+from .._support.arrays import as_tensor, listing, refuse_entries
+from .._support.autograd import Promoting
+from ..maps._functionals import FunctionalPart, Functionals
+from .outputs import OutputSelection
+
+TrendLike = str | Callable[[Tensor], Any]
+
+
+def check_trend(trend: Any) -> None:
+    if trend is not None and not callable(trend) and not (isinstance(trend, str) and trend in ("constant", "linear")):
+        raise ValueError(
+            f"trend is {trend!r}; expected 'constant', 'linear', or a function from (N, D) points to (N, p)."
+        )
+    if isinstance(trend, torch.nn.Module) and any(parameter.requires_grad for parameter in trend.parameters()):
+        raise ValueError(
+            "trend is a module with parameters to learn; expected a fixed basis, since the restricted likelihoods of "
+            "two bases cannot be compared. Freeze it with `.requires_grad_(False)`, or learn it as part of `mean`."
+        )
+
+
+def trend_basis(trend: TrendLike, rows: Functionals, outputs: int | None, roughened: bool = False) -> Tensor:
+    """H, the rows applied to each basis function, and for several outputs to each output: (rows, p × outputs)."""
+    reading = OutputSelection.of(rows, outputs)
+
+    def applied(term: FunctionalPart) -> Tensor:
+        if not roughened:
+            return term.applied_to(partial(_at_points, trend))
+        values = _at_points(trend, term.points)
+        return multiply_with_gaps(term.matrix, values * generic_vector(values.shape[-2], values).unsqueeze(-1))
+
+    basis = reduce(torch.add, map(applied, reading.rows.terms))
+    if outputs is None:
+        return basis
+    basis = kron(basis, torch.eye(outputs, dtype=basis.dtype, device=basis.device))
+    return basis if reading.outer is None else multiply_with_gaps(reading.outer, basis)
+
+
+def _at_points(trend: TrendLike, points: Tensor) -> Tensor:
+    if isinstance(trend, str):
+        return torch.nn.functional.pad(points if trend == "linear" else points[..., :0], (1, 0), value=1.0)
+    return evaluated_with_gaps(partial(_evaluated, trend), points, columns=True)
+
+
+def _evaluated(trend: Callable[[Tensor], Any], points: Tensor) -> Tensor:
+    with Promoting():
+        values = as_tensor(trend(points), "The trend function's result").to(points)
+    values = values.unsqueeze(-1) if values.shape == points.shape[:-1] else values
+    if values.shape[:-1] != points.shape[:-1]:
+        raise ValueError(
+            f"The trend function returned shape {tuple(values.shape)} for points of shape {tuple(points.shape)}; "
+            "expected one row of basis values for each point."
+        )
+    return values
+
+
+def check_defined(basis: Tensor, present: Tensor) -> None:
+    """Raise if a row that has a target reads a point where the trend function is not finite."""
+    advice = "Expected a finite value wherever a row with a target reads it: fill it there, or make that target NaN"
+    unknown = ~basis.isfinite().all(-1) & present.to(basis.device)
+    refuse_entries(unknown, "The trend function's result", "NaN or infinite in the row", advice)
+
+
+@torch.no_grad()
+def check_identified(trend: TrendLike, rows: Functionals, outputs: int | None, present: Tensor) -> None:
+    """Raise if some combination of coefficients leaves no trace in the rows that have targets."""
+    # A map that cancels a basis function leaves rounding error, so sizes come from a version that it cannot cancel.
+    basis, rough = (trend_basis(trend, rows, outputs, roughened) for roughened in (False, True))
+    check_defined(basis, present)
+    basis, rough = basis[present], rough[present]
+    sizes = torch.maximum(basis.norm(dim=0), rough.norm(dim=0)).clamp_min(1e-300)
+    padded = torch.nn.functional.pad(basis / sizes, (0, 0, 0, max(0, basis.shape[1] - len(basis))))
+    _, singular, directions = torch.linalg.svd(padded, full_matrices=False)
+    lost = (directions[singular < 1e-10].abs() > 1e-3).any(0).nonzero().squeeze(-1).tolist()
+    if lost:
+        names = listing(lost if outputs is None else [divmod(index, outputs) for index in lost])
+        raise ValueError(
+            f"The data cannot identify the trend: its coefficients {names}"
+            f"{' (basis function, output)' * bool(outputs)} "
+            f"can change without changing any of the {len(basis)} observed rows. Use a smaller trend, or add rows "
+            "that see them."
+        )

@@ -1,0 +1,1 @@
+"""A stationary kernel on an even grid, by FFT."""

@@ -1,0 +1,163 @@
+"""A stationary covariance on an even lattice, held as a table of lags and applied by FFT."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from scipy.fft import next_fast_len
+from torch import Tensor
+
+from ..._covariances.base import Covariance
+from ..._covariances.cosine import cosine_diagonal
+from ..._covariances.lattice import OnLattice
+from ..._covariances.structure import LatticeForm
+from ..._matrices.algebra import explicit, is_sparse
+from ..._matrices.base import fold_batch
+from ..._matrices.lattice import Filter, circular, ravel, unravel
+from ..._matrices.sparse import Identity
+from ..._support import memory
+from ..._support.autograd import outside_inference_mode
+from . import lines
+
+# Takes a count, and returns that many draws, one in each column. None means that it cannot.
+Sampler = Callable[[int], Tensor | None]
+
+
+class Toeplitz(OnLattice):
+    """C[i, j] = table[i − j], for a table over the lags −(n − 1) … n − 1 on each axis.
+
+    Args:
+        table: The covariance at each lag.
+        even: Whether the table is the same when any one axis is reversed.
+        sampler: How to draw from C without factorising it.
+    """
+
+    is_psd = True
+
+    def __init__(self, table: Tensor, *, even: bool, sampler: Sampler | None = None) -> None:
+        super().__init__(table, even=even, sampler=sampler)
+        self.table, self._even, self._sampler = table, even, sampler
+        self.lattice = tuple((length + 1) // 2 for length in table.shape)
+        self._periods = [next_fast_len(length, real=True) for length in table.shape]
+
+    def routes(self) -> set[str]:
+        return {"fft"}
+
+    def _size(self) -> torch.Size:
+        return torch.Size([math.prod(self.lattice)] * 2)
+
+    def _transpose_nonbatch(self) -> Toeplitz:
+        return self
+
+    def _diagonal(self) -> Tensor:
+        return self.table[tuple(length - 1 for length in self.lattice)].expand(self.shape[0])
+
+    def _spectrum(self, first_axis: int) -> Tensor:
+        """The real spectrum of the table, wrapped around with lag 0 first, from this axis on."""
+        axes, periods = list(range(first_axis, self.table.dim())), self._periods[first_axis:]
+        padding = [pad for axis in reversed(axes) for pad in (0, self._periods[axis] - self.table.shape[axis])]
+        wrapped = torch.nn.functional.pad(self.table, padding).roll([1 - self.lattice[axis] for axis in axes], axes)
+        return torch.fft.rfftn(wrapped, periods).real.contiguous()
+
+    @cached_property
+    @outside_inference_mode
+    def _fixed_spectrum(self) -> Tensor:
+        return self._spectrum(0).detach()
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        tracked = self.table.requires_grad and torch.is_grad_enabled()
+        spectrum = self._spectrum(0) if tracked else self._fixed_spectrum
+
+        def convolve(fields: Tensor) -> Tensor:
+            # One axis at a time, so that lines of padding are neither transformed nor transformed back.
+            values = torch.fft.rfft(fields, self._periods[-1])
+            for axis in reversed(range(1, len(self.lattice))):
+                values = torch.fft.fft(values, self._periods[axis - 1], axis)
+            values = values * spectrum
+            for axis in range(1, len(self.lattice)):
+                values = torch.fft.ifft(values, dim=axis).narrow(axis, 0, self.lattice[axis - 1])
+            return torch.fft.irfft(values, self._periods[-1])[..., : self.lattice[-1]].flatten(1)
+
+        def product(columns: Tensor) -> Tensor:
+            fields = columns.mT.unflatten(1, self.lattice)
+            chunks = memory.spans(len(fields), memory.chunk_length(4 * math.prod(self._periods), self.device))
+            requires_grad = tracked or fields.requires_grad
+            return memory.in_chunks(lambda some: convolve(fields[some]), chunks, dim=0, requires_grad=requires_grad).mT
+
+        return fold_batch(product, rhs) if rhs.numel() else rhs
+
+    def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
+        first, second = (self._table_offsets(index) for index in (rows, columns))
+        centre = self.table.numel() // 2
+        lags = (centre + first).unsqueeze(-1) - second.unsqueeze(-2)
+        return self.table.flatten().index_select(0, lags.flatten()).view(lags.shape)
+
+    def _table_offsets(self, cells: Tensor) -> Tensor:
+        return ravel(unravel(cells, self.lattice), self.table.shape)
+
+    def _has_lines(self, matrix: LinearOperator) -> bool:
+        """Whether this matrix's rows are short enough along the first axis for ``lines`` to beat whole FFTs."""
+        usable = self._even and len(self.lattice) > 1 and is_sparse(matrix) and not matrix.batch_shape
+        return usable and not matrix.requires_grad and lines.of(matrix, self.lattice, self._periods).is_compact
+
+    def _sandwich_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        if left.shape[-2] < right.shape[-2]:
+            return self._sandwich_large(right, left).mT
+        if not self._has_lines(right):
+            return super()._sandwich_large(left, right)
+        spectra = self._spectrum(1).flatten(1).mT.contiguous()
+        sources = lines.of(right, self.lattice, self._periods)
+        if left.shape[-2] <= 2 * right.shape[-2] and self._has_lines(left):
+            return lines.between_rows(spectra, lines.of(left, self.lattice, self._periods), sources)
+        if is_sparse(left) and not left.batch_shape:
+            return lines.through_fields(spectra, explicit(left), sources)
+        return super()._sandwich_large(left, right)
+
+    def forms_rows_against(self, right: LinearOperator) -> bool:
+        return self._has_lines(right)
+
+    def times(self, factor: Tensor) -> Covariance:
+        if factor.dim() or factor <= 0:
+            return super().times(factor)
+        sampler = self._sampler and partial(_transformed_draws, factor.detach().sqrt().mul, self._sampler)
+        return Toeplitz(factor * self.table, even=self._even, sampler=sampler)
+
+    def filtered(self, window: Filter) -> Toeplitz:
+        """F C Fᵀ, which is stationary on the filter's outputs."""
+        blurred = circular(self.table, window.taps, self.table.shape)
+        # Lag 0 stays in place, and only lags that no wrapped value reaches are kept.
+        table = circular(blurred, window.taps, self.table.shape, transposed=True)
+        sizes = zip(self.lattice, window.outputs, window.stride, strict=True)
+        kept = tuple(slice(n - 1 - (m - 1) * step, n + (m - 1) * step, step) for n, m, step in sizes)
+        sampler = self._sampler and partial(_transformed_draws, window._matmul, self._sampler)
+        return Toeplitz(table[kept].contiguous(), even=self._even and window.separated is not None, sampler=sampler)
+
+    def lattice_form(self) -> LatticeForm:
+        return LatticeForm(Identity.of(self.shape[0], self), cosine_diagonal(self.table), self._entries)
+
+    def draw(self, count: int) -> Tensor:
+        small = self.shape[0] <= (4096 if self.requires_grad and torch.is_grad_enabled() else 256)
+        draws = None if small or self._sampler is None else self._sampler(count)
+        return super().draw(count) if draws is None else _WithoutGradient.apply(draws, self.table)
+
+
+def _transformed_draws(transform: Callable[[Tensor], Tensor], sampler: Sampler, count: int) -> Tensor | None:
+    draws = sampler(count)
+    return None if draws is None else transform(draws)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, draws: Tensor, table: Tensor) -> Tensor:
+        return draws.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError(
+            "Draws on a grid of over 4,096 cells have no gradient to the kernel. Detach them, or use a smaller grid."
+        )

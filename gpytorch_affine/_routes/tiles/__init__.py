@@ -1,0 +1,1 @@
+"""Any kernel on any points, a tile at a time."""

@@ -1,0 +1,61 @@
+"""One dense block of any GPyTorch kernel, without touching GPyTorch's global settings where that can be avoided."""
+
+from functools import reduce
+
+import gpytorch
+import torch
+from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, RQKernel, ScaleKernel
+from linear_operator import LinearOperator, to_dense
+from torch import Tensor
+
+from ..._support import parallel
+from ..._support.autograd import Promoting
+from ..._support.modules import stock_forward
+from ..traits import is_stationary
+from .radial import Radial, smoothness
+
+_COMBINERS = (ScaleKernel.forward, ProductKernel.forward, AdditiveKernel.forward)
+
+
+def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = False) -> Tensor:
+    """K(first, second). ``selected`` says that the kernel's ``active_dims`` has been applied."""
+    if kernel.active_dims is not None and not selected:
+        first, second = first[..., kernel.active_dims], second[..., kernel.active_dims]
+    forward, nu = stock_forward(kernel), smoothness(kernel)
+    if nu is not None:
+        return Radial(nu, kernel.batch_shape).block(first, second, kernel.lengthscale)
+    if forward is ScaleKernel.forward:
+        return kernel.outputscale[..., None, None] * evaluate(kernel.base_kernel, first, second, selected=True)
+    if forward in _COMBINERS:  # GPyTorch would multiply two structured factors through approximate roots.
+        combine = torch.mul if forward is ProductKernel.forward else torch.add
+        return reduce(combine, (evaluate(part, first, second) for part in kernel.kernels))
+    if is_stationary(kernel) and first.shape[-2]:
+        centre = first.detach()[..., :1, :]
+        first, second = first - centre, second - centre
+    if forward is RQKernel.forward:  # GPyTorch's power, with the three in its gradient, takes five times as long.
+        alpha = kernel.alpha.unsqueeze(-1)
+        scale = kernel.lengthscale * (2 * alpha).sqrt()
+        return torch.exp(-alpha * kernel.covar_dist(first / scale, second / scale, square_dist=True).log1p())
+    with Promoting():
+        return to_dense(run_forward(kernel, first, second))
+
+
+def run_forward(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor | LinearOperator:
+    """What a kernel returns for points that its ``active_dims`` has selected."""
+    if not _calls_kernels(kernel):
+        return kernel.forward(first, second)
+    # GPyTorch evaluates inner kernels by switching a global flag, which two threads would leave switched.
+    with parallel.exclusively():
+        return gpytorch.lazy.LazyEvaluatedKernelTensor(first, second, kernel=kernel).evaluate_kernel()
+
+
+def is_thread_safe(kernel: Kernel) -> bool:
+    """Whether several threads can ``evaluate`` copies of this kernel at once."""
+    if stock_forward(kernel) not in _COMBINERS:
+        return not _calls_kernels(kernel)
+    return all(map(is_thread_safe, getattr(kernel, "kernels", None) or [kernel.base_kernel]))
+
+
+def _calls_kernels(kernel: Kernel) -> bool:
+    holds_one = any(isinstance(part, Kernel) for child in kernel.children() for part in child.modules())
+    return holds_one or type(kernel).__call__ is not Kernel.__call__

@@ -1,0 +1,221 @@
+"""K on any points, evaluated a tile at a time and again for gradients, so that it is never held."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from ..._covariances.base import Covariance
+from ..._matrices.algebra import Product, explicit, is_sparse, written_out
+from ..._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, expanded, multiply
+from ..._matrices.sparse import Identity, Sparse, is_selection, only_picks
+from ..._support import memory, ranks
+from ..._support.autograd import first_order
+from . import loop
+from .short_rows import row_variances
+
+_FEWEST_SHARED_TILES = 8
+
+
+class KernelEvaluator:
+    """A kernel as a function of two sets of points and of some tensors, which are held elsewhere."""
+
+    name: ClassVar[str]
+    batch_shape: torch.Size
+    takes_batches = is_thread_safe = True
+
+    def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """The arguments of ``tiles`` and ``gradients``, as differentiable functions of the points and tensors."""
+        return first, second, *tensors
+
+    def tiles(self, first: Tensor, second: Tensor, *tensors: Tensor) -> loop.Tiles:
+        """A function that evaluates tiles of K without gradients."""
+        raise NotImplementedError
+
+    def gradients(self, *arguments: Tensor) -> Callable[[slice, slice, Tensor], Sequence[Tensor | None]]:
+        """A function from the gradient of a tile to those of its points and of the tensors that require one."""
+        raise NotImplementedError
+
+    def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
+        """K whole, with gradients. The points may have batch dimensions of their own if it ``takes_batches``."""
+        raise NotImplementedError
+
+    def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[KernelEvaluator, Sequence[Tensor]]:
+        raise NotImplementedError
+
+    def sandwich(self, left: loop.TiledMatrix, right: loop.TiledMatrix, symmetric: bool, *arguments: Tensor) -> Tensor:
+        """A K Bᵀ, from points in the order of the sides' blocks."""
+        prepared = self.prepare(*arguments)
+        return _TiledProjection.apply(self, left, right, symmetric, left.values, right.values, *prepared)
+
+    def like(self, first: Tensor, second: Tensor) -> Tensor:
+        """A tensor with K's batch shape, dtype and device."""
+        return first.new_empty(broadcast_batches(self.batch_shape, first.shape[:-2], second.shape[:-2]))
+
+
+class KernelMatrix(Covariance):
+    """K(first, second), lazy. ``symmetric`` promises that the two are the same points."""
+
+    def __init__(
+        self, first: Tensor, second: Tensor, *tensors: Tensor, formula: KernelEvaluator, symmetric: bool
+    ) -> None:
+        super().__init__(first, second, *tensors, formula=formula, symmetric=symmetric)
+        self.first, self.second, self.tensors = first, first if symmetric else second, tensors
+        self.formula = formula
+        self.is_psd = symmetric
+        self.is_fast = min(first.shape[-2], second.shape[-2]) <= 1024
+
+    def routes(self) -> set[str]:
+        return {self.formula.name}
+
+    def is_evaluated_whole(self) -> bool:
+        return True
+
+    def _size(self) -> torch.Size:
+        first, second = self.first.shape, self.second.shape
+        batch_shape = broadcast_batches(self.formula.batch_shape, first[:-2], second[:-2])
+        return torch.Size((*batch_shape, first[-2], second[-2]))
+
+    def _transpose_nonbatch(self) -> KernelMatrix:
+        return self if self.is_psd else KernelMatrix(self.second, self.first, *self.tensors, **self._kwargs)
+
+    def _select(self, rows: Index, columns: Index) -> KernelMatrix:
+        points = self.first[..., rows, :], self.second[..., columns, :]
+        return KernelMatrix(*points, *self.tensors, formula=self.formula, symmetric=self.is_psd and rows is columns)
+
+    def _rebatch(self, change: BatchChange) -> KernelMatrix:
+        tensors: Sequence[Tensor]
+        formula, tensors = self.formula, self.tensors
+        if formula.batch_shape:
+            formula, tensors = formula.rebatch(change, *tensors)
+        points = change(self.first, 2), change(self.second, 2)
+        return KernelMatrix(*points, *tensors, formula=formula, symmetric=self.is_psd)
+
+    def _diagonal(self) -> Tensor:
+        if not self.is_psd:  # Users' kernels often assume equal inputs when asked for a diagonal.
+            return super()._diagonal()
+        return expanded(self.formula.diagonal(self.first, *self.tensors), self.shape[:-1])
+
+    def sandwich_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        by_blocks = self.is_psd and left is right and self.formula.takes_batches and not is_selection(left)
+        if not by_blocks or self.formula.batch_shape or not is_sparse(left):
+            return super().sandwich_diagonal(left, right)
+        return row_variances(
+            explicit(left),
+            self.first,
+            lambda points: self.formula.block(points, points, *self.tensors),
+            lambda rows: Covariance.sandwich_diagonal(self, rows, rows),
+            requires_grad=self.requires_grad or left.requires_grad,
+        )
+
+    def _whole(self) -> Tensor:
+        if not self._is_one_block(*self.shape[-2:]):
+            return super()._whole()
+        return self.formula.block(self.first, self.second, *self.tensors)
+
+    def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        symmetric = self.is_psd and left is right
+        outer, rows = _picked_points(left)
+        other, columns = (outer, rows) if right is left else _picked_points(right)
+        if outer is not left or other is not right:  # Taking those points spares a product with all of them.
+            return self._select(rows, columns)._sandwich(outer, other)
+        if (result := self._in_one_block(left, right, symmetric)) is not None:
+            return result
+        sides = loop.TiledMatrix(left), None if symmetric else loop.TiledMatrix(right)
+        first, second = sides[0], sides[1] or sides[0]
+        if first.columns == 0 or second.columns == 0:
+            batch_shape = broadcast_batches(self.batch_shape, left.batch_shape, right.batch_shape)
+            return self.first.new_zeros(*batch_shape, first.rows, second.rows)
+        points = self.first[..., first.order, :], self.second[..., second.order, :]
+        if first.columns * second.columns >= _FEWEST_SHARED_TILES * memory.tile_size(self.device) ** 2:
+            first.team = second.team = ranks.current()
+            first.team.check_same(*points, *self.tensors, first.values, second.values)
+        # The left side reduces every tile, and the right side only what is left.
+        if _cost(second, first) < _cost(first, second):
+            return self.formula.sandwich(second, first, False, *points[::-1], *self.tensors).mT
+        return self.formula.sandwich(first, second, symmetric, *points, *self.tensors)
+
+    def _is_one_block(self, rows: int, columns: int) -> bool:
+        size = memory.tile_size(self.device)
+        # A narrow K would be cut into tiles too thin to pay for themselves.
+        return 0 < self.batch_shape.numel() * rows * columns <= size**2 * (4 if 8 * min(rows, columns) <= size else 1)
+
+    def _in_one_block(self, left: LinearOperator, right: LinearOperator, symmetric: bool) -> Tensor | None:
+        """L K Rᵀ by plain autograd, if K is no larger than a tile where they read it: tiles need a plan."""
+        if not self._is_one_block(_most_columns(left), _most_columns(right)):
+            return None
+        first, rows = written_out(left)
+        second, columns = (first, rows) if right is left else written_out(right)
+        points = self.first if isinstance(rows, slice) else self.first[..., rows, :]
+        others = points if symmetric else self.second if isinstance(columns, slice) else self.second[..., columns, :]
+        if isinstance(first, Identity) and not isinstance(second, Identity):  # Products read rows fastest.
+            return multiply(second, self.formula.block(others, points, *self.tensors)).mT
+        reduced = multiply(first, self.formula.block(points, others, *self.tensors))
+        return reduced if isinstance(second, Identity) else multiply(second, reduced.mT).mT
+
+
+def _picked_points(matrix: LinearOperator) -> tuple[LinearOperator, Index]:
+    """A matrix that starts by picking points, as the rest of it and those points. Any other reads everything."""
+    if isinstance(matrix, Product) and matrix.inner.shape[-2] <= matrix.shape[-1] and only_picks(matrix.inner):
+        return matrix.outer, matrix.inner.pattern.columns
+    if only_picks(matrix):
+        return Identity.of(matrix.shape[-2], matrix), matrix.pattern.columns
+    return matrix, EVERYTHING
+
+
+def _most_columns(matrix: LinearOperator) -> int:
+    return min(matrix.shape[-1], len(matrix.pattern.rows)) if isinstance(matrix, Sparse) else matrix.shape[-1]
+
+
+def _cost(left: loop.TiledMatrix, right: loop.TiledMatrix) -> int:
+    return left.work * right.columns + 4 * left.rows * right.work
+
+
+class _TiledProjection(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        formula: KernelEvaluator,
+        left: loop.TiledMatrix,
+        right: loop.TiledMatrix,
+        symmetric: bool,
+        *inputs: Any,
+    ) -> Tensor:
+        arguments = inputs[2:]
+        ctx.plan = formula, left, right, symmetric
+        ctx.save_for_backward(*arguments)
+        sweep = loop.TileLoop(left, right, formula.like(*arguments[:2]), symmetric, formula.is_thread_safe)
+        return sweep.sandwich(formula.tiles(*arguments))[0]
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        formula, left, right, symmetric = ctx.plan
+        needs_left, needs_right, *needs = ctx.needs_input_grad[4:]
+        arguments = [saved.detach().requires_grad_(need) for saved, need in zip(ctx.saved_tensors, needs, strict=True)]
+        first, second, *tensors = arguments
+        sweep = loop.TileLoop(left, right, formula.like(first, second), symmetric, formula.is_thread_safe)
+
+        left_grad = right_grad = None
+        if needs_right:
+            right_grad = sweep.right_gradient(grad, formula.tiles(*arguments))
+        if needs_left and not symmetric:
+            mirrored = sweep._replace(left=right, right=left)
+            left_grad = mirrored.right_gradient(grad.mT, formula.tiles(second, first, *tensors))
+
+        totals = [torch.zeros_like(argument) if need else None for argument, need in zip(arguments, needs, strict=True)]
+        if any(needs):
+            for rows, columns, parts in sweep.tile_gradients(grad, formula.gradients(*arguments)):
+                for place, (total, part) in enumerate(zip(totals, parts, strict=True)):
+                    if total is not None and part is not None:
+                        target = total[..., (rows, columns)[place], :] if place < 2 else total
+                        target += part.sum_to_size(target.shape)
+        right.team.add_up_(*(total for total in totals if total is not None))
+        return None, None, None, None, left_grad, right_grad, *totals

@@ -1,0 +1,221 @@
+"""RBF and Matérn kernels by tiles, with the value and its derivatives from one exponential."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
+from torch import Tensor
+
+from ..._matrices.base import BatchChange
+from ..._support.autograd import first_order
+from . import loop
+from .distances import TINY, measure_between, weighted_differences
+from .kernel_matrix import KernelEvaluator
+
+_LN2 = math.log(2)
+
+# Up to this many lengthscales, reducing one derivative for each costs less than a second pass over the tiles.
+_TABLE_LIMIT = 3
+_FEW_DISTANCES = 2**18  # Up to this many, one call of torch's `cdist` beats setting up either way.
+
+
+def smoothness(kernel: Kernel) -> float | None:
+    """ν of a stock Matérn, infinity for a stock RBF, and None for all else, subclasses included."""
+    if type(kernel) is RBFKernel:
+        return math.inf
+    return kernel.nu if type(kernel) is MaternKernel else None
+
+
+class Radial(KernelEvaluator):
+    """k as a function of q, the squared distance between scaled points. Its one tensor is the lengthscale.
+
+    Points are scaled so that the exponential is a power of two, which is the cheaper one: 2^−q for the RBF, and
+    2^−√q = exp(−r) for a Matérn, with r = √(2ν) distance / lengthscale.
+    """
+
+    name = "radial"
+
+    def __init__(self, nu: float, batch_shape: torch.Size) -> None:
+        self.nu = nu
+        self.batch_shape = batch_shape
+        self._unit = math.sqrt(0.5 / _LN2) if nu == math.inf else math.sqrt(2 * nu) / _LN2
+
+    def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        centre, scale = first.detach().mean(-2, keepdim=True), tensors[0] / self._unit
+        scaled = (first - centre) / scale
+        return scaled, scaled if second is first else (second - centre) / scale
+
+    def _profile(self, squares: Tensor, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
+        """k, and −2 dk/dq divided by ``_slope_factor``, computed in the two spare tensors from ±q."""
+        if self.nu == math.inf:
+            return torch.exp2(squares, out=first), first
+        # −q / √q takes half the time of torch's square root.
+        exponent = torch.addcmul(first.new_zeros(()), squares, torch.rsqrt(squares, out=second), value=-1, out=second)
+        return self._matern(exponent, squares, first, slope)
+
+    def _matern(self, exponent: Tensor, squares: Tensor, spare: Tensor | None, slope: bool) -> tuple[Tensor, Tensor]:
+        """The same from −√q, which is overwritten. Only ν = 5/2 reads q itself."""
+        decay = torch.exp2(exponent, out=spare)
+        if self.nu == 0.5:
+            return decay, torch.div(decay, exponent, out=exponent) if slope else exponent
+        linear = torch.addcmul(decay, exponent, decay, value=-_LN2, out=exponent)
+        if self.nu == 1.5:
+            return linear, decay
+        return torch.addcmul(linear, squares, decay, value=_LN2**2 / 3, out=decay), linear
+
+    @property
+    def _slope_factor(self) -> float:
+        return {0.5: -_LN2, 1.5: _LN2**2, 2.5: _LN2**2 / 3, math.inf: 2 * _LN2}[self.nu]
+
+    @property
+    def _sign(self) -> int:
+        """The RBF wants −q, and negating would take one more pass over each tile."""
+        return -1 if self.nu == math.inf else 1
+
+    def _evaluator(
+        self, first: Tensor, second: Tensor, slope: bool, by_dimension: bool = False
+    ) -> Callable[[slice, slice], tuple[Tensor, Tensor, list[Tensor]]]:
+        """A function from a tile to its value, its slope and ±q.
+
+        With ``by_dimension``, ±q comes as its running sums over the coordinates.
+        """
+        batch_shape, dimension = self.like(first, second).shape, first.shape[-1]
+        first, second = (points.detach().expand(*batch_shape, -1, -1) for points in (first, second))
+        measure = measure_between(first, second, self._sign, has_cusp=self.nu == 0.5, by_dimension=by_dimension)
+
+        def evaluate(rows: slice, columns: slice) -> tuple[Tensor, Tensor, list[Tensor]]:
+            shape = (*batch_shape, rows.stop - rows.start, columns.stop - columns.start)
+            spare, other, *squares = (first.new_empty(shape) for _ in range(2 + (dimension if by_dimension else 1)))
+            measure(rows, columns, squares, spare)
+            return *self._profile(squares[-1], spare, other, slope), squares
+
+        return evaluate
+
+    def tiles(self, first: Tensor, second: Tensor, *tensors: Tensor) -> loop.Tiles:
+        evaluate = self._evaluator(first, second, slope=False)
+        return lambda rows, columns: evaluate(rows, columns)[:1]
+
+    def gradients(self, *arguments: Tensor) -> Callable[[slice, slice, Tensor], Sequence[Tensor | None]]:
+        first, second = arguments
+        evaluate = self._evaluator(first, second, slope=True)
+
+        def gradients(rows: slice, columns: slice, tile_grad: Tensor) -> Sequence[Tensor | None]:
+            _, slope, (squares,) = evaluate(rows, columns)
+            return self._pull(first[..., rows, :], second[..., columns, :], slope.mul_(tile_grad), squares)
+
+        return gradients
+
+    def _pull(self, first: Tensor, second: Tensor, weights: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients to the points, Σⱼ wᵢⱼ (vⱼ − uᵢ) and its mirror, for w the slope times the tile's gradient."""
+        if self.nu == 0.5:  # The cusp at zero distance has no slope.
+            weights.masked_fill_(squares <= TINY, 0)
+        first_grad, second_grad = weighted_differences(first, second, weights)
+        return first_grad.mul_(self._slope_factor), second_grad.mul_(self._slope_factor)
+
+    def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
+        (lengthscale,) = tensors
+        if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad or lengthscale.requires_grad):
+            return _Block.apply(self, first, second, lengthscale)
+        first, second = self.prepare(first, second, lengthscale)
+        return self.whole(first, second, slope=False)[0]
+
+    def whole(self, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """What ``_evaluator`` gives for one tile of everything. ±q is valid only with ``slope``."""
+        if not 0 < first.shape[:-1].numel() * second.shape[-2] <= _FEW_DISTANCES:
+            return self._evaluator(first, second, slope)(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
+        distances = torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
+        if self.nu == math.inf:
+            squares = distances.square_().neg_()
+            return (value := squares.exp2()), value, [squares]
+        squares = distances.square() if slope or self.nu == 2.5 else distances
+        if slope and self.nu == 0.5:
+            distances.clamp_min_(TINY**0.5)
+        return *self._matern(distances.neg_(), squares, None, slope), [squares]
+
+    def sandwich(self, left: loop.TiledMatrix, right: loop.TiledMatrix, symmetric: bool, *arguments: Tensor) -> Tensor:
+        result = in_one_pass([(self, arguments[0], arguments[2])], left) if symmetric else None
+        return super().sandwich(left, right, symmetric, *arguments) if result is None else result
+
+    def diagonal(self, points: Tensor, *tensors: Tensor) -> Tensor:
+        return points.new_ones(points.shape[:-1])
+
+    def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[KernelEvaluator, Sequence[Tensor]]:
+        lengthscale = change(tensors[0], 2)
+        return Radial(self.nu, lengthscale.shape[:-2]), [lengthscale]
+
+
+def in_one_pass(factors: list[tuple[Radial, Tensor, Tensor]], side: loop.TiledMatrix) -> Tensor | None:
+    """A K Aᵀ for a product of radial kernels, each with its points and lengthscale, with the derivatives reduced too.
+
+    None where that would not pay, or where anything but the lengthscales needs gradients.
+    """
+    counts = [lengthscale.shape[-1] for _, _, lengthscale in factors]
+    others = [side.values, *(points for _, points, _ in factors)]
+    learned = torch.is_grad_enabled() and any(lengthscale.requires_grad for _, _, lengthscale in factors)
+    # Each table costs one more reduction by A, which is most of the work if A is dense.
+    pays = 2 * side.rows <= side.columns and max(counts) <= (_TABLE_LIMIT if side.work <= 32 * side.columns else 1)
+    if not learned or not pays or any(each is not None and each.requires_grad for each in others):
+        return None
+
+    with torch.no_grad():
+        scaled = [formula.prepare(points, points, lengthscale)[0] for formula, points, lengthscale in factors]
+        evaluators = [
+            formula._evaluator(u, u, slope=True, by_dimension=count > 1)
+            for (formula, _, _), u, count in zip(factors, scaled, counts, strict=True)
+        ]
+
+        def tiles(rows: slice, columns: slice) -> list[Tensor]:
+            product: list[Tensor] = []
+            for evaluate in evaluators:
+                value, slope, squares = evaluate(rows, columns)
+                own = [value, *(running.mul_(slope) for running in squares)]
+                if product:  # The product rule.
+                    product += [derivative.mul_(product[0]) for derivative in own[1:]]
+                    for earlier in product[: len(product) - len(squares)]:
+                        earlier.mul_(value)
+                product = product or own
+            return product
+
+        sweep = loop.TileLoop(side, side, factors[0][0].like(scaled[0], scaled[0]), symmetric=True)
+        result, *tables = sweep.sandwich(tiles, 1 + sum(counts))
+
+    # dk/d(log lengthscale) is the slope times that coordinate's share of q; the tables hold running sums.
+    logs = [formula._sign * formula._slope_factor * lengthscale.log() for formula, _, lengthscale in factors]
+    steps = torch.cat([each - torch.nn.functional.pad(each[..., 1:], (0, 1)) for each in logs], -1)
+    for table, step in zip(tables, steps.unsqueeze(-1).unbind(-2), strict=True):
+        result = torch.addcmul(result, table, step - step.detach())
+    return result
+
+
+class _Block(torch.autograd.Function):
+    """K whole. A single lengthscale's gradient is one dot product; any other comes from those to the scaled points."""
+
+    @staticmethod
+    def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
+        scaled = formula.prepare(first, second, lengthscale)
+        value, slope, (squares,) = formula.whole(scaled[0], scaled[1], slope=True)
+        ctx.formula = formula
+        ctx.save_for_backward(*scaled, lengthscale, slope, squares)
+        return value
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        first, second, lengthscale, slope, squares = ctx.saved_tensors
+        formula, weights = ctx.formula, slope * grad
+        _, needs_first, needs_second, needs_lengthscale = ctx.needs_input_grad
+        if lengthscale.numel() == 1 and not needs_first and not needs_second:
+            total = formula._sign * formula._slope_factor * (weights.flatten() @ squares.flatten())
+            return None, None, None, total / lengthscale
+        first_grad, second_grad = formula._pull(first, second, weights, squares)
+        moments = (first * first_grad).sum(-2, keepdim=True) + (second * second_grad).sum(-2, keepdim=True)
+        return (
+            None,
+            first_grad * (formula._unit / lengthscale) if needs_first else None,
+            second_grad * (formula._unit / lengthscale) if needs_second else None,
+            moments.div_(lengthscale).neg_() if needs_lengthscale else None,
+        )

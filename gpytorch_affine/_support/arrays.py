@@ -1,0 +1,111 @@
+"""Users' arrays, converted and checked once, at the edge."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .decode import decoded
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A real floating tensor. Gaps become NaN, float32 stays float32, and integers become float64."""
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(_as_floats(values, name))
+    if values.is_complex():
+        raise TypeError(f"{name} is complex; expected real numbers. Pass real and imaginary parts as separate rows.")
+    if values.dtype in (torch.float32, torch.float64):
+        return values
+    return values.float() if values.is_floating_point() else values.double()
+
+
+def as_finite(values: Any, name: str) -> Tensor:
+    """Like ``as_tensor``, refusing gaps and infinities."""
+    tensor = as_tensor(values, name)
+    if not has_finite_sum(tensor):
+        refuse_entries(~tensor.isfinite(), name, "NaN or infinite", "Expected finite numbers: remove or fill them")
+    return tensor
+
+
+def as_targets(values: Any, name: str) -> Tensor:
+    """Like ``as_tensor``, refusing infinities."""
+    tensor = as_tensor(values, name)
+    if not has_finite_sum(tensor):
+        refuse_entries(tensor.isinf(), name, "infinite", "Expected finite numbers, with NaN for a missing one")
+    return tensor
+
+
+def has_finite_sum(tensor: Tensor) -> bool:
+    """If so, every entry is finite, which takes five passes to ask directly."""
+    return math.isfinite(tensor.sum().item())
+
+
+def concatenated(parts: Sequence[Any]) -> Tensor:
+    """Several data sets' targets, one after another."""
+    return torch.cat([as_targets(part, "targets").flatten() for part in parts])
+
+
+def as_points(values: Any, name: str = "points") -> Tensor:
+    """Finite coordinates of shape (..., N, D); a vector is N points on a line."""
+    points = as_finite(values, name)
+    if points.dim() == 0:
+        raise ValueError(f"{name} is a single number; expected shape (N,) or (N, D). Pass [x] for one point.")
+    return points.unsqueeze(-1) if points.dim() == 1 else points
+
+
+def whole_numbers(values: Any, name: str, axes: int) -> tuple[int, ...]:
+    """One positive integer for each axis, from one for all or one for each."""
+    numbers = as_tensor(values, name)
+    if numbers.shape not in ((), (axes,)) or not ((numbers >= 1) & (numbers % 1 == 0)).all():
+        raise ValueError(f"{name} is {values!r}; expected a whole number of at least 1, or {axes}, one for each axis.")
+    return tuple(int(number) for number in numbers.expand(axes))
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    """A NumPy view of a tensor, or of anything that NumPy reads."""
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asanyarray(values)
+
+
+def common_device(*parts: Any) -> torch.device:
+    """Where to combine these: on the first accelerator among them, since NumPy input lands on the CPU unasked."""
+    return next((part.device for part in parts if part.device.type != "cpu"), torch.device("cpu"))
+
+
+def refuse_entries(bad: Tensor, name: str, problem: str, advice: str) -> None:
+    """Raise an error that says where ``bad`` is true, if it is anywhere."""
+    if bad.any():
+        places = torch.atleast_1d(bad).nonzero().squeeze(-1)
+        raise ValueError(f"{name} is {problem} at index {listing(places[:9].tolist(), len(places))}. {advice}.")
+
+
+def listing(items: Sequence[Any], total: int | None = None) -> str:
+    """The first few items, for a message."""
+    hidden = (len(items) if total is None else total) - 8
+    return ", ".join(map(repr, items[:8])) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def is_missing(value: Any) -> bool:
+    """Whether one Python object is None, NaN, NaT or pandas' NA."""
+    same = value == value
+    return value is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def _as_floats(values: Any, name: str) -> np.ndarray:
+    array = decoded(values, name)
+    if array.dtype.kind in "mM":
+        raise TypeError(
+            f"{name} holds dates or durations ({array.dtype}); expected numbers. Choose a unit, for example "
+            "`(times - times.min()) / np.timedelta64(1, 'D')`."
+        )
+    if array.dtype.kind == "O" and array.ndim:
+        gaps = np.array([is_missing(item) for item in array.flat], dtype=bool).reshape(array.shape)
+        gaps |= np.ma.getmaskarray(array)
+        array = np.array(np.where(gaps, np.nan, array).tolist())
+    if array.dtype.kind not in "biuf":
+        first = next(iter(array.flat), None)
+        raise TypeError(f"{name} holds {type(first).__name__} values; expected real numbers. Convert it first.")
+    single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    return np.asarray(np.ma.filled(array.astype(np.float32 if single else np.float64, order="C"), np.nan))
