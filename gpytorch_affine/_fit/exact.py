@@ -1,5 +1,6 @@
 """Maximum marginal likelihood."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +10,19 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .._models.likelihood import noise_of
+from .._priors.integrals import searching
 from .._priors.terms import CovarianceTerm, components
 from .._support.progress import Progress
 from ..maps._functionals import Functionals
 from ..maps._map import AffineMap
+from .coordinates import Coordinates
+from .descent import descend
 from .objective import Objective
 from .problem import Problem
 from .search import FEW_ROWS, search
 from .starts import Starts
+
+_SAME_LIKELIHOOD = 0.01  # In nats.
 
 
 class _BatchLikelihood(ExactMarginalLogLikelihood):
@@ -52,6 +58,14 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
     objective = Objective(loss, learned, count, bar)
     with objective.keeping_the_best():
         converged = search(objective, learned, starts, max_steps, cheap=current.event_shape.numel() <= FEW_ROWS)
+    if any(part.has_boxes for part in _components(model)):  # The search may have spared nodes that they need.
+        final = Objective(loss, learned, count, bar)
+        with searching(False), final.keeping_the_best():
+            if not math.isfinite(final.without_gradients()):
+                raise final.failure or ValueError("The likelihood is not finite with true integrals over the boxes.")
+            if abs(final.lowest - objective.lowest) * count > _SAME_LIKELIHOOD:
+                converged = descend(final, Coordinates(starts().groups()), final.lowest, max_steps, (0.9, 0.1))[1]
+        return converged, -final.lowest * count, objective.evaluations + final.evaluations
     return converged, -objective.lowest * count, objective.evaluations
 
 

@@ -12,6 +12,7 @@ from gpytorch.models import ExactGP
 
 from .._models.counts import PoissonAffineGP
 from .._models.induced import InducedModel
+from .._priors.integrals import searching
 from .._support import ranks
 from .._support.progress import Progress
 from .counts import CountFit
@@ -82,12 +83,7 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 
     # A BoTorch model swaps its inputs with each mode, so the change of precision goes inside that of the mode.
     with _training(model), in_double_precision(model), Progress("Fitting", progress and not team.rank) as bar:
-        check_registered(model)
-        if isinstance(model, ExactGP):
-            result = FitResult(*fit_exact(model, max_steps, bar))
-        else:
-            method = CountFit if isinstance(model, PoissonAffineGP) else VariationalFit
-            result = FitResult(*method(model, bar).run(max_steps, batch_size))
+        result = _fitted(model, max_steps, batch_size, bar)
     if not result.converged:
         warnings.warn(
             f"fit did not converge in {result.evaluations} evaluations; the model has the best parameters found. "
@@ -96,6 +92,15 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
             stacklevel=2,
         )
     return result
+
+
+@searching()
+def _fitted(model: Any, max_steps: int, batch_size: int | None, bar: Progress) -> FitResult:
+    check_registered(model)
+    if isinstance(model, ExactGP):
+        return FitResult(*fit_exact(model, max_steps, bar))
+    method = CountFit if isinstance(model, PoissonAffineGP) else VariationalFit
+    return FitResult(*method(model, bar).run(max_steps, batch_size))
 
 
 @contextmanager

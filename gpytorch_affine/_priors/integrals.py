@@ -28,9 +28,9 @@ _searching = ContextVar("searching", default=False)
 
 
 @contextmanager
-def searching() -> Iterator[None]:
+def searching(on: bool = True) -> Iterator[None]:
     """For trying out hyperparameters, most of them absurd: rules stop at fewer nodes, and that is no error."""
-    token = _searching.set(True)
+    token = _searching.set(on)
     try:
         yield
     finally:
