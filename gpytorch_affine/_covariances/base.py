@@ -28,6 +28,7 @@ from .._planning.plan import choose_solver
 from .._solvers.base import Solver
 from .._support import memory, random
 from .._support.cholesky import cholesky_or_none, singular_root
+from .._support.cost import FLOP, PASS, Cost
 from . import projection
 from .blocks import in_blocks
 from .forms import Forms, ScaledForms, SumForms
@@ -102,6 +103,11 @@ class Covariance(ExactOperator, Forms):
     def sandwich_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """The diagonal of L C Rᵀ."""
         return projection.diagonal(self, left, right)
+
+    def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
+        """The estimated cost of L C Rᵀ. The default is that of a C that is held entry by entry."""
+        entries = self.shape.numel()
+        return Cost(PASS * entries, PASS * entries, 2 * FLOP * entries)
 
     def is_empty(self) -> bool:
         """Whether C is zero for want of any entries."""
