@@ -17,8 +17,6 @@ from torch import nn
 from .._support.fingerprint import Fingerprint
 from .._support.modules import in_eval_mode, is_stock
 from .._support.snapshots import deep_copy
-from . import shortcuts
-from .strategy import ExactPredictionStrategy
 
 _REFRESHED = ("_get_test_prior_mean_and_covariances", "get_fantasy_model")
 
@@ -43,8 +41,6 @@ class _Refreshing:
             prior = model._get_train_prior_distribution(inputs)
             model.prediction_strategy = prediction_strategy(inputs, prior, model.train_targets, model.likelihood)
         method = getattr(type(model), self._name)
-        if method is ExactGP.get_fantasy_model and isinstance(model.prediction_strategy, ExactPredictionStrategy):
-            method = shortcuts.fantasy_model
         try:
             result = method(model, *args, **kwargs)
         finally:
