@@ -166,7 +166,7 @@ def _on_a_line(points: Any, observed: Functionals) -> tuple[Grid | torch.Tensor,
     """The points as numbers, and the dimension that they or the observed rows lie along, if it is known."""
     if isinstance(points, AffineMap):
         raise TypeError("points is an AffineMap; expected the coordinates or the Grid at which to draw f.")
-    supports = [points, *(term.support for term in observed.terms)]
+    supports = [points, *(term.support for term in observed.parts)]
     dimension = next((each.frame.dimensions[0] for each in supports if isinstance(each, Grid) and each.frame), None)
     if isinstance(points, Grid):
         return points, dimension

@@ -212,7 +212,7 @@ KERNELS = {
 def on_route(route, solver, kernel, build, at):
     observed = build(at)
     model = at.model(observed, kernel=kernel(), noise=0.5)
-    support = observed.rows().terms[0].support
+    support = observed.rows().parts[0].support
     forced = ga.settings.covariance_route("auto" if route == "native" else route)
     with forced, ga.settings.solver_route(solver), ga.settings.cg_tolerance(1e-11):
         assert model.routes() == ((route,), solver)

@@ -48,7 +48,7 @@ def around(grid, count, margin=0.15):
 
 def written_out(maps):
     parts = [ga.AffineMap(each) if not isinstance(each, ga.AffineMap) else each for each in maps]
-    terms = [each.rows().terms[0] for each in parts]
+    terms = [each.rows().parts[0] for each in parts]
     return torch.cat([term.points for term in terms]), torch.block_diag(*(term.matrix.to_dense() for term in terms))
 
 

@@ -50,7 +50,7 @@ def rbf(lengthscale=0.2, **options):
 
 
 def matrix_free(m):
-    return ga.AffineMap(m.rows().terms[0].support, scipy.sparse.linalg.aslinearoperator(m.matrix.numpy()))
+    return ga.AffineMap(m.rows().parts[0].support, scipy.sparse.linalg.aslinearoperator(m.matrix.numpy()))
 
 
 MAPS = {

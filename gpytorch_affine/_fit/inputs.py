@@ -66,17 +66,17 @@ def _of_calls(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:
 
 
 def _of_rows(rows: Functionals) -> Inputs:
-    spacing = finest_spacing(rows.terms)
+    spacing = finest_spacing(rows.parts)
     nodes = None if spacing is None else rows.offset.new_tensor(spacing)
-    return Inputs(row_centres(rows), _corners([term.points for term in rows.terms]), nodes)
+    return Inputs(row_centres(rows), _corners([term.points for term in rows.parts]), nodes)
 
 
 def row_centres(rows: Functionals) -> Tensor:
     """Each row's c that best fits A (g x) ≈ c A g, for g = 1 and for a few rough g, which differences do not cancel."""
-    if len(rows.terms) == 1 and isinstance(rows.terms[0].matrix, Identity):
-        return rows.terms[0].points.detach()
-    origin, moments = rows.terms[0].points.flatten(0, -2)[0], rows.offset.new_zeros(())
-    for term in rows.terms:
+    if len(rows.parts) == 1 and isinstance(rows.parts[0].matrix, Identity):
+        return rows.parts[0].points.detach()
+    origin, moments = rows.parts[0].points.flatten(0, -2)[0], rows.offset.new_zeros(())
+    for term in rows.parts:
         probes = 1e-3 * (fixed_uniform(term.points.shape[-2], 1, _PROBES, like=origin) - 0.5)
         probes[..., 0] = 1
         places = nn.functional.pad(term.points - origin, (1, 0), value=1.0).unsqueeze(-1)

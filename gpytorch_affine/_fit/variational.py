@@ -171,6 +171,6 @@ class VariationalFit:
         """Those of the hyperparameters and, given a unit, of the inducing points, which stay among the observed."""
         groups = self._starts.groups()
         if unit is not None:
-            points = torch.cat([self._points, *(term.points for term in self._model._rows(self._model.observed).terms)])
+            points = torch.cat([self._points, *(term.points for term in self._model._rows(self._model.observed).parts)])
             groups.append(located_group(self._points, unit, points.amin(0), points.amax(0)))
         return Coordinates(groups)

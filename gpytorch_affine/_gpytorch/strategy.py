@@ -77,7 +77,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
 
     def _joint_draws(self, parts: list[CovarianceTerm]) -> JointDraws | None:
         """Prior draws for Matheron's rule, if all rows lie on one grid and the likelihood only added noise to them."""
-        supports = ([term.support for side in (part.left, part.right) for term in side.rows.terms] for part in parts)
+        supports = ([term.support for side in (part.left, part.right) for term in side.rows.parts] for part in parts)
         on_one_grid = all(len({each for each in own if isinstance(each, Grid)}) == 1 for own in supports)
         if self._noise is None or not on_one_grid or gpytorch.settings.detach_test_caches.off():
             return None

@@ -64,7 +64,7 @@ class Conditioned:
 
     def __init__(self, prior: Prior, rows: Functionals) -> None:
         # A copy of the rows, so that no query is the same object and taken for a symmetric pair.
-        self.prior, self.rows = prior, Functionals(rows.terms, rows.offset)
+        self.prior, self.rows = prior, Functionals(rows.parts, rows.offset)
 
     def _conditioned(
         self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None

@@ -84,7 +84,7 @@ def with_true_integrals(
 
 def work(query: Functionals, observed: Functionals) -> float:
     """Roughly how many kernel values a query's means and variances take."""
-    asked, seen = (sum(term.matrix.shape[-1] for term in rows.terms) for rows in (query, observed))
+    asked, seen = (sum(term.matrix.shape[-1] for term in rows.parts) for rows in (query, observed))
     return asked * (seen + asked / max(1, len(query))) + seen**2 / 2
 
 

@@ -17,7 +17,7 @@ def log_scale() -> Positive:
 
 def extent(rows: Functionals) -> Tensor:
     """The range of each coordinate. One that does not vary takes the largest range."""
-    points = torch.cat([term.points.detach().flatten(0, -2) for term in rows.terms])
+    points = torch.cat([term.points.detach().flatten(0, -2) for term in rows.parts])
     ranges = points.amax(0) - points.amin(0) if len(points) else points.new_zeros(rows.dimension)
     return torch.where(ranges > 0, ranges, positive_or(ranges.max(), 1.0))
 
@@ -64,7 +64,7 @@ def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mea
         return constant(level_and_variance(rows, targets)[0])
     if not rows.names_outputs:
         return MultitaskMean([constant(level) for level in level_and_variance(rows, targets)[0]], outputs)
-    parts = [tuple(term for term in rows.terms if term.output == output) for output in range(outputs)]
+    parts = [tuple(term for term in rows.parts if term.output == output) for output in range(outputs)]
     levels = [
         level_and_variance(Functionals(terms, rows.offset), targets)[0] if terms else rows.offset.new_zeros(())
         for terms in parts

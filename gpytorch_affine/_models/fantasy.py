@@ -21,7 +21,7 @@ def likelihood_of_new_rows(parts: list[Part], new: AffineMap, shape: torch.Size,
     if not learned and len(levels) == 1 and None not in levels:
         return KnownNoiseLikelihood(levels.pop(), like.new_zeros(shape)).to(like.device), shape
     if len(learned) == 1:
-        likelihood, outputs = learned.pop(), {term.output for term in new.rows().terms}
+        likelihood, outputs = learned.pop(), {term.output for term in new.rows().parts}
         if not isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
             return likelihood, torch.Size([shape.numel()])
         if len(shape) == 2:

@@ -107,7 +107,7 @@ class InducedModel(AffineModel, ApproximateGP):
 
     def _rows(self, query: Any) -> Functionals:
         rows = super()._rows(query)
-        if query is not self.observed and any(getattr(term.support, "frame", None) for term in rows.terms):
+        if query is not self.observed and any(getattr(term.support, "frame", None) for term in rows.parts):
             check_frames(rows, self.observed.rows())  # The inducing points have no names or units to check against.
         return rows
 
@@ -141,7 +141,7 @@ class InducedModel(AffineModel, ApproximateGP):
     def _points_in_each_row(self) -> float:
         rows = self._rows(self.observed)
         sample = rows.select(torch.arange(0, len(rows), max(1, len(rows) // _SAMPLED_ROWS), device=rows.offset.device))
-        matrices = [explicit(term.matrix) for term in sample.terms]
+        matrices = [explicit(term.matrix) for term in sample.parts]
         entries = sum(len(each.pattern.rows) if isinstance(each, Sparse) else each.shape.numel() for each in matrices)
         return max(1.0, entries / max(1, len(sample)))
 

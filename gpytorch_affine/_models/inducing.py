@@ -83,7 +83,7 @@ def _spread_over(rows: Functionals, count: int) -> Tensor:
     """Farthest points from a sample, then a few steps of k-means. If there are no more points than that, all."""
     read = [
         points_of(term.support)[compacted(term.matrix)[1] if isinstance(term.matrix, Sparse) else slice(None)]
-        for term in rows.terms
+        for term in rows.parts
     ]
     points, generator = torch.cat(read), torch.Generator().manual_seed(0)
     if not len(points):

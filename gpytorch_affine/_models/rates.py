@@ -53,7 +53,7 @@ class Rate(LogNormal):
 
 def exposures(rows: Functionals) -> Sparse | DenseLinearOperator:
     """A, checked."""
-    matrix = explicit(joined(rows.terms).matrix)
+    matrix = explicit(joined(rows.parts).matrix)
     if ((matrix.values if isinstance(matrix, Sparse) else matrix.tensor) < 0).any() or (rows.offset < 0).any():
         raise ValueError("The map has negative weights or offsets; expected exposures of at least 0, to sum rates.")
     return matrix
@@ -74,7 +74,7 @@ class LogRates(NamedTuple):
 
     @staticmethod
     def of(rows: Functionals, posterior: Conditioned) -> LogRates:
-        points = stacked([Functionals.at(term.support).of_output(term.output) for term in rows.terms])
+        points = stacked([Functionals.at(term.support).of_output(term.output) for term in rows.parts])
         matrix, (mean, covariance) = exposures(rows), posterior.at(points)
         variances = covariance._diagonal()
         if isinstance(matrix, Sparse) and not has_finite_sum(mean + variances):  # Unread NaN would spoil gradients.

@@ -42,11 +42,11 @@ def route_covariance(kernel: Kernel, left: Functionals, right: Functionals) -> C
     check_is_covariance(kernel, left.dimension)
     wanted = settings.covariance_route.value()
     if native.is_stateful(kernel) or (native.has_structure(kernel) and wanted in ("auto", "native")):
-        first = joined(left.terms)
-        return native.native_covariance(kernel, first, first if right is left else joined(right.terms))
-    grids = [term.support for term in (*left.terms, *right.terms) if isinstance(term.support, Grid)]
-    if wanted == "auto" and max(map(len, grids), default=0) <= _SMALL_GRID and left.single_term and right.single_term:
-        return tiled_covariance(kernel, left.single_term, right.single_term)
+        first = joined(left.parts)
+        return native.native_covariance(kernel, first, first if right is left else joined(right.parts))
+    grids = [term.support for term in (*left.parts, *right.parts) if isinstance(term.support, Grid)]
+    if wanted == "auto" and max(map(len, grids), default=0) <= _SMALL_GRID and left.single_part and right.single_part:
+        return tiled_covariance(kernel, left.single_part, right.single_part)
     firsts = _pieces(left.snapped_to(grids))
     seconds = firsts if right is left else _pieces(right.snapped_to(grids))
     return Sum.of(*(_between(kernel, first, second, wanted) for first in firsts for second in seconds))
@@ -55,7 +55,7 @@ def route_covariance(kernel: Kernel, left: Functionals, right: Functionals) -> C
 def _pieces(rows: Functionals) -> list[FunctionalPart]:
     """The terms, with any filter among stacked maps on its own, so that its structure is seen."""
     pieces = []
-    for term in rows.terms:
+    for term in rows.parts:
         parts = term.matrix.terms if isinstance(term.matrix, MatrixSum) else ()
         if any(_is_filtered(replace(term, matrix=part)) for part in parts):
             pieces += [replace(term, matrix=part) for part in parts]

@@ -52,7 +52,7 @@ class Block(Transform):
             points = support.points if isinstance(support, Grid) else support
             self._check_dimension(points.shape[-1])
             return torch.nn.functional.pad(points.to(common_device(self._place, points)), (0, 1))
-        support = query.rows().terms[0].support
+        support = query.rows().parts[0].support
         points = support.points if isinstance(support, Grid) else support
         first = self._first_number(query)
         if first + len(query) > 2 / torch.finfo(points.dtype).eps:
@@ -89,7 +89,7 @@ class Block(Transform):
 
     def pull_back(self, rows: Functionals) -> Functionals:
         parts = [
-            self._decoded(points_of(term.support)).of_output(term.output).after(term.matrix) for term in rows.terms
+            self._decoded(points_of(term.support)).of_output(term.output).after(term.matrix) for term in rows.parts
         ]
         return total(parts).shifted(rows.offset)
 

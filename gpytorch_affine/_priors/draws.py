@@ -59,10 +59,10 @@ class JointDraws:
 
 def _sampler(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws of some rows: through f on their largest grid if its covariance has structure, or from a dense root."""
-    rows = rows.snapped_to([term.support for term in rows.terms if isinstance(term.support, Grid)])
-    if len(rows.terms) > 1 and sum(term.matrix.shape[-1] for term in rows.terms) <= _FEW_ROWS:
-        rows = Functionals((joined(rows.terms),), rows.offset)
-    *others, main = sorted(rows.terms, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
+    rows = rows.snapped_to([term.support for term in rows.parts if isinstance(term.support, Grid)])
+    if len(rows.parts) > 1 and sum(term.matrix.shape[-1] for term in rows.parts) <= _FEW_ROWS:
+        rows = Functionals((joined(rows.parts),), rows.offset)
+    *others, main = sorted(rows.parts, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
     grid = main.support
     if not isinstance(grid, Grid) or (others and len(rows) <= _FEW_ROWS):
         return between(rows, rows).draw
@@ -95,12 +95,12 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
 
 def _union(rows: Functionals) -> Functionals | None:
     """These rows with their grids read from one that has the coordinates of all, unless that is far larger."""
-    grids = [term.support for term in rows.terms if isinstance(term.support, Grid)]
+    grids = [term.support for term in rows.parts if isinstance(term.support, Grid)]
     axes = [torch.cat([a.double() for a in each]).unique() for each in zip(*(g.axes for g in grids), strict=True)]
     if len(grids) < 2 or max(map(len, axes)) > _FEW_ROWS or math.prod(map(len, axes)) > 4 * sum(map(len, grids)):
         return None
     union = rows.snapped_to([Grid(*axes)])
-    return union if len(union.terms) < len(rows.terms) else None
+    return union if len(union.parts) < len(rows.parts) else None
 
 
 def _lattice_draws(

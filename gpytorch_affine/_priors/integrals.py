@@ -45,7 +45,7 @@ class Nodes:
         self._rows = rows
         self._meshes: dict[FunctionalPart, Mesh] = {
             term: Mesh.of(term.boxes.lower, term.boxes.upper, _orders(term.boxes, variances), other)
-            for term in rows.terms
+            for term in rows.parts
             if term.boxes is not None
         }
 
@@ -55,9 +55,9 @@ class Nodes:
             return self._rows
         terms = (
             term.on_nodes(*mesh.rule(level, shared_level), mesh.shares) if (mesh := self._meshes.get(term)) else term
-            for term in self._rows.terms
+            for term in self._rows.parts
         )
-        return replace(self._rows, terms=merged(terms))
+        return replace(self._rows, parts=merged(terms))
 
 
 @torch.no_grad()

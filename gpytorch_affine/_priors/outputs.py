@@ -32,19 +32,19 @@ class OutputSelection(NamedTuple):
         """Rows that may name their outputs, as rows that do not and a choice among their outputs."""
         if not rows.names_outputs:
             return OutputSelection(rows)
-        named = sorted({term.output for term in rows.terms if term.output is not None})
+        named = sorted({term.output for term in rows.parts if term.output is not None})
         if named[-1] >= (outputs or 1):
             raise ValueError(
                 f"A map has output={named[-1]}, but the prior has {outputs or 1}; expected an index below that."
             )
         if outputs is None:
             return OutputSelection(_unnamed(rows))
-        if any(term.output is None for term in rows.terms):
+        if any(term.output is None for term in rows.parts):
             raise ValueError(
                 "Some of these rows name an output and some do not; expected all or none. Give each map `output=`, "
                 "and pass points as `AffineMap(points, output=t)`."
             )
-        parts = [_unnamed(replace(rows, terms=tuple(t for t in rows.terms if t.output == output))) for output in named]
+        parts = [_unnamed(replace(rows, parts=tuple(t for t in rows.parts if t.output == output))) for output in named]
         used = [_rows_in_use(part) for part in parts]
         # Usually each row reads one output. Otherwise each output's part of it becomes a row of its own.
         shared = len(torch.cat(used).unique()) < sum(map(len, used))
@@ -77,7 +77,7 @@ class OutputSelection(NamedTuple):
 
 
 def _unnamed(rows: Functionals) -> Functionals:
-    return Functionals(merged(replace(term, output=None) for term in rows.terms), rows.offset)
+    return Functionals(merged(replace(term, output=None) for term in rows.parts), rows.offset)
 
 
 @torch.no_grad()
@@ -93,7 +93,7 @@ def _rows_in_use(rows: Functionals) -> Tensor:
             )
         return torch.ones(matrix.shape[-2], dtype=torch.bool, device=matrix.device)
 
-    return reduce(torch.logical_or, (touched(term.matrix) for term in rows.terms)).nonzero().squeeze(-1)
+    return reduce(torch.logical_or, (touched(term.matrix) for term in rows.parts)).nonzero().squeeze(-1)
 
 
 def with_every_output(rows: Functionals, outputs: int | None) -> Functionals:

@@ -233,7 +233,7 @@ def prior_mean(mean: Mean, rows: Functionals) -> Tensor:
             )
         return result.double()
 
-    parts = (term.applied_to(lambda points: evaluated_with_gaps(values, points).unsqueeze(-1)) for term in rows.terms)
+    parts = (term.applied_to(lambda points: evaluated_with_gaps(values, points).unsqueeze(-1)) for term in rows.parts)
     return reduce(torch.add, (part.squeeze(-1) for part in parts), rows.offset)
 
 

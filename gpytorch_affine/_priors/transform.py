@@ -99,7 +99,7 @@ class Pointwise(Transform):
 
     def pull_back(self, rows: Functionals) -> Functionals:
         terms, offset = [], rows.offset
-        for term in rows.terms:
+        for term in rows.parts:
             if term.boxes is not None and callable(self.scale):
                 terms.append(replace(term, boxes=term.boxes.then(self._scaled)))
             else:

@@ -40,7 +40,7 @@ def trend_basis(trend: TrendLike, rows: Functionals, outputs: int | None, roughe
         values = _at_points(trend, term.points)
         return multiply_with_gaps(term.matrix, values * generic_vector(values.shape[-2], values).unsqueeze(-1))
 
-    basis = reduce(torch.add, map(applied, reading.rows.terms))
+    basis = reduce(torch.add, map(applied, reading.rows.parts))
     if outputs is None:
         return basis
     basis = kron(basis, torch.eye(outputs, dtype=basis.dtype, device=basis.device))

@@ -129,7 +129,7 @@ class FunctionalPart:
 class Functionals:
     """The sum of some terms, plus an offset of shape (..., R). A grid has its own term, so it keeps its structure."""
 
-    terms: tuple[FunctionalPart, ...]
+    parts: tuple[FunctionalPart, ...]
     offset: Tensor
 
     @staticmethod
@@ -149,48 +149,48 @@ class Functionals:
 
     @property
     def dimension(self) -> int:
-        support = self.terms[0].support
+        support = self.parts[0].support
         return len(support.shape) if isinstance(support, Grid) else support.shape[-1]
 
     @property
     def names_outputs(self) -> bool:
-        return any(term.output is not None for term in self.terms)
+        return any(term.output is not None for term in self.parts)
 
     @property
     def has_boxes(self) -> bool:
-        return any(term.boxes is not None for term in self.terms)
+        return any(term.boxes is not None for term in self.parts)
 
     @property
     def row_sums(self) -> Tensor:
-        return reduce(torch.add, (term.row_sums for term in self.terms))
+        return reduce(torch.add, (term.row_sums for term in self.parts))
 
     @property
     def requires_grad(self) -> bool:
-        parts = [self.offset, *(part for term in self.terms for part in (term.matrix, term.support))]
+        parts = [self.offset, *(part for term in self.parts for part in (term.matrix, term.support))]
         return any(getattr(part, "requires_grad", False) for part in parts)
 
     @cached_property
     @outside_inference_mode
-    def single_term(self) -> FunctionalPart | None:
+    def single_part(self) -> FunctionalPart | None:
         """The only term, or one dense term for all of them if that is small."""
-        if len(self.terms) == 1:
-            return self.terms[0]
-        matrices = [term.matrix for term in self.terms]
+        if len(self.parts) == 1:
+            return self.parts[0]
+        matrices = [term.matrix for term in self.parts]
         if any(each.batch_shape for each in matrices) or not is_small((len(self), sum(m.shape[-1] for m in matrices))):
             return None
         matrix = DenseLinearOperator(torch.cat([each.to_dense() for each in matrices], -1))
-        return FunctionalPart(joined_along(-2, [term.points for term in self.terms]), matrix)
+        return FunctionalPart(joined_along(-2, [term.points for term in self.parts]), matrix)
 
     def of_output(self, output: int | None) -> Functionals:
         if output is None:
             return self
-        return replace(self, terms=tuple(replace(term, output=output) for term in self.terms))
+        return replace(self, parts=tuple(replace(term, output=output) for term in self.parts))
 
     def after(self, matrix: LinearOperator) -> Functionals:
         """``matrix @ self``."""
         if isinstance(matrix, Identity):
             return self
-        terms = tuple(replace(term, matrix=compose(matrix, term.matrix)) for term in self.terms)
+        terms = tuple(replace(term, matrix=compose(matrix, term.matrix)) for term in self.parts)
         return Functionals(terms, times_vector(matrix, self.offset))
 
     def select(self, positions: Tensor) -> Functionals:
@@ -198,15 +198,15 @@ class Functionals:
 
     def trimmed(self, grids: bool = True) -> Functionals:
         """These rows on only the points that they read, if that is at most half; on a grid, only with ``grids``."""
-        terms = [term if isinstance(term.support, Grid) and not grids else _trimmed(term) for term in self.terms]
-        return self if terms == list(self.terms) else replace(self, terms=merged(terms))
+        terms = [term if isinstance(term.support, Grid) and not grids else _trimmed(term) for term in self.parts]
+        return self if terms == list(self.parts) else replace(self, parts=merged(terms))
 
     def shifted(self, shift: Tensor) -> Functionals:
-        return Functionals(self.terms, self.offset + shift)
+        return Functionals(self.parts, self.offset + shift)
 
     def evaluate(self, function: Callable[[FunctionalPart], Tensor]) -> Tensor:
         """A v + b, where ``function`` gives v at each term's points."""
-        products = (multiply_with_gaps(term.matrix, function(term).unsqueeze(-1)).squeeze(-1) for term in self.terms)
+        products = (multiply_with_gaps(term.matrix, function(term).unsqueeze(-1)).squeeze(-1) for term in self.parts)
         return reduce(torch.add, products, self.offset)
 
     def on_dimensions(self, dimensions: Tensor) -> Functionals:
@@ -216,18 +216,18 @@ class Functionals:
                 f"The kernel has active_dims={dimensions.tolist()}, but the points have {self.dimension} "
                 "coordinates; expected indices below that."
             )
-        return replace(self, terms=tuple(_on_dimensions(term, dimensions.tolist()) for term in self.terms))
+        return replace(self, parts=tuple(_on_dimensions(term, dimensions.tolist()) for term in self.parts))
 
     def snapped_to(self, grids: Sequence[Grid]) -> Functionals:
         """These rows with each support that lies on one of the grids read from the largest such."""
         grids = sorted(grids, key=len, reverse=True)
-        terms = [next(filter(None, (_on_grid(term, grid) for grid in grids)), term) for term in self.terms]
-        return self if terms == list(self.terms) else replace(self, terms=merged(terms))
+        terms = [next(filter(None, (_on_grid(term, grid) for grid in grids)), term) for term in self.parts]
+        return self if terms == list(self.parts) else replace(self, parts=merged(terms))
 
     def to(self, device: torch.device) -> Functionals:
         if self.offset.device == device:
             return self
-        return Functionals(tuple(_on_device(term, device) for term in self.terms), self.offset.to(device))
+        return Functionals(tuple(_on_device(term, device) for term in self.parts), self.offset.to(device))
 
 
 def _on_device(term: FunctionalPart, device: torch.device) -> FunctionalPart:
@@ -296,7 +296,7 @@ def points_of(support: Support) -> Tensor:
 
 def check_frames(*parts: Functionals) -> None:
     """Raise if these rows read grids whose numbers stand for different places or times."""
-    grids = [term.support for part in parts for term in part.terms if isinstance(term.support, Grid)]
+    grids = [term.support for part in parts for term in part.parts if isinstance(term.support, Grid)]
     frames = dict.fromkeys(grid.frame for grid in grids if grid.frame is not None) if len(grids) > 1 else ()
     for first, second in itertools.combinations(frames, 2):
         first.check_agrees(second)
@@ -307,7 +307,7 @@ def total(parts: Sequence[Functionals]) -> Functionals:
     if len(parts) == 1:
         return parts[0]
     return Functionals(
-        merged(term for part in parts for term in part.terms), reduce(torch.add, (p.offset for p in parts))
+        merged(term for part in parts for term in part.parts), reduce(torch.add, (p.offset for p in parts))
     )
 
 
@@ -315,7 +315,7 @@ def stacked(parts: Sequence[Functionals]) -> Functionals:
     """The parts' rows, one after another."""
     if len(parts) == 1:
         return parts[0]
-    terms = [part.terms[0] for part in parts if len(part.terms) == 1]
+    terms = [part.parts[0] for part in parts if len(part.parts) == 1]
     offset = joined_along(-1, [part.offset for part in parts])
     if len(terms) == len(parts) and _are_apart(terms):  # The usual case, in far fewer steps.
         points = joined_along(-2, [points_of(term.support) for term in terms])
@@ -326,7 +326,7 @@ def stacked(parts: Sequence[Functionals]) -> Functionals:
     pieces = (
         replace(term, matrix=placed(term.matrix, start, offset.shape[-1]))
         for part, start in zip(parts, starts, strict=False)
-        for term in part.terms
+        for term in part.parts
     )
     return Functionals(merged(pieces), offset)
 

@@ -172,13 +172,13 @@ class AffineMap(nn.Module):
     @property
     def points(self) -> Tensor:
         """The (N, D) points that the map reads, in the order that ``apply`` expects."""
-        support = joined(self.rows().terms).support
+        support = joined(self.rows().parts).support
         return support.points if isinstance(support, Grid) else support
 
     @property
     def matrix(self) -> LinearOperator:
         """A, as a float64 ``LinearOperator`` of shape (R, N)."""
-        return joined(self.rows().terms).matrix
+        return joined(self.rows().parts).matrix
 
     @property
     def offset(self) -> Tensor:
@@ -193,7 +193,7 @@ class AffineMap(nn.Module):
         if callable(values):
             return super().apply(values)  # What `model.apply(function)` expects of its submodules.
         rows = self.rows()
-        term = joined(rows.terms)
+        term = joined(rows.parts)
         if getattr(values, "ndim", None) == 1:
             check_same_order(points=self.provenance.points, values=index_of(values))
         values = by_cell(without_unit(values, "values"), term.support, "values")
@@ -228,7 +228,7 @@ class AffineMap(nn.Module):
         """This map applied to another's rows, which stand for f at this one's points."""
         if not isinstance(inner, AffineMap):
             raise TypeError(f"Got map @ {type(inner).__name__}; for A values + b, use `map.apply(values)`.")
-        support, *others = (term.support for term in self.rows().terms)
+        support, *others = (term.support for term in self.rows().parts)
         if inner.grid is not None and isinstance(support, Grid) and not others:
             order = order_of_lattice(support, inner.grid, "chain")
             inner = inner if order is None else inner[order]
@@ -302,7 +302,7 @@ class AffineMap(nn.Module):
 
     def __repr__(self) -> str:
         supports = (
-            t.support if isinstance(t.support, Grid) else f"{t.matrix.shape[-1]} points" for t in self.rows().terms
+            t.support if isinstance(t.support, Grid) else f"{t.matrix.shape[-1]} points" for t in self.rows().parts
         )
         return f"AffineMap({len(self)} rows on {' and '.join(map(str, supports))})"
 
@@ -505,7 +505,7 @@ def _multiplied(source: Functionals, matrix: Any, unit: str = "row of the map") 
 
 
 def _chained(source: Functionals, inner: Functionals) -> Functionals:
-    return _multiplied(inner, joined(source.terms).matrix).shifted(source.offset.to(inner.offset.device))
+    return _multiplied(inner, joined(source.parts).matrix).shifted(source.offset.to(inner.offset.device))
 
 
 def _shifted(source: Functionals, shift: Any, name: str = "The shift") -> Functionals:

@@ -26,15 +26,15 @@ class Spans(NamedTuple):
 @torch.no_grad()
 def observed_spans(rows: Functionals, targets: Tensor, output: int) -> Spans:
     """The rows that have a target, read only this output, and do not cancel a constant."""
-    entries = {term: _entries(term) for term in rows.terms}
+    entries = {term: _entries(term) for term in rows.parts}
     sizes = {term: np.bincount(row, np.abs(value), len(rows)) for term, (row, _, value) in entries.items()}
-    others = [term for term in rows.terms if term.output not in (None, output)]
+    others = [term for term in rows.parts if term.output not in (None, output)]
     values = targets if targets.dim() == 1 else targets[:, output]
     sums = as_numpy(rows.row_sums)
     # Weights that were given in float32 cancel only to about 1e-7.
     drawn = (np.abs(sums) > 1e-6 * sum(sizes.values())) & (sum(sizes[term] for term in others) == 0)
     levels = as_numpy(values - rows.offset) / np.where(drawn, sums, np.nan)
-    row, lower, upper = map(np.concatenate, zip(*(_runs(term, *entries[term]) for term in rows.terms), strict=True))
+    row, lower, upper = map(np.concatenate, zip(*(_runs(term, *entries[term]) for term in rows.parts), strict=True))
     shown = np.isfinite(levels[row])
     return Spans(lower[shown], upper[shown], levels[row][shown])
 
