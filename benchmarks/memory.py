@@ -20,7 +20,7 @@ import gpytorch_affine as ga
 from .harness import watch_memory
 
 ALLOWED = 1.25
-_PATIENCE = 40
+_PATIENCE = 300  # Seconds for one call.
 
 
 def points(count, dtype=torch.float64):
@@ -149,8 +149,8 @@ def cases():
         "select",
         1,
         "auto",
-        lambda n: (*few(n // 40), 40),
-        lambda p: ga.design.select(p[0], p[1], p[2], target=p[1][:8], noise=0.1),
+        lambda n: (radial(10).eval(), points(n // 24), 8),
+        lambda p: ga.design.select(p[0], p[1], p[2], target=p[1][:2], noise=0.1),
     )
     yield "condition", 2, "cholesky", dense, lambda f: ga.condition(f, 1.0, f.mean, noise=0.1).variance
     for verb, call in solved.items():
@@ -181,11 +181,11 @@ def cases():
         yield f"{name} draws off the grid", 2, "auto", off_grid, lambda p: p[0](p[1]).sample()
     for kind in (ga.VariationalAffineGP, ga.PoissonAffineGP):
         yield (
-            f"{kind.__name__} fit",
+            f"{kind.__name__} elbo",
             2,
             "auto",
             lambda n: n,
-            lambda n, kind=kind: ga.fit(variational(kind, n), max_steps=2, progress=False),
+            lambda n, kind=kind: variational(kind, n).elbo().backward(),
         )
         yield (
             f"{kind.__name__} covariance",

@@ -104,7 +104,9 @@ class _Greedy:
 
     def __init__(self, among: Covariance, cross: Covariance, noise: Tensor, count: int) -> None:
         self._among, (self._rows, self._width) = among, noise.shape
-        memory.require(sum(cross.shape), count * self._width, what=f"Choosing {count:,} rows", advice="Choose fewer")
+        memory.require(
+            sum(cross.shape), (count + 12) * self._width, what=f"Choosing {count:,} rows", advice="Choose fewer"
+        )
         # Forming it solves once for each column, so the shorter side goes there.
         self._cross = in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
         self._u, self._v = (noise.new_empty(count * self._width, length) for length in cross.shape)

@@ -55,15 +55,15 @@ def test_blocks_give_the_same_values_and_gradients(name):
 def test_draws_in_batches_have_the_posterior_variance():
     grid = even_grid(40, 32)
     posterior = ga.ExactAffineGP(ga.maps.pool(grid, 4), torch.randn(80), kernel=matern(), noise=0.01).eval()(grid)
-    with ga.settings.memory_limit(2**25):
+    with ga.settings.memory_limit(2**26):
         assert (posterior.sample((1500,)).std(0) / posterior.stddev - 1).abs().max() < 0.1
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        "model(100).eval()(torch.rand(4096, 2)).covariance_matrix",
-        "step(model(2048))",
+        "model(100).eval()(torch.rand(5792, 2)).covariance_matrix",
+        "step(model(2896))",
     ],
 )
 def test_the_largest_accepted_call_stays_near_the_limit(call):
@@ -74,12 +74,13 @@ def test_the_largest_accepted_call_stays_near_the_limit(call):
         def step(gp):
             objective = gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)
             objective(gp(*gp.train_inputs), gp.train_targets).backward()
+        torch.set_num_threads(1)  # Each thread has its own tiles.
         step(model(600))
         _base = int(open('/proc/self/status').read().split('VmRSS:')[1].split()[0])
-        with ga.settings.memory_limit(2**27):
+        with ga.settings.memory_limit(2**28):
             {call}
     """
-    assert peak_megabytes(program) < 1.25 * 2**27 / 1.024e6
+    assert peak_megabytes(program) < 1.25 * 2**28 / 1.024e6
 
 
 def test_a_huge_grid_is_refused_before_anything_is_allocated():

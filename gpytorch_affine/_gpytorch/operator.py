@@ -81,7 +81,8 @@ class ExactSolves(Operator):
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         width = self.shape[:-1].numel()
-        memory.require(2, num_samples, width, what=f"Taking {num_samples:,} draws", advice="Take fewer")
+        # The draws, their sum with a mean, and room to work.
+        memory.require(5 * num_samples // 2, width, what=f"Taking {num_samples:,} draws", advice="Take fewer")
         return memory.in_batches(self.to_float64().draw, num_samples, width).movedim(-1, 0).to(self.dtype).contiguous()
 
 

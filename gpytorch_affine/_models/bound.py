@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._gpytorch.variational import divergence
-from .._support import ranks
+from .._support import memory, ranks
 from .._support.autograd import KnownGradients
 
 # Takes the mean and covariance of the whitened inducing values, and returns some rows' expected log likelihood.
@@ -36,8 +36,9 @@ class Bound:
         gaps = model.train_targets[positions].isnan()
         positions = positions[~(gaps.all(-1) if gaps.dim() > 1 else gaps)]
         mine = positions.tensor_split(self._team.size)[self._team.rank]
-        self._chunks = [chunk for chunk in mine.split(max(1, int(_CHUNK_ENTRIES / width))) if len(chunk)]
-        self._holds = reused and len(mine) * width <= _HELD_ENTRIES
+        entries = min(_CHUNK_ENTRIES, memory.small_share())
+        self._chunks = [chunk for chunk in mine.split(max(1, int(entries / width))) if len(chunk)]
+        self._holds = reused and len(mine) * width <= min(_HELD_ENTRIES, 4 * memory.small_share())
         self._held: dict[int, Expectation] = {}
 
     def value(self, mean: Tensor, root: Tensor) -> Tensor:

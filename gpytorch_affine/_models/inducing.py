@@ -42,7 +42,7 @@ class Inducing(Conditioned):
         parts = [self._on_inducing(part) for term in terms for part in term]
         covariance = Sum.of(*(part._replace(left=part.right).covariance() for part in parts))
         what = f"A model with {covariance.shape[-1]:,} inducing values"
-        memory.require(12, *covariance.shape, what=what, advice="Use fewer inducing points")
+        memory.require(32, *covariance.shape, what=what, advice="Use fewer inducing points")
         self.factor, self._jitter = jittered_factor(covariance.to_dense(), _JITTER)
 
     def _on_inducing(self, part: CovarianceTerm) -> CovarianceTerm:
