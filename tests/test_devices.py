@@ -283,6 +283,16 @@ def fit(at):
 
 
 @scenario
+def starts_of_a_fit(at):
+    points, kernel = at.rand(12, 2), kernels.MaternKernel(ard_num_dims=2) * kernels.PeriodicKernel(active_dims=[0])
+    observed = ga.maps.average(points, np.arange(12) // 2)
+    model = at.model(observed, at.rand(6, 2), kernel=kernels.MultitaskKernel(kernel, 2))
+    with warnings.catch_warnings(action="ignore", category=ga.ConvergenceWarning):
+        ga.fit(model, max_steps=1)
+    return moments(model(points))
+
+
+@scenario
 def moved_after_a_prediction(at):
     model = ga.ExactAffineGP(at.zones(at.grid()), at.rand(5)).eval()
     query = at.zones(at.grid(), 2)

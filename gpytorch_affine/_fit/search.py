@@ -19,7 +19,8 @@ from .starts import Starts
 # Few rows are cheap to fit, and their likelihood often has several peaks close together.
 FEW_ROWS = 150
 _MOST_RUNS = 5
-_MARGIN = 4.0  # A start that is this many nats short, beyond what the first run gained, is taken to end no higher.
+# A start that is this many nats short, beyond what the first run gained, is taken to end no higher.
+_PEAK_MARGIN, _SLOPE_MARGIN = 12.0, 2.0
 _SAME_HILL, _SAME_PLACE = 1.5, 0.6  # Distances between lengthscales, in rungs.
 
 
@@ -66,7 +67,7 @@ def search(
             short = (start.loss - ranked[0].loss - (ranked[0].loss - outcomes[0][0])) * objective.count
             is_peak = _distance(start, [each.position for each in ranked[:place]]) > _SAME_HILL
             is_new = _distance(start, visited) > _SAME_PLACE
-            margin = _MARGIN if is_peak else _MARGIN / 2 if cheap else -math.inf
+            margin = _PEAK_MARGIN if is_peak else _SLOPE_MARGIN if cheap else -math.inf
             if len(outcomes) >= _MOST_RUNS or not is_new or short > margin:
                 continue
         objective.restore(start.state)

@@ -69,8 +69,11 @@ class VariationalFit:
         objective = self._at_the_optimum(rows)
         if self._hyperparameters or self._points.requires_grad:
             with objective.keeping_the_best():
+                points, before = self._points.detach().clone(), objective.lowest
                 self._on_minibatches(rows, batch_size, max_steps)
-                objective.without_gradients()
+                if objective.without_gradients() > before and self._points.requires_grad:
+                    self._points.data.copy_(points)  # Minibatches jostle points that very precise rows have placed.
+                    objective.without_gradients()
             objective = objective if self._model._is_linear else self._at_the_optimum(rows)
         return converged and self._settled, -objective.lowest * len(rows), self._evaluations
 

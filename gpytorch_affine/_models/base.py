@@ -196,5 +196,5 @@ def checked_outputs(kernel: Any, mean: Any) -> int | None:
 
 def in_model_precision(targets: Tensor, *given: Any) -> Tensor:
     """The targets, in float64 if any module that the user gave is."""
-    parameters = (parameter for module in given if module is not None for parameter in module.parameters())
+    parameters = (parameter for each in given if isinstance(each, nn.Module) for parameter in each.parameters())
     return targets.double() if any(parameter.dtype == torch.float64 for parameter in parameters) else targets
