@@ -1,7 +1,9 @@
 """Imports run one way, and optional packages load only on use."""
 
 import ast
+import configparser
 import graphlib
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -34,3 +36,18 @@ def test_importing_loads_no_optional_package():
     program = "import sys, gpytorch_affine; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {"botorch", "geopandas", "matplotlib", "pandas", "shapely", "xarray"} & set(loaded)
+
+
+def test_every_imported_package_is_declared():
+    declared = configparser.ConfigParser()
+    declared.read(ROOT.parent / "setup.cfg")
+    extras = declared["options.extras_require"]
+    lists = [
+        declared["options"]["install_requires"],
+        *(extras[name] for name in ("plot", "xarray", "botorch", "polygons")),
+    ]
+    nodes = [node for path in ROOT.rglob("*.py") for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    imported = {name.partition(".")[0] for name in names} - {ROOT.name, *sys.stdlib_module_names}
+    assert imported <= set(re.findall(r"(\w+)>=", "".join(lists)))
