@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from gpytorch.kernels import Kernel
-
 from .. import settings
 from .._covariances.base import Covariance, Sum
 from .._matrices.algebra import MatrixSum
@@ -11,9 +9,8 @@ from .._matrices.lattice import split_filter
 from .._matrices.sparse import is_selection
 from .._routes import kronecker, native
 from .._routes.fft import route as fft
-from .._routes.tiles.radial import smoothness
 from .._routes.tiles.route import tiled_covariance
-from .._routes.traits import check_is_covariance
+from .._routes.traits import Leaf
 from ..maps._functionals import FunctionalPart, Functionals, joined
 from ..maps._grid import Grid
 
@@ -22,7 +19,7 @@ _SMALL_GRID = 1024
 _MODEST_GRID = 8192
 
 
-def route_covariance(kernel: Kernel, left: Functionals, right: Functionals) -> Covariance:
+def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covariance:
     """A K Bᵀ by the first route that applies to each pair of supports. ``active_dims`` has been applied already.
 
     1. ``native``: the kernel has a structure of its own (SGPR, KISS-GP, RFF, linear).
@@ -34,22 +31,16 @@ def route_covariance(kernel: Kernel, left: Functionals, right: Functionals) -> C
 
     ``settings.covariance_route`` overrides the order, but not what is valid.
     """
-    if kernel.ard_num_dims not in (None, left.dimension):
-        raise ValueError(
-            f"The {type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but the points have "
-            f"{left.dimension} coordinates; expected the same number. Change ard_num_dims, or set active_dims."
-        )
-    check_is_covariance(kernel, left.dimension)
     wanted = settings.covariance_route.value()
-    if native.is_stateful(kernel) or (native.has_structure(kernel) and wanted in ("auto", "native")):
+    if leaf.stateful or (leaf.structured and wanted in ("auto", "native")):
         first = joined(left.parts)
-        return native.native_covariance(kernel, first, first if right is left else joined(right.parts))
+        return native.native_covariance(leaf, first, first if right is left else joined(right.parts))
     grids = [term.support for term in (*left.parts, *right.parts) if isinstance(term.support, Grid)]
     if wanted == "auto" and max(map(len, grids), default=0) <= _SMALL_GRID and left.single_part and right.single_part:
-        return tiled_covariance(kernel, left.single_part, right.single_part)
+        return tiled_covariance(leaf, left.single_part, right.single_part)
     firsts = _pieces(left.snapped_to(grids))
     seconds = firsts if right is left else _pieces(right.snapped_to(grids))
-    return Sum.of(*(_between(kernel, first, second, wanted) for first in firsts for second in seconds))
+    return Sum.of(*(_between(leaf, first, second, wanted) for first in firsts for second in seconds))
 
 
 def _pieces(rows: Functionals) -> list[FunctionalPart]:
@@ -68,11 +59,11 @@ def _is_filtered(term: FunctionalPart) -> bool:
     return isinstance(term.support, Grid) and split_filter(term.matrix, tuple(term.support.shape))[1] is not None
 
 
-def _between(kernel: Kernel, left: FunctionalPart, right: FunctionalPart, wanted: str) -> Covariance:
+def _between(leaf: Leaf, left: FunctionalPart, right: FunctionalPart, wanted: str) -> Covariance:
     valid = {
-        "kronecker": kronecker.applies(kernel, left, right),
-        "fft": fft.applies(kernel, left, right),
-        "radial": smoothness(kernel) is not None,
+        "kronecker": kronecker.applies(leaf, left, right),
+        "fft": fft.applies(leaf, left, right),
+        "radial": leaf.smoothness is not None,
         "tiles": True,
     }
     name = _fastest(valid, left, right) if wanted == "auto" else wanted
@@ -80,12 +71,12 @@ def _between(kernel: Kernel, left: FunctionalPart, right: FunctionalPart, wanted
         on_grids = isinstance(left.support, Grid) and isinstance(right.support, Grid)
         if on_grids or name not in ("kronecker", "fft"):
             raise ValueError(
-                f"The {name!r} route does not apply to a {type(kernel).__name__} on these points. "
+                f"The {name!r} route does not apply to a {type(leaf.kernel).__name__} on these points. "
                 "Use settings.covariance_route('auto'), or 'tiles', which applies to every kernel."
             )
     elif name in ("kronecker", "fft"):
-        return (kronecker.kronecker_covariance if name == "kronecker" else fft.fft_covariance)(kernel, left, right)
-    return tiled_covariance(kernel, left, right, radial=name != "tiles")
+        return (kronecker.kronecker_covariance if name == "kronecker" else fft.fft_covariance)(leaf, left, right)
+    return tiled_covariance(leaf, left, right, radial=name != "tiles")
 
 
 def _fastest(valid: dict[str, bool], left: FunctionalPart, right: FunctionalPart) -> str:

@@ -29,6 +29,7 @@ from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
 from .._planning.routes import route_covariance
 from .._routes.native import set_trace_term
+from .._routes.traits import Leaf
 from .._support.autograd import Promoting
 from .._support.modules import in_float64, stock_forward
 from .._support.snapshots import hyperparameter
@@ -53,7 +54,7 @@ class CovarianceTerm(NamedTuple):
 
     def between(self, left: Functionals, right: Functionals) -> Covariance:
         """The scaled kernel's covariance between single-output rows."""
-        term = self._scaled(route_covariance(self.kernel, left, right))
+        term = self._scaled(route_covariance(Leaf.of(self.kernel, left.dimension), left, right))
         if isinstance(self.kernel, InducingPointKernel) and self.kernel.training:
             exact = self._scaled(prior_covariance(self.kernel.base_kernel, left, right))
             set_trace_term(self.kernel, self._read(exact).diagonal(), self._read(term).diagonal())
@@ -69,7 +70,7 @@ class CovarianceTerm(NamedTuple):
 
     def variances(self, rows: Functionals) -> Tensor:
         """Those of some single-output rows under the kernel, unscaled."""
-        return route_covariance(self.kernel, rows, rows).diagonal()
+        return route_covariance(Leaf.of(self.kernel, rows.dimension), rows, rows).diagonal()
 
     def on_nodes(self, level: int = 0) -> CovarianceTerm:
         """This component with a rule in each box that is fine enough for the prior, refined ``level`` times."""

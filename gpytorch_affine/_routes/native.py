@@ -12,23 +12,10 @@ from torch import Tensor
 from .._covariances.affine import AffineCovariance
 from .._covariances.base import Covariance, to_float64
 from .._support import memory
-from .._support.modules import every_part, snapshot, twin
+from .._support.modules import twin
 from ..maps._functionals import FunctionalPart
 from .tiles.evaluate import run_forward
-from .tiles.radial import smoothness
-
-_LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
-# What these return depends on all the points that they are given, so they cannot be cut into tiles.
-_STATEFUL = (kernels.InducingPointKernel, kernels.GridKernel)
-STRUCTURED = _LOW_RANK + _STATEFUL
-
-
-def has_structure(kernel: kernels.Kernel) -> bool:
-    return isinstance(kernel, _LOW_RANK) or is_stateful(kernel)
-
-
-def is_stateful(kernel: kernels.Kernel) -> bool:
-    return smoothness(kernel) is None and any(isinstance(part, _STATEFUL) for part in every_part(kernel))
+from .traits import Leaf
 
 
 class NativeCovariance(AffineCovariance):
@@ -36,12 +23,11 @@ class NativeCovariance(AffineCovariance):
         return {"native"}
 
 
-def native_covariance(kernel: kernels.Kernel, left: FunctionalPart, right: FunctionalPart) -> Covariance:
+def native_covariance(leaf: Leaf, left: FunctionalPart, right: FunctionalPart) -> Covariance:
     """A K Bᵀ around the kernel's own operator for K."""
-    if is_stateful(kernel) or (isinstance(kernel, kernels.RFFKernel) and not hasattr(kernel, "randn_weights")):
-        dtype = kernel.dtype  # These keep what they compute, so they must run as themselves.
-    else:
-        kernel, dtype = snapshot(kernel), torch.float64
+    kernel, dtype = leaf.kernel, torch.float64
+    if leaf.stateful:  # It keeps what it computes, so it must run as itself.
+        kernel, dtype = leaf.original, leaf.original.dtype
     first = left.points.to(dtype)
     if getattr(kernel, "grid_is_dynamic", False) and hasattr(kernel, "_cached_kernel_mat"):  # It has been in eval use.
         kernel = _with_grid_over(kernel, torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)]).detach())

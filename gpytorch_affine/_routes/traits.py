@@ -1,48 +1,101 @@
-"""Which stock kernels are stationary or separable. Exact types decide: ``Kernel.is_stationary`` errs both ways."""
+"""``Leaf``: a kernel as the routes receive it, with the traits that decide which routes apply.
 
+Exact types decide, since a subclass may compute anything and ``Kernel.is_stationary`` errs both ways.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
 from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
-# Each depends only on the size of the difference along each axis.
+from .._support.modules import snapshot
+
 _SEPARABLE = (kernels.RBFKernel, kernels.PeriodicKernel, kernels.SpectralMixtureKernel, kernels.ConstantKernel)
-_STATIONARY = (
+STATIONARY = (
     *_SEPARABLE,
     kernels.MaternKernel,
     kernels.RQKernel,
     kernels.CosineKernel,
     kernels.PiecewisePolynomialKernel,
 )
+_LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
+_STATEFUL = (kernels.InducingPointKernel, kernels.GridKernel)
 
 
-def is_stationary(kernel: Kernel) -> bool:
-    """Whether k(x, y) depends only on |x − y| along each axis."""
-    if type(kernel) in (kernels.ScaleKernel, kernels.ProductKernel, kernels.AdditiveKernel):
-        return all(map(is_stationary, _parts(kernel)))
-    return type(kernel) in _STATIONARY
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A kernel that is not a sum, a multiple or a transform. It may be a product.
+
+    Attributes:
+        kernel: A float64 snapshot with no ``active_dims``, since the points have been selected. Gradients flow back.
+        original: The module that it was taken from.
+        stationary: k(x, y) depends only on |x − y| along each axis.
+        separable: It is stationary, and a product of one function for each axis.
+        smoothness: ν of a Matérn, infinity for an RBF, and None for a kernel with no fused radial formula.
+        stateful: Its values depend on all the points of a call (SGPR, KISS-GP), so it cannot be cut into tiles.
+        structured: It returns a structured operator of its own: it is stateful or of low rank.
+    """
+
+    kernel: Kernel
+    original: Kernel
+    stationary: bool
+    separable: bool
+    smoothness: float | None
+    stateful: bool
+    structured: bool
+
+    @staticmethod
+    def of(kernel: Kernel, dimension: int) -> Leaf:
+        """The kernel as it is now, for points with this many coordinates. Raises unless it is a covariance there."""
+        if kernel.ard_num_dims not in (None, dimension):
+            raise ValueError(
+                f"The {type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but the points have "
+                f"{dimension} coordinates; expected the same number. Change ard_num_dims, or set active_dims."
+            )
+        _check_cosines(kernel, dimension)
+        if any(isinstance(part, kernels.RFFKernel) and not hasattr(part, "randn_weights") for part in kernel.modules()):
+            point = next(kernel.parameters()).new_zeros(1, dimension)
+            kernel.forward(point, point)  # It draws its weights on first use.
+        stateful = any(isinstance(part, _STATEFUL) for part in kernel.modules())
+        structured = stateful or isinstance(kernel, _LOW_RANK)
+        return Leaf(snapshot(kernel), kernel, *_shape(kernel), smoothness(kernel), stateful, structured)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.kernel.batch_shape
 
 
-def is_separable(kernel: Kernel, outermost: bool = True) -> bool:
-    """Whether k is stationary and a product of one function for each axis."""
-    if type(kernel) in _SEPARABLE or (
-        not outermost and kernel.active_dims is not None and len(kernel.active_dims) == 1
-    ):
-        return is_stationary(kernel)
-    is_product = type(kernel) in (kernels.ScaleKernel, kernels.ProductKernel)
-    return is_product and all(is_separable(part, outermost=False) for part in _parts(kernel))
+def smoothness(kernel: Kernel) -> float | None:
+    """ν of a stock Matérn, infinity for a stock RBF, and None for all else, subclasses included."""
+    if type(kernel) is kernels.RBFKernel:
+        return math.inf
+    return kernel.nu if type(kernel) is kernels.MaternKernel else None
 
 
-def check_is_covariance(kernel: Kernel, dimension: int) -> None:
-    """Raise if a stock kernel is not positive definite on this many coordinates, after its own ``active_dims``."""
+def _shape(kernel: Kernel) -> tuple[bool, bool]:
+    """Whether a kernel is stationary, and whether it is separable too."""
+    if type(kernel) not in (kernels.ScaleKernel, kernels.ProductKernel, kernels.AdditiveKernel):
+        return type(kernel) in STATIONARY, type(kernel) in _SEPARABLE
+    stationary, separable = True, type(kernel) is not kernels.AdditiveKernel
+    for part in getattr(kernel, "kernels", None) or [kernel.base_kernel]:
+        part_stationary, part_separable = _shape(part)
+        on_one_axis = part.active_dims is not None and len(part.active_dims) == 1
+        stationary &= part_stationary
+        separable &= part_separable or (part_stationary and on_one_axis)
+    return stationary, separable
+
+
+def _check_cosines(kernel: Kernel, dimension: int) -> None:
     if type(kernel) is kernels.CosineKernel and dimension > 1:
         raise ValueError(
             f"Got a CosineKernel on {dimension} coordinates, where cos |x − y| is not a covariance; expected one. Give "
             "it `active_dims`, multiply one for each axis, or use a PeriodicKernel or SpectralMixtureKernel."
         )
     if type(kernel) is kernels.ScaleKernel:
-        check_is_covariance(kernel.base_kernel, dimension)
+        _check_cosines(kernel.base_kernel, dimension)
     for part in kernel.kernels if isinstance(kernel, kernels.ProductKernel | kernels.AdditiveKernel) else ():
-        check_is_covariance(part, dimension if part.active_dims is None else part.active_dims.numel())
-
-
-def _parts(kernel: Kernel) -> list[Kernel]:
-    return [kernel.base_kernel] if type(kernel) is kernels.ScaleKernel else list(kernel.kernels)
+        _check_cosines(part, dimension if part.active_dims is None else part.active_dims.numel())

@@ -15,7 +15,7 @@ from ..._covariances.base import WrappedOperator
 from ..._matrices.lattice import along_axes, outer_product
 from ..._support import memory, random
 from ..tiles.evaluate import evaluate
-from ..tiles.radial import smoothness
+from ..traits import smoothness
 
 # An embedding is exact enough when its negative eigenvalues add up to less than this share of the variance.
 _TOLERANCE = 1e-10

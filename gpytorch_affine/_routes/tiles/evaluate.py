@@ -11,8 +11,8 @@ from torch import Tensor
 from ..._support import parallel
 from ..._support.autograd import Promoting
 from ..._support.modules import stock_forward
-from ..traits import is_stationary
-from .radial import Radial, smoothness
+from ..traits import STATIONARY, smoothness
+from .radial import Radial
 
 _COMBINERS = (ScaleKernel.forward, ProductKernel.forward, AdditiveKernel.forward)
 
@@ -29,7 +29,7 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
     if forward in _COMBINERS:  # GPyTorch would multiply two structured factors through approximate roots.
         combine = torch.mul if forward is ProductKernel.forward else torch.add
         return reduce(combine, (evaluate(part, first, second) for part in kernel.kernels))
-    if is_stationary(kernel) and first.shape[-2]:
+    if type(kernel) in STATIONARY and first.shape[-2]:
         centre = first.detach()[..., :1, :]
         first, second = first - centre, second - centre
     if forward is RQKernel.forward:  # GPyTorch's power, with the three in its gradient, takes five times as long.

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from torch import Tensor
 
 from ..._matrices.base import BatchChange
@@ -21,13 +20,6 @@ _LN2 = math.log(2)
 # Up to this many lengthscales, reducing one derivative for each costs less than a second pass over the tiles.
 _TABLE_LIMIT = 3
 _FEW_DISTANCES = 2**18  # Up to this many, one call of torch's `cdist` beats setting up either way.
-
-
-def smoothness(kernel: Kernel) -> float | None:
-    """ν of a stock Matérn, infinity for a stock RBF, and None for all else, subclasses included."""
-    if type(kernel) is RBFKernel:
-        return math.inf
-    return kernel.nu if type(kernel) is MaternKernel else None
 
 
 class Radial(KernelEvaluator):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-import gpytorch
 import torch
 from gpytorch.kernels import Kernel, ProductKernel, ScaleKernel
 from linear_operator import to_dense
@@ -17,25 +16,25 @@ from ..._covariances.base import Covariance
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
 from ..._support.autograd import Promoting, graph_of, leaves_of
-from ..._support.modules import rebatch_, snapshot, stock_forward, twin, with_parameters
-from ..._support.snapshots import hyperparameter
+from ..._support.modules import rebatch_, stock_forward, twin, with_parameters
 from ...maps._functionals import FunctionalPart
+from ..traits import Leaf, smoothness
 from . import loop
 from .distances import covar_dist
 from .evaluate import evaluate, is_thread_safe
 from .kernel_matrix import KernelEvaluator, KernelMatrix
-from .radial import Radial, in_one_pass, smoothness
+from .radial import Radial, in_one_pass
 
 
-def tiled_covariance(kernel: Kernel, left: FunctionalPart, right: FunctionalPart, radial: bool = True) -> Covariance:
+def tiled_covariance(leaf: Leaf, left: FunctionalPart, right: FunctionalPart, radial: bool = True) -> Covariance:
     """A K Bᵀ by tiles, with the fused formula if the kernel has one and ``radial`` allows it."""
-    nu = smoothness(kernel) if radial else None
+    nu = leaf.smoothness if radial else None
     formula: KernelEvaluator
     tensors: Sequence[Tensor]
     if nu is None:
-        formula, tensors = AnyKernel.of(kernel, left.points)
+        formula, tensors = AnyKernel.of(leaf.kernel, left.points)
     else:
-        tensors = [hyperparameter(kernel, "lengthscale")]
+        tensors = [leaf.kernel.lengthscale]
         formula = Radial(nu, tensors[0].shape[:-2])
     matrix = KernelMatrix(left.points, right.points, *tensors, formula=formula, symmetric=left is right)
     return transformed(left.matrix, matrix, right.matrix)
@@ -58,13 +57,10 @@ class AnyKernel(KernelEvaluator):
 
     @staticmethod
     def of(kernel: Kernel, points: Tensor) -> tuple[AnyKernel, Sequence[Tensor]]:
-        """The formula and tensors of a kernel as it is now, in float64, with ``active_dims`` already applied."""
+        """The formula and tensors of a leaf's snapshot."""
         sample = points.detach()[..., :1, :]
-        if any(isinstance(part, gpytorch.kernels.RFFKernel) for part in kernel.modules()):
-            kernel.forward(*[sample.to(kernel.dtype)] * 2)  # It draws its weights on first use.
-        current = snapshot(kernel)
-        parameters = list(current.parameters())
-        frozen = twin(current, Tensor.detach)
+        parameters = list(kernel.parameters())
+        frozen = twin(kernel, Tensor.detach)
         tracked = torch.is_grad_enabled() and sample.numel()
         outside = leaves_of(graph_of([evaluate(frozen, sample, sample).grad_fn])) if tracked else []
         return AnyKernel(frozen, outside), [*parameters, *outside]
