@@ -1,7 +1,6 @@
 """Maximum marginal likelihood."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from .._models.likelihood import noise_of
 from .._priors.integrals import searching
-from .._priors.terms import CovarianceTerm, components
+from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
 from .._support.progress import Progress
 from ..maps._functionals import Functionals
 from ..maps._map import AffineMap
@@ -52,13 +51,13 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
 
     def starts() -> Starts:
         with torch.no_grad():
-            parts = list(_components(model))
+            parts = _covariance_terms(model)
         return Starts(Problem(model, lambda: model(*model.train_inputs), parts, targets, noise), learned)
 
     objective = Objective(loss, learned, count, bar)
     with objective.keeping_the_best():
         converged = search(objective, learned, starts, max_steps, cheap=current.event_shape.numel() <= FEW_ROWS)
-    if any(part.has_boxes for part in _components(model)):  # The search may have spared nodes that they need.
+    if any(part.has_boxes for part in _covariance_terms(model)):  # The search may have spared nodes that they need.
         final = Objective(loss, learned, count, bar)
         with searching(False), final.keeping_the_best():
             if not math.isfinite(final.without_gradients()):
@@ -75,13 +74,13 @@ def _likelihood_inputs(model: Any) -> list[Tensor]:
     return [transform(inputs) for inputs in model.train_inputs if isinstance(inputs, Tensor)]
 
 
-def _components(model: ExactGP) -> Iterator[CovarianceTerm]:
+def _covariance_terms(model: ExactGP) -> list[CovarianceTerm]:
     inputs = model.train_inputs[0]
     if isinstance(inputs, AffineMap):
         rows = inputs.rows(model.train_targets.device)
-        return components(model.covar_module, rows, rows)
+        return covariance_terms(flatten_kernel(model.covar_module), rows, rows)
     lazy = model(*model.train_inputs).lazy_covariance_matrix
     if not hasattr(lazy, "kernel"):
-        return iter(())
+        return []
     rows = Functionals.at(lazy.x1)
-    return components(lazy.kernel, rows, rows, selected=True)
+    return covariance_terms(flatten_kernel(lazy.kernel, selected=True), rows, rows)

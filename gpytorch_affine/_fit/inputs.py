@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._gpytorch.kernel import AffineKernel
 from .._matrices.base import multiply
 from .._matrices.sparse import Identity
-from .._priors.terms import CovarianceTerm, components
+from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
 from .._support.autograd import Promoting
 from .._support.modules import twin
 from ..maps._functionals import Functionals, finest_spacing
@@ -49,12 +49,12 @@ def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
 def _of_parts(parts: Iterable[CovarianceTerm]) -> Iterator[tuple[Kernel, Inputs]]:
     known: dict[Functionals, Inputs] = {}
     for part in parts:
-        rows = part.left.rows
+        rows, kernel = part.left.rows, part.term.leaf.original
         if rows not in known:
             known[rows] = _of_rows(rows)
-        yield part.kernel, known[rows]
-        if any(isinstance(each, Kernel) for each in list(part.kernel.modules())[1:]):
-            yield from _of_calls(_inside(part.kernel, known[rows]))
+        yield kernel, known[rows]
+        if any(isinstance(each, Kernel) for each in list(kernel.modules())[1:]):
+            yield from _of_calls(_inside(kernel, known[rows]))
 
 
 def _of_calls(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:
@@ -62,7 +62,7 @@ def _of_calls(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:
         yield kernel, inputs
         if isinstance(kernel, AffineKernel):  # Its routes do not call its base.
             rows = Functionals.at(inputs.centres)
-            yield from _of_parts(components(kernel, rows, rows, selected=True))
+            yield from _of_parts(covariance_terms(flatten_kernel(kernel, selected=True), rows, rows))
 
 
 def _of_rows(rows: Functionals) -> Inputs:

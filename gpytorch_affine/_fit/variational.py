@@ -13,7 +13,7 @@ from .._models.bound import Bound
 from .._models.defaults import extent
 from .._models.induced import InducedModel
 from .._models.likelihood import noise_of
-from .._priors.terms import components
+from .._priors.terms import covariance_terms, flatten_kernel
 from .._support import ranks
 from .._support.progress import Progress
 from .coordinates import Coordinates, located_group, values_of
@@ -165,7 +165,7 @@ class VariationalFit:
     @torch.no_grad()
     def _starts(self) -> Starts:
         model, (rows, values) = self._model, self._model.pseudo_observations()
-        parts = list(components(model.covar_module, rows, rows))
+        parts = covariance_terms(flatten_kernel(model.covar_module), rows, rows)
         noise = (lambda: noise_of(model.likelihood, values.shape).diagonal()) if model._has_closed_form else None
         return Starts(Problem(model, lambda: model._prior_of(rows), parts, values, noise), self._hyperparameters)
 

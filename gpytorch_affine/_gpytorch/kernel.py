@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +15,19 @@ from torch import Tensor, nn
 from .._covariances.base import with_output_dtype
 from .._matrices.base import BatchChange, batch_change, broadcast_batches
 from .._priors.mixing import Mixing, as_base, each_base
-from .._priors.terms import CovarianceTerm, components, kernel_outputs, mixture, prior_covariance, rows_at, take_apart
+from .._priors.terms import (
+    KernelTerm,
+    behind,
+    flatten_kernel,
+    kernel_outputs,
+    kernel_terms,
+    mixture,
+    prior_covariance,
+    rows_at,
+)
 from .._priors.transform import Transform
 from .._support.arrays import as_finite
-from .._support.modules import every_part, rebatch_
-from .._support.snapshots import hyperparameter, once_if_frozen
-from ..maps._functionals import Functionals
+from .._support.modules import hyperparameter, rebatch_
 from .lazy import LazyKernel
 from .refresh import keep_fresh
 from .strategy import ExactPredictionStrategy
@@ -60,7 +68,7 @@ class _ExactKernel(Kernel):
     @property
     def batch_shape(self) -> torch.Size:
         # Kernel's own walks the parts again for each of them, and is read dozens of times in a prediction.
-        return broadcast_batches(*[part._batch_shape for part in every_part(self) if isinstance(part, Kernel)])
+        return broadcast_batches(*[part._batch_shape for part in self.modules() if isinstance(part, Kernel)])
 
     @batch_shape.setter
     def batch_shape(self, shape: torch.Size) -> None:
@@ -115,23 +123,17 @@ def _(kernel: AffineKernel) -> int | None:
     return kernel.transform.outputs(max(kernel_outputs(base) or 0 for base in each_base(kernel.base_kernel)) or None)
 
 
-@take_apart.register(AffineKernel)
-def _(kernel: AffineKernel, left: Functionals, right: Functionals) -> Iterator[CovarianceTerm]:
+@kernel_terms.register(AffineKernel)
+def _(kernel: AffineKernel) -> list[KernelTerm]:
     transform = kernel.transform
-    if isinstance(transform, Mixing):
-        return mixture(_latents(kernel, left.offset.device), left, right)
-    second = transform.pull_back_again(right)
-    return components(kernel.base_kernel, second if left is right else transform.pull_back(left), second)
-
-
-@once_if_frozen
-def _latents(kernel: AffineKernel, device: torch.device) -> list[tuple[Kernel, Tensor, tuple[int, ...]]]:
-    """Each distinct base kernel of a mixture, with the weights and the numbers of the latents that have it."""
-    weight, bases = hyperparameter(kernel.transform, "weight").to(device), each_base(kernel.base_kernel)
-    sharers: dict[Kernel, tuple[int, ...]] = {}
+    if not isinstance(transform, Mixing):
+        terms = behind(transform.pull_back, flatten_kernel(kernel.base_kernel))
+        return [replace(term, transforms=(transform, *term.transforms)) for term in terms]
+    weight, bases = hyperparameter(transform, "weight"), each_base(kernel.base_kernel)
+    sharers: dict[Kernel, tuple[int, ...]] = {}  # Latents with one kernel share its terms.
     for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
         sharers[base] = (*sharers.get(base, ()), latent)
-    return [(base, weight if len(sharers) == 1 else weight[:, latents], latents) for base, latents in sharers.items()]
+    return mixture([(flatten_kernel(base), weight[:, latents], latents) for base, latents in sharers.items()])
 
 
 class AffineScaleKernel(_ExactKernel, ScaleKernel):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._covariances.base import Covariance, ExactOperator, as_covariance
 from .._matrices.base import BatchChange, Index, broadcast_batches
-from .._priors.terms import CovarianceTerm, both, components
+from .._priors.terms import CovarianceTerm, both, covariance_terms, flatten_kernel
 from .._support.arrays import as_finite
 from .._support.modules import is_stock
 from ..maps._functionals import Functionals
@@ -44,7 +44,7 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
         if self.params or self.last_dim_is_batch or not is_stock(self.kernel):
             return None
         inputs = both(lambda points: as_finite(points, "The kernel's input"), self.x1, self.x2)
-        return list(components(self.kernel, *both(Functionals.at, *inputs), selected=True))
+        return covariance_terms(flatten_kernel(self.kernel, selected=True), *both(Functionals.at, *inputs))
 
     def representation(self) -> tuple[Tensor, ...]:
         return self.evaluated().representation()

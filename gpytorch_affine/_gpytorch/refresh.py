@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from typing import Any
 
@@ -16,7 +17,6 @@ from torch import nn
 
 from .._support.fingerprint import Fingerprint
 from .._support.modules import in_eval_mode, is_stock
-from .._support.snapshots import deep_copy
 
 _REFRESHED = ("_get_test_prior_mean_and_covariances", "get_fantasy_model")
 
@@ -31,7 +31,7 @@ class _Refreshing:
         return _Refreshing, (self._model(), self._name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Refreshing:
-        return _Refreshing(deep_copy(self._model(), memo), self._name)
+        return _Refreshing(copy.deepcopy(self._model(), memo), self._name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()

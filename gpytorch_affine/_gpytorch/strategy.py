@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import gpytorch
@@ -19,9 +20,10 @@ from .._inference.refinement import Levels, Moments, with_true_integrals
 from .._matrices.convert import cast
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, query_covariances
+from .._routes.traits import Leaf
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
-from .._support.snapshots import frozen
+from .._support.modules import frozen
 from ..maps._grid import Grid
 from .lazy import LazyKernel
 
@@ -81,7 +83,12 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         on_one_grid = all(len({each for each in own if isinstance(each, Grid)}) == 1 for own in supports)
         if self._noise is None or not on_one_grid or gpytorch.settings.detach_test_caches.off():
             return None
-        fixed = [part._replace(kernel=frozen(part.kernel), scales=tuple(map(frozen, part.scales))) for part in parts]
+        scales = [None if part.term.scale is None else part.term.scale.detach() for part in parts]
+        terms = [
+            replace(p.term, leaf=Leaf.of(frozen(p.term.leaf.original)), scale=s)
+            for p, s in zip(parts, scales, strict=True)
+        ]
+        fixed = [part._replace(term=term) for part, term in zip(parts, terms, strict=True)]
         return JointDraws(fixed, cast(frozen(self._noise), torch.float64, self._device))
 
     def _posterior(self, mean: Tensor, prior: LinearOperator, cross: LinearOperator) -> tuple[Tensor, Covariance]:

@@ -1,169 +1,166 @@
-"""A prior conditioned on data: queries, components and draws."""
+"""``Posterior``: a GP prior conditioned on noisy functionals, for ready models, fantasies and users' own models."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
-from gpytorch.kernels import Kernel
-from gpytorch.means import Mean
 from torch import Tensor
 
 from .._covariances.base import Covariance, Sum
-from .._matrices.algebra import compose
-from .._matrices.base import multiply, times_vector
+from .._matrices.base import generic_vector
+from .._matrices.gaps import multiply_with_gaps
 from .._priors.draws import JointDraws
-from .._priors.mean import AffineMean
-from .._priors.mixing import Mixing, each_base
-from .._priors.outputs import OutputSelection, embedding
-from .._priors.terms import (
-    CovarianceTerm,
-    components,
-    each_mean,
-    kernel_outputs,
-    mean_outputs,
-    mixed_mean,
-    prior_covariance,
-    prior_mean,
-    query_covariances,
-    terms_of_sum,
-)
-from .._priors.trend import TrendLike, trend_basis
-from ..maps._functionals import Functionals
-from .levels import ObservationsByLevel
+from .._priors.terms import CovarianceTerm, KernelTerm, check_comparable, pull_back, query_covariances, total_covariance
+from .._support.autograd import outside_inference_mode
+from .._support.modules import holds_user_code
+from ..maps._functionals import FunctionalPart, Functionals
 from .observations import Observations, Trend
 from .refinement import Moments, with_true_integrals
 
+T = TypeVar("T")
 MeanAndCovariance = tuple[Tensor, Covariance]
 
-
-class Prior(NamedTuple):
-    mean: Mean
-    kernel: Kernel
-    trend: TrendLike | None
-
-    def mean_of(self, rows: Functionals) -> Tensor:
-        outputs = kernel_outputs(self.kernel)
-        if outputs is None or mean_outputs(self.mean) is not None:
-            return prior_mean(self.mean, rows)
-        if not rows.names_outputs:
-            return prior_mean(self.mean, rows).repeat_interleave(outputs, -1)
-        return mixed_mean(rows, outputs, lambda plain: each_mean([self.mean] * outputs, plain))
-
-    def basis_of(self, rows: Functionals) -> Tensor | None:
-        return None if self.trend is None else trend_basis(self.trend, rows, kernel_outputs(self.kernel))
-
-    def covariance_of(self, rows: Functionals) -> Covariance:
-        covariance, basis = prior_covariance(self.kernel, rows, rows), self.basis_of(rows)
-        return covariance if basis is None else Sum.of(covariance, Trend(basis))
+_SIGNATURE_POINTS = 64
 
 
 class Conditioned:
-    """A prior, and some rows of it that something is known about. A subclass says what."""
+    """A flattened kernel, and functionals that something is known about. A subclass says what is known.
 
-    def __init__(self, prior: Prior, rows: Functionals) -> None:
+    Args:
+        terms: From ``frozen_terms`` for a posterior that is kept, or ``flatten_kernel`` for one with gradients.
+        rows: The functionals. They are pulled back to each leaf once, here.
+    """
+
+    def __init__(self, terms: list[KernelTerm], rows: Functionals) -> None:
         # A copy of the rows, so that no query is the same object and taken for a symmetric pair.
-        self.prior, self.rows = prior, Functionals(rows.parts, rows.offset)
+        self.terms, self.rows = terms, Functionals(rows.parts, rows.offset)
+        self._parts = [
+            CovarianceTerm(term, each, each) for term, each in zip(terms, pull_back(terms, self.rows), strict=True)
+        ]
+        self._signature = _signature(terms, [part.left.rows for part in self._parts])
 
-    def _conditioned(
-        self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None
-    ) -> MeanAndCovariance:
-        """A query's posterior, from the components of its covariance with the rows, its mean and its trend's basis.
+    def cross_terms(self, query: Functionals) -> list[CovarianceTerm]:
+        """The terms of Cov(query, rows)."""
+        check_comparable(query, self.rows)
+        return [part._replace(left=left) for part, left in zip(self._parts, pull_back(self.terms, query), strict=True)]
 
-        Boxes have their nodes already, and ``level`` says how far those of the rows have been refined.
-        """
-        raise NotImplementedError
+    def at(self, query: Functionals, mean: Tensor, basis: Tensor | None = None) -> MeanAndCovariance:
+        """A query's posterior, given its flat prior mean (..., Q) and any trend basis (Q, p). All are float64."""
+        return self.on_nodes(self.cross_terms(query), mean, basis)[0]
 
-    def at(self, query: Functionals) -> MeanAndCovariance:
-        return self._on_nodes(list(components(self.prior.kernel, query, self.rows)), query)[0]
-
-    def _on_nodes(
-        self, parts: list[CovarianceTerm], query: Functionals
+    def on_nodes(
+        self, parts: list[CovarianceTerm], mean: Tensor, basis: Tensor | None
     ) -> tuple[MeanAndCovariance, list[CovarianceTerm], int]:
-        """The query's posterior, with the components and the level that gave it."""
-        mean, basis = self.prior.mean_of(query), self.prior.basis_of(query)
+        """The posterior on quadrature rules that are fine enough for it, and the arguments of ``given`` for those."""
         return with_true_integrals(
             parts,
-            lambda parts, level: (self._conditioned(parts, level, mean, basis), parts, level),
+            lambda parts, level: (self.given(parts, level, mean, basis), parts, level),
             lambda result: Moments.of(result[0]),
         )
 
-    def of_components(self, query: Functionals) -> tuple[Tensor, Covariance, int]:
-        """The joint posterior of a sum's terms or a mixture's latents, interleaved, and how many there are."""
-        parts, level = list(components(self.prior.kernel, query, self.rows)), 0
-        if any(part.has_boxes for part in parts):  # The terms take the nodes of their sum, so that they add up to it.
-            _, parts, level = self._on_nodes(parts, query)
-        terms = terms_of_sum(parts)
-        if count := count_latents(terms):
-            return self._of_latents(query, terms[0], level, count)
-        if kernel_outputs(self.prior.kernel) is not None and not query.names_outputs:
-            raise ValueError("The terms of a multi-output sum need a query of one output; give its map `output=`.")
-        places = [embedding(len(query), len(terms), index, query.offset.device) for index in range(len(terms))]
-        parts = [
-            part._replace(
-                left=part.left._replace(outer=place if part.left.outer is None else compose(place, part.left.outer))
-            )
-            for place, term in zip(places, terms, strict=True)
-            for part in term
-        ]
-        mean, basis = times_vector(places[0], self.prior.mean_of(query)), self.prior.basis_of(query)
-        basis = None if basis is None else multiply(places[0], basis)
-        return *self._conditioned(parts, level, mean, basis), len(terms)
+    def given(self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+        """A query's posterior from its ``cross_terms`` on nodes, with the rows' rules refined ``level`` times."""
+        raise NotImplementedError
 
-    def _of_latents(
-        self, query: Functionals, parts: list[CovarianceTerm], level: int, count: int
-    ) -> tuple[Tensor, Covariance, int]:
-        if query.names_outputs:
-            raise ValueError("Latent processes belong to no output; pass a query without `output=`.")
-        units = torch.eye(count, dtype=torch.float64, device=query.offset.device)
-        parts = [part._replace(left=OutputSelection(part.left.rows, units[:, part.latents])) for part in parts]
-        mean = _latent_means(self.prior.mean, replace(query, offset=torch.zeros_like(query.offset)))
-        mean = (mean + query.offset.unsqueeze(-1)).expand(*mean.shape[:-1], count).flatten(-2)
-        basis = self.prior.basis_of(query)
-        return *self._conditioned(
-            parts, level, mean, None if basis is None else basis.new_zeros(mean.shape[-1], basis.shape[-1])
-        ), count
+    def is_current(self) -> bool:
+        """Whether the kernel is still the one that was conditioned.
+
+        Frozen terms share a user's functions, which may read a closure or a dict that has changed since. A query
+        would then join new covariances to the old solve. Stock modules cannot change, and cost nothing to check.
+        """
+        if not self._signature:
+            return True
+        with torch.no_grad():
+            now = _signature(self.terms, [each.rows for each in pull_back(self.terms, self.rows)])
+        return len(now) == len(self._signature) and all(map(agree, self._signature, now))
+
+
+@torch.no_grad()
+def _signature(terms: list[KernelTerm], pulled: list[Functionals]) -> list[Tensor]:
+    """What a user's code gives now: a random projection of each pulled-back matrix, and each leaf at a few points."""
+    values: list[Tensor] = []
+    for term, rows in zip(terms, pulled, strict=True):
+        if any(map(holds_user_code, term.transforms)):
+            values += map(_projected, rows.parts)
+        if holds_user_code(term.leaf.kernel) and not term.leaf.stateful:
+            for part in rows.parts:
+                few = Functionals.at(part.points[..., :: part.points.shape[-2] // _SIGNATURE_POINTS + 1, :])
+                values.append(term.between(few, few).to_dense())
+    return values
+
+
+def _projected(part: FunctionalPart) -> Tensor:
+    if part.boxes is not None:  # Their transforms wait for the nodes, and so are not in the matrix.
+        return part.row_sums
+    return multiply_with_gaps(part.matrix, generic_vector(part.matrix.shape[-1], part.matrix).unsqueeze(-1))
+
+
+def agree(before: Tensor | None, now: Tensor | None) -> bool:
+    """Whether two evaluations differ by no more than the order of a sum could explain."""
+    if before is None or now is None:
+        return before is now
+    size = float(before.detach().nan_to_num(0, 0, 0).abs().max()) if before.numel() else 0.0
+    return before.shape == now.shape and torch.allclose(before, now, rtol=0, atol=1e-13 * size, equal_nan=True)
 
 
 class Posterior(Conditioned):
-    """Given noisy targets, flat. ``earlier`` may be the observations of their first rows."""
+    """The posterior given targets = rows + H β + noise, with a flat prior on β. It is solved once, and immutable.
+
+    Args:
+        terms, rows: As for ``Conditioned``.
+        noise: The covariance of the noise, (..., R, R).
+        targets: Flat, (..., R), with outputs interleaved. NaN is a gap.
+        mean: The prior mean of the rows, likewise.
+        basis: H, (R, p), or None for no trend.
+        earlier: The posterior given the first rows alone, under the same prior. Its factorisation is extended.
+    """
 
     def __init__(
-        self, prior: Prior, rows: Functionals, noise: Covariance, targets: Tensor, earlier: Observations | None = None
+        self,
+        terms: list[KernelTerm],
+        rows: Functionals,
+        noise: Covariance,
+        targets: Tensor,
+        mean: Tensor,
+        basis: Tensor | None = None,
+        earlier: Posterior | None = None,
     ) -> None:
-        super().__init__(prior, rows)
-        self._noise, basis, mean = noise, prior.basis_of(self.rows), prior.mean_of(self.rows)
-        rest = noise if basis is None else Sum.of(Trend(basis), noise)
-        parts = list(components(prior.kernel, self.rows, self.rows))
-        marginal = Sum.of(*(part.covariance() for part in parts), rest)
-        earlier = None if any(part.has_boxes for part in parts) else earlier  # New boxes move the nodes of the others.
-        self.observations = Observations(marginal, targets, mean, earlier).solved()
-        self._levels = ObservationsByLevel(self.observations, parts, rest, targets, mean)
+        super().__init__(terms, rows)
+        self.noise, self.targets, self.mean, self.basis = noise, targets, mean, basis
+        self._with_gradients = torch.is_grad_enabled()
+        has_boxes = any(part.has_boxes for part in self._parts)  # New boxes move the nodes of the others.
+        self.observations: Observations = self._solved(
+            0, None if earlier is None or has_boxes else earlier.observations
+        )
+        self._by_level = {0: self.observations}
 
-    def _conditioned(
-        self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None
-    ) -> MeanAndCovariance:
-        observations = self._levels.at(level)
-        return observations.posterior(mean, *query_covariances(parts), JointDraws(parts, self._noise), basis)
+    def _solved(self, level: int, earlier: Observations | None = None) -> Observations:
+        signal = total_covariance(part.on_nodes(level) for part in self._parts)
+        trend = [] if self.basis is None else [Trend(self.basis)]
+        return Observations(Sum.of(signal, *trend, self.noise), self.targets, self.mean, earlier).solved()
+
+    @outside_inference_mode
+    def _at_level(self, level: int) -> Observations:
+        """The observations with the rules over their boxes refined ``level`` times."""
+        if level not in self._by_level:
+            with torch.set_grad_enabled(self._with_gradients):
+                self._by_level[level] = self._solved(level)
+        return self._by_level[level]
+
+    def given(self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+        return self._at_level(level).posterior(mean, *query_covariances(parts), JointDraws(parts, self.noise), basis)
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
-        return self._levels.read(Observations.leave_one_out, lambda result: Moments.independent(*result))
+        """Each present target less its prediction from the others, and the variance of that."""
+        return self._refined(Observations.leave_one_out, lambda result: Moments.independent(*result))
 
     def coefficients(self) -> MeanAndCovariance:
-        return self._levels.read(Observations.coefficients, Moments.of)
+        """The posterior of β."""
+        return self._refined(Observations.coefficients, Moments.of)
 
-
-def count_latents(terms: list[list[CovarianceTerm]]) -> int:
-    """How many latent processes there are, if the kernel is one mixture; otherwise 0."""
-    is_mixture = len(terms) == 1 and all(part.latents for part in terms[0])
-    return 1 + max(max(part.latents) for part in terms[0]) if is_mixture else 0
-
-
-def _latent_means(mean: Mean, rows: Functionals) -> Tensor:
-    """The (R, Q) or (R, 1) prior means of the latents: zero, unless the mean is mixed too."""
-    if not isinstance(mean, AffineMean):
-        return rows.offset.unsqueeze(-1)
-    if isinstance(mean.transform, Mixing):
-        return each_mean(each_base(mean.base_mean), rows)
-    return _latent_means(mean.base_mean, replace(mean.transform.pull_back(rows), offset=rows.offset))
+    def _refined(self, statistic: Callable[[Observations], T], moments: Callable[[T], Moments]) -> T:
+        return with_true_integrals(
+            self._parts, lambda _, level: statistic(self._at_level(level)), moments, ["observed"]
+        )

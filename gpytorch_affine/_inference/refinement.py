@@ -67,8 +67,8 @@ def with_true_integrals(
     """
     if not any(part.has_boxes for part in parts):
         return condition(parts, 0)
-    observed = [Nodes(part.right.rows, part.variances) for part in parts]
-    asked = [Nodes(part.left.rows, part.variances, beside) for part, beside in zip(parts, observed, strict=True)]
+    observed = [Nodes(part.right.rows, part.term.variances) for part in parts]
+    asked = [Nodes(part.left.rows, part.term.variances, beside) for part, beside in zip(parts, observed, strict=True)]
     has_boxes = {
         "query": any(part.left.rows.has_boxes for part in parts),
         "observed": any(part.right.rows.has_boxes for part in parts),

@@ -13,14 +13,15 @@ from gpytorch.means import Mean, ZeroMean
 from torch import Tensor, nn
 
 from .. import settings
+from .._covariances.base import Sum
 from .._gpytorch.distributions import gaussian
-from .._inference.posterior import Conditioned, Prior
-from .._priors.terms import kernel_outputs, mean_outputs
+from .._inference.observations import Trend
+from .._priors.terms import Prior, flatten_kernel, frozen_terms, kernel_outputs, mean_outputs
 from .._priors.trend import TrendLike
 from .._support.arrays import concatenated
 from .._support.autograd import outside_inference_mode
 from .._support.fingerprint import Fingerprint
-from .._support.snapshots import frozen
+from .._support.modules import frozen
 from ..maps._functionals import Functionals
 from ..maps._grid import Grid
 from ..maps._labels import is_labelled, remember_rows
@@ -28,14 +29,19 @@ from ..maps._map import AffineMap, as_map, as_maps, as_support
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
+from .posterior import ModelPosterior
 
 _SHOWN_VALUES = 6
 
 
 class _Cached(NamedTuple):
-    posterior: Conditioned
+    posterior: ModelPosterior
     fingerprint: Fingerprint
     settings: tuple[object, ...]
+
+    def is_of(self, model: AffineModel) -> bool:
+        """Whether neither the model, the settings nor what the user's own code gives has changed since."""
+        return self.settings == settings.snapshot() and self.fingerprint.matches(model) and self.posterior.is_current()
 
 
 class AffineModel(gpytorch.Module):
@@ -67,8 +73,8 @@ class AffineModel(gpytorch.Module):
         """Rows, and values that they roughly have under f: what starting values are taken from."""
         return self._rows(self.observed), self.train_targets
 
-    def _conditioned(self, keep: Callable[[Any], Any]) -> Conditioned:
-        """The posterior, built from ``keep`` of each part that it goes on reading."""
+    def _conditioned(self, detached: bool) -> ModelPosterior:
+        """The posterior at the present parameters: of frozen copies of the model's parts, or with gradients to them."""
         raise NotImplementedError
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
@@ -109,7 +115,9 @@ class AffineModel(gpytorch.Module):
 
     def _prior_of(self, rows: Functionals) -> MultivariateNormal:
         prior = self._prior()
-        return gaussian(prior.mean_of(rows), prior.covariance_of(rows), self.train_targets.dtype, self._outputs(rows))
+        covariance, basis = prior.covariance_of(rows), prior.basis_of(rows)
+        covariance = covariance if basis is None else Sum.of(covariance, Trend(basis))
+        return gaussian(prior.mean_of(rows), covariance, self.train_targets.dtype, self._outputs(rows))
 
     def _posterior_of(self, rows: Functionals) -> MultivariateNormal:
         mean, covariance = self._posterior().at(rows)
@@ -131,24 +139,28 @@ class AffineModel(gpytorch.Module):
         outputs = kernel_outputs(self.covar_module)
         return torch.Size([len(query)] if outputs is None or query.names_outputs else [len(query), outputs])
 
-    def _prior(self, keep: Callable[[Any], Any] = lambda part: part) -> Prior:
-        return Prior(keep(self.mean_module), keep(self.covar_module), keep(self.trend))
+    def _prior(self) -> Prior:
+        kernel = self.covar_module
+        return Prior(self.mean_module, flatten_kernel(kernel), kernel_outputs(kernel), self.trend)
+
+    def _frozen_prior(self, rows: Functionals) -> Prior:
+        kernel = self.covar_module
+        return Prior(frozen(self.mean_module), frozen_terms(kernel, rows), kernel_outputs(kernel), frozen(self.trend))
 
     @property
     def _predicts_with_gradients(self) -> bool:
         return gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled() and not self.training
 
     @outside_inference_mode
-    def _posterior(self) -> Any:
+    def _posterior(self) -> ModelPosterior:
         if self._predicts_with_gradients:
-            return self._conditioned(lambda part: part)
-        cached = self.prediction_strategy
-        if cached is None or cached.settings != settings.snapshot() or not cached.fingerprint.matches(self):
+            return self._conditioned(detached=False)
+        if self.prediction_strategy is None or not self.prediction_strategy.is_of(self):
             with torch.set_grad_enabled(self._keeps_graph):
-                self._keep(self._conditioned(frozen))
+                self._keep(self._conditioned(detached=True))
         return self.prediction_strategy.posterior
 
-    def _keep(self, posterior: Conditioned) -> None:
+    def _keep(self, posterior: ModelPosterior) -> None:
         self.prediction_strategy = _Cached(posterior, Fingerprint(self, lambda part: True), settings.snapshot())
 
     def _clear_cache(self) -> None:

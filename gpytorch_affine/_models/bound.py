@@ -30,8 +30,8 @@ class Bound:
         self._team, self._tracked = ranks.current(), torch.is_grad_enabled()
         self._team.check_same(positions, model.train_targets[positions], *model.parameters())
         with ranks.alone():
-            self._inducing = model._conditioned()
-        width = model._features_for_each_row() * self._inducing.factor.shape[-1]
+            self._posterior = model._conditioned(detached=False)
+        width = model._features_for_each_row() * self._posterior.conditioned.factor.shape[-1]
         # Gaps add nothing, and may read cells where the prior is not defined.
         gaps = model.train_targets[positions].isnan()
         positions = positions[~(gaps.all(-1) if gaps.dim() > 1 else gaps)]
@@ -61,7 +61,7 @@ class Bound:
         if index in self._held:
             return self._held[index]
         with torch.set_grad_enabled(self._tracked):
-            expectation = self._model._expectation(self._inducing, self._chunks[index])
+            expectation = self._model._expectation(self._posterior, self._chunks[index])
         if self._holds:
             self._held[index] = expectation
         return expectation

@@ -16,14 +16,13 @@ from .._priors.integrals import Nodes
 from .._priors.outputs import with_every_output
 from .._priors.terms import kernel_outputs
 from .._support.arrays import as_numpy, refuse_entries
-from .._support.snapshots import frozen
 from ..maps._functionals import Functionals
 from ..maps._labels import remember_rows
 from ..maps._map import AffineMap
 from .base import checked_outputs, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
 from .induced import InducedModel
-from .inducing import Inducing
+from .posterior import ModelPosterior
 from .rates import LogRates, Rate, exposures
 
 _HELD_CHUNKS = 64
@@ -65,7 +64,7 @@ class PoissonAffineGP(InducedModel):
 
     _is_linear = False
     # While `fit` runs: the posterior about which rows are held linear, and those worked out so far.
-    _linearised: tuple[Inducing, dict[bytes, Functionals]] | None = None
+    _linearised: tuple[ModelPosterior, dict[bytes, Functionals]] | None = None
 
     def __init__(
         self,
@@ -95,17 +94,17 @@ class PoissonAffineGP(InducedModel):
 
         def on_nodes(levels: Levels) -> tuple[Callable[[], tuple[Tensor, Tensor]], float]:
             summed = nodes.rows(levels.query)
-            return lambda: LogRates.of(summed, posterior).log_normal(), work(summed, posterior.rows)
+            return lambda: LogRates.of(summed, posterior).log_normal(), work(summed, posterior.conditioned.rows)
 
         sides = ["query"] if rows.has_boxes else []
         centre, scale = refined(on_nodes, sides, lambda result: Moments.independent(result[0], result[1].square()))
         rate = Rate(centre.to(dtype).view(shape), scale.to(dtype).view(shape), validate_args=False)
         return remember_rows(rate, query)
 
-    def _log_rates(self, rows: Functionals, posterior: Inducing) -> LogRates:
+    def _log_rates(self, rows: Functionals, posterior: ModelPosterior) -> LogRates:
         return LogRates.of(self._nodes(rows, posterior).rows(), posterior)
 
-    def _nodes(self, rows: Functionals, posterior: Inducing) -> Nodes:
+    def _nodes(self, rows: Functionals, posterior: ModelPosterior) -> Nodes:
         """One rule for the whole kernel, since exp f is not a sum over its terms."""
 
         def variances(some: Functionals) -> Tensor:
@@ -132,15 +131,15 @@ class PoissonAffineGP(InducedModel):
 
     @torch.no_grad()
     def _linearise(self) -> None:
-        self._linearised = self._conditioned(frozen), {}
+        self._linearised = self._conditioned(detached=True), {}
 
     def _features_for_each_row(self) -> float:
         # Of a row's points only a share counts, since rows that have them in common evaluate them once.
         return super()._features_for_each_row() * max(1, self._points_in_each_row() / 8)
 
-    def _linear_rows(self, inducing: Inducing, positions: Tensor) -> Functionals:
+    def _linear_rows(self, posterior: ModelPosterior, positions: Tensor) -> Functionals:
         if self._linearised is None:
-            return self._log_rates(self._batch(positions), inducing).rows
+            return self._log_rates(self._batch(positions), posterior).rows
         (posterior, known), key = self._linearised, as_numpy(positions).tobytes()
         if key not in known:
             if len(known) >= _HELD_CHUNKS:

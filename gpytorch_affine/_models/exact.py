@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
 from typing import Any, NamedTuple, Self
 
 import gpytorch
@@ -22,14 +22,14 @@ from .._priors.terms import kernel_outputs, prior_covariance
 from .._priors.trend import TrendLike, check_defined, check_identified, check_trend, trend_basis
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
-from .._support.modules import in_eval_mode
-from .._support.snapshots import deep_copy, frozen
+from .._support.modules import frozen, in_eval_mode
 from ..maps._labels import remember_rows
 from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data
 from .data import as_data_sets
 from .fantasy import likelihood_of_new_rows, with_rows
 from .likelihood import KnownNoiseLikelihood, Part, check_noise, noise_of, parts_of
+from .posterior import ModelPosterior
 
 
 class Routes(NamedTuple):
@@ -119,7 +119,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         """
         if self.trend is None:
             raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or a function.")
-        mean, covariance = self._posterior().coefficients()
+        mean, covariance = self._posterior().conditioned.coefficients()
         return gaussian(mean, covariance, self.train_targets.dtype, kernel_outputs(self.covar_module))
 
     @torch.no_grad()
@@ -133,7 +133,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         >>> model.leave_one_out().mean.round(decimals=6).tolist()
         [5.0, 3.0]
         """
-        posterior, targets, shape = self._posterior(), self.train_targets, self._shape_of(self.observed)
+        posterior, targets, shape = self._posterior().conditioned, self.train_targets, self._shape_of(self.observed)
 
         def in_place(values: Tensor) -> Tensor:
             result = targets.new_full((*values.shape[:-1], shape.numel()), torch.nan)
@@ -183,7 +183,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         # Maps are copied only for their parameters, since a fantasy's own hold tensors that cannot be.
         is_learned = self.observed.definition is not None and any(True for _ in self.observed.parameters())
         shared = {} if is_learned else {id(self.observed): self.observed}
-        model = deep_copy(self, {**shared, id(self.train_targets): self.train_targets})
+        model = copy.deepcopy(self, {**shared, id(self.train_targets): self.train_targets})
         parts = parts_of(model.likelihood, self._shape_of(self.observed))
         part = model._own_noise(new) if part is None else (part[0].to(self.train_targets.device), part[1])
         model.observed, model.train_targets, model.likelihood = with_rows(
@@ -191,7 +191,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         )
         in_eval_mode(model)._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
         with torch.set_grad_enabled(model._keeps_graph and torch.is_grad_enabled()):
-            model._keep(model._conditioned(frozen, earlier))
+            model._keep(model._conditioned(True, earlier))
         return model
 
     def _own_noise(self, new: AffineMap) -> Part:
@@ -206,8 +206,9 @@ class ExactAffineGP(AffineModel, ExactGP):
         if self.trend is not None:
             check_identified(self.trend, observed.rows(targets.device), outputs, ~targets.isnan().flatten())
 
-    def _conditioned(self, keep: Callable[[Any], Any], earlier: Posterior | None = None) -> Posterior:
-        """``earlier`` is the posterior of the first rows, under the same prior."""
-        noise = keep(noise_of(self.likelihood, self._shape_of(self.observed)))
-        prior, solved = (self._prior(keep), None) if earlier is None else (earlier.prior, earlier.observations)
-        return Posterior(prior, self._rows(self.observed), noise, self._flat_targets(), solved)
+    def _conditioned(self, detached: bool, earlier: ModelPosterior | None = None) -> ModelPosterior:
+        """``earlier`` is the posterior given the first rows, whose prior and factorisation are reused."""
+        rows, noise = self._rows(self.observed), noise_of(self.likelihood, self._shape_of(self.observed))
+        prior, solved = earlier or (self._frozen_prior(rows) if detached else self._prior(), None)
+        data = frozen(noise) if detached else noise, self._flat_targets(), prior.mean_of(rows), prior.basis_of(rows)
+        return ModelPosterior(prior, Posterior(prior.terms, rows, *data, solved))

@@ -17,12 +17,14 @@ from torch import Tensor
 from .._gpytorch.variational import AffineVariationalStrategy
 from .._matrices.algebra import explicit
 from .._matrices.sparse import Sparse
+from .._support.modules import frozen
 from ..maps._functionals import Functionals, check_frames
 from ..maps._labels import remember_rows, row_positions
 from ..maps._map import AffineMap
 from .base import AffineModel
 from .bound import Bound, Expectation
 from .inducing import Inducing, inducing_points
+from .posterior import ModelPosterior
 
 _SAMPLED_ROWS = 32
 
@@ -70,7 +72,7 @@ class InducedModel(AffineModel, ApproximateGP):
         self.likelihood = likelihood
         self._set_up(observed, targets, kernel, mean)
         with torch.no_grad():
-            count = Inducing(self._prior(), points).factor.shape[-1]
+            count = Inducing(self._prior(), Functionals.at(points)).factor.shape[-1]
         distribution = CholeskyVariationalDistribution(count).to(targets)
         self.variational_strategy = _Strategy(self, points, distribution, learn_inducing_locations)
         self.variational_strategy.to(targets.device).variational_params_initialized.fill_(1)  # It starts as the prior.
@@ -111,10 +113,10 @@ class InducedModel(AffineModel, ApproximateGP):
             check_frames(rows, self.observed.rows())  # The inducing points have no names or units to check against.
         return rows
 
-    def _expectation(self, inducing: Inducing, positions: Tensor) -> Expectation:
-        rows = self._linear_rows(inducing, positions)
-        level, features = inducing.prior.mean_of(rows), inducing.features(rows)
-        unexplained = (inducing.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)).clamp_min(0)
+    def _expectation(self, posterior: ModelPosterior, positions: Tensor) -> Expectation:
+        rows = self._linear_rows(posterior, positions)
+        level, features = posterior.prior.mean_of(rows), posterior.conditioned.features(rows)
+        unexplained = (posterior.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)).clamp_min(0)
 
         def expectation(mean: Tensor, covariance: Tensor) -> Tensor:
             variances = unexplained + (features @ covariance * features).sum(-1)
@@ -122,7 +124,7 @@ class InducedModel(AffineModel, ApproximateGP):
 
         return expectation
 
-    def _linear_rows(self, inducing: Inducing, positions: Tensor) -> Functionals:
+    def _linear_rows(self, posterior: ModelPosterior, positions: Tensor) -> Functionals:
         """What the likelihood of these rows depends on."""
         return self._batch(positions)
 
@@ -153,13 +155,16 @@ class InducedModel(AffineModel, ApproximateGP):
     def _log_prior(self) -> Tensor | float:
         return sum(prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in self.named_priors())
 
-    def _belief(self, keep: Callable[[Any], Any] = lambda part: part) -> tuple[Tensor, Tensor]:
+    def _belief(self, detached: bool = False) -> tuple[Tensor, Tensor]:
         """The mean and lower triangular root of the whitened inducing values."""
-        distribution = keep(self.variational_strategy._variational_distribution)()
+        module = self.variational_strategy._variational_distribution
+        distribution = (frozen(module) if detached else module)()
         return distribution.mean.double(), distribution.lazy_covariance_matrix.cholesky().to_dense().double()
 
-    def _conditioned(self, keep: Callable[[Any], Any] = lambda part: part) -> Inducing:
-        return Inducing(self._prior(keep), self.variational_strategy.inducing_points.clone(), self._belief(keep))
+    def _conditioned(self, detached: bool) -> ModelPosterior:
+        rows = Functionals.at(self.variational_strategy.inducing_points.clone())
+        prior = self._frozen_prior(rows) if detached else self._prior()
+        return ModelPosterior(prior, Inducing(prior, rows, self._belief(detached)))
 
     @property
     def _predicts_with_gradients(self) -> bool:

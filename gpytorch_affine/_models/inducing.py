@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._covariances.base import Diagonal, Sum
-from .._inference.posterior import Conditioned, MeanAndCovariance, Prior, count_latents
+from .._covariances.base import Diagonal
+from .._inference.posterior import Conditioned, MeanAndCovariance
 from .._inference.variational import Whitened, jittered_factor, whiten
 from .._matrices.algebra import compacted
 from .._matrices.sparse import Sparse
 from .._priors.draws import JointDraws
-from .._priors.terms import CovarianceTerm, components, kernel_outputs, query_covariances, terms_of_sum
+from .._priors.terms import CovarianceTerm, Prior, count_latents, query_covariances, total_covariance
 from .._support import memory
 from ..maps._functionals import Functionals, points_of
 from ..maps._layout import Layout
@@ -32,15 +32,12 @@ class Inducing(Conditioned):
     ``belief`` is the mean and root of the whitened values, which only a posterior needs.
     """
 
-    def __init__(self, prior: Prior, points: Tensor, belief: tuple[Tensor, ...] = ()) -> None:
-        rows, self._belief = Functionals.at(points), belief
-        super().__init__(prior, rows)
-        terms = terms_of_sum(components(prior.kernel, rows, rows))
-        latents = count_latents(terms)
-        fewer = 0 < latents <= (kernel_outputs(prior.kernel) or 0)
-        self._units = torch.eye(latents, dtype=torch.float64, device=points.device) if fewer else None
-        parts = [self._on_inducing(part) for term in terms for part in term]
-        covariance = Sum.of(*(part._replace(left=part.right).covariance() for part in parts))
+    def __init__(self, prior: Prior, rows: Functionals, belief: tuple[Tensor, ...] = ()) -> None:
+        super().__init__(prior.terms, rows)
+        latents, self._belief = count_latents(prior.terms), belief
+        fewer = 0 < latents <= (prior.outputs or 0)
+        self._units = torch.eye(latents, dtype=torch.float64, device=rows.offset.device) if fewer else None
+        covariance = total_covariance(part._replace(left=part.right) for part in map(self._on_inducing, self._parts))
         what = f"A model with {covariance.shape[-1]:,} inducing values"
         memory.require(32, *covariance.shape, what=what, advice="Use fewer inducing points")
         self.factor, self._jitter = jittered_factor(covariance.to_dense(), _JITTER)
@@ -48,16 +45,14 @@ class Inducing(Conditioned):
     def _on_inducing(self, part: CovarianceTerm) -> CovarianceTerm:
         if self._units is None:
             return part
-        return part._replace(right=part.right._replace(weights=self._units[:, part.latents]))
+        return part._replace(right=part.right._replace(weights=self._units[:, part.term.latents]))
 
     def features(self, query: Functionals) -> Tensor:
         """Φ, the covariance of the query with the whitened inducing values."""
-        parts = map(self._on_inducing, components(self.prior.kernel, query, self.rows))
-        return whiten(self.factor, Sum.of(*(part.covariance() for part in parts)).to_dense().mT).mT
+        cross = total_covariance(map(self._on_inducing, self.cross_terms(query)))
+        return whiten(self.factor, cross.to_dense().mT).mT
 
-    def _conditioned(
-        self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None
-    ) -> MeanAndCovariance:
+    def given(self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
         parts = list(map(self._on_inducing, parts))
         draws = JointDraws(parts, Diagonal(self._jitter))
         return Whitened(self.factor, *self._belief).posterior(mean, *query_covariances(parts), draws)

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.distributions import LogNormal
 
 from .._covariances.base import Covariance
-from .._inference.posterior import Conditioned
 from .._matrices.algebra import compacted, explicit
 from .._matrices.base import times_vector
 from .._matrices.sparse import Sparse, is_selection
 from .._support.arrays import as_tensor, has_finite_sum
 from ..maps._functionals import Functionals, joined, stacked
 from ..maps._labels import by_label_of
+from .posterior import ModelPosterior
 
 _TINY = 1e-300
 _NEAR = 0.6  # ∫k² / ∫k for a correlation k on a line is 0.5 to 0.7, from the roughest Matérn to the RBF.
@@ -73,7 +73,7 @@ class LogRates(NamedTuple):
     covariance: Covariance
 
     @staticmethod
-    def of(rows: Functionals, posterior: Conditioned) -> LogRates:
+    def of(rows: Functionals, posterior: ModelPosterior) -> LogRates:
         points = stacked([Functionals.at(term.support).of_output(term.output) for term in rows.parts])
         matrix, (mean, covariance) = exposures(rows), posterior.at(points)
         variances = covariance._diagonal()

@@ -38,7 +38,7 @@ class JointDraws:
     @cached_property
     def _samplers(self) -> list[Sampler]:
         least_share = cache(self._least_share)
-        return [_sampler(p.between, stacked([p.left.rows, p.right.rows]), least_share) for p in self._parts]
+        return [_sampler(p.term.between, stacked([p.left.rows, p.right.rows]), least_share) for p in self._parts]
 
     def _least_share(self) -> float:
         """A lower bound on any posterior variance over its prior variance: 1 / (1 + Σ signal / noise)."""

@@ -1,11 +1,14 @@
-"""The prior mean and covariance of rows, found by taking sums, multiples and transforms apart."""
+"""A GP prior of functionals: its kernel flattened into terms, its mean, and its trend.
+
+For functionals L and R, each term adds ``scale`` · S_L (L′ K R′ᵀ ⊗ W Wᵀ) S_Rᵀ to their covariance. K is its leaf, L′
+and R′ are the functionals pulled back to that leaf, W holds its output weights, and S picks the outputs that are read.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import reduce, singledispatch
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce, singledispatch
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +23,7 @@ from gpytorch.kernels import (
 )
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.means import ConstantMean, Mean, MultitaskMean, ZeroMean
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._covariances.affine import transformed
 from .._covariances.base import Covariance, ExactOperator, Sum, as_covariance, with_output_dtype
@@ -29,67 +32,170 @@ from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
 from .._planning.routes import route_covariance
 from .._routes.native import set_trace_term
-from .._routes.traits import Leaf
+from .._routes.traits import Leaf, lacks_weights
 from .._support.autograd import Promoting
-from .._support.modules import in_float64, stock_forward
-from .._support.snapshots import hyperparameter
+from .._support.modules import frozen, hyperparameter, in_float64, stock_forward
 from ..maps._functionals import Functionals, check_frames, same_support
 from .integrals import Nodes
 from .outputs import OutputSelection
+from .trend import TrendLike, trend_basis
+
+# One step of a pull-back, from what a kernel is asked for to what it asks of a kernel that it holds.
+Step = Callable[[OutputSelection], OutputSelection]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelTerm:
+    """One term of a flattened kernel.
+
+    Attributes:
+        leaf: The kernel that cannot be taken apart.
+        scale: The product of the output scales around it, float64 with their batch shape. None is 1.
+        weights: W, (..., P, K), which mixes K independent copies of the leaf into P outputs. None for one output.
+        latents: The numbers of the latents of a ``Mixing`` that W's columns belong to.
+        summand: Which term of the outermost sum it is in, or None if there is no sum outside a mixture.
+        steps: What pulls functionals back to the leaf, outermost first.
+        transforms: The transforms among those steps.
+    """
+
+    leaf: Leaf
+    scale: Tensor | None = None
+    weights: Tensor | None = None
+    latents: tuple[int, ...] = ()
+    summand: int | None = None
+    steps: tuple[Step, ...] = ()
+    transforms: tuple[nn.Module, ...] = ()
+
+    def between(self, left: Functionals, right: Functionals) -> Covariance:
+        """scale · L K Rᵀ, for single-output functionals of the leaf."""
+        return self.scaled(route_covariance(self.leaf, left, right))
+
+    def scaled(self, covariance: Covariance) -> Covariance:
+        return covariance if self.scale is None else covariance.times(self.scale)
+
+    def variances(self, rows: Functionals) -> Tensor:
+        """diag(L K Lᵀ), without the scale."""
+        return route_covariance(self.leaf, rows, rows).diagonal()
+
+
+def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm]:
+    """The terms that add up to a kernel, at its present hyperparameters and with gradients to them.
+
+    ``selected`` says that the kernel's own ``active_dims`` has been applied to the points already.
+    """
+    terms = kernel_terms(kernel)
+    if selected or kernel.active_dims is None:
+        return terms
+    return behind(partial(Functionals.on_dimensions, dimensions=kernel.active_dims.clone()), terms)
+
+
+def frozen_terms(kernel: Kernel, rows: Functionals, *, selected: bool = False) -> list[KernelTerm]:
+    """The terms of a detached copy of the kernel in eval mode, for a posterior given ``rows``."""
+    if any(map(nn.parameter.is_lazy, kernel.parameters())) or any(map(lacks_weights, kernel.modules())):
+        pull_back(flatten_kernel(kernel, selected=selected), rows)  # Their first use initialises them.
+    return flatten_kernel(frozen(kernel), selected=selected)
+
+
+@singledispatch
+def kernel_terms(kernel: Kernel) -> list[KernelTerm]:
+    """``flatten_kernel`` after ``active_dims``. A subclass with its own ``forward`` is a leaf."""
+    forward = stock_forward(kernel)
+    if forward is AdditiveKernel.forward:
+        return [replace(term, summand=i) for i, part in enumerate(kernel.kernels) for term in flatten_kernel(part)]
+    if forward is ScaleKernel.forward:  # It takes over its base's active_dims.
+        scale, terms = hyperparameter(kernel, "outputscale"), kernel_terms(kernel.base_kernel)
+        return [replace(term, scale=scale if term.scale is None else term.scale * scale) for term in terms]
+    if forward is LCMKernel.forward:
+        return [term for part in kernel.covar_module_list for term in kernel_terms(part)]
+    if forward is MultitaskKernel.forward:
+        tasks = kernel.task_covar_module
+        weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(hyperparameter(tasks, "var").sqrt())], -1)
+        return mixture([(kernel_terms(kernel.data_covar_module), weights, ())])
+    if kernel_outputs(kernel) is None:
+        return [KernelTerm(Leaf.of(kernel))]
+    raise TypeError(
+        f"Got a {type(kernel).__name__} with several outputs; expected Mixing, MultitaskKernel or LCMKernel, "
+        "or sums and multiples of them. Multiply the latent kernels, not the mixed ones."
+    )
+
+
+def behind(change: Callable[[Functionals], Functionals], terms: list[KernelTerm]) -> list[KernelTerm]:
+    """The terms, for functionals that first go through ``change``."""
+    step = partial(_change_rows, change)
+    return [replace(term, steps=(step, *term.steps)) for term in terms]
+
+
+def mixture(latents: list[tuple[list[KernelTerm], Tensor, tuple[int, ...]]]) -> list[KernelTerm]:
+    """The terms of a mixture, from each distinct latent kernel's terms, (..., P, K) weights and K latents' numbers."""
+    step = partial(_select_outputs, latents[0][1].shape[-2])
+    return [
+        replace(term, weights=weights, latents=numbers, summand=None, steps=(step, *term.steps))
+        for terms, weights, numbers in latents
+        for term in terms
+    ]
+
+
+def _change_rows(change: Callable[[Functionals], Functionals], selection: OutputSelection) -> OutputSelection:
+    return selection._replace(rows=change(selection.rows))
+
+
+def _select_outputs(outputs: int, selection: OutputSelection) -> OutputSelection:
+    return OutputSelection.of(selection.rows, outputs)
+
+
+def pull_back(terms: Sequence[KernelTerm], rows: Functionals) -> list[OutputSelection]:
+    """Functionals of the whole kernel as functionals of each term's leaf. A step that terms share is taken once."""
+    after: dict[tuple[Step, ...], OutputSelection] = {(): OutputSelection(rows)}
+    selections = []
+    for term in terms:
+        for depth, step in enumerate(term.steps):
+            if term.steps[: depth + 1] not in after:
+                after[term.steps[: depth + 1]] = step(after[term.steps[:depth]])
+        pulled, _, outer = after[term.steps]
+        term.leaf.prepare(pulled.dimension)
+        weights = None if term.weights is None else term.weights.to(rows.offset.device)
+        selections.append(OutputSelection(_of_one_output(pulled), weights, outer))
+    return selections
+
+
+def _of_one_output(rows: Functionals) -> Functionals:
+    """Functionals of a single-output process, which may name output 0, with no name."""
+    return OutputSelection.of(rows, None).rows if rows.names_outputs else rows
 
 
 class CovarianceTerm(NamedTuple):
-    """One term of a covariance: the product of ``scales`` times a kernel that cannot be taken apart, read twice.
+    """A kernel term with the two sets of functionals that it is the covariance of, pulled back to its leaf."""
 
-    ``latents`` says which latent processes of a mixture the columns of the readings' weights stand for.
-    ``term`` says which term of the outermost sum it is in, or None if there is no sum outside a mixture.
-    """
-
-    kernel: Kernel
-    scales: tuple[ScaleKernel, ...]
+    term: KernelTerm
     left: OutputSelection
     right: OutputSelection
-    latents: tuple[int, ...] = ()
-    term: int | None = None
-
-    def between(self, left: Functionals, right: Functionals) -> Covariance:
-        """The scaled kernel's covariance between single-output rows."""
-        term = self._scaled(route_covariance(Leaf.of(self.kernel, left.dimension), left, right))
-        if isinstance(self.kernel, InducingPointKernel) and self.kernel.training:
-            exact = self._scaled(prior_covariance(self.kernel.base_kernel, left, right))
-            set_trace_term(self.kernel, self._read(exact).diagonal(), self._read(term).diagonal())
-        return term
 
     def covariance(self) -> Covariance:
-        part = self.on_nodes()
-        return part._read(part.between(part.left.rows, part.right.rows))
+        part, leaf = self.on_nodes(), self.term.leaf
+        rows = part.left.rows, part.right.rows
+        covariance = part._read(self.term.between(*rows))
+        if isinstance(leaf.kernel, InducingPointKernel) and leaf.kernel.training:
+            exact = part._read(self.term.scaled(prior_covariance(leaf.kernel.base_kernel, *rows)))
+            set_trace_term(leaf.original, exact.diagonal(), covariance.diagonal())
+        return covariance
 
     @property
     def has_boxes(self) -> bool:
         return self.left.rows.has_boxes or self.right.rows.has_boxes
 
-    def variances(self, rows: Functionals) -> Tensor:
-        """Those of some single-output rows under the kernel, unscaled."""
-        return route_covariance(Leaf.of(self.kernel, rows.dimension), rows, rows).diagonal()
-
     def on_nodes(self, level: int = 0) -> CovarianceTerm:
-        """This component with a rule in each box that is fine enough for the prior, refined ``level`` times."""
+        """This term with a quadrature rule in each box that is fine enough for the prior, refined ``level`` times."""
         if not self.has_boxes:
             return self
-        return self.with_rows(
-            *both(lambda rows: Nodes(rows, self.variances).rows(level), self.left.rows, self.right.rows)
-        )
+        left, right = self.left.rows, self.right.rows
+        return self.with_rows(*both(lambda rows: Nodes(rows, self.term.variances).rows(level), left, right))
 
     def with_rows(self, left: Functionals, right: Functionals) -> CovarianceTerm:
         first = self.left._replace(rows=left)
         return self._replace(left=first, right=first if self.right is self.left else self.right._replace(rows=right))
 
-    def _scaled(self, covariance: Covariance) -> Covariance:
-        for scale in self.scales:
-            covariance = covariance.times(hyperparameter(scale, "outputscale"))
-        return covariance
-
     def _read(self, covariance: Covariance) -> Covariance:
+        """S_L (C ⊗ W Wᵀ) S_Rᵀ, from the covariance C of the single-output functionals."""
         left, right = self.left, self.right
         every_output = left.outer is None and right.outer is None
         if every_output and left.weights is None and right.weights is None:
@@ -105,85 +211,45 @@ class CovarianceTerm(NamedTuple):
         return transformed(first, mixed, first if right is left else second)
 
 
-def prior_covariance(kernel: Kernel, left: Functionals, right: Functionals, *, selected: bool = False) -> Covariance:
-    """The float64 covariance of two sets of rows. Pass one object twice for a symmetric result.
+def covariance_terms(terms: Sequence[KernelTerm], left: Functionals, right: Functionals) -> list[CovarianceTerm]:
+    """The terms that add up to the covariance of two sets of functionals. Pass one object twice for symmetry."""
+    check_comparable(left, right)
+    return list(map(CovarianceTerm, terms, *both(partial(pull_back, terms), left, right)))
 
-    ``selected`` says that the kernel's own ``active_dims`` has been applied.
-    """
-    return Sum.of(*(part.covariance() for part in components(kernel, left, right, selected=selected)))
+
+def total_covariance(parts: Iterable[CovarianceTerm]) -> Covariance:
+    return Sum.of(*(part.covariance() for part in parts))
+
+
+def prior_covariance(kernel: Kernel, left: Functionals, right: Functionals, *, selected: bool = False) -> Covariance:
+    """L K Rᵀ in float64, for a kernel that is used once. ``selected`` is as for ``flatten_kernel``."""
+    return total_covariance(covariance_terms(flatten_kernel(kernel, selected=selected), left, right))
 
 
 def query_covariances(parts: list[CovarianceTerm]) -> tuple[Covariance, Covariance]:
-    """A query's prior covariance, and that with some rows, from the components of the latter."""
-    prior = Sum.of(*[part._replace(right=part.left).covariance() for part in parts])
-    return prior, Sum.of(*[part.covariance() for part in parts])
+    """Cov(left, left) and Cov(left, right), from the terms of the latter."""
+    return total_covariance(part._replace(right=part.left) for part in parts), total_covariance(parts)
 
 
-def components(
-    kernel: Kernel, left: Functionals, right: Functionals, *, selected: bool = False
-) -> Iterator[CovarianceTerm]:
-    """The terms that add up to the covariance. A subclass with its own ``forward`` is not taken apart."""
+def check_comparable(left: Functionals, right: Functionals) -> None:
     if left.dimension != right.dimension:
         raise ValueError(
             f"Got points with {left.dimension} coordinates; expected {right.dimension}, as in the observed points. "
             "Points have shape (N, D); for one point, pass [[x, y]]."
         )
     check_frames(left, right)
-    if not selected and kernel.active_dims is not None:
-        left, right = both(lambda rows: rows.on_dimensions(kernel.active_dims), left, right)
-    return take_apart(kernel, left, right)
 
 
-def terms_of_sum(parts: Iterable[CovarianceTerm]) -> list[list[CovarianceTerm]]:
-    """The components of each term of the outermost sum."""
-    return [list(own) for _, own in groupby(parts, lambda part: part.term)]
+def count_latents(terms: Sequence[KernelTerm]) -> int:
+    """How many latent processes there are, if the kernel is one ``Mixing``; otherwise 0."""
+    is_mixture = all(term.latents and term.summand == terms[0].summand for term in terms)
+    return 1 + max(max(term.latents) for term in terms) if is_mixture else 0
 
 
 def both(change: Callable, left: Any, right: Any) -> tuple[Any, Any]:
     """``change`` of each side, as one object if the sides are one."""
     first = change(left)
     return first, first if right is left else change(right)
-
-
-@singledispatch
-def take_apart(kernel: Kernel, left: Functionals, right: Functionals) -> Iterator[CovarianceTerm]:
-    forward = stock_forward(kernel)
-    if forward is AdditiveKernel.forward:
-        for index, term in enumerate(kernel.kernels):
-            yield from (part._replace(term=index) for part in components(term, left, right))
-    elif forward is ScaleKernel.forward:  # It takes over its base's active_dims.
-        for part in components(kernel.base_kernel, left, right, selected=True):
-            yield part._replace(scales=(*part.scales, kernel))
-    elif forward is LCMKernel.forward:
-        for term in kernel.covar_module_list:
-            yield from components(term, left, right, selected=True)
-    elif forward is MultitaskKernel.forward:
-        tasks = kernel.task_covar_module
-        weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(hyperparameter(tasks, "var").sqrt())], -1)
-        yield from mixture([(kernel.data_covar_module, weights, ())], left, right, selected=True)
-    elif kernel_outputs(kernel) is None:
-        yield CovarianceTerm(kernel, (), *both(lambda rows: OutputSelection.of(rows, None), left, right))
-    else:
-        raise TypeError(
-            f"Got a {type(kernel).__name__} with several outputs; expected Mixing, MultitaskKernel or LCMKernel, "
-            "or sums and multiples of them. Multiply the latent kernels, not the mixed ones."
-        )
-
-
-def mixture(
-    latents: list[tuple[Kernel, Tensor, tuple[int, ...]]],
-    left: Functionals,
-    right: Functionals,
-    *,
-    selected: bool = False,
-) -> Iterator[CovarianceTerm]:
-    """The components of kernels that each stand for some latents, given those latents' weights and numbers."""
-    readings = both(lambda rows: OutputSelection.of(rows, latents[0][1].shape[-2]), left, right)
-    for kernel, weights, numbers in latents:
-        for part in components(kernel, *(reading.rows for reading in readings), selected=selected):
-            first = readings[0]._replace(rows=part.left.rows, weights=weights)
-            second = first if right is left else readings[1]._replace(rows=part.right.rows, weights=weights)
-            yield part._replace(left=first, right=second, latents=numbers, term=None)
 
 
 @singledispatch
@@ -216,7 +282,7 @@ def prior_mean(mean: Mean, rows: Functionals) -> Tensor:
     """The float64 mean of some rows, flat."""
     if isinstance(mean, MultitaskMean):
         return mixed_mean(rows, mean.num_tasks, lambda plain: each_mean(mean.base_means, plain))
-    rows = OutputSelection.of(rows, None).rows
+    rows = _of_one_output(rows)
     # The usual means need no pass over the points.
     if type(mean) is ZeroMean and not mean.batch_shape:
         return rows.offset.clone()
@@ -247,6 +313,31 @@ def mixed_mean(rows: Functionals, outputs: int, every_output: Callable[[Function
 
 def each_mean(means: Iterable[Mean], rows: Functionals) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*(prior_mean(mean, rows) for mean in means)), -1)
+
+
+class Prior(NamedTuple):
+    """A ready model's prior: its mean, its kernel's terms and number of outputs, and any trend."""
+
+    mean: Mean
+    terms: list[KernelTerm]
+    outputs: int | None
+    trend: TrendLike | None
+
+    def mean_of(self, rows: Functionals) -> Tensor:
+        """The flat mean. A single-output mean is shared by all outputs."""
+        outputs = self.outputs
+        if outputs is None or mean_outputs(self.mean) is not None:
+            return prior_mean(self.mean, rows)
+        if not rows.names_outputs:
+            return prior_mean(self.mean, rows).repeat_interleave(outputs, -1)
+        return mixed_mean(rows, outputs, lambda plain: each_mean([self.mean] * outputs, plain))
+
+    def basis_of(self, rows: Functionals) -> Tensor | None:
+        return None if self.trend is None else trend_basis(self.trend, rows, self.outputs)
+
+    def covariance_of(self, rows: Functionals) -> Covariance:
+        """The kernel's share of the covariance, without the trend."""
+        return total_covariance(covariance_terms(self.terms, rows, rows))
 
 
 def rows_at(first: Tensor, second: Tensor) -> tuple[Functionals, Functionals]:

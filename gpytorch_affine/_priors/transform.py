@@ -13,7 +13,6 @@ from .._matrices.base import broadcast_batches
 from .._matrices.gaps import evaluated_with_gaps, scale_columns_with_gaps
 from .._support.arrays import as_finite, as_tensor, has_finite_sum
 from .._support.autograd import Promoting
-from .._support.modules import REMEMBERED
 from ..maps._functionals import FunctionalPart, Functionals, points_of
 
 
@@ -25,20 +24,6 @@ class Transform(nn.Module):
     def pull_back(self, rows: Functionals) -> Functionals:
         """Rows that read g, rewritten to read f. The mean and every covariance follow from this."""
         raise NotImplementedError
-
-    def pull_back_again(self, rows: Functionals) -> Functionals:
-        """``pull_back`` for rows that come back with each query. A frozen transform keeps the last, if fixed."""
-        known = self.__dict__.get(REMEMBERED)
-        if known is None:
-            return self.pull_back(rows)
-        last, result = known.get("pulled back", (None, None))
-        if last is not rows:
-            if rows.requires_grad:
-                return self.pull_back(rows)
-            with torch.inference_mode(False), torch.no_grad():
-                result = self.pull_back(rows)
-            known["pulled back"] = rows, result
-        return result
 
     def rows_at(self, inputs: Tensor) -> list[Functionals]:
         """g at these inputs as rows that read f, in consecutive pieces where that spares joining them."""

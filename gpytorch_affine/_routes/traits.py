@@ -12,7 +12,7 @@ import torch
 from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
-from .._support.modules import snapshot
+from .._support.modules import twin
 
 _SEPARABLE = (kernels.RBFKernel, kernels.PeriodicKernel, kernels.SpectralMixtureKernel, kernels.ConstantKernel)
 STATIONARY = (
@@ -49,24 +49,35 @@ class Leaf:
     structured: bool
 
     @staticmethod
-    def of(kernel: Kernel, dimension: int) -> Leaf:
-        """The kernel as it is now, for points with this many coordinates. Raises unless it is a covariance there."""
-        if kernel.ard_num_dims not in (None, dimension):
-            raise ValueError(
-                f"The {type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but the points have "
-                f"{dimension} coordinates; expected the same number. Change ard_num_dims, or set active_dims."
-            )
-        _check_cosines(kernel, dimension)
-        if any(isinstance(part, kernels.RFFKernel) and not hasattr(part, "randn_weights") for part in kernel.modules()):
-            point = next(kernel.parameters()).new_zeros(1, dimension)
-            kernel.forward(point, point)  # It draws its weights on first use.
+    def of(kernel: Kernel) -> Leaf:
+        snapshot = twin(kernel, lambda tensor: tensor.to(torch.float64, copy=True))
+        snapshot.active_dims = None
         stateful = any(isinstance(part, _STATEFUL) for part in kernel.modules())
         structured = stateful or isinstance(kernel, _LOW_RANK)
-        return Leaf(snapshot(kernel), kernel, *_shape(kernel), smoothness(kernel), stateful, structured)
+        return Leaf(snapshot, kernel, *_shape(kernel), smoothness(kernel), stateful, structured)
 
     @property
     def batch_shape(self) -> torch.Size:
         return self.kernel.batch_shape
+
+    def prepare(self, dimension: int) -> None:
+        """Raise unless this is a covariance on points with this many coordinates, and draw any random features."""
+        if self.kernel.ard_num_dims not in (None, dimension):
+            raise ValueError(
+                f"The {type(self.kernel).__name__} has ard_num_dims={self.kernel.ard_num_dims}, but the points have "
+                f"{dimension} coordinates; expected the same number. Change ard_num_dims, or set active_dims."
+            )
+        _check_cosines(self.kernel, dimension)
+        for part, original in zip(self.kernel.modules(), self.original.modules(), strict=True):
+            if lacks_weights(part):  # The original must keep the weights that it draws on first use.
+                point = original.raw_lengthscale.new_zeros(1, dimension)
+                self.original.forward(point, point)
+                part.register_buffer("randn_weights", original.randn_weights.double())
+
+
+def lacks_weights(part: torch.nn.Module) -> bool:
+    """Whether this is an ``RFFKernel`` that has yet to draw its weights."""
+    return isinstance(part, kernels.RFFKernel) and not hasattr(part, "randn_weights")
 
 
 def smoothness(kernel: Kernel) -> float | None:

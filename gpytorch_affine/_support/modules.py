@@ -1,19 +1,19 @@
 """Copies of kernels and means that hold other tensors: in float64, detached, or with another batch shape."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import gpytorch
 import torch
+from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from .._matrices.base import BatchChange
 
 # Most of a module's attributes have one of these types, which is far quicker to test than `isinstance`.
 PLAIN_TYPES = frozenset({dict, OrderedDict, set, bool, int, float, str, type(None)})
-# The attribute in which a frozen module keeps what has been worked out from it.
-REMEMBERED = "_remembered"
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -26,7 +26,6 @@ def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | 
     copy = memo[id(module)] = object.__new__(type(module))  # `copy.copy` would share a Kernel's __dict__.
     state = vars(copy)
     state.update(vars(module))
-    state.pop(REMEMBERED, None)
     for name in ("_parameters", "_buffers", "_modules"):
         state[name] = dict(state[name])
     for store in (state, state["_parameters"], state["_buffers"]):
@@ -39,12 +38,37 @@ def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | 
     return copy
 
 
-def every_part(module: nn.Module) -> list[Any]:
-    """``module.modules()``, several times as fast, but with a shared part once for each of its places."""
-    parts = [module]
-    for part in parts:
-        parts += [child for child in part._modules.values() if child is not None]
-    return parts
+def in_float64(module: M) -> M:
+    """The module, or a twin if it holds narrower tensors, so that constraints transform float64 raw values."""
+    tensors = (each for part in module.modules() for each in (*part._parameters.values(), *part._buffers.values()))
+    narrow = any(each is not None and each.dtype != torch.float64 and each.is_floating_point() for each in tensors)
+    return twin(module, Tensor.double) if narrow else module
+
+
+def hyperparameter(module: nn.Module, name: str) -> Tensor:
+    """A float64 copy of a module's attribute, such as ``outputscale``."""
+    return getattr(in_float64(module), name).to(torch.float64, copy=True)
+
+
+def frozen(part: Any) -> Any:
+    """A detached float64 copy of a module, in eval mode, or of an operator. Anything else is returned as it is."""
+    if isinstance(part, LinearOperator):
+        return part.detach().clone()
+    if not isinstance(part, nn.Module):
+        return part
+    result = twin(part, lambda tensor: tensor.detach().to(torch.float64, copy=True))
+    for each in result.modules():
+        if isinstance(each, gpytorch.Module):
+            each._clear_cache()  # What SGPR and KISS-GP kernels cached may be from earlier parameters.
+    return in_eval_mode(result)
+
+
+def in_eval_mode(module: M) -> M:
+    """``module.eval()``, which is slow even where nothing is left to switch."""
+    for part in module.modules():
+        if part.training:
+            part.eval()
+    return module
 
 
 def is_stock(part: nn.Module) -> bool:
@@ -52,31 +76,13 @@ def is_stock(part: nn.Module) -> bool:
     return type(part).__module__.startswith(("gpytorch.", "gpytorch_affine."))
 
 
-def in_eval_mode(module: M) -> M:
-    """``module.eval()``, which is slow even where nothing is left to switch."""
-    for part in every_part(module):
-        if part.training:
-            part.eval()
-    return module
-
-
-def in_float64(module: M) -> M:
-    """The module, or a twin if it holds narrower tensors, so that constraints transform float64 raw values."""
-    tensors = (each for part in every_part(module) for each in (*part._parameters.values(), *part._buffers.values()))
-    narrow = any(each is not None and each.dtype != torch.float64 and each.is_floating_point() for each in tensors)
-    return twin(module, Tensor.double) if narrow else module
-
-
-def snapshot(kernel: Any) -> Any:
-    """A float64 twin that later changes to the kernel do not reach, for points that ``active_dims`` has selected."""
-    current = twin(kernel, lambda tensor: tensor.to(torch.float64, copy=True))
-    current.active_dims = None
-    return current
-
-
-def with_parameters(module: M, replacements: Mapping[Tensor, Tensor], like: Tensor) -> M:
-    """A twin with these tensors replaced, and its others moved to the dtype and device of ``like``."""
-    return twin(module, lambda tensor: replacements[tensor] if tensor in replacements else tensor.to(like))
+def holds_user_code(module: nn.Module) -> bool:
+    """Whether any part is of a user's class or holds a function, and so may read state that no tensor of it shows."""
+    return any(
+        not (is_stock(part) or isinstance(part, nn.ModuleList))
+        or any(callable(value) and name[0] != "_" for name, value in vars(part).items())
+        for part in module.modules()
+    )
 
 
 def rebatch_(module: Any, change: BatchChange, batch_shape: torch.Size) -> Any:

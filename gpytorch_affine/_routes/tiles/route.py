@@ -16,7 +16,7 @@ from ..._covariances.base import Covariance
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
 from ..._support.autograd import Promoting, graph_of, leaves_of
-from ..._support.modules import rebatch_, stock_forward, twin, with_parameters
+from ..._support.modules import rebatch_, stock_forward, twin
 from ...maps._functionals import FunctionalPart
 from ..traits import Leaf, smoothness
 from . import loop
@@ -66,7 +66,8 @@ class AnyKernel(KernelEvaluator):
         return AnyKernel(frozen, outside), [*parameters, *outside]
 
     def _bound(self, like: Tensor, tensors: Sequence[Tensor]) -> Kernel:
-        kernel = with_parameters(self._kernel, dict(zip(self._kernel.parameters(), tensors, strict=False)), like)
+        given = dict(zip(self._kernel.parameters(), tensors, strict=False))
+        kernel = twin(self._kernel, lambda tensor: given[tensor] if tensor in given else tensor.to(like))
         for part in kernel.modules():
             if getattr(type(part), "covar_dist", None) is Kernel.covar_dist:
                 part.covar_dist = covar_dist
