@@ -1,10 +1,10 @@
 """Affine transforms y = A f + b of Gaussian-process priors, for GPyTorch."""
 
 from . import design, maps, plot, settings
-from ._covariances.affine import AffineCovariance
 from ._fit.fit import ConvergenceWarning, FitResult, fit
 from ._gpytorch import standardised  # noqa: F401  # It registers a hook.
 from ._gpytorch.kernel import AffineKernel
+from ._gpytorch.operator import AffineCovariance
 from ._matrices.convert import check_adjoint
 from ._models.counts import PoissonAffineGP
 from ._models.exact import ExactAffineGP, LeaveOneOut, Routes

@@ -9,8 +9,8 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from ._covariances.affine import AffineCovariance, transformed
-from ._covariances.base import Covariance, Diagonal, Sum, to_float64
+from ._covariances.algebra import Diagonal, Sandwich, transformed
+from ._covariances.base import Covariance, to_float64
 from ._covariances.noise import as_noise, noise_covariance
 from ._gpytorch.distributions import gaussian
 from ._inference.observations import Observations
@@ -18,6 +18,8 @@ from ._matrices.algebra import compose
 from ._matrices.base import multiply, times_vector
 from ._matrices.convert import as_matrix, is_operator
 from ._matrices.sparse import Identity, Sparse
+from ._planning.plan import Solvers
+from ._solvers.base import System
 from ._support.arrays import as_finite, as_targets, as_tensor
 from .maps._labels import by_column, by_label_of, check_same_order, index_of, map_of
 
@@ -44,7 +46,7 @@ def transform(distribution: MultivariateNormal, matrix: Any, offset: Any = None)
     matrix, given = _matched(distribution, matrix, offset=offset)
     (operator, shape), offset = _as_operator(matrix, distribution), given["offset"]
     mean = times_vector(operator, mean) + _per_row(0.0 if offset is None else offset, "offset", shape, mean)
-    return gaussian(mean, AffineCovariance(operator, covariance), distribution.loc.dtype, *shape[1:])
+    return gaussian(mean, Sandwich(operator, covariance), distribution.loc.dtype, *shape[1:])
 
 
 def condition(
@@ -90,12 +92,12 @@ def condition(
                 covariance.routes() and "native" not in covariance.routes() and covariance.unconditioned() is covariance
             )
             if distribution.islazy and not full_rank and mean.shape[-1] <= _LARGEST_INVERTED:
-                Observations(covariance, values.to(distribution.loc.dtype), mean)
+                Observations(Solvers(System.of(covariance)), values.to(distribution.loc.dtype), mean, job="likelihood")
             return result(values, Diagonal(torch.zeros_like(mean)))
-        operator, errors = everything, AffineCovariance(inverse, errors)
+        operator, errors = everything, Sandwich(inverse, errors)
 
-    marginal = Sum.of(transformed(operator, covariance, operator), errors)
-    observations = Observations(marginal, values, times_vector(operator, mean) + shift).solved()
+    system = System.of(transformed(operator, covariance, operator), errors)
+    observations = Observations(Solvers(system), values, times_vector(operator, mean) + shift)
     cross = transformed(everything, covariance, operator)
     draws = partial(_joint_draws, covariance, operator, errors)
     return result(*observations.posterior(mean, covariance, cross, draws))
@@ -118,7 +120,7 @@ def moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
     covariance = to_float64(distribution.lazy_covariance_matrix)
     if isinstance(distribution, MultitaskMultivariateNormal) and not distribution._interleaved:
         stored = torch.arange(covariance.shape[-1], device=covariance.device).view(distribution.event_shape[::-1])
-        covariance = AffineCovariance(Sparse.selection(stored.mT.flatten(), stored.numel()), covariance)
+        covariance = Sandwich(Sparse.selection(stored.mT.flatten(), stored.numel()), covariance)
     return distribution.mean.flatten(-len(distribution.event_shape)).double(), covariance
 
 

@@ -15,7 +15,8 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor, nn
 
-from ._covariances.base import Covariance, Diagonal, Sum
+from ._covariances.algebra import Diagonal, Sum
+from ._covariances.base import Covariance
 from ._fit.fit import fit
 from ._gpytorch.distributions import gaussian
 from ._models.exact import ExactAffineGP

@@ -28,7 +28,8 @@ def test_imports_between_parts_have_no_cycle():
         part = path.relative_to(ROOT).parts[0].removesuffix(".py")
         needs.setdefault(part, set()).update(set(imported_parts(path)) - {part})
     order = list(graphlib.TopologicalSorter(needs).static_order())
-    layers = ["_matrices", "_solvers", "_operators", "_routes", "_priors", "_models", "_fit"]
+    layers = ["_support", "_matrices", "maps", "_covariances", "_planning", "_priors", "_inference", "_gpytorch"]
+    layers += ["_models", "_fit"]
     assert [part for part in order if part in layers] == layers
 
 

@@ -36,7 +36,7 @@ class MultitaskGP(gpytorch.models.ExactGP):
 
 @pytest.fixture(autouse=True)
 def few_rows_take_the_outputs_solver(monkeypatch):
-    monkeypatch.setattr("gpytorch_affine._planning.plan._FEW_MIXED_ROWS", 0)
+    monkeypatch.setattr("gpytorch_affine._solvers.outputs._FEW_MIXED_ROWS", 0)
 
 
 def mixed_gram(bases, weight, points):

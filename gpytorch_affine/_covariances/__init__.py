@@ -1,3 +1,1 @@
-"""Lazy covariances whose solves are exact. They know nothing of kernels, maps or models."""
-
-from . import foreign as foreign  # It registers its conversions with `as_covariance`.
+"""Lazy float64 covariances: their interface, algebra and structures. They know nothing of kernels or solves."""

@@ -6,62 +6,57 @@ import torch
 from linear_operator import operators as stock
 from torch import Tensor
 
+from .._matrices.convert import as_matrix
 from .._matrices.sparse import Pattern, Sparse
-from .affine import AffineCovariance, low_rank
-from .base import Diagonal, ExactOperator, Scaled, Sum, as_covariance, to_float64, with_output_dtype
+from .algebra import Diagonal, Sandwich, Scaled, Sum, low_rank
+from .base import Covariance, to_float64
 
 
-@as_covariance.register(stock.DiagLinearOperator)
-def _(operator: stock.DiagLinearOperator) -> Diagonal:
-    return Diagonal(operator.diagonal(dim1=-2, dim2=-1))
+@to_float64.register(stock.DiagLinearOperator)
+def _(operator: stock.DiagLinearOperator) -> Covariance:
+    return Diagonal(operator.diagonal(dim1=-2, dim2=-1).double())
 
 
-@as_covariance.register(stock.SumLinearOperator)
-def _(operator: stock.SumLinearOperator) -> ExactOperator:
-    return with_output_dtype(Sum.of(*map(to_float64, operator.linear_ops)), operator.dtype)
+@to_float64.register(stock.SumLinearOperator)
+def _(operator: stock.SumLinearOperator) -> Covariance:
+    return Sum.of(*map(to_float64, operator.linear_ops))
 
 
-@as_covariance.register(stock.ConstantMulLinearOperator)
-def _(operator: stock.ConstantMulLinearOperator) -> ExactOperator:
-    factor = operator.expanded_constant[..., 0, 0].double()
-    return with_output_dtype(Scaled(to_float64(operator.base_linear_op), factor), operator.dtype)
+@to_float64.register(stock.ConstantMulLinearOperator)
+def _(operator: stock.ConstantMulLinearOperator) -> Covariance:
+    return Scaled(to_float64(operator.base_linear_op), operator.expanded_constant[..., 0, 0].double())
 
 
-@as_covariance.register(stock.ZeroLinearOperator)
-def _(operator: stock.ZeroLinearOperator) -> Diagonal:
-    return Diagonal(torch.zeros(operator.shape[:-1], dtype=operator.dtype, device=operator.device))
+@to_float64.register(stock.ZeroLinearOperator)
+def _(operator: stock.ZeroLinearOperator) -> Covariance:
+    return Diagonal(torch.zeros(operator.shape[:-1], dtype=torch.float64, device=operator.device))
 
 
-@as_covariance.register(stock.RootLinearOperator)
-def _(operator: stock.RootLinearOperator) -> ExactOperator:
+@to_float64.register(stock.RootLinearOperator)
+def _(operator: stock.RootLinearOperator) -> Covariance:
+    root = operator.root
     if isinstance(operator, stock.CholLinearOperator):  # Its `root` may be the transpose of one.
-        root = operator.root.to_dense()
-        root = stock.DenseLinearOperator(root.mT if operator.upper else root).double()
-    else:
-        root = operator.root.double()
-    return with_output_dtype(low_rank(root, root), operator.dtype)
+        root = stock.DenseLinearOperator(root.to_dense().mT if operator.upper else root.to_dense())
+    root = root.double()
+    return low_rank(root, root)
 
 
-@as_covariance.register(stock.MatmulLinearOperator)
-def _(operator: stock.MatmulLinearOperator) -> ExactOperator:
-    return with_output_dtype(
-        low_rank(operator.left_linear_op.double(), operator.right_linear_op.mT.double()), operator.dtype
-    )
+@to_float64.register(stock.MatmulLinearOperator)
+def _(operator: stock.MatmulLinearOperator) -> Covariance:
+    sides = operator.left_linear_op, operator.right_linear_op.mT
+    return low_rank(*(as_matrix(side, "A factor", torch.float64) for side in sides))
 
 
-@as_covariance.register(stock.InterpolatedLinearOperator)
-def _(operator: stock.InterpolatedLinearOperator) -> ExactOperator:
+@to_float64.register(stock.InterpolatedLinearOperator)
+def _(operator: stock.InterpolatedLinearOperator) -> Covariance:
     base = to_float64(operator.base_linear_op)
     sides = [
         (operator.left_interp_indices, operator.left_interp_values),
         (operator.right_interp_indices, operator.right_interp_values),
     ]
     left = _interpolation(*sides[0], base.shape[-2])
-    same = base.is_square and all(
-        first is second or torch.equal(first, second) for first, second in zip(*sides, strict=True)
-    )
-    right = left if same else _interpolation(*sides[1], base.shape[-1])
-    return with_output_dtype(AffineCovariance(left, base, right), operator.dtype)
+    same = base.shape[-2] == base.shape[-1] and all(map(torch.equal, *sides))
+    return Sandwich(left, base, left if same else _interpolation(*sides[1], base.shape[-1]))
 
 
 def _interpolation(indices: Tensor, values: Tensor, columns: int) -> Sparse:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cached_property, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,17 +49,19 @@ class KroneckerCovariance(OnLattice):
             return super()._diagonal()
         return outer_product([factor.diagonal() for factor in self.factors]).flatten()
 
-    def kronecker_form(self) -> KroneckerForm:
+    def structure(self, kind: Any) -> Any:
         left = Identity.of(self.shape[0], self)
-        return KroneckerForm(left, self.factors, left if self.is_psd else Identity.of(self.shape[1], self))
+        if issubclass(kind, KroneckerForm):
+            return kind(left, self.factors, left if self.is_psd else Identity.of(self.shape[1], self))
+        shape = tuple(map(len, self.factors))
+        return LatticeForm(left, shape, self._cosine_variances, self._entries) if kind is LatticeForm else None
 
-    def lattice_form(self) -> LatticeForm:
-        diagonals = [cosine_transform(cosine_transform(factor).mT).diagonal() for factor in self.factors]
-        return LatticeForm(Identity.of(self.shape[0], self), outer_product(diagonals), self._entries)
+    def _cosine_variances(self) -> Tensor:
+        return outer_product([cosine_transform(cosine_transform(factor).mT).diagonal() for factor in self.factors])
 
     @cached_property
     def _roots(self) -> list[Tensor]:
-        return [WrappedOperator(factor).dense_root()[0] for factor in self.factors]
+        return [WrappedOperator(factor).dense_root[0] for factor in self.factors]
 
     def draw(self, count: int) -> Tensor:
         return along_axes(self._roots, self.white_noise(self.shape[0], count))

@@ -9,8 +9,8 @@ from torch import Tensor
 from .._matrices.algebra import compacted, is_sparse
 from .._matrices.base import BatchChange, Index, multiply
 from .._support import memory
-from .affine import picked
-from .base import Covariance, Scaled
+from .algebra import Scaled, picked
+from .base import Covariance
 
 _FEW_LOOKUPS, _MOST_LOOKUPS = 2**18, 2**26
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -11,16 +12,10 @@ from torch import Tensor
 from .._matrices.algebra import compose, explicit
 from .._matrices.base import BatchChange, Index, broadcast_batches
 from .._matrices.sparse import Identity, Pattern, Sparse, is_selection
-from .._support import memory
-from .._support.autograd import with_gradient_of
-from .affine import picked
-from .base import Covariance, Diagonal, Sum, WrappedOperator
-from .kronecker import KroneckerCovariance
-from .structure import OutputForm
-
-# Past this many independent problems, one eigendecomposition is cheaper than a Cholesky factor for each.
-_MOST_FACTORISATIONS = 5
-_LARGEST_DENSE = 8192
+from .._support.cost import PASS, Cost
+from .algebra import picked
+from .base import Covariance
+from .structure import LatentForm, OutputForm
 
 
 def spread(weights: Tensor, count: int) -> Sparse:
@@ -99,16 +94,17 @@ class Mixed(Covariance):
             return super()._diagonal()
         return (self.inner._diagonal().unsqueeze(-1) * (self.left * self.right).sum(-1).unsqueeze(-2)).flatten(-2)
 
-    def latent_widths(self) -> dict[int, int] | None:
-        return {id(self): self.inner.shape[-1] * self.left.shape[-1]} if self.right is self.left else None
+    def structure(self, kind: Any) -> Any:
+        if kind is LatentForm and self.right is self.left:
+            copies = torch.eye(self.left.shape[-1], dtype=self.dtype, device=self.device)
+            return kind([(spread(self.left, self.inner.shape[-1]), lambda: kron(self.inner.to_dense(), copies))])
+        if kind is OutputForm and not self.batch_shape:
+            return kind(Identity.of(self.shape[-2], self), [(self.inner, self.left, self.right)])
+        return None
 
-    def latent_form(self) -> tuple[LinearOperator, Tensor]:
-        copies = torch.eye(self.left.shape[-1], dtype=self.dtype, device=self.device)
-        return spread(self.left, self.inner.shape[-1]), kron(self.inner.to_dense(), copies)
-
-    def output_form(self) -> OutputForm | None:
-        everything = Identity.of(self.shape[-2], self)
-        return None if self.batch_shape else OutputForm(everything, [(self.inner, self.left, self.right)], _reduced)
+    def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
+        inner = self.inner.cost(*(Identity.of(length, self) for length in self.inner.shape[-2:]))
+        return Cost(inner.dense + PASS * self.shape.numel(), inner.setup, self.left.shape[-1] * inner.product)
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return self.inner.forms_rows_against(Identity.of(self.inner.shape[-1], self))
@@ -131,31 +127,3 @@ def _entries_of(selection: LinearOperator, outputs: int) -> tuple[Sparse, Tensor
     entries = Pattern(rows, torch.arange(len(rows), device=rows.device), (sparse.shape[-2], len(rows)))
     distinct, places = (columns // outputs).unique(return_inverse=True)
     return Sparse(sparse.values, pattern=entries), distinct, columns % outputs, places
-
-
-def _reduced(form: OutputForm, statistics: Tensor, noise: Tensor) -> tuple[Covariance, list[Covariance], Tensor]:
-    """The signal with small kernels evaluated once, and the covariances of ``statistics`` of the noisy outputs.
-
-    With one term the statistics are uncorrelated, and come as one problem each. Each statistic's covariance
-    is still to be multiplied by its entry of the last result.
-    """
-    size = form.terms[0][0].shape[-1]
-    dense = size <= _LARGEST_DENSE and memory.fits(16, size, size) and form.terms[0][0].kronecker_form() is None
-    terms = [(WrappedOperator(inner.to_dense()) if dense else inner, weights) for inner, weights, _ in form.terms]
-    signal = Sum.of(*(Mixed(inner, weights) for inner, weights in terms))
-    variances = statistics.square() @ noise
-    ones = torch.ones_like(variances)
-    if len(terms) > 1:
-        between = (statistics * noise) @ statistics.mT
-        identity = Diagonal(variances.new_ones(size))
-        parts = [Mixed(inner, statistics @ weights) for inner, weights in terms]
-        return signal, [Sum(*parts, Mixed(identity, between, torch.diag(ones)))], ones
-    inner, weights = terms[0]
-    gains = (statistics @ weights).square().sum(-1)
-    if dense and len(gains) > _MOST_FACTORISATIONS:
-        product = KroneckerCovariance(inner.to_dense(), torch.diag(gains), symmetric=True)
-        return signal, [Sum(product, Diagonal(with_gradient_of(ones, variances).repeat(size)))], ones
-    if gains.min() > 1e-6:  # Dividing the noise spares passes over the matrix, unless the gain is nearly zero.
-        return signal, [Sum(inner, Diagonal(ratio.expand(size))) for ratio in variances / gains], gains
-    parts = [Sum(inner.times(gain), Diagonal(v.expand(size))) for gain, v in zip(gains, variances, strict=True)]
-    return signal, list(parts), ones

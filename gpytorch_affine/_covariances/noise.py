@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .._matrices.convert import as_matrix, is_operator
 from .._support.arrays import as_finite, as_tensor, refuse_entries
-from .base import Covariance, Dense, Diagonal
+from .algebra import Diagonal
+from .base import Covariance, WrappedOperator
 
 
 def as_noise(noise: Any, shape: torch.Size, missing: Tensor | None = None) -> Tensor:
@@ -46,7 +47,7 @@ def as_noise(noise: Any, shape: torch.Size, missing: Tensor | None = None) -> Te
 
 def noise_covariance(noise: Tensor, rows: int) -> Covariance:
     """The operator for a result of ``as_noise``."""
-    return Dense(noise.double()) if noise.dim() == 2 else Diagonal(noise.double().expand(rows))
+    return WrappedOperator(noise.double(), is_psd=True) if noise.dim() == 2 else Diagonal(noise.double().expand(rows))
 
 
 def _check_covariance(matrix: Tensor, name: str) -> None:

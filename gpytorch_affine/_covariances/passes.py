@@ -7,20 +7,8 @@ from torch import Tensor
 
 from .._support import memory
 
-_LARGE = 2**16  # Below this many entries, the passes cost less than a custom function's call.
 
-
-def times_number(matrix: Tensor, number: Tensor) -> Tensor:
-    return _TimesNumber.apply(matrix, number) if matrix.numel() > _LARGE else matrix * number
-
-
-def plus_diagonal(matrix: Tensor, diagonal: Tensor, shape: torch.Size) -> Tensor:
-    if shape.numel() > _LARGE:
-        return _PlusDiagonal.apply(matrix.expand(shape), diagonal.expand(shape[:-1]))
-    return matrix + torch.diag_embed(diagonal)
-
-
-class _TimesNumber(torch.autograd.Function):
+class TimesNumber(torch.autograd.Function):
     """matrix × number, with a dot product for the number's gradient where autograd would allocate a matrix."""
 
     @staticmethod
@@ -34,12 +22,12 @@ class _TimesNumber(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         matrix, number = ctx.saved_tensors
         return (
-            _TimesNumber.apply(grad, number) if ctx.needs_input_grad[0] else None,
+            TimesNumber.apply(grad, number) if ctx.needs_input_grad[0] else None,
             None if matrix is None else grad.flatten() @ matrix.flatten(),
         )
 
 
-class _PlusDiagonal(torch.autograd.Function):
+class PlusDiagonal(torch.autograd.Function):
     """matrix + diag(diagonal) in one pass over the matrix, and none for the gradient."""
 
     @staticmethod

@@ -61,7 +61,7 @@ def diagonal(covariance: LinearOperator, left: LinearOperator, right: LinearOper
     """The diagonal of L C Rᵀ, from small blocks along it."""
     symmetric = left is right
     if symmetric and isinstance(left, Sparse) and left.pattern.is_diagonal:
-        return left.values.square() * covariance._diagonal()
+        return left.values.square() * covariance.diagonal()
     if is_sparse(left) and is_sparse(right):
         left = explicit(left)
         right = left if symmetric else explicit(right)

@@ -1,35 +1,177 @@
-"""The structures that a covariance can report to a solver."""
+"""The forms in which a covariance shows its structure to a solver, through ``Covariance.structure(kind)``.
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+Each form says what becomes of it in a multiple, a sum and a sandwich, so a new one changes no other class.
+"""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Self
+
+import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._matrices.algebra import add, compose, explicit, take_rows
+from .._matrices.sparse import Identity, is_selection
+from .base import Covariance
 
-class KroneckerForm(NamedTuple):
+
+class Structure:
+    """By default a form is lost in all three."""
+
+    def scaled(self, factor: Tensor) -> Self | None:
+        """That of c C."""
+        return None
+
+    @classmethod
+    def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
+        """That of a sum, from those of its terms."""
+        return None
+
+    @classmethod
+    def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:
+        """That of L C Rᵀ."""
+        return None
+
+
+@dataclass(frozen=True)
+class KroneckerForm(Structure):
     """C = left (C₁ ⊗ C₂ ⊗ …) rightᵀ."""
 
     left: LinearOperator
     factors: Sequence[Tensor]
     right: LinearOperator
 
+    def scaled(self, factor: Tensor) -> Self | None:
+        return None if factor.dim() else replace(self, factors=[factor * self.factors[0], *self.factors[1:]])
 
-class LatticeForm(NamedTuple):
-    """C = outer L outerᵀ, for a covariance L on a lattice."""
+    @classmethod
+    def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:
+        if (form := inner.structure(cls)) is None:
+            return None
+        first = compose(left, form.left)
+        symmetric = right is left and form.right is form.left
+        return cls(first, form.factors, first if symmetric else compose(right, form.right))
 
-    outer: LinearOperator
-    cosine_variances: Tensor  # The variance of each cosine coefficient under L, in the lattice's shape.
-    entries: Callable[[Tensor, Tensor], Tensor]  # Blocks of L, from cells (..., m) and (..., n).
+
+class KroneckerTerm(KroneckerForm):
+    """The largest term of C that picks rows and columns from a Kronecker product. C may have other terms."""
+
+    @classmethod
+    def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
+        plain = [form for form in forms if form and is_selection(form.left) and is_selection(form.right)]
+        return max(plain, key=lambda f: len(explicit(f.left).values) * len(explicit(f.right).values), default=None)
 
 
-class OutputForm(NamedTuple):
-    """C = outer Σ Cⱼ ⊗ VⱼWⱼᵀ, from ``terms`` (Cⱼ, Vⱼ, Wⱼ).
+@dataclass(frozen=True)
+class LatticeForm(Structure):
+    """C ≈ outer L outerᵀ, for a covariance L on a lattice: in a sum, the terms on the largest lattice.
 
-    ``reduce(form, statistics, noise)`` gives C again, the covariances of those statistics of the noisy outputs,
-    and the factors that those are still to be multiplied by.
+    Attributes:
+        cosine_variances: Gives the variance of each cosine coefficient under L, in the lattice's shape.
+        entries: Gives blocks of L, from cells (..., m) and (..., n).
     """
 
     outer: LinearOperator
-    terms: list[tuple[LinearOperator, Tensor, Tensor]]
-    reduce: Callable
+    shape: tuple[int, ...]
+    cosine_variances: Callable[[], Tensor]
+    entries: Callable[[Tensor, Tensor], Tensor]
+
+    def scaled(self, factor: Tensor) -> Self | None:
+        return type(self)(
+            self.outer, self.shape, lambda: factor * self.cosine_variances(), lambda *at: factor * self.entries(*at)
+        )
+
+    @classmethod
+    def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
+        found = sorted(filter(None, forms), key=lambda form: -form.outer.shape[-1])
+        if not found:
+            return None
+        alike = [form for form in found if form.shape == found[0].shape]
+        return replace(
+            found[0],
+            cosine_variances=lambda: reduce(torch.add, (form.cosine_variances() for form in alike)),
+            entries=lambda *at: reduce(torch.add, (form.entries(*at) for form in alike)),
+        )
+
+    @classmethod
+    def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:
+        form = inner.structure(cls) if right is left else None
+        return form and replace(form, outer=compose(left, form.outer))
+
+
+@dataclass(frozen=True)
+class OutputForm(Structure):
+    """C = outer Σ Cⱼ ⊗ VⱼWⱼᵀ, from ``terms`` (Cⱼ, Vⱼ, Wⱼ)."""
+
+    outer: LinearOperator
+    terms: list[tuple[Covariance, Tensor, Tensor]]
+
+    @classmethod
+    def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
+        terms = []
+        for form in forms:
+            if form is None or not isinstance(form.outer, Identity):
+                return None
+            terms += form.terms
+        return form and cls(form.outer, terms)
+
+    @classmethod
+    def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:
+        form = inner.structure(cls) if isinstance(right, Identity) else None
+        return form and cls(compose(left, form.outer), form.terms)
+
+
+@dataclass(frozen=True)
+class LatentForm(Structure):
+    """C = Σ Uⱼ Mⱼ Uⱼᵀ, from ``terms`` of a tall Uⱼ and a function that gives the dense Mⱼ. Terms may share a U."""
+
+    terms: list[tuple[LinearOperator, Callable[[], Tensor]]]
+
+    @property
+    def width(self) -> int:
+        """The number of latent values."""
+        return sum(factor.shape[-1] for factor in {factor for factor, _ in self.terms})
+
+    def joined(self) -> tuple[LinearOperator, Tensor]:
+        """One U and one block-diagonal M, with C = U M Uᵀ."""
+        cores: dict[LinearOperator, Tensor] = {}
+        for factor, core in self.terms:
+            cores[factor] = cores[factor] + core() if factor in cores else core()
+        if len(cores) == 1:
+            return cores.popitem()
+        start, factors, blocks = 0, [], []
+        for factor, block in cores.items():
+            stop = start + block.shape[-1]
+            factors.append(compose(factor, take_rows(Identity.of(self.width, block), slice(start, stop))))
+            blocks.append(torch.nn.functional.pad(block, (start, self.width - stop) * 2))
+            start = stop
+        return reduce(add, factors), reduce(torch.add, blocks)
+
+    def scaled(self, factor: Tensor) -> Self | None:
+        def scaled_core(core: Callable[[], Tensor]) -> Callable[[], Tensor]:
+            return lambda: factor[..., None, None] * core()
+
+        return type(self)([(tall, scaled_core(core)) for tall, core in self.terms])
+
+    @classmethod
+    def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
+        terms = []
+        for form in forms:
+            if form is None:
+                return None
+            terms += form.terms
+        return cls(terms)
+
+    @classmethod
+    def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:
+        if right is not left:
+            return None
+        form = inner.structure(cls)
+        if form is None or form.width >= left.shape[-1]:
+            return cls([(left, inner.to_dense)])
+        composed = {factor: compose(left, factor) for factor, _ in form.terms}
+        return cls([(composed[factor], core) for factor, core in form.terms])

@@ -7,8 +7,6 @@ from gpytorch.kernels import IndexKernel
 from gpytorch.means import ConstantMean, LinearMean
 from torch import Tensor, nn
 
-from .._covariances.base import to_float64
-from .._inference.observations import without_gaps
 from .._matrices.base import multiply
 from .._models.defaults import gain, positive_or, variance_or_size
 from .._priors.mixing import Mixing
@@ -99,8 +97,9 @@ class Residuals:
     def _remove_trend(self, present: Tensor) -> None:
         if getattr(self._problem.model, "trend", None) is None or present.dim() > 1:
             return
-        trend = without_gaps(to_float64(self._problem.prior().lazy_covariance_matrix), self.values)[1]
+        trend = self._problem.prior().lazy_covariance_matrix.trend
         if trend is not None and trend.dim() == 2:
+            trend = trend[present]
             for _ in range(2):  # As above.
                 deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]
                 fitted = trend @ self._step(trend, deviations, self.values[present])

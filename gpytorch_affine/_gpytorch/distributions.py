@@ -6,11 +6,11 @@ import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from torch import Tensor
 
-from .._covariances.base import Covariance, as_covariance, to_float64, with_output_dtype
-from .._inference.observations import Observations
+from .._covariances.base import Covariance, to_float64
 from .._matrices.base import broadcast_batches
 from .._support.arrays import as_targets, concatenated
 from ..maps._labels import by_label_of, by_parts, is_labelled, map_of
+from .operator import exact_operator, with_output_dtype
 
 
 class Gaussian(MultivariateNormal):
@@ -64,12 +64,12 @@ class MultiOutputGaussian(MultitaskMultivariateNormal):
 
 
 def gaussian(
-    mean: Tensor, covariance: Covariance, dtype: torch.dtype, outputs: int | None = None
+    mean: Tensor, covariance: Covariance, dtype: torch.dtype, outputs: int | None = None, trend: Tensor | None = None
 ) -> MultivariateNormal:
     """The distribution with these float64 moments, presented in ``dtype``. Several outputs are interleaved."""
     batch_shape = torch.Size(broadcast_batches(mean.shape[:-1], covariance.batch_shape))
     mean = (mean.expand(*batch_shape, -1) if batch_shape else mean).to(dtype).contiguous()
-    operator = with_output_dtype(covariance._expand_batch(batch_shape), dtype)
+    operator = with_output_dtype(covariance._expand_batch(batch_shape), dtype, trend)
     if outputs is None:
         return Gaussian(mean, operator)
     return MultiOutputGaussian(mean.unflatten(-1, (mean.shape[-1] // outputs, outputs)), operator)
@@ -77,7 +77,7 @@ def gaussian(
 
 def without_floor(distribution: MultivariateNormal) -> MultivariateNormal:
     """The same distribution, with exact variances, densities and draws."""
-    covariance = as_covariance(distribution.lazy_covariance_matrix)
+    covariance = exact_operator(distribution.lazy_covariance_matrix)
     if isinstance(distribution, MultitaskMultivariateNormal):
         return MultiOutputGaussian(distribution.mean, covariance, interleaved=distribution._interleaved)
     return Gaussian(distribution.mean, covariance)
@@ -87,7 +87,7 @@ def _variances(distribution: MultivariateNormal) -> Tensor:
     # A large posterior's variances are costly, and `stddev` and `confidence_region` each ask for them again.
     key = f"_variances_{torch.is_grad_enabled()}"
     if key not in distribution.__dict__:
-        distribution.__dict__[key] = to_float64(distribution.lazy_covariance_matrix).diagonal(dim1=-2, dim2=-1)
+        distribution.__dict__[key] = to_float64(distribution.lazy_covariance_matrix).diagonal()
     return distribution.__dict__[key].clamp_min(0).expand(*distribution.batch_shape, -1)
 
 
@@ -107,5 +107,5 @@ def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
 
 
 def _log_density(distribution: MultivariateNormal, value: Tensor) -> Tensor:
-    observations = Observations(to_float64(distribution.lazy_covariance_matrix), value, distribution.loc)
-    return observations.log_density().to(distribution.loc.dtype)
+    density = exact_operator(distribution.lazy_covariance_matrix).log_density(value, distribution.loc)
+    return density.to(distribution.loc.dtype)

@@ -12,7 +12,6 @@ from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from gpytorch.models import GP, ApproximateGP, ExactGP
 from torch import Tensor, nn
 
-from .._covariances.base import with_output_dtype
 from .._matrices.base import BatchChange, batch_change, broadcast_batches
 from .._priors.mixing import Mixing, as_base, each_base
 from .._priors.terms import (
@@ -29,6 +28,7 @@ from .._priors.transform import Transform
 from .._support.arrays import as_finite
 from .._support.modules import hyperparameter, rebatch_
 from .lazy import LazyKernel
+from .operator import with_output_dtype
 from .refresh import keep_fresh
 from .strategy import ExactPredictionStrategy
 from .variational import make_scale_free

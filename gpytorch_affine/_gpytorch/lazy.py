@@ -10,12 +10,13 @@ from linear_operator import LinearOperator
 from linear_operator.utils.memoize import cached
 from torch import Tensor
 
-from .._covariances.base import Covariance, ExactOperator, as_covariance
+from .._covariances.base import Covariance
 from .._matrices.base import BatchChange, Index, broadcast_batches
 from .._priors.terms import CovarianceTerm, both, covariance_terms, flatten_kernel
 from .._support.arrays import as_finite
 from .._support.modules import is_stock
 from ..maps._functionals import Functionals
+from .operator import ExactOperator
 
 
 class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
@@ -102,8 +103,3 @@ def _whole_inputs(index: Index, length: int, outputs: int) -> Index | None:
         return index if outputs == 1 else None
     start, stop, step = index.indices(length)
     return slice(start // outputs, stop // outputs) if step == 1 and start % outputs == stop % outputs == 0 else None
-
-
-@as_covariance.register(LazyKernel)
-def _(operator: LazyKernel) -> ExactOperator:
-    return operator.evaluated()

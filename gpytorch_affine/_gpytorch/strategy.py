@@ -13,19 +13,23 @@ from linear_operator import LinearOperator
 from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
-from .._covariances.base import Covariance, Sum, terms_of, to_float64, with_output_dtype
+from .._covariances.algebra import Sum, terms_of
+from .._covariances.base import Covariance, to_float64
 from .._inference.levels import ObservationsByLevel
 from .._inference.observations import Observations
 from .._inference.refinement import Levels, Moments, with_true_integrals
 from .._matrices.convert import cast
+from .._planning.plan import Solvers
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, query_covariances
 from .._routes.traits import Leaf
+from .._solvers.base import System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen
 from ..maps._grid import Grid
 from .lazy import LazyKernel
+from .operator import with_output_dtype
 
 # Up to this many values, a posterior covariance is factorised in under a second.
 _FEW_DRAWN = 4096
@@ -64,7 +68,8 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
             parts = _with_boxes(prior) if device is None else None
             earlier = None if parts else earlier  # New boxes move the nodes of the others.
-            self._observations = Observations(cast(marginal, torch.float64, device), *data, earlier).solved()
+            solvers = Solvers(System.of(cast(marginal, torch.float64, device)))
+            self._observations = Observations(solvers, *data, earlier=earlier)
             self._levels = None
             if parts and self._noise is not None:
                 self._levels = ObservationsByLevel(self._observations, parts, self._noise, *data)

@@ -13,12 +13,13 @@ from linear_operator.operators import CholLinearOperator, TriangularLinearOperat
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .._covariances.base import WrappedOperator, to_float64, with_output_dtype
+from .._covariances.base import WrappedOperator, to_float64
 from .._inference.refinement import Moments, with_true_integrals
 from .._inference.variational import Whitened, jittered_factor, whiten
 from .._priors.terms import query_covariances
 from .distributions import gaussian, without_floor
 from .lazy import LazyKernel
+from .operator import with_output_dtype
 
 
 class _ScaleFree(variational._VariationalStrategy):
@@ -42,7 +43,9 @@ class _ScaleFree(variational._VariationalStrategy):
 
     def _factor(self, covariance: LinearOperator, dtype: torch.dtype = torch.float64) -> Tensor:
         if self._jitter_val is not None:
-            return psd_safe_cholesky(to_float64(covariance).add_jitter(self._jitter_val).to_dense())
+            return psd_safe_cholesky(
+                with_output_dtype(to_float64(covariance), torch.float64).add_jitter(self._jitter_val).to_dense()
+            )
         return jittered_factor(to_float64(covariance).to_dense(), settings.variational_cholesky_jitter.value(dtype))[0]
 
     def _inducing_prior(self, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
@@ -94,7 +97,9 @@ class AffineVariationalStrategy(_ScaleFree, variational.VariationalStrategy):
         return Whitened(factor, mean, root)
 
     def _with_jitter(self, covariance: Any) -> Any:
-        return covariance if self._jitter_val is None else covariance.add_jitter(self._jitter_val)
+        if self._jitter_val is None:
+            return covariance
+        return to_float64(with_output_dtype(covariance, torch.float64).add_jitter(self._jitter_val))
 
     def kl_divergence(self) -> Tensor:
         current = self.variational_distribution

@@ -9,12 +9,15 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._covariances.affine import transformed
+from .._covariances.algebra import transformed
 from .._covariances.base import Covariance, in_memory
 from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.sparse import Identity
-from .._solvers.base import Solver
+from .._planning.plan import Solvers
+from .._solvers.base import Job, Solver
+from .._solvers.sampling import draws_needed, mean_square
 from .._support import memory, random
+from .extended import solvers_of
 
 # Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
 JointDraws = Callable[[int], tuple[Tensor, Tensor]]
@@ -34,18 +37,20 @@ class PosteriorCovariance(Covariance):
         left: Covariance,
         right: Covariance | None = None,
         *,
-        solver: Solver | None,
+        solvers: Solvers | None,
         draws: JointDraws | None = None,
     ) -> None:
         self.prior, self.marginal, self.left = prior, marginal, left
         self.right = left if right is None else right
         self.is_psd = self.right is left
-        if solver is None or solver.operator.device != marginal.device:
-            solver, draws = marginal.solver(), None
-        self._draws = draws
+        if solvers is None or solvers.system.noise.device != marginal.device:
+            solvers, draws = solvers_of(marginal), None
+        self._solvers, self._draws = solvers, draws
         self.is_fast = draws is not None and prior.is_fast
-        self._observed = solver if solver.operator is marginal else solver.rebound(marginal)
-        super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solver=solver, draws=draws)
+        super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solvers=solvers, draws=draws)
+
+    def _solver(self, job: Job) -> Solver:
+        return self._solvers.for_job(job).rebound(self.marginal)
 
     def _size(self) -> torch.Size:
         return broadcast_batches(*[part.batch_shape for part in self._args]) + self.prior.shape[-2:]
@@ -53,40 +58,42 @@ class PosteriorCovariance(Covariance):
     def _transpose_nonbatch(self) -> Covariance:
         if self.is_psd:
             return self
-        return PosteriorCovariance(self.prior.mT, self.marginal, self.right, self.left, solver=self._observed)
+        return PosteriorCovariance(self.prior.mT, self.marginal, self.right, self.left, solvers=self._solvers)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.prior._matmul(rhs) - multiply(self.left, self._observed.solve(multiply(self.right.mT, rhs)))
+        solved = self._solver(Job("mean", rhs.shape[-1])).solve(self.right.mT._matmul(rhs))
+        return self.prior._matmul(rhs) - self.left._matmul(solved)
 
     def _whole(self) -> Tensor:
-        return self.prior.to_dense() - self._observed.cross_inv_quad(self.left, self.right)
+        return self.prior.to_dense() - self._explained(self.left, self.right)
+
+    def _explained(self, left: Covariance, right: Covariance) -> Tensor:
+        """X S⁻¹ Yᵀ, which takes a solve for each row of the shorter."""
+        return self._solver(Job("mean", min(left.shape[-2], right.shape[-2]))).cross_inv_quad(left, right)
 
     def _crosses(self, left: LinearOperator, right: LinearOperator) -> tuple[Covariance, Covariance]:
+        """L X and R Y."""
         observed = Identity.of(self.marginal.shape[-1], self)
         first = transformed(left, self.left, observed)
         return first, first if right is left and self.is_psd else transformed(right, self.right, observed)
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        return self.prior.sandwich(left, right) - self._observed.cross_inv_quad(*self._crosses(left, right))
+        return self.prior.sandwich(left, right) - self._explained(*self._crosses(left, right))
 
     def sandwich_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        if self._observed.is_iterative and right is left and self.is_psd:
-            count = self._observed.draws_for_variances
-            if left.shape[-2] > count // 2 and self._draws is not None and not self.left.requires_grad:
-                return self._sampled_variances(left)
+        are_variances, count = right is left and self.is_psd, left.shape[-2]
+        draws = self._draws if are_variances and not self.left.requires_grad else None
+        solver = self._solver(Job("mean" if draws is None else "variances", count))
+        if draws is not None and solver.is_iterative and count > draws_needed(solver.sampling_tolerance) // 2:
+            return self._sampled_variances(left, draws, solver)
         whole = isinstance(left, Identity) and isinstance(right, Identity)
-        prior = self.prior._diagonal() if whole else self.prior.sandwich_diagonal(left, right)
-        return self._less_explained(prior, *self._crosses(left, right))
-
-    def _less_explained(self, prior: Tensor, left: Covariance, right: Covariance) -> Tensor:
-        diagonal = prior - self._observed.cross_inv_quad_diagonal(left, right)
+        prior = self.prior.diagonal() if whole else self.prior.sandwich_diagonal(left, right)
+        diagonal = prior - solver.cross_inv_quad_diagonal(*self._crosses(left, right))
         # Where the data leave no variance, rounding error has either sign.
-        return diagonal.clamp_min_(0) if right is left and self.is_psd else diagonal
+        return diagonal.clamp_min_(0) if are_variances else diagonal
 
-    def _sampled_variances(self, matrix: LinearOperator) -> Tensor:
+    def _sampled_variances(self, matrix: LinearOperator, joint: JointDraws, solver: Solver) -> Tensor:
         """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""
-        assert self._draws is not None
-        joint, solver = self._draws, self._observed
 
         def draws(count: int) -> Tensor:
             query, observed = joint(count)
@@ -103,11 +110,10 @@ class PosteriorCovariance(Covariance):
             whole = draws(count)
             return whole - products @ (directions.mT @ whole)
 
-        return products.square().sum(-1) + solver.mean_square(remainders, self.shape[-1])
+        count = draws_needed(solver.sampling_tolerance)
+        return products.square().sum(-1) + mean_square(remainders, count, self.shape[-1], self.device)
 
     def _diagonal(self) -> Tensor:
-        if not self._observed.is_iterative:
-            return self._less_explained(self.prior._diagonal(), self.left, self.right)
         everything = Identity.of(self.shape[-1], self)
         return self.sandwich_diagonal(everything, everything)
 
@@ -115,41 +121,42 @@ class PosteriorCovariance(Covariance):
         prior, left = self.prior._getitem(rows, columns), self.left._getitem(rows, slice(None))
         if rows is not columns or not self.is_psd:
             right = self.right._getitem(columns, slice(None))
-            return PosteriorCovariance(prior, self.marginal, left, right, solver=self._observed)
+            return PosteriorCovariance(prior, self.marginal, left, right, solvers=self._solvers)
         draws = selected_draws(self._draws, rows, slice(None))
-        return PosteriorCovariance(prior, self.marginal, left, solver=self._observed, draws=draws)
+        return PosteriorCovariance(prior, self.marginal, left, solvers=self._solvers, draws=draws)
 
     def _rebatch(self, change: BatchChange) -> Covariance:
         prior, *crosses = (change(part, 2) for part in (self.prior, *self._args[2:]))
         if self.marginal.batch_shape:
-            return PosteriorCovariance(prior, change(self.marginal, 2), *crosses, solver=None)
-        return PosteriorCovariance(prior, self.marginal, *crosses, solver=self._observed)
+            return PosteriorCovariance(prior, change(self.marginal, 2), *crosses, solvers=None)
+        return PosteriorCovariance(prior, self.marginal, *crosses, solvers=self._solvers)
 
     def _expand_batch(self, batch_shape: torch.Size) -> Covariance:
         if tuple(batch_shape) == self.batch_shape:
             return self
         # The other parts broadcast, and expanding them would repeat their work.
-        return PosteriorCovariance(self.prior._expand_batch(batch_shape), *self._args[1:], solver=self._observed)
+        return PosteriorCovariance(self.prior._expand_batch(batch_shape), *self._args[1:], solvers=self._solvers)
 
     def with_dense_cross_covariance(self) -> Covariance:
         crosses = map(in_memory, self._args[2:])
         return PosteriorCovariance(
-            self.prior.with_dense_cross_covariance(), self.marginal, *crosses, solver=self._observed
+            self.prior.with_dense_cross_covariance(), self.marginal, *crosses, solvers=self._solvers
         )
 
     def unconditioned(self) -> Covariance:
         return self.prior.unconditioned()
 
     def draw(self, count: int) -> Tensor:
-        few = self.shape[-1] <= (count if self._observed.is_iterative else FEW_VALUES)
+        solver = self._solver(Job("draws", count))
+        few = self.shape[-1] <= (count if solver.is_iterative else FEW_VALUES)
         if self._draws is None or few or self.batch_shape:
             return super().draw(count)
-        return memory.in_batches(partial(self._corrected, self._draws), count, self.marginal.shape[-1])
+        return memory.in_batches(partial(self._corrected, self._draws, solver), count, self.marginal.shape[-1])
 
-    def _corrected(self, draws: JointDraws, count: int) -> Tensor:
+    def _corrected(self, draws: JointDraws, solver: Solver, count: int) -> Tensor:
         """Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data."""
         query, observed = draws(count)
-        return query - multiply(self.left, self._observed.solve(observed))
+        return query - multiply(self.left, solver.solve(observed))
 
 
 def selected_draws(draws: JointDraws | None, query_rows: Index, observed_rows: Index) -> JointDraws | None:

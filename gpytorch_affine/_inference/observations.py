@@ -4,104 +4,80 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Literal
 
 import torch
-from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._covariances.affine import low_rank
-from .._covariances.base import Covariance, Diagonal, Sum, WrappedOperator, terms_of
-from .._gpytorch.operator import present_rows
-from .._matrices.base import EVERYTHING, BatchChange, Index, joined_along, multiply
-from .._solvers.base import Solver
-from .._solvers.extended import ExtendedSolver
+from .._covariances.algebra import Sum, low_rank
+from .._covariances.base import Covariance, WrappedOperator
+from .._matrices.base import EVERYTHING, joined_along, multiply
+from .._planning.plan import Solvers
+from .._solvers.base import Job, Solver, System
+from .._solvers.cholesky import PivotedSolver
 from .._support import random
 from .covariance import JointDraws, PosteriorCovariance, selected_draws
-from .extended import extended
+from .extended import ExtendedSolver, extended
 
 _HELD_ENTRIES = 2**20
 
 
-class Trend(Diagonal):
-    """H β with a flat prior on β. As a matrix it is zero: it rides in a sum so that adding noise keeps it."""
-
-    def __init__(self, basis: Tensor) -> None:
-        super().__init__(basis.new_zeros(basis.shape[:-1]))
-        self.basis, self._args = basis, (basis,)
-
-    def _select(self, rows: Index, columns: Index) -> Covariance:
-        return Trend(self.basis[..., rows, :]) if rows is columns else super()._select(rows, columns)
-
-    def _rebatch(self, change: BatchChange) -> Trend:
-        return Trend(change(self.basis, 2))
-
-    def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        return self.basis.new_zeros(*self.batch_shape, left.shape[-2], right.shape[-2])
-
-
-def without_gaps(marginal: Covariance, targets: Tensor) -> tuple[Covariance, Tensor | None, Index]:
-    """The covariance and the trend's basis on the rows that have targets, and those rows."""
-    present = present_rows(targets.unsqueeze(-1))
-    terms = terms_of(marginal)
-    basis = next((term.basis[..., present, :] for term in terms if isinstance(term, Trend)), None)
-    if basis is not None:
-        marginal = Sum.of(*(term for term in terms if not isinstance(term, Trend)))
-    return marginal if present is EVERYTHING else marginal._select(present, present), basis, present
-
-
 class Observations:
-    """Targets with covariance S, solved once for any number of queries.
+    """Targets y ~ N(mean + H β, S), with a flat prior on β, solved once for any number of queries.
 
     Args:
-        marginal: S, the prior covariance of the rows plus their noise, with a ``Trend`` among its terms or not.
-        targets: Their values, in the precision that the user gave them. NaN is a gap.
-        mean: Their prior mean.
+        solvers: Those of S, the prior covariance of the rows plus their noise.
+        targets: y, in the precision that the user gave. NaN is a gap.
+        mean: Its prior mean.
+        trend: H, of shape (..., R, p), if there is a trend.
+        job: "likelihood" gives only ``log_density``, and spares the solve that all else needs.
         earlier: The observations of the first rows alone, whose factorisation is then kept.
     """
 
     solver: Solver
-    _widening: Tensor | None
-    _weights: Tensor
+    _widening: Tensor | None = None
 
     def __init__(
-        self, marginal: Covariance, targets: Tensor, mean: Tensor, earlier: Observations | None = None
+        self,
+        solvers: Solvers,
+        targets: Tensor,
+        mean: Tensor,
+        trend: Tensor | None = None,
+        job: Literal["likelihood", "mean"] = "mean",
+        earlier: Observations | None = None,
     ) -> None:
-        marginal, self._basis, self.present = without_gaps(marginal, targets)
-        if self.present is not EVERYTHING:
-            targets, mean = targets[..., self.present], mean[..., self.present]
+        solvers, self.present = solvers.without_gaps(targets.unsqueeze(-1))
+        targets, mean = targets[..., self.present], mean[..., self.present]
+        basis = self._basis = None if trend is None else trend[..., self.present, :]
         if earlier is not None and earlier._widening is None:
-            marginal = extended(earlier.solver, marginal)
-        self.solver, self._widening = marginal.solver(), None
-        if (
-            self._basis is not None
-            and self.solver.name == "cholesky"
-            and torch.as_tensor(self.solver.rank).min() < targets.shape[-1]
-        ):
-            # Rows that the kernel alone would tie together may differ through the trend. A Gaussian term in H added
-            # to the flat one changes no result, and frees them.
-            variances = marginal.diagonal().detach().sum(-1)
-            self._widening = (
-                _orthonormalising(self._basis) * torch.where(variances > 0, variances, 1.0).sqrt()[..., None, None]
-            )
-            root = DenseLinearOperator(self._basis @ self._widening)
-            self.solver = Sum.of(marginal, low_rank(root, root)).solver()
+            solvers = extended(earlier.solver, solvers)
+        self._solvers, self.solver = solvers, solvers.for_job(Job(job))
+        if basis is not None and isinstance(self.solver, PivotedSolver) and self.solver.rank.min() < targets.shape[-1]:
+            self._widen(basis)
         self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
-        if self._basis is not None:
-            self._trend = _GeneralisedLeastSquares(self.solver, self._basis, self._residuals)
-            self._residuals = self._residuals - self._basis @ self._trend.coefficients
+        if basis is not None:
+            self._trend = _GeneralisedLeastSquares(self.solver, basis, self._residuals)
+            self._residuals = self._residuals - basis @ self._trend.coefficients
         if self.solver.may_be_singular:
             rounding = 4 * torch.finfo(targets.dtype).eps * (targets.abs() + mean.abs()).detach().double()
             self.solver.check_consistent(self._residuals, rounding.unsqueeze(-1))
-        self._earlier_weights = None if earlier is None or self._basis is not None else earlier._weights
+        if job == "mean":
+            self._weights: Tensor = self._solved(None if earlier is None or basis is not None else earlier._weights)
 
-    def solved(self) -> Observations:
-        """These observations with their weights S⁻¹ r, which only a density can do without."""
-        if isinstance(self.solver, ExtendedSolver) and self._earlier_weights is not None:
-            self._weights = self.solver.updated(self._earlier_weights, self._residuals)
-        else:
-            self._weights = self.solver.solve(self._residuals)
-        return self
+    def _widen(self, basis: Tensor) -> None:
+        """Add a Gaussian term in H to the flat one. It changes no result, and frees rows that differ only by H β."""
+        variances = self.solver.operator.diagonal().detach().sum(-1)
+        self._widening = _orthonormalising(basis) * torch.where(variances > 0, variances, 1.0).sqrt()[..., None, None]
+        root = DenseLinearOperator(basis @ self._widening)
+        self._solvers = Solvers(System.of(self.solver.operator, low_rank(root, root)))
+        self.solver = self._solvers.for_job(Job("variances"))
+
+    def _solved(self, earlier_weights: Tensor | None) -> Tensor:
+        """S⁻¹ (y − mean − H β̂)."""
+        if isinstance(self.solver, ExtendedSolver) and earlier_weights is not None:
+            return self.solver.updated(earlier_weights, self._residuals)
+        return self.solver.solve(self._residuals)
 
     def log_density(self) -> Tensor:
         """With a trend, this is the restricted likelihood."""
@@ -132,7 +108,7 @@ class Observations:
         weights = self.solver.weights_for(cross, self._residuals, self._weights)
         products = multiply(cross, weights if basis is None else joined_along(-1, [weights, self._trend.solved]))
         mean = mean + products.select(-1, 0)
-        covariance = PosteriorCovariance(prior, self.solver.operator, cross, solver=self.solver, draws=draws)
+        covariance = PosteriorCovariance(prior, self.solver.operator, cross, solvers=self._solvers, draws=draws)
         if basis is None:
             return mean, covariance
         # Given β the posterior is the one above. What β's own spread adds is independent of it, and of low rank.
@@ -147,7 +123,7 @@ class Observations:
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Each row's target less its prediction from the other rows, and the variance of that."""
-        precisions = self.solver.inverse_diagonal()
+        precisions = self._solvers.for_job(Job("variances", self._weights.shape[-2])).inverse_diagonal()
         if self._basis is not None:
             remaining = precisions - self._trend.solved.square().sum(-1)
             precisions = torch.where(remaining > 1e-12 * precisions.nan_to_num(posinf=0), remaining, 0.0)
@@ -173,7 +149,7 @@ class _GeneralisedLeastSquares:
         change = _orthonormalising(basis)
         identity = torch.diag_embed(torch.ones_like(change[..., 0]))
         orthonormal = basis @ change
-        solved = solver.on_one_graph().solve(orthonormal)
+        solved = solver.solve(orthonormal, for_density=True)
         factor = torch.linalg.cholesky(orthonormal.mT @ solved)
         inverse = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
         self.root, self.solved = change @ inverse, solved @ inverse

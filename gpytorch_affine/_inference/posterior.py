@@ -8,15 +8,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._covariances.base import Covariance, Sum
+from .._covariances.base import Covariance
 from .._matrices.base import generic_vector
 from .._matrices.gaps import multiply_with_gaps
+from .._planning.plan import Solvers
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, KernelTerm, check_comparable, pull_back, query_covariances, total_covariance
+from .._solvers.base import System
 from .._support.autograd import outside_inference_mode
 from .._support.modules import holds_user_code
 from ..maps._functionals import FunctionalPart, Functionals
-from .observations import Observations, Trend
+from .observations import Observations
 from .refinement import Moments, with_true_integrals
 
 T = TypeVar("T")
@@ -138,8 +140,9 @@ class Posterior(Conditioned):
 
     def _solved(self, level: int, earlier: Observations | None = None) -> Observations:
         signal = total_covariance(part.on_nodes(level) for part in self._parts)
-        trend = [] if self.basis is None else [Trend(self.basis)]
-        return Observations(Sum.of(signal, *trend, self.noise), self.targets, self.mean, earlier).solved()
+        return Observations(
+            Solvers(System.of(signal, self.noise)), self.targets, self.mean, self.basis, earlier=earlier
+        )
 
     @outside_inference_mode
     def _at_level(self, level: int) -> Observations:

@@ -9,7 +9,7 @@ from linear_operator import LinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .._covariances.affine import picked, transformed
+from .._covariances.algebra import picked, transformed
 from .._covariances.base import Covariance, WrappedOperator, in_memory
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, times_vector
 from .._matrices.sparse import Identity

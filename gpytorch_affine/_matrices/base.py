@@ -21,7 +21,7 @@ EVERYTHING = slice(None)
 
 _NO_BATCH = torch.Size()
 _REQUIRES_GRAD = attrgetter("requires_grad")
-_NOT_STORED = ("_memoize_cache", "_written_out", "_entries", "shape", "batch_shape", "dtype", "device")
+_NOT_STORED = ("_memoize_cache", "_written_out", "_entries", "dense_root", "shape", "batch_shape", "dtype", "device")
 
 # Takes a tensor or operator and its number of non-batch dimensions, and returns it with other batch dimensions.
 BatchChange = Callable[[Any, int], Any]

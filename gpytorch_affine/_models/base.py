@@ -13,9 +13,7 @@ from gpytorch.means import Mean, ZeroMean
 from torch import Tensor, nn
 
 from .. import settings
-from .._covariances.base import Sum
 from .._gpytorch.distributions import gaussian
-from .._inference.observations import Trend
 from .._priors.terms import Prior, flatten_kernel, frozen_terms, kernel_outputs, mean_outputs
 from .._priors.trend import TrendLike
 from .._support.arrays import concatenated
@@ -115,9 +113,8 @@ class AffineModel(gpytorch.Module):
 
     def _prior_of(self, rows: Functionals) -> MultivariateNormal:
         prior = self._prior()
-        covariance, basis = prior.covariance_of(rows), prior.basis_of(rows)
-        covariance = covariance if basis is None else Sum.of(covariance, Trend(basis))
-        return gaussian(prior.mean_of(rows), covariance, self.train_targets.dtype, self._outputs(rows))
+        moments = prior.mean_of(rows), prior.covariance_of(rows)
+        return gaussian(*moments, self.train_targets.dtype, self._outputs(rows), prior.basis_of(rows))
 
     def _posterior_of(self, rows: Functionals) -> MultivariateNormal:
         mean, covariance = self._posterior().at(rows)

@@ -13,13 +13,13 @@ from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from .._covariances.base import Sum
+from .. import settings
 from .._gpytorch.distributions import gaussian
-from .._inference.observations import without_gaps
 from .._inference.posterior import Posterior
-from .._planning.plan import choose_solver
+from .._planning.plan import Solvers, plan
 from .._priors.terms import kernel_outputs, prior_covariance
 from .._priors.trend import TrendLike, check_defined, check_identified, check_trend, trend_basis
+from .._solvers.base import Job, System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen, in_eval_mode
@@ -151,9 +151,11 @@ class ExactAffineGP(AffineModel, ExactGP):
         Routes(covariance=('radial',), solver='cholesky')
         """
         rows, noise = self._rows(self.observed), noise_of(self.likelihood, self._shape_of(self.observed))
-        marginal = Sum.of(prior_covariance(self.covar_module, rows, rows), noise)
-        shown = marginal if query is None else prior_covariance(self.covar_module, self._rows(query), rows)
-        return Routes(tuple(sorted(shown.routes())), choose_solver(without_gaps(marginal, self._flat_targets())[0])[0])
+        solvers = Solvers(System.of(prior_covariance(self.covar_module, rows, rows), noise))
+        system = solvers.without_gaps(self._flat_targets().unsqueeze(-1))[0].system
+        shown = system.signal if query is None else prior_covariance(self.covar_module, self._rows(query), rows)
+        solver, _ = plan(system, Job("likelihood" if query is None else "mean"), settings.solver_route.value())
+        return Routes(tuple(sorted(shown.routes())), solver.name)
 
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None) -> Self:
         """A new model, in eval mode, with these rows added. It reuses this one's factorisation, and leaves it as it is.

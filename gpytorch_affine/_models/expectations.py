@@ -9,7 +9,7 @@ from gpytorch import likelihoods
 from gpytorch.likelihoods import _GaussianLikelihoodBase
 from torch import Tensor
 
-from .._covariances.base import Diagonal
+from .._covariances.algebra import Diagonal
 from .._support.arrays import refuse_entries
 from .likelihood import DataSetsLikelihood, check_noise, noise_of
 

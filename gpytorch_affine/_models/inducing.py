@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._covariances.base import Diagonal
+from .._covariances.algebra import Diagonal
 from .._inference.posterior import Conditioned, MeanAndCovariance
 from .._inference.variational import Whitened, jittered_factor, whiten
 from .._matrices.algebra import compacted

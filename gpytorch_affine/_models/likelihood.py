@@ -13,10 +13,11 @@ from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from .._covariances.affine import AffineCovariance
-from .._covariances.base import Covariance, Diagonal, Sum, to_float64, with_output_dtype
+from .._covariances.algebra import Diagonal, Sandwich, Sum
+from .._covariances.base import Covariance, to_float64
 from .._covariances.noise import as_noise, noise_covariance
-from .._gpytorch.distributions import Gaussian
+from .._gpytorch.distributions import gaussian
+from .._gpytorch.operator import with_output_dtype
 from .._matrices.sparse import Sparse
 from .._support.modules import in_float64, is_stock
 from ..maps._labels import by_label_of
@@ -202,10 +203,10 @@ class DataSetsLikelihood(ByRow):
             noise = noise_of(likelihood, shape)
             if not isinstance(noise, Diagonal):
                 rows = torch.arange(start, start + shape.numel(), device=noise.device)
-                correlated.append(AffineCovariance(Sparse.selection(rows, length).mT, noise))
+                correlated.append(Sandwich(Sparse.selection(rows, length).mT, noise))
             variances.append(noise.diagonal() * isinstance(noise, Diagonal))
             start += shape.numel()
-        return Sum.of(Diagonal(torch.cat(variances)), *correlated)
+        return with_output_dtype(Sum.of(Diagonal(torch.cat(variances)), *correlated), torch.float64)
 
 
 def parts_of(likelihood: Any, shape: torch.Size) -> list[Part]:
@@ -243,7 +244,7 @@ def log_likelihood_terms(
             distances = errors * ratio.erf() + (2 * spread / math.pi).sqrt() * (-ratio.square()).exp()
             terms = -distances / scale - (2 * scale).log()
         else:
-            latent, part = Gaussian(mean[chosen], Diagonal(spread)), in_float64(part)
+            latent, part = gaussian(mean[chosen], Diagonal(spread), mean.dtype), in_float64(part)
             terms = (
                 (part.log_marginal if marginal else part.expected_log_prob)(values[chosen], latent)
                 if len(chosen)

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from .. import settings
-from .._covariances.base import Covariance, Sum
+from .._covariances.algebra import Sum
+from .._covariances.base import Covariance
 from .._matrices.algebra import MatrixSum
 from .._matrices.lattice import split_filter
 from .._matrices.sparse import is_selection

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import settings
-from .._covariances.base import Covariance, Sum
+from .._covariances.algebra import Sum
+from .._covariances.base import Covariance
 from .._matrices.algebra import take_rows
 from .._matrices.base import generic_vector, multiply, times_vector
 from .._support import memory

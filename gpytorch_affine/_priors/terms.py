@@ -25,8 +25,8 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.means import ConstantMean, Mean, MultitaskMean, ZeroMean
 from torch import Tensor, nn
 
-from .._covariances.affine import transformed
-from .._covariances.base import Covariance, ExactOperator, Sum, as_covariance, with_output_dtype
+from .._covariances.algebra import Scaled, Sum, transformed
+from .._covariances.base import Covariance, to_float64
 from .._covariances.mixed import Mixed
 from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
@@ -71,7 +71,7 @@ class KernelTerm:
         return self.scaled(route_covariance(self.leaf, left, right))
 
     def scaled(self, covariance: Covariance) -> Covariance:
-        return covariance if self.scale is None else covariance.times(self.scale)
+        return covariance if self.scale is None else Scaled.of(covariance, self.scale)
 
     def variances(self, rows: Functionals) -> Tensor:
         """diag(L K Lᵀ), without the scale."""
@@ -352,15 +352,15 @@ def _same_view(first: Tensor, second: Tensor) -> bool:
     return first._base is not None and first._base is second._base and first.is_set_to(second)
 
 
-@as_covariance.register(LazyEvaluatedKernelTensor)
-def _(operator: LazyEvaluatedKernelTensor) -> ExactOperator:
+@to_float64.register(LazyEvaluatedKernelTensor)
+def _(operator: LazyEvaluatedKernelTensor) -> Covariance:
     kernel, first, second = operator.kernel, operator.x1, operator.x2
     foreign_outputs = kernel.num_outputs_per_input(first, second) != 1 and type(kernel) not in (
         MultitaskKernel,
         LCMKernel,
     )
     if operator.params or operator.last_dim_is_batch or foreign_outputs:
-        return as_covariance(operator.evaluate_kernel())
+        return to_float64(operator.evaluate_kernel())
     with torch.set_grad_enabled(operator._is_grad_enabled):
         covariance = prior_covariance(kernel, *rows_at(first, second), selected=True)
-        return with_output_dtype(covariance._expand_batch(operator.batch_shape), first.dtype)
+        return covariance._expand_batch(operator.batch_shape)

@@ -3,7 +3,7 @@
 import torch
 from linear_operator import LinearOperator
 
-from .._covariances.affine import transformed
+from .._covariances.algebra import transformed
 from .._covariances.base import Covariance
 from .._covariances.kronecker import KroneckerCovariance
 from .._matrices.lattice import split_axes

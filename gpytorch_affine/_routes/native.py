@@ -9,7 +9,7 @@ from gpytorch.mlls import InducingPointKernelAddedLossTerm
 from linear_operator.operators import DiagLinearOperator, LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
-from .._covariances.affine import AffineCovariance
+from .._covariances.algebra import Sandwich
 from .._covariances.base import Covariance, to_float64
 from .._support import memory
 from .._support.modules import twin
@@ -18,7 +18,7 @@ from .tiles.evaluate import run_forward
 from .traits import Leaf
 
 
-class NativeCovariance(AffineCovariance):
+class NativeCovariance(Sandwich):
     def routes(self) -> set[str]:
         return {"native"}
 

@@ -1,25 +1,25 @@
-"""The interface of every solver, and the gradients that they share."""
+"""The interface of every solver, the system that it solves, and the gradients that all share."""
 
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
 from .. import settings
-from .._matrices.base import EVERYTHING, multiply
-from .._support import memory, random
+from .._covariances.algebra import Diagonal, Sum
+from .._covariances.base import Covariance
+from .._matrices.base import EVERYTHING, Index
+from .._matrices.sparse import Identity
+from .._support import memory
 from .._support.autograd import first_order
-from .._support.progress import Progress
+from .._support.cost import Cost
 
 # Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
 Whitener = Callable[[slice], Tensor]
-
 
 # Dependent rows agree if they differ by less than this fraction of the largest standardised residual.
 AGREEMENT = 1e-5
@@ -29,33 +29,89 @@ class ContradictionError(ValueError):
     """Noise-free rows that determine each other have targets that disagree."""
 
 
-class Solver:
-    """Solves with a float64 positive semi-definite operator S.
+class System(NamedTuple):
+    """S = signal + diag(noise), for a noise of shape (..., R). Correlated noise counts as signal."""
 
-    A subclass factorises S without gradients, and gives ``_solve`` and ``logdet``. Gradients to S come from one
-    product with it: d(S⁻¹ v) = S⁻¹ (dv − dS S⁻¹ v).
+    signal: Covariance
+    noise: Tensor
+
+    @staticmethod
+    def of(*terms: Covariance) -> System:
+        """The system whose S is the sum of these."""
+        signal, noise = Sum.of(*terms).split_noise()
+        zeros = torch.zeros(terms[0].shape[-1], dtype=torch.float64, device=terms[0].device)
+        return System(Diagonal(zeros) if signal is None else signal, zeros if noise is None else noise)
+
+    @property
+    def rows(self) -> int:
+        return self.noise.shape[-1]
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.covariance().batch_shape
+
+    def covariance(self) -> Covariance:
+        return Sum.of(self.signal, Diagonal(self.noise))
+
+    def cost(self) -> Cost:
+        """That of forming S, and of products with it."""
+        everything = Identity.of(self.rows, self.noise)
+        return self.covariance().cost(everything, everything)
+
+    def select(self, rows: Index) -> System:
+        return self if rows is EVERYTHING else System(self.signal._select(rows, rows), self.noise[..., rows])
+
+
+class Job(NamedTuple):
+    """What a solver is wanted for, and of how many: right-hand sides, queries or draws."""
+
+    kind: Literal["likelihood", "mean", "variances", "draws"]
+    size: int = 1
+
+
+class Offer(NamedTuple):
+    """What a solver would take for a job.
+
+    Attributes:
+        seconds: The estimated time.
+        build: Makes the solver. It is given a function that plans and builds one for any smaller system.
+        dense: The shape of all the dense arrays that it holds at once.
+    """
+
+    seconds: float
+    build: Callable[[Callable[[System], Solver]], Solver]
+    dense: tuple[int, ...] = ()
+
+
+class Solver:
+    """Solves with a positive semi-definite S.
+
+    A subclass has a ``name``, and gives ``offer``, ``_solve`` and ``logdet``. It factorises S without gradients: those
+    of a solve come from one product with ``operator``, as d(S⁻¹ v) = S⁻¹ (dv − dS S⁻¹ v).
     """
 
     name: ClassVar[str]
+    needs: ClassVar[str] = "another kind of model"
+    """What it applies to, for the message if it is forced elsewhere."""
+
     is_iterative, may_be_singular = False, True
 
-    def __init__(self, operator: LinearOperator) -> None:
-        self.operator = operator
+    def __init__(self, system: System) -> None:
+        self.operator = system.covariance()
         self.sampling_tolerance = settings.sampling_tolerance.value()
 
-    def _product(self, rhs: Tensor) -> Tensor:
-        """S rhs, with gradients."""
-        return multiply(self.operator, rhs)
+    @staticmethod
+    def offer(system: System, job: Job) -> Offer | None:
+        """What this solver would take, or None if it does not apply. Nothing costly is done yet."""
+        raise NotImplementedError
 
     def _solve(self, rhs: Tensor) -> Tensor:
+        """S⁻¹ rhs for a matrix (..., R, k), without gradients."""
         raise NotImplementedError
 
     def logdet(self) -> Tensor:
+        """log det S, with gradients if it ``_tracks_operator``."""
         raise NotImplementedError
-
-    def _whitener(self, cross: LinearOperator) -> Whitener | None:
-        """A cheaper or more accurate way to X S⁻¹ Xᵀ than solving, if there is one."""
-        return None
 
     @property
     def rank(self) -> int | Tensor:
@@ -64,32 +120,36 @@ class Solver:
     def check_consistent(self, residuals: Tensor, rounding: Tensor | float = 0.0) -> None:
         """Raise if S is singular and these residuals, known to within ``rounding``, are impossible under it."""
 
-    def rebound(self, operator: LinearOperator) -> Self:
+    def rebound(self, operator: Covariance) -> Self:
         """This factorisation, sending gradients to another operator with the same values."""
         solver = copy.copy(self)
         solver.operator = operator
         return solver
 
-    def on_one_graph(self) -> Self:
-        """This solver for results that are differentiated together with its own determinant, which may be faster."""
-        return self
-
     @property
     def _tracks_operator(self) -> bool:
         return torch.is_grad_enabled() and self.operator.requires_grad
 
-    def solve(self, rhs: Tensor) -> Tensor:
-        """S⁻¹ rhs."""
+    def _product(self, rhs: Tensor, for_density: bool = False) -> Tensor:
+        """S rhs, with gradients. ``for_density`` says that they will be taken together with those of ``logdet``."""
+        return self.operator._matmul(rhs)
+
+    def solve(self, rhs: Tensor, for_density: bool = False) -> Tensor:
+        """S⁻¹ rhs, with gradients."""
         if not torch.is_grad_enabled():
             return self._solve(rhs)
         with torch.no_grad():
             solution = self._solve(rhs)
-        if self._tracks_operator:
-            product = self._product(solution)
-            if not self.operator.is_psd:  # Entries given one by one must get a symmetric gradient.
-                product = (product + multiply(self.operator.mT, solution)) / 2
-            return _Correction.apply(self, solution, rhs - product)
-        return _Correction.apply(self, solution, rhs.expand_as(solution))
+        if not self._tracks_operator:
+            return _Correction.apply(self, solution, rhs.expand_as(solution))
+        product = self._product(solution, for_density)
+        if not self.operator.is_psd:  # Entries given one by one must get a symmetric gradient.
+            product = (product + self.operator.mT._matmul(solution)) / 2
+        return _Correction.apply(self, solution, rhs - product)
+
+    def solve_for_variances(self, rhs: Tensor) -> Tensor:
+        """S⁻¹ rhs for draws of the rows, only as closely as sampled variances need."""
+        return self._solve(rhs)
 
     def inv_quad(self, rhs: Tensor) -> Tensor:
         """vᵀ S⁻¹ v for each column v."""
@@ -103,50 +163,26 @@ class Solver:
 
     def inverse_diagonal(self) -> Tensor:
         """The diagonal of S⁻¹: infinite for a row that the others determine."""
-        size, device = self.operator.shape[-1], self.operator.device
-        if self.is_iterative and size > self.draws_for_variances // 2:
-            return self.mean_square(lambda count: self.solve_for_variances(self.operator.draw(count)), size)
+        positions = torch.arange(self.operator.shape[-1], device=self.operator.device)
 
         def entries(some: slice) -> Tensor:
-            units = torch.arange(size, device=device).unsqueeze(-1) == torch.arange(
-                some.start, some.stop, device=device
-            )
-            return self._solve(units.double())[..., some, :].diagonal(dim1=-2, dim2=-1)
+            units = (positions.unsqueeze(-1) == positions[some]).double()
+            return self._solve(units)[..., some, :].diagonal(dim1=-2, dim2=-1)
 
-        return memory.in_chunks(
-            entries, memory.spans(size, memory.chunk_length(size, device)), dim=-1, requires_grad=False
-        )
+        chunks = memory.spans(len(positions), memory.chunk_length(len(positions), positions.device))
+        return memory.in_chunks(entries, chunks, dim=-1, requires_grad=False)
 
-    @property
-    def draws_for_variances(self) -> int:
-        """The relative error of a standard deviation from n draws is 1 / √(2n); this n leaves a margin."""
-        return math.ceil(0.65 / self.sampling_tolerance**2)
-
-    def solve_for_variances(self, rhs: Tensor) -> Tensor:
-        """S⁻¹ rhs for draws of the rows, only as closely as sampled variances need."""
-        return self._solve(rhs)
-
-    @torch.no_grad()
-    def mean_square(self, draw: Callable[[int], Tensor], size: int) -> Tensor:
-        """Variances from zero-mean draws of about this size."""
-        device, count, total = self.operator.device, self.draws_for_variances, torch.zeros(())
-        with Progress("Sampling variances") as bar, random.private_stream(device, seed=0):
-            for some in memory.spans(count, max(8, min(256, memory.chunk_length(size // 2, device)))):
-                total = total + draw(some.stop - some.start).square().sum(-1)
-                bar.update(some.stop / count)
-        return total / count
-
-    def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
+    def weights_for(self, cross: Covariance, residuals: Tensor, weights: Tensor) -> Tensor:
         """What to multiply ``cross`` by for the posterior mean, given ``weights`` = S⁻¹ residuals."""
         return weights
 
-    def cross_inv_quad(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad(self, left: Covariance, right: Covariance) -> Tensor:
         """X S⁻¹ Yᵀ for the cross-covariances X = ``left`` and Y = ``right``."""
         if left.shape[-2] < right.shape[-2] and not memory.fits(8, *right.shape):
             return self.cross_inv_quad(right, left).mT
         if not memory.fits(8, *left.shape) and (left is not right or self._whitener(left) is None):
             return memory.in_chunks(
-                lambda rows: multiply(left, self.solve(right.dense_rows(rows).mT)),
+                lambda rows: left._matmul(self.solve(right.dense_rows(rows).mT)),
                 right.row_chunks(),
                 dim=-1,
                 requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
@@ -154,23 +190,26 @@ class Solver:
         first, second = self._halves(left, right)(EVERYTHING)
         return first.mT @ second
 
-    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
         """The diagonal of X S⁻¹ Yᵀ, a chunk of rows at a time."""
-        halves, chunks = self._halves(left, right), self._chunks(left)
-        if len(chunks) == 1:
-            return _column_products(*halves(EVERYTHING))
+        halves = self._halves(left, right)
         return memory.in_chunks(
             lambda rows: _column_products(*halves(rows)),
-            chunks,
+            self._chunks(left),
             dim=-1,
             requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
             threads_on=left.device if left.routes() == {"fft"} and left.shape[-2] > left.shape[-1] else None,
         )
 
-    def _chunks(self, cross: LinearOperator) -> list[slice]:
+    def _whitener(self, cross: Covariance) -> Whitener | None:
+        """A cheaper or more accurate way to X S⁻¹ Xᵀ than solving, if there is one."""
+        return None
+
+    def _chunks(self, cross: Covariance) -> list[slice]:
         return cross.row_chunks()
 
-    def _halves(self, left: LinearOperator, right: LinearOperator) -> Callable[[slice], tuple[Tensor, Tensor]]:
+    def _halves(self, left: Covariance, right: Covariance) -> Callable[[slice], tuple[Tensor, Tensor]]:
+        """A function from some rows to U and V with UᵀV = X S⁻¹ Yᵀ on those rows."""
         whiten = self._whitener(left) if left is right and not self._tracks_operator else None
 
         def halves(rows: slice) -> tuple[Tensor, Tensor]:

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._covariances.structure import KroneckerForm
+from .._covariances.base import Covariance
+from .._covariances.structure import KroneckerForm, KroneckerTerm
 from .._matrices.algebra import explicit
 from .._matrices.base import generic_vector, multiply
 from .._matrices.lattice import along_axes
 from .._matrices.sparse import Sparse, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
-from .base import Solver
+from .base import Job, Offer, Solver, System
 from .kronecker import KroneckerSolver
 
-_MOST_CORRECTIONS = 2048
+_MOST_CORRECTIONS = _FEW_BORDERED_ROWS = 2048
 
 
 class Border(NamedTuple):
@@ -32,9 +32,9 @@ class Border(NamedTuple):
     extra: Tensor
 
 
-def find_border(signal: LinearOperator, noise: Tensor) -> Border | None:
+def find_border(signal: Covariance, noise: Tensor) -> Border | None:
     """The lattice inside a covariance, if it has positive, even noise and few enough gaps and other rows."""
-    form = signal.largest_kronecker_form()
+    form = signal.structure(KroneckerTerm)
     if form is None or form.right is not form.left or not is_selection(form.left):
         return None
     picks = explicit(form.left)
@@ -55,7 +55,7 @@ def find_border(signal: LinearOperator, noise: Tensor) -> Border | None:
 
 
 @torch.no_grad()
-def _holds_on(form: KroneckerForm, covariance: LinearOperator) -> bool:
+def _holds_on(form: KroneckerForm, covariance: Covariance) -> bool:
     """Whether no other term adds anything between the rows and columns that this form covers."""
     probe = multiply(form.right, generic_vector(form.right.shape[-1], covariance).unsqueeze(-1))
     expected = multiply(form.left.mT, multiply(form.left, along_axes(form.factors, multiply(form.right.mT, probe))))
@@ -69,17 +69,25 @@ class BorderedSolver(Solver):
     G takes the gaps out, as if their values were unknown with a flat prior. X is the Schur complement's correction.
     """
 
-    name = "kronecker"
+    name, needs = "kronecker", "a separable kernel and map on a Grid, and one noise variance for all rows"
 
-    def __init__(self, operator: LinearOperator, border: Border) -> None:
-        super().__init__(operator)
+    @staticmethod
+    def offer(system: System, job: Job) -> Offer | None:
+        border = None if system.batch_shape else find_border(system.signal, system.noise)
+        if border is None:
+            return None
+        pays = system.rows > max(_FEW_BORDERED_ROWS, 4 * (len(border.gaps) + len(border.extra)))
+        return Offer(1 if pays else torch.inf, lambda _: BorderedSolver(system, border))
+
+    def __init__(self, system: System, border: Border) -> None:
+        super().__init__(system)
         self._border, picks = border, border.picks
-        self._lattice = KroneckerSolver(operator, border.factors, border.noise)
+        self._lattice = KroneckerSolver(system, border.factors, border.noise)
         with torch.no_grad():
             solved = self._lattice._solve(Sparse.selection(border.gaps, picks.shape[1]).to_dense().mT)
             self._removed, gap_logdet = _orthonormalised(solved, solved[border.gaps])
             units = Sparse.selection(border.extra, picks.shape[0]).to_dense().mT
-            columns = operator._getitem(slice(None), border.extra).to_dense() if len(border.extra) else units
+            columns = self.operator._getitem(slice(None), border.extra).to_dense() if len(border.extra) else units
             innovations = units - self._solve_on_lattice(columns)
             self._added, extra_logdet = _orthonormalised(innovations, columns.mT @ innovations)
         self._logdet = gap_logdet + extra_logdet
@@ -102,8 +110,8 @@ class BorderedSolver(Solver):
         cells = self._lattice.inverse_diagonal() - self._removed.square().sum(-1)
         return self._border.picks._matmul(cells.unsqueeze(-1)).squeeze(-1) + self._added.square().sum(-1)
 
-    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        form = left.largest_kronecker_form() if left is right and not self._tracks_operator else None
+    def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
+        form = left.structure(KroneckerTerm) if left is right and not self._tracks_operator else None
         whole = self._lattice.explained_by_axes(form) if form is not None and self._is_all_of(form, left) else None
         if form is None or whole is None:
             return super().cross_inv_quad_diagonal(left, right)
@@ -114,7 +122,7 @@ class BorderedSolver(Solver):
             whole = whole + multiply(left, self._added[:, some]).square().sum(-1)
         return whole
 
-    def _is_all_of(self, form: KroneckerForm, cross: LinearOperator) -> bool:
+    def _is_all_of(self, form: KroneckerForm, cross: Covariance) -> bool:
         """Whether this form is the whole of a cross-covariance with the lattice's rows."""
         if not (is_selection(form.left) and is_selection(form.right)):
             return False

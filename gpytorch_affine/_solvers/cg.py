@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from linear_operator import LinearOperator
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
@@ -18,9 +17,11 @@ from .._matrices.matrix_free import has_rounded_products
 from .._support import memory, parallel
 from .._support.arrays import as_numpy
 from .._support.autograd import with_gradient_of
-from .base import Solver
+from .base import Job, Offer, Solver, System
 from .preconditioners import Apply, choose_preconditioner
+from .sampling import sampled_inverse_diagonal
 
+_MANY_ROWS, _MOST_UNSTRUCTURED_ROWS = 8192, 50_000
 _CHECK_EVERY = 4
 _MOST_STEPS = 10_000
 _PATIENCE = 1000  # Steps in which some residual must halve.
@@ -44,15 +45,26 @@ class NotConvergedError(RuntimeError):
 class ConjugateGradientSolver(Solver):
     """Solves to ``settings.cg_tolerance``, and estimates log det S and its gradient from fixed probe vectors."""
 
-    name = "cg"
+    name, needs = "cg", "a model without batch dimensions"
     is_iterative = True
 
-    def __init__(self, operator: LinearOperator) -> None:
-        super().__init__(operator)
-        self._fixed = operator.detach()
-        self._tolerance, self._rounded = settings.cg_tolerance.value(), has_rounded_products(operator)
+    @staticmethod
+    def offer(system: System, job: Job) -> Offer | None:
+        if system.batch_shape:
+            return None
+        rows, is_fast = system.rows, system.signal.is_fast
+        seconds = 6 if is_fast or rows <= _MOST_UNSTRUCTURED_ROWS else torch.inf
+        if rows > _MANY_ROWS and 10 * int((system.noise == 0).sum()) < rows and is_fast:
+            seconds = 4
+        return Offer(seconds, lambda _: ConjugateGradientSolver(system))
+
+    def __init__(self, system: System) -> None:
+        super().__init__(system)
+        fixed = System(system.signal.detach(), system.noise.detach())
+        self._fixed, self._noise = fixed.covariance(), fixed.noise
+        self._tolerance, self._rounded = settings.cg_tolerance.value(), has_rounded_products(system.signal)
         with torch.no_grad():
-            self._preconditioner = choose_preconditioner(self._fixed)
+            self._preconditioner = choose_preconditioner(fixed)
 
     def _times(self, vectors: Tensor) -> Tensor:
         return self._fixed._matmul(vectors.mT).mT
@@ -74,8 +86,10 @@ class ConjugateGradientSolver(Solver):
 
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
         # A residual of this size in noise deviations moves a draw by no more in posterior deviations.
-        _, noise = self._fixed.split_noise()
-        return self._solve(rhs, 0.0 if noise is None else self.sampling_tolerance * (len(noise) * noise.min()).sqrt())
+        return self._solve(rhs, self.sampling_tolerance * (len(self._noise) * self._noise.min()).sqrt())
+
+    def inverse_diagonal(self) -> Tensor:
+        return sampled_inverse_diagonal(self)
 
     def _converge(self, rhs: Tensor, slack: Tensor | float) -> Tensor:
         limits = (self._tolerance * rhs.norm(dim=-1)).clamp_min(slack)
@@ -91,8 +105,7 @@ class ConjugateGradientSolver(Solver):
 
     def _harmless_residual(self, solution: Tensor) -> Tensor:
         """For float32 products, which cannot reach the tolerance: a small share of what noise explains, Σ S⁻¹ rhs."""
-        _, noise = self._fixed.split_noise()
-        return self.sampling_tolerance / 4 * (solution * (0 if noise is None else noise)).norm(dim=-1)
+        return self.sampling_tolerance / 4 * (solution * self._noise).norm(dim=-1)
 
     @cached_property
     def _probed(self) -> tuple[Tensor, Tensor, Tensor]:

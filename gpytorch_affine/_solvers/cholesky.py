@@ -2,34 +2,32 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any, Self
+from typing import Any
 
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._covariances.base import Covariance
 from .._matrices.algebra import take_rows
-from .._matrices.base import broadcast_batches, fold_batch, multiply
+from .._matrices.base import broadcast_batches, fold_batch
 from .._matrices.sparse import Identity
 from .._support import memory
 from .._support.arrays import listing
 from .._support.autograd import first_order
 from .._support.cholesky import cholesky_inverse, cholesky_or_none, pivoted_cholesky, reorder, whiten_wide
-from .base import AGREEMENT, ContradictionError, Solver, Whitener
+from .base import AGREEMENT, ContradictionError, Job, Offer, Solver, System, Whitener
 
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
 _MANY_VALUES = 2**19  # With fewer, solving from the right is up to several times slower than from the left.
 
 
-def cholesky_solver(operator: LinearOperator) -> CholeskySolver:
-    dense = operator.to_dense()
-    variances = operator.rounding_scale(dense)
+def cholesky_solver(system: System) -> CholeskySolver:
+    covariance = system.covariance()
+    dense = covariance.to_dense()
+    variances = covariance.rounding_scale(dense)
     factor = cholesky_or_none(dense.detach(), variances)
-    if factor is None:
-        return PivotedSolver(operator, dense, variances)
-    return CholeskySolver(operator, dense, factor)
+    return PivotedSolver(system, dense, variances) if factor is None else CholeskySolver(system, dense, factor)
 
 
 class CholeskySolver(Solver):
@@ -37,16 +35,19 @@ class CholeskySolver(Solver):
 
     name, may_be_singular = "cholesky", False
 
-    def __init__(self, operator: LinearOperator, dense: Tensor, factor: Tensor) -> None:
-        super().__init__(operator)
+    @staticmethod
+    def offer(system: System, job: Job) -> Offer:
+        # A likelihood step holds S, its factor, its inverse and one temporary.
+        return Offer(5, lambda _: cholesky_solver(system), (4, *system.batch_shape, system.rows, system.rows))
+
+    def __init__(self, system: System, dense: Tensor, factor: Tensor) -> None:
+        super().__init__(system)
         self.factor = factor
         self._dense = dense if dense.requires_grad else None
 
-    def on_one_graph(self) -> Self:
-        solver = copy.copy(self)
-        if self._dense is not None:  # S has been formed with gradients, so products need not evaluate it again.
-            solver._product = self._dense.matmul  # type: ignore[method-assign, assignment]
-        return solver
+    def _product(self, rhs: Tensor, for_density: bool = False) -> Tensor:
+        # S has been formed with gradients, but a backward pass through it frees its graph.
+        return self._dense @ rhs if for_density and self._dense is not None else super()._product(rhs)
 
     def whiten(self, rhs: Tensor) -> Tensor:
         """L⁻¹ rhs."""
@@ -58,17 +59,17 @@ class CholeskySolver(Solver):
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._whiten_transposed(self.whiten(rhs))
 
-    def _whitener(self, cross: LinearOperator) -> Whitener:
+    def _whitener(self, cross: Covariance) -> Whitener:
         return lambda rows: self.whiten(cross.dense_rows(rows).mT)
 
-    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
         tall = left is right and left.shape[-2] > left.shape[-1] and not self._tracks_operator
         if not tall or left.forms_rows_against(everything := Identity.of(left.shape[-1], left)):
             return super().cross_inv_quad_diagonal(left, right)
 
         def share(columns: slice) -> Tensor:
             root = self._root_columns(take_rows(everything, columns).to_dense().mT)
-            return multiply(left, root).square().sum(-1)
+            return left._matmul(root).square().sum(-1)
 
         chunks = memory.spans(left.shape[-1], max(8, memory.chunk_length(left.shape[-2], left.device)))
         return memory.summed(share, chunks, requires_grad=left.requires_grad)
@@ -101,9 +102,9 @@ class PivotedSolver(CholeskySolver):
 
     may_be_singular = True
 
-    def __init__(self, operator: LinearOperator, dense: Tensor, variances: Tensor) -> None:
+    def __init__(self, system: System, dense: Tensor, variances: Tensor) -> None:
         factor, self._order, self._kept = pivoted_cholesky(dense.detach(), variances)
-        super().__init__(operator, dense, factor)
+        super().__init__(system, dense, factor)
         self._variances = variances.gather(-1, self._order)
 
     @property

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._covariances.base import Covariance
 from .._support.autograd import outside_inference_mode
-from .base import Solver
-from .cg import ConjugateGradientSolver, NotConvergedError
+from .base import Offer, Solver, System
+from .cg import NotConvergedError
 from .cholesky import cholesky_solver
 
 T = TypeVar("T")
@@ -20,12 +20,10 @@ T = TypeVar("T")
 class FallbackSolver(Solver):
     """Answers by conjugate gradients until they first fail, and by a dense factorisation from then on."""
 
-    name = "cg"
-
-    def __init__(self, operator: LinearOperator) -> None:
-        super().__init__(operator)
+    def __init__(self, system: System, iterative: Offer, solve: Callable[[System], Solver]) -> None:
+        super().__init__(system)
         # A list, so that the copies made by `rebound` share the factorisation.
-        self._solvers: list[Solver] = [ConjugateGradientSolver(operator)]
+        self._solvers, self._system = [iterative.build(solve)], system
         self._with_gradients = torch.is_grad_enabled()
         self._checked: list[tuple[Tensor, Tensor | float]] = []
 
@@ -47,7 +45,7 @@ class FallbackSolver(Solver):
     @outside_inference_mode
     def _factorise(self) -> None:
         with torch.set_grad_enabled(self._with_gradients):
-            direct = cholesky_solver(self._solvers[0].operator)
+            direct = cholesky_solver(self._system)
         for residuals, rounding in self._checked:
             direct.check_consistent(residuals, rounding)
         self._solvers.append(direct)
@@ -68,5 +66,5 @@ class FallbackSolver(Solver):
     def inverse_diagonal(self) -> Tensor:
         return self._attempt(lambda solver: solver.inverse_diagonal())
 
-    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+    def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
         return self._attempt(lambda solver: solver.rebound(self.operator).cross_inv_quad_diagonal(left, right))

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._covariances.base import Covariance
 from .._covariances.structure import KroneckerForm
 from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, outer_product
 from .._matrices.sparse import Identity, is_selection
 from .._support.autograd import with_gradient_of
-from .base import AGREEMENT, ContradictionError, Solver
+from .base import AGREEMENT, ContradictionError, Job, Offer, Solver, System
+
+_FEW_ROWS = 256
 
 
 def eigenbasis(factors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -25,8 +27,17 @@ class KroneckerSolver(Solver):
 
     name = "kronecker"
 
-    def __init__(self, operator: LinearOperator, factors: Sequence[Tensor], noise: Tensor) -> None:
-        super().__init__(operator)
+    @staticmethod
+    def offer(system: System, job: Job) -> Offer | None:
+        form = None if system.batch_shape else system.signal.structure(KroneckerForm)
+        whole = form is not None and isinstance(form.left, Identity) and form.right is form.left
+        if form is None or not whole or not (system.noise == system.noise[0]).all():
+            return None
+        seconds = 0 if system.rows > _FEW_ROWS else torch.inf
+        return Offer(seconds, lambda _: KroneckerSolver(system, form.factors, system.noise))
+
+    def __init__(self, system: System, factors: Sequence[Tensor], noise: Tensor) -> None:
+        super().__init__(system)
         self._factors, self._noise = factors, noise
         self._vectors, signal = eigenbasis(factors)
         self._values = (signal + noise.detach()[0]).reshape(-1, 1)
@@ -67,8 +78,8 @@ class KroneckerSolver(Solver):
                 "smooth for them. Shorten its lengthscale, use a Matérn, or give the rows some noise."
             )
 
-    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        form = left.kronecker_form() if left is right and not self._tracks_operator else None
+    def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
+        form = left.structure(KroneckerForm) if left is right and not self._tracks_operator else None
         whole = None if form is None or not isinstance(form.right, Identity) else self.explained_by_axes(form)
         return super().cross_inv_quad_diagonal(left, right) if whole is None else whole
 

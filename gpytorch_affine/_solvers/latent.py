@@ -5,13 +5,15 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
+from .._covariances.base import Covariance
+from .._covariances.structure import LatentForm
 from .._matrices.algebra import Product, explicit, is_sparse, scale_rows, take_rows
 from .._matrices.base import generic_vector, multiply, multiply_transposed
 from .._matrices.sparse import Identity
 from .._support import memory
 from .._support.autograd import with_gradient_of
 from .._support.cholesky import cholesky_inverse, cholesky_or_none
-from .base import Solver, Whitener
+from .base import Job, Offer, Solver, System, Whitener
 
 # The Gram matrix squares U's condition number. Below this relative pivot, QR is used instead.
 _GRAM_PIVOT = 1e-4
@@ -24,9 +26,20 @@ class LatentSolver(Solver):
     """
 
     name = "latent"
+    needs = "a map with a matrix, or a low-rank kernel, and independent, positive noise on every row"
 
-    def __init__(self, operator: LinearOperator, factor: LinearOperator, core: Tensor, *, noise: Tensor) -> None:
-        super().__init__(operator)
+    @staticmethod
+    def offer(system: System, job: Job) -> Offer | None:
+        form = system.signal.structure(LatentForm)
+        if form is None or not form.width or not (system.noise > 0).all():
+            return None
+        copies = 10 if system.covariance().requires_grad and torch.is_grad_enabled() else 6
+        seconds, dense = 3 if 2 * form.width <= system.rows else torch.inf, (*system.batch_shape, *[form.width] * 2)
+        return Offer(seconds, lambda _: LatentSolver(system, *form.joined()), (copies, *dense))
+
+    def __init__(self, system: System, factor: LinearOperator, core: Tensor) -> None:
+        super().__init__(system)
+        noise = system.noise
         self._factor, self._core, self._noise = factor, core, noise
         self._gram = _gram(factor, noise)
         with torch.no_grad():
@@ -64,7 +77,7 @@ class LatentSolver(Solver):
         chunks = memory.spans(self._noise.shape[-1], memory.small_share(self._root[..., 0].numel()))
         return 1 / self._noise - memory.in_chunks(lost, chunks, dim=-1, requires_grad=False)
 
-    def weights_for(self, cross: LinearOperator, residuals: Tensor, weights: Tensor) -> Tensor:
+    def weights_for(self, cross: Covariance, residuals: Tensor, weights: Tensor) -> Tensor:
         if self._tracks_operator or not self._spans(cross):
             return weights
         # Most of S⁻¹ r is noise that `cross` would have to cancel, at the cost of many digits.
@@ -72,7 +85,7 @@ class LatentSolver(Solver):
             self._compress, torch.cholesky_solve(multiply(self._compress, residuals), self._root)
         )
 
-    def _whitener(self, cross: LinearOperator) -> Whitener | None:
+    def _whitener(self, cross: Covariance) -> Whitener | None:
         if not self._spans(cross):
             return None
         everything = Identity.of(cross.shape[-2], cross)
@@ -83,13 +96,13 @@ class LatentSolver(Solver):
 
         return whiten
 
-    def _chunks(self, cross: LinearOperator) -> list[slice]:
+    def _chunks(self, cross: Covariance) -> list[slice]:
         if not self._spans(cross) or self._tracks_operator:
             return super()._chunks(cross)
         return memory.spans(cross.shape[-2], memory.chunk_length(self._root[..., 0].numel(), cross.device))
 
     @torch.no_grad()
-    def _spans(self, cross: LinearOperator) -> bool:
+    def _spans(self, cross: Covariance) -> bool:
         """Whether a generic combination of the rows of ``cross`` lies in the range of U."""
         generic = generic_vector(cross.shape[-2], cross)
         probe = multiply(cross.mT, generic.unsqueeze(-1))

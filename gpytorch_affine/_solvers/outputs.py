@@ -1,16 +1,29 @@
 """S = Σ Cⱼ ⊗ WⱼWⱼᵀ + I ⊗ D: all outputs observed at the same places, with one noise variance for each."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
-from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._covariances.structure import OutputForm
+from .._covariances.algebra import Diagonal, Scaled, Sum
+from .._covariances.base import Covariance, WrappedOperator
+from .._covariances.kronecker import KroneckerCovariance
+from .._covariances.mixed import Mixed
+from .._covariances.structure import KroneckerForm, OutputForm
 from .._matrices.algebra import explicit
 from .._matrices.base import fold_batch
-from .._matrices.sparse import is_selection
+from .._matrices.sparse import Identity, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
-from .base import Solver
+from .base import Job, Offer, Solver, System
+from .cholesky import CholeskySolver
+from .sampling import sampled_inverse_diagonal
+
+_FEW_MIXED_ROWS = 128
+# Past this many independent problems, one eigendecomposition is cheaper than a Cholesky factor for each.
+_MOST_FACTORISATIONS = 5
+_LARGEST_DENSE = 8192
 
 
 class OutputSolver(Solver):
@@ -20,27 +33,37 @@ class OutputSolver(Solver):
     """
 
     name = "outputs"
+    needs = "a multi-output prior with every output in each row, and one positive noise variance for each"
 
-    def __init__(self, operator: LinearOperator, form: OutputForm, noise: Tensor) -> None:
-        super().__init__(operator)
+    @staticmethod
+    def offer(system: System, job: Job) -> Offer | None:
+        form = None if system.batch_shape or not system.rows else system.signal.structure(OutputForm)
+        if form is None or not isinstance(form.outer, Identity) or any(v is not w for _, v, w in form.terms):
+            return None
+        by_output = system.noise.view(-1, len(form.terms[0][1]))
+        if not ((by_output == by_output[0]) & (by_output > 0)).all():
+            return None
+        latents = sum(weights.shape[1] for _, weights, _ in form.terms)
+        reduces = system.rows > _FEW_MIXED_ROWS and (len(form.terms) == 1 or latents < by_output.shape[1])
+        return Offer(2 if reduces else torch.inf, partial(OutputSolver, system, form, by_output.mean(0)))
+
+    def __init__(self, system: System, form: OutputForm, noise: Tensor, solve: Callable[[System], Solver]) -> None:
+        super().__init__(system)
         self._noise, self._places = noise, form.terms[0][0].shape[-1]
         weights = torch.cat([weights for _, weights, _ in form.terms], -1).detach()
         scales = noise.detach().rsqrt()
         rotation = torch.linalg.svd(weights * scales.unsqueeze(-1)).U.mT * scales
         self._statistics, self._rest = rotation[: weights.shape[1]], rotation[weights.shape[1] :]
-        self._signal, reduced, self._scales = form.reduce(form, self._statistics, noise)
+        self._signal, reduced, self._scales = _reduced(form, self._statistics, noise)
         self._statistics = self._statistics * self._scales.detach().rsqrt().unsqueeze(-1)
-        self._parts = [reduced[0].solver()]
-        if self._parts[0].name == "cholesky":  # Each part keeps its factor, and its matrix for gradients.
-            copies, what = (
-                len(reduced) * (1 + self._tracks_operator) + 1,
-                f"Factorising {len(reduced)} outputs' covariances",
-            )
+        self._parts = [solve(System.of(reduced[0]))]
+        if isinstance(self._parts[0], CholeskySolver):  # Each part keeps its factor, and its matrix for gradients.
+            copies, what = len(reduced) * (1 + self._tracks_operator) + 1, f"Factorising {len(reduced)} covariances"
             memory.require(copies, *reduced[0].shape, what=what, advice="Use fewer latents, merge rows")
-        self._parts += [part.solver() for part in reduced[1:]]
-        self._source = operator
+        self._parts += [solve(System.of(part)) for part in reduced[1:]]
+        self._source = self.operator
 
-    def _product(self, rhs: Tensor) -> Tensor:
+    def _product(self, rhs: Tensor, for_density: bool = False) -> Tensor:
         if self.operator is not self._source:
             return super()._product(rhs)
         return self._signal._matmul(rhs) + self._noise.repeat(self._places).unsqueeze(-1) * rhs
@@ -71,15 +94,43 @@ class OutputSolver(Solver):
 
     def inverse_diagonal(self) -> Tensor:
         if not self._is_decoupled:
-            return super().inverse_diagonal()
+            return sampled_inverse_diagonal(self) if self.is_iterative else super().inverse_diagonal()
         diagonals = torch.stack([part.inverse_diagonal() for part in self._parts], -1)
         return (diagonals @ self._statistics.square() + self._rest.square().sum(0)).flatten()
 
-    def cross_inv_quad_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        form = left.output_form() if left is right and self._is_decoupled else None
+    def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
+        form = left.structure(OutputForm) if left is right and self._is_decoupled else None
         if form is None or len(form.terms) > 1 or not is_selection(form.outer):
             return super().cross_inv_quad_diagonal(left, right)
         cross, asked, observed = form.terms[0]
         shares = torch.stack([part.cross_inv_quad_diagonal(cross, cross) for part in self._parts], -1)
         explained = shares @ (self._statistics @ observed @ asked.mT).square()
         return explicit(form.outer).squared()._matmul(explained.reshape(-1, 1)).squeeze(-1)
+
+
+def _reduced(form: OutputForm, statistics: Tensor, noise: Tensor) -> tuple[Covariance, list[Covariance], Tensor]:
+    """The signal with small kernels evaluated once, and the covariances of ``statistics`` of the noisy outputs.
+
+    With one term the statistics are uncorrelated, and come as one problem each. Each statistic's covariance
+    is still to be multiplied by its entry of the last result.
+    """
+    size = form.terms[0][0].shape[-1]
+    dense = size <= _LARGEST_DENSE and memory.fits(16, size, size) and form.terms[0][0].structure(KroneckerForm) is None
+    terms = [(WrappedOperator(inner.to_dense()) if dense else inner, weights) for inner, weights, _ in form.terms]
+    signal = Sum.of(*(Mixed(inner, weights) for inner, weights in terms))
+    variances = statistics.square() @ noise
+    ones = torch.ones_like(variances)
+    if len(terms) > 1:
+        between = (statistics * noise) @ statistics.mT
+        identity = Diagonal(variances.new_ones(size))
+        mixed = [Mixed(inner, statistics @ weights) for inner, weights in terms]
+        return signal, [Sum(*mixed, Mixed(identity, between, torch.diag(ones)))], ones
+    inner, weights = terms[0]
+    gains = (statistics @ weights).square().sum(-1)
+    if dense and len(gains) > _MOST_FACTORISATIONS:
+        product = KroneckerCovariance(inner.to_dense(), torch.diag(gains), symmetric=True)
+        return signal, [Sum(product, Diagonal(with_gradient_of(ones, variances).repeat(size)))], ones
+    if gains.min() > 1e-6:  # Dividing the noise spares passes over the matrix, unless the gain is nearly zero.
+        return signal, [Sum(inner, Diagonal(ratio.expand(size))) for ratio in variances / gains], gains
+    parts = [Sum(Scaled.of(inner, gain), Diagonal(v.expand(size))) for gain, v in zip(gains, variances, strict=True)]
+    return signal, list(parts), ones

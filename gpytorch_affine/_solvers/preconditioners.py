@@ -7,17 +7,18 @@ from functools import partial
 
 import numpy as np
 import torch
-from linear_operator import LinearOperator
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from .._covariances.base import Covariance
 from .._covariances.cosine import cosine_transform, inverse_cosine_transform
-from .._covariances.structure import LatticeForm
+from .._covariances.structure import KroneckerForm, LatticeForm
 from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, unravel
 from .._matrices.sparse import Identity, Sparse, is_selection
 from .._support import memory
 from .._support.arrays import as_numpy
+from .base import System
 from .kronecker import eigenbasis
 
 _LOW_RANK = 256
@@ -44,7 +45,7 @@ class Preconditioner:
         return self.whiten_transposed(self.whiten(vectors))
 
 
-def choose_preconditioner(operator: LinearOperator) -> Preconditioner:
+def choose_preconditioner(system: System) -> Preconditioner:
     """The first that applies:
 
     1. A whole lattice with even noise: the eigenbasis of a Kronecker product, or else the cosine basis.
@@ -53,9 +54,8 @@ def choose_preconditioner(operator: LinearOperator) -> Preconditioner:
 
     Rows that are stacked onto a lattice are scaled by their deviations.
     """
-    signal, noise = operator.split_noise()
-    noise = torch.zeros(operator.shape[-1], dtype=operator.dtype, device=operator.device) if noise is None else noise
-    form = None if signal is None else signal.lattice_form()
+    (signal, noise), operator = system, system.covariance()
+    form = signal.structure(LatticeForm)
     if form is None or not is_selection(form.outer):
         return LowRank(operator, noise)
     picks = explicit(form.outer)
@@ -63,12 +63,12 @@ def choose_preconditioner(operator: LinearOperator) -> Preconditioner:
     if 2 * len(rows) <= len(noise):
         return LowRank(operator, noise)
 
-    variances, noise = form.cosine_variances, noise[rows] / gains.square()
+    variances, noise = form.cosine_variances(), noise[rows] / gains.square()
     is_whole = len(cells) == variances.numel() and bool((cells.diff() == 1).all())
     inner: Preconditioner
     if not is_whole or noise.max() > _EVEN_NOISE * noise.min():
         inner = Neighbours(form, cells, noise)
-    elif (kronecker := signal.kronecker_form()) is not None:
+    elif (kronecker := signal.structure(KroneckerForm)) is not None:
         vectors, variances = eigenbasis(kronecker.factors)
         inner = Spectral(variances, noise, *(partial(_rotated, each) for each in ([v.mT for v in vectors], vectors)))
     else:
@@ -116,7 +116,7 @@ class Neighbours(Preconditioner):
 
     def __init__(self, form: LatticeForm, cells: Tensor, noise: Tensor) -> None:
         order = np.random.default_rng(0).permutation(len(cells))
-        places = as_numpy(torch.stack(unravel(cells, form.cosine_variances.shape), -1))[order]
+        places = as_numpy(torch.stack(unravel(cells, form.shape), -1))[order]
         self.order = torch.as_tensor(order, device=cells.device)
         earlier = torch.as_tensor(_nearest_earlier(places), device=cells.device)
         present, members = earlier >= 0, self.order[earlier]
@@ -160,7 +160,7 @@ def _nearest_earlier(places: np.ndarray) -> np.ndarray:
 class Embedded(Preconditioner):
     """Another preconditioner for some rows, which have gains of their own, and 1 / deviation for the rest."""
 
-    def __init__(self, operator: LinearOperator, inner: Preconditioner, rows: Tensor, gains: Tensor) -> None:
+    def __init__(self, operator: Covariance, inner: Preconditioner, rows: Tensor, gains: Tensor) -> None:
         self._inner, self._rows = inner, rows
         self._scales = gains.new_zeros(operator.shape[-1]).index_copy_(0, rows, 1 / gains)
         others = (self._scales == 0).nonzero().squeeze(-1)
@@ -181,7 +181,7 @@ class Embedded(Preconditioner):
 class LowRank(Preconditioner):
     """Flattens the leading eigenvalues of S, found by a randomised range finder on the scale of the noise."""
 
-    def __init__(self, operator: LinearOperator, noise: Tensor) -> None:
+    def __init__(self, operator: Covariance, noise: Tensor) -> None:
         rows = len(noise)
         rank = min(_LOW_RANK, rows)
         memory.require(4, rows, rank, what=f"Preconditioning {rows:,} rows", advice="Merge or drop rows")

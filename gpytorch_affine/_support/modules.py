@@ -10,8 +10,6 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from .._matrices.base import BatchChange
-
 # Most of a module's attributes have one of these types, which is far quicker to test than `isinstance`.
 PLAIN_TYPES = frozenset({dict, OrderedDict, set, bool, int, float, str, type(None)})
 M = TypeVar("M", bound=nn.Module)
@@ -85,7 +83,7 @@ def holds_user_code(module: nn.Module) -> bool:
     )
 
 
-def rebatch_(module: Any, change: BatchChange, batch_shape: torch.Size) -> Any:
+def rebatch_(module: Any, change: Callable[[Tensor, int], Tensor], batch_shape: torch.Size) -> Any:
     """Change the batch dimensions of a kernel and its parts in place, to ``batch_shape``.
 
     GPyTorch's own indexing takes every buffer for a batched one, and so corrupts ``active_dims``.

@@ -113,6 +113,6 @@ def _gaussian_root(count: int, length: Tensor) -> Tensor:
     """R with R Rᵀ = exp(−(i − j)² / 2 length²) for i, j < count: a Gaussian is the convolution of two narrower ones."""
     positions = torch.arange(count, dtype=length.dtype, device=length.device) / length
     if float(positions[-1]) / 0.4 + 24 > count:
-        return WrappedOperator(torch.exp(-0.5 * (positions.unsqueeze(-1) - positions).square())).dense_root()[0]
+        return WrappedOperator(torch.exp(-0.5 * (positions.unsqueeze(-1) - positions).square())).dense_root[0]
     centres = torch.arange(-4.5, float(positions[-1]) + 4.9, 0.4, dtype=length.dtype, device=length.device)
     return math.sqrt(0.4 * math.sqrt(2 / math.pi)) * torch.exp(-(positions.unsqueeze(-1) - centres).square())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._covariances.affine import transformed
+from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
 from ..._matrices.lattice import split_filter
 from ..._support import memory

@@ -121,9 +121,9 @@ class Toeplitz(OnLattice):
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return self._has_lines(right)
 
-    def times(self, factor: Tensor) -> Covariance:
+    def scaled_table(self, factor: Tensor) -> Covariance | None:
         if factor.dim() or factor <= 0:
-            return super().times(factor)
+            return None
         sampler = self._sampler and partial(_transformed_draws, factor.detach().sqrt().mul, self._sampler)
         return Toeplitz(factor * self.table, even=self._even, sampler=sampler)
 
@@ -137,8 +137,10 @@ class Toeplitz(OnLattice):
         sampler = self._sampler and partial(_transformed_draws, window._matmul, self._sampler)
         return Toeplitz(table[kept].contiguous(), even=self._even and window.separated is not None, sampler=sampler)
 
-    def lattice_form(self) -> LatticeForm:
-        return LatticeForm(Identity.of(self.shape[0], self), cosine_diagonal(self.table), self._entries)
+    def structure(self, kind: Any) -> Any:
+        if kind is not LatticeForm:
+            return None
+        return kind(Identity.of(self.shape[0], self), self.lattice, partial(cosine_diagonal, self.table), self._entries)
 
     def draw(self, count: int) -> Tensor:
         small = self.shape[0] <= (4096 if self.requires_grad and torch.is_grad_enabled() else 256)

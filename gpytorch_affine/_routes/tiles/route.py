@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel, ProductKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..._covariances.affine import transformed
+from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
