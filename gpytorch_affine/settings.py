@@ -9,11 +9,11 @@
 Routes(covariance=('tiles',), solver='cg')
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Real
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 __all__ = ["cg_tolerance", "covariance_route", "memory_limit", "sampling_tolerance", "solver_route"]
 
@@ -21,21 +21,25 @@ T = TypeVar("T")
 
 
 class _Setting(Generic[T]):
-    """A positive number, or one of ``choices``."""
+    """A positive number, or "auto" and the names of what the planner lists."""
 
-    def __init__(self, name: str, default: T, choices: tuple[str, ...] = ()) -> None:
+    def __init__(self, name: str, default: T) -> None:
         self._name = name
-        self._choices = choices
+        self._listed: Sequence[Any] = ()
         self._value = ContextVar(name, default=default)
+
+    def choose_among(self, listed: Sequence[Any]) -> None:
+        """For the planner, which lists its routes or solvers."""
+        self._listed = listed
 
     def value(self) -> T:
         return self._value.get()
 
     @contextmanager
     def __call__(self, value: T) -> Iterator[None]:
-        valid = value in self._choices if self._choices else isinstance(value, Real) and float(value) > 0
-        if not valid:
-            expected = f"one of {', '.join(map(repr, self._choices))}" if self._choices else "a positive number"
+        choices = list(dict.fromkeys(["auto", *(each.name for each in self._listed)]))
+        if not (value in choices if self._listed else isinstance(value, Real) and float(value) > 0):
+            expected = f"one of {', '.join(map(repr, choices))}" if self._listed else "a positive number"
             raise ValueError(f"settings.{self._name} got {value!r}; pass {expected}.")
         token = self._value.set(value)
         try:
@@ -47,10 +51,10 @@ class _Setting(Generic[T]):
 memory_limit: _Setting[float] = _Setting("memory_limit", 8 * 2**30)
 """Bytes that the dense arrays of one piece of work may take. Larger work is refused before it allocates."""
 
-covariance_route = _Setting("covariance_route", "auto", ("auto", "native", "kronecker", "fft", "radial", "tiles"))
+covariance_route = _Setting("covariance_route", "auto")
 """How A K Bᵀ is formed."""
 
-solver_route = _Setting("solver_route", "auto", ("auto", "kronecker", "outputs", "latent", "cholesky", "cg"))
+solver_route = _Setting("solver_route", "auto")
 """How S = A K Aᵀ + Σ is solved."""
 
 cg_tolerance = _Setting("cg_tolerance", 1e-8)

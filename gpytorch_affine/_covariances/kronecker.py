@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cached_property, reduce
 from typing import Any
 
 import torch
+from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._matrices.lattice import along_axes, outer_product, unravel
 from .._matrices.sparse import Identity
+from .._support.cost import Cost, rates_on
 from .base import WrappedOperator
 from .cosine import cosine_transform
-from .lattice import OnLattice
+from .lattice import OnLattice, lattice_cost
 from .structure import KroneckerForm, LatticeForm
+
+
+def kronecker_cost(
+    shapes: Sequence[Sequence[int]], left: LinearOperator, right: LinearOperator, lookups: bool = True
+) -> Cost:
+    """The cost of L (C₁ ⊗ C₂ ⊗ …) Rᵀ for factors of these shapes: a product and two passes along each axis."""
+    rates, cells = rates_on(left.device), max(left.shape[-1], right.shape[-1])
+    product = cells * sum(2 * rates.flop * min(shape) + 3 * rates.entry for shape in shapes)
+    return lattice_cost(left, right, product, 1.0, lookups)
 
 
 class KroneckerCovariance(OnLattice):
@@ -27,6 +39,9 @@ class KroneckerCovariance(OnLattice):
 
     def routes(self) -> set[str]:
         return {"kronecker"}
+
+    def cost(self, left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
+        return kronecker_cost([factor.shape for factor in self.factors], left, right, lookups)
 
     def _size(self) -> torch.Size:
         return torch.Size(math.prod(factor.shape[dim] for factor in self.factors) for dim in (0, 1))

@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import compacted, is_sparse
+from .._matrices.algebra import compacted, entry_count, is_sparse, product_seconds
 from .._matrices.base import BatchChange, Index, multiply
 from .._support import memory
+from .._support.cost import Cost, rates_on
 from .algebra import Scaled, picked
 from .base import Covariance
 
-_FEW_LOOKUPS, _MOST_LOOKUPS = 2**18, 2**26
+_MOST_LOOKUPS = 2**26
+
+
+def lookup_seconds(left: LinearOperator, right: LinearOperator) -> float:
+    """The time of L C Rᵀ from the entries of C that L and R read. Infinite if they are not sparse, or read too many."""
+    rates, (rows, columns) = rates_on(left.device), (min(m.shape[-1], entry_count(m)) for m in (left, right))
+    if not is_sparse(left) or not is_sparse(right) or rows * columns > min(_MOST_LOOKUPS, 4 * memory.small_share()):
+        return math.inf
+    reductions = entry_count(left) * columns + left.shape[-2] * entry_count(right)
+    return rates.lookup * rows * columns + rates.sparse * reductions
+
+
+def lattice_cost(left: LinearOperator, right: LinearOperator, product: float, share: float, lookups: bool) -> Cost:
+    """The cost of L C Rᵀ, if C takes ``product`` for each vector.
+
+    It is formed in this ``share`` of the time of one product for each row of the shorter side, or else by ``lookups``.
+    """
+    each, setup = product + product_seconds(left) + product_seconds(right), 20 * rates_on(left.device).call
+    dense = setup + share * each * min(left.shape[-2], right.shape[-2])
+    return Cost(min(dense, lookup_seconds(left, right)) if lookups else dense, setup, each)
 
 
 class OnLattice(Covariance):
     """An unbatched covariance with fast products, whose entries can also be looked up."""
 
     is_fast = is_tabulated = True
+
+    def cost(self, left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
+        raise NotImplementedError
 
     def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
         """The dense block of these rows and columns."""
@@ -28,21 +53,16 @@ class OnLattice(Covariance):
         return super()._sandwich(left, right)
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        shorter = min(left.shape[-2], right.shape[-2])
-        if not is_sparse(left) or not is_sparse(right) or (shorter <= 2 and left.shape[-2:].numel() > 2**24):
+        if not is_sparse(left) or not is_sparse(right):
+            return self._sandwich_large(left, right)
+        by_products = self.cost(left, right, lookups=False).dense
+        if by_products < rates_on(self.device).lookup * (entry_count(left) + entry_count(right)):  # To write them out.
             return self._sandwich_large(left, right)
         first, rows = compacted(left)
         second, columns = (first, rows) if right is left else compacted(right)
-        lookups = len(rows) * len(columns)
-        short_side, cells = (left, columns) if left.shape[-2] < right.shape[-2] else (right, rows)
-        most = min(_MOST_LOOKUPS, 4 * memory.small_share())
-        if lookups > _FEW_LOOKUPS and lookups > min(shorter * self._product_cost(short_side, cells), most):
+        if by_products < lookup_seconds(first, second):
             return self._sandwich_large(left, right)
         return multiply(second, multiply(first, self._entries(rows, columns)).mT).mT
-
-    def _product_cost(self, matrix: LinearOperator, cells: Tensor) -> int:
-        """How many entries could be looked up in the time that C times one of its rows takes, at these sorted cells."""
-        return int(cells[-1] - cells[0]) if self.forms_rows_against(matrix) else 2 * max(self.shape)
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return False

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._support import memory
 from .._support.autograd import outside_inference_mode
+from .._support.cost import rates_on
 from .._support.parallel import exclusively
 from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
 from .sparse import Identity, Pattern, Sparse, has_no_entries, only_picks
@@ -232,3 +233,36 @@ def is_sparse(matrix: LinearOperator) -> bool:
     if isinstance(matrix, Product | MatrixSum):
         return all(map(is_sparse, matrix._args))
     return isinstance(matrix, Sparse | Identity | DiagLinearOperator)
+
+
+@singledispatch
+def entry_count(matrix: LinearOperator) -> float:
+    """About how many entries ``explicit`` would hold, without writing them out."""
+    rows, columns = matrix.shape[-2:]
+    match matrix:
+        case Sparse():
+            return len(matrix.pattern.rows)
+        case Identity() | DiagLinearOperator():
+            return rows
+        case Product():
+            paths = entry_count(matrix.outer) * entry_count(matrix.inner) / max(1, matrix.inner.shape[-2])
+            return min(paths, rows * columns)
+        case MatrixSum():
+            return min(sum(map(entry_count, matrix.terms)), rows * columns)
+    return rows * columns
+
+
+@singledispatch
+def product_seconds(matrix: LinearOperator) -> float:
+    """The estimated time of a product with this matrix or its transpose, for each of many vectors."""
+    (rows, columns), rates = matrix.shape[-2:], rates_on(matrix.device)
+    match matrix:
+        case Identity():
+            return 0.0
+        case Sparse():
+            return rates.sparse * len(matrix.pattern.rows) + rates.entry * rows
+        case DenseLinearOperator():
+            return 2 * rates.flop * rows * columns + rates.entry * rows
+        case Product() | MatrixSum():
+            return sum(map(product_seconds, matrix._args))
+    return rates.fft * (rows + columns)  # A filter takes FFTs, and a user's operator is taken to be as fast.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._support import memory
 from .._support.autograd import outside_inference_mode
-from .algebra import Product, compose, explicit, is_sparse, scale_rows, sparse_rows
+from .algebra import Product, compose, entry_count, explicit, is_sparse, scale_rows, sparse_rows
 from .base import Matrix, fold_batch, multiply
 from .sparse import Identity, Sparse, ranges
 
@@ -193,6 +193,16 @@ def _(matrix: Filter) -> bool:
 @is_sparse.register
 def _(matrix: Kronecker) -> bool:
     return all(map(is_sparse, matrix.factors))
+
+
+@entry_count.register
+def _(matrix: Filter) -> float:
+    return matrix.shape[0] * matrix.taps.numel()
+
+
+@entry_count.register
+def _(matrix: Kronecker) -> float:
+    return math.prod(map(entry_count, matrix.factors))
 
 
 @explicit.register(Filter | Kronecker)

@@ -29,6 +29,7 @@ SOLVERS: list[type[Solver]] = [
     LatentSolver,
     ConjugateGradientSolver,
 ]
+settings.solver_route.choose_among(SOLVERS)
 
 
 class Plan(NamedTuple):

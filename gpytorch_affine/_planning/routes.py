@@ -4,44 +4,81 @@ from dataclasses import replace
 
 from .. import settings
 from .._covariances.algebra import Sum
+from .._covariances.alternatives import Alternatives
 from .._covariances.base import Covariance
 from .._matrices.algebra import MatrixSum
 from .._matrices.lattice import split_filter
-from .._matrices.sparse import is_selection
-from .._routes import kronecker, native
-from .._routes.fft import route as fft
-from .._routes.tiles.route import tiled_covariance
+from .._routes.base import Block, Route
+from .._routes.fft.route import FFTRoute
+from .._routes.kronecker import KroneckerRoute
+from .._routes.native import NativeRoute
+from .._routes.tiles.any_kernel import TilesRoute
+from .._routes.tiles.radial import RadialRoute
 from .._routes.traits import Leaf
+from .._support.cost import Cost, rates_on
 from ..maps._functionals import FunctionalPart, Functionals, joined
 from ..maps._grid import Grid
 
-_SMALL_GRID = 1024
-# Up to this many cells, tiles beat one FFT for each row unless rows are far fewer than cells.
-_MODEST_GRID = 8192
+ROUTES: list[Route] = [
+    NativeRoute(),
+    KroneckerRoute(),
+    FFTRoute(),
+    RadialRoute(),
+    TilesRoute(),
+]
+settings.covariance_route.choose_among(ROUTES)
+
+_PLANNING = 3e-4  # About the seconds that it takes to plan, and to set up a route on a grid.
+_WORTH_A_SECOND_ROUTE = 1.5  # Estimates are no closer than this factor.
+_TYPICAL_VECTORS = 8  # In a product: between the one of a mean and the 32 of a likelihood.
 
 
 def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covariance:
-    """A K Bᵀ by the first route that applies to each pair of supports. ``active_dims`` has been applied already.
-
-    1. ``native``: the kernel has a structure of its own (SGPR, KISS-GP, RFF, linear).
-    2. ``kronecker``: it is separable, and so are both maps, on grids of over 1,024 cells.
-    3. ``fft``: it is stationary, on one even grid of over 1,024 cells.
-    4. ``kronecker``: it is separable, on other such grids.
-    5. ``radial``: it is exactly ``RBFKernel`` or ``MaternKernel``.
-    6. ``tiles``: any kernel.
-
-    ``settings.covariance_route`` overrides the order, but not what is valid.
-    """
+    """A K Bᵀ, by the cheapest route for each pair of supports. ``active_dims`` has been applied already."""
     wanted = settings.covariance_route.value()
-    if leaf.stateful or (leaf.structured and wanted in ("auto", "native")):
-        first = joined(left.parts)
-        return native.native_covariance(leaf, first, first if right is left else joined(right.parts))
-    grids = [term.support for term in (*left.parts, *right.parts) if isinstance(term.support, Grid)]
-    if wanted == "auto" and max(map(len, grids), default=0) <= _SMALL_GRID and left.single_part and right.single_part:
-        return tiled_covariance(leaf, left.single_part, right.single_part)
+    if leaf.stateful or (leaf.structured and wanted in ("auto", "native")):  # Its structure spans all the supports.
+        whole = joined(left.parts)
+        return _routed(Block(leaf, whole, whole if right is left else joined(right.parts)), "native")
+    grids = [part.support for part in (*left.parts, *right.parts) if isinstance(part.support, Grid)]
+    if wanted == "auto" and (first := left.single_part) and (second := right.single_part):
+        if rates_on(first.matrix.device).kernel * first.matrix.shape[-1] * second.matrix.shape[-1] < _PLANNING:
+            return (RadialRoute() if leaf.radial else TilesRoute()).build(Block(leaf, first, second))
+        if not grids:
+            return _routed(Block(leaf, first, second), wanted)
     firsts = _pieces(left.snapped_to(grids))
     seconds = firsts if right is left else _pieces(right.snapped_to(grids))
-    return Sum.of(*(_between(leaf, first, second, wanted) for first in firsts for second in seconds))
+    return Sum.of(*(_routed(Block(leaf, first, second), wanted) for first in firsts for second in seconds))
+
+
+def _routed(block: Block, wanted: str) -> Covariance:
+    """The block by the route that multiplies fastest, and by a second if that forms it much faster."""
+    costs = _costs(block, wanted)
+    for_dense = min(costs, key=lambda route: costs[route].dense)
+    for_products = min(costs, key=lambda route: costs[route].of_products(1, _TYPICAL_VECTORS))
+    if "grids" in for_products.requires:
+        for_products = next((route for route in costs if route.is_factorised(block)), for_products)
+    if costs[for_products].dense <= _WORTH_A_SECOND_ROUTE * costs[for_dense].dense + _PLANNING:
+        return for_products.build(block)
+    return Alternatives(for_dense.build(block), for_products.build(block))
+
+
+def _costs(block: Block, wanted: str) -> dict[Route, Cost]:
+    """The cost of each route that is wanted and applies. Off grids, one that needs grids leaves the choice open."""
+    leaf, on_grids = block.leaf, all(isinstance(part.support, Grid) for part in (block.left, block.right))
+    facts = {"grids": on_grids, "unbatched": not leaf.batch_shape}
+    routes = [route for route in ROUTES if route.name == wanted and (on_grids or "grids" not in route.requires)]
+    costs = {
+        route: cost
+        for route in routes or ROUTES
+        if all(facts[need] if need in facts else getattr(leaf, need) for need in route.requires)
+        and (cost := route.cost(block)) is not None
+    }
+    if not costs:
+        raise ValueError(
+            f"The {wanted!r} route does not apply to a {type(leaf.kernel).__name__} on these points. "
+            "Use settings.covariance_route('auto'), or 'tiles', which applies to every kernel."
+        )
+    return costs
 
 
 def _pieces(rows: Functionals) -> list[FunctionalPart]:
@@ -58,34 +95,3 @@ def _pieces(rows: Functionals) -> list[FunctionalPart]:
 
 def _is_filtered(term: FunctionalPart) -> bool:
     return isinstance(term.support, Grid) and split_filter(term.matrix, tuple(term.support.shape))[1] is not None
-
-
-def _between(leaf: Leaf, left: FunctionalPart, right: FunctionalPart, wanted: str) -> Covariance:
-    valid = {
-        "kronecker": kronecker.applies(leaf, left, right),
-        "fft": fft.applies(leaf, left, right),
-        "radial": leaf.smoothness is not None,
-        "tiles": True,
-    }
-    name = _fastest(valid, left, right) if wanted == "auto" else wanted
-    if not valid.get(name):
-        on_grids = isinstance(left.support, Grid) and isinstance(right.support, Grid)
-        if on_grids or name not in ("kronecker", "fft"):
-            raise ValueError(
-                f"The {name!r} route does not apply to a {type(leaf.kernel).__name__} on these points. "
-                "Use settings.covariance_route('auto'), or 'tiles', which applies to every kernel."
-            )
-    elif name in ("kronecker", "fft"):
-        return (kronecker.kronecker_covariance if name == "kronecker" else fft.fft_covariance)(leaf, left, right)
-    return tiled_covariance(leaf, left, right, radial=name != "tiles")
-
-
-def _fastest(valid: dict[str, bool], left: FunctionalPart, right: FunctionalPart) -> str:
-    cells, rows = max(left.matrix.shape[-1], right.matrix.shape[-1]), min(left.matrix.shape[-2], right.matrix.shape[-2])
-    if cells > _SMALL_GRID:
-        if valid["kronecker"] and (not valid["fft"] or kronecker.maps_separate(left, right)):
-            return "kronecker"
-        crowded = cells <= _MODEST_GRID and cells < 8 * rows <= 8 * _MODEST_GRID
-        if valid["fft"] and (not crowded or all(_is_filtered(t) or is_selection(t.matrix) for t in (left, right))):
-            return "fft"
-    return "radial" if valid["radial"] else "tiles"

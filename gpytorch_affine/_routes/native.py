@@ -12,10 +12,10 @@ from torch import Tensor
 from .._covariances.algebra import Sandwich
 from .._covariances.base import Covariance, to_float64
 from .._support import memory
+from .._support.cost import Cost
 from .._support.modules import twin
-from ..maps._functionals import FunctionalPart
+from .base import Block, Route
 from .tiles.evaluate import run_forward
-from .traits import Leaf
 
 
 class NativeCovariance(Sandwich):
@@ -23,18 +23,27 @@ class NativeCovariance(Sandwich):
         return {"native"}
 
 
-def native_covariance(leaf: Leaf, left: FunctionalPart, right: FunctionalPart) -> Covariance:
+class NativeRoute(Route):
     """A K Bᵀ around the kernel's own operator for K."""
-    kernel, dtype = leaf.kernel, torch.float64
-    if leaf.stateful:  # It keeps what it computes, so it must run as itself.
-        kernel, dtype = leaf.original, leaf.original.dtype
-    first = left.points.to(dtype)
-    if getattr(kernel, "grid_is_dynamic", False) and hasattr(kernel, "_cached_kernel_mat"):  # It has been in eval use.
-        kernel = _with_grid_over(kernel, torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)]).detach())
-    operator = run_forward(kernel, first, first if right is left else right.points.to(dtype))
-    if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
-        operator = operator._linear_op  # SGPR's diagonal correction is independent of the data, as for new points.
-    return NativeCovariance(left.matrix, to_float64(operator), right.matrix)
+
+    name, requires = "native", frozenset({"structured"})
+
+    def cost(self, block: Block) -> Cost:
+        return Cost(0.0, 0.0, 0.0)  # Choosing such a kernel is choosing its structure.
+
+    def build(self, block: Block) -> Covariance:
+        leaf, left, right = block
+        kernel, dtype = leaf.kernel, torch.float64
+        if leaf.stateful:  # It keeps what it computes, so it must run as itself.
+            kernel, dtype = leaf.original, leaf.original.dtype
+        first = left.points.to(dtype)
+        if getattr(kernel, "grid_is_dynamic", False) and hasattr(kernel, "_cached_kernel_mat"):  # It has predicted.
+            points = torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)])
+            kernel = _with_grid_over(kernel, points.detach())
+        operator = run_forward(kernel, first, first if right is left else right.points.to(dtype))
+        if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
+            operator = operator._linear_op  # SGPR's diagonal correction is independent of the data, as for new points.
+        return NativeCovariance(left.matrix, to_float64(operator), right.matrix)
 
 
 def _with_grid_over(kernel: kernels.GridInterpolationKernel, points: Tensor) -> kernels.GridInterpolationKernel:

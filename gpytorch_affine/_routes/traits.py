@@ -57,6 +57,10 @@ class Leaf:
         return Leaf(snapshot, kernel, *_shape(kernel), smoothness(kernel), stateful, structured)
 
     @property
+    def radial(self) -> bool:
+        return self.smoothness is not None
+
+    @property
     def batch_shape(self) -> torch.Size:
         return self.kernel.batch_shape
 

@@ -23,7 +23,8 @@ from ..._support.autograd import first_order, outside_inference_mode
 _BAND = 16  # Lines in a band.
 _GROUP = 24  # Rows in a group.
 # Matrix products do about this many operations in the time that a whole FFT spends on one value.
-_FFT_COST = 1000
+_FFT_OPERATIONS = 600
+_LEAST_SHARE = 0.15  # The transforms of the lines, and adding up the patches.
 
 
 class Patch(NamedTuple):
@@ -52,10 +53,11 @@ class Lines:
         self._extents = [(rows, slice(firsts[rows.start], max(lasts[rows]) + 1)) for rows in groups]
 
     @cached_property
-    def is_compact(self) -> bool:
+    def share_of_ffts(self) -> float:
+        """The time of A C Aᵀ by lines, over that of a whole FFT for each row. 1 if lines do not pay or fit."""
         covered = sum((rows.stop - rows.start) * (lines.stop - lines.start) for rows, lines in self._extents)
-        operations = 2 * covered / self.count + covered / self.lattice[0]
-        return operations < _FFT_COST and memory.fits(4, covered, *self.periods)
+        operations = 2 * covered / max(1, self.count) + covered / self.lattice[0]
+        return min(1.0, _LEAST_SHARE + operations / _FFT_OPERATIONS) if memory.fits(4, covered, *self.periods) else 1.0
 
     @cached_property
     @outside_inference_mode

@@ -7,31 +7,39 @@ from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
 from ..._matrices.lattice import split_filter
 from ..._support import memory
-from ...maps._functionals import FunctionalPart
+from ..._support.cost import Cost
 from ...maps._grid import Grid
-from ..traits import Leaf
+from ..base import Block, Route
 from .circulant import CirculantSampler, tabulate
-from .toeplitz import Toeplitz
+from .toeplitz import Toeplitz, toeplitz_cost
 
 
-def applies(leaf: Leaf, left: FunctionalPart, right: FunctionalPart) -> bool:
-    one_even_grid = isinstance(left.support, Grid) and left.support.steps is not None and left.support == right.support
-    return one_even_grid and not leaf.batch_shape and leaf.stationary
+class FFTRoute(Route):
+    """K[i, j] depends only on i − j, so products are convolutions. A filter in A = B merges into the table."""
 
+    name, requires = "fft", frozenset({"stationary", "grids", "unbatched"})
 
-def fft_covariance(leaf: Leaf, left: FunctionalPart, right: FunctionalPart) -> Covariance:
-    grid, kernel = left.support, leaf.kernel
-    assert isinstance(grid, Grid)
-    copies = 14 if torch.is_grad_enabled() and any(each.requires_grad for each in kernel.parameters()) else 12
-    memory.require(
-        *(2 * length for length in grid.shape), copies, what=f"The FFTs on {grid}", advice="Coarsen the grid"
-    )
-    table = _mirrored(tabulate(kernel, grid.steps, grid.shape))
-    covariance = Toeplitz(table, even=True, sampler=CirculantSampler(kernel, grid.steps, grid.shape))
-    outer, window = split_filter(left.matrix, tuple(grid.shape))
-    if right is left and window is not None:
-        return transformed(outer, covariance.filtered(window), outer)
-    return transformed(left.matrix, covariance, right.matrix)
+    def cost(self, block: Block) -> Cost | None:
+        _, left, right = block
+        if not isinstance(left.support, Grid) or left.support.steps is None or left.support != right.support:
+            return None
+        outer, window = split_filter(left.matrix, lattice := tuple(left.support.shape))
+        if right is left and window is not None:
+            return toeplitz_cost(window.outputs, outer, outer)
+        return toeplitz_cost(lattice, left.matrix, right.matrix)
+
+    def build(self, block: Block) -> Covariance:
+        leaf, left, right = block
+        grid, kernel = left.support, leaf.kernel
+        assert isinstance(grid, Grid)
+        copies = 14 if torch.is_grad_enabled() and any(each.requires_grad for each in kernel.parameters()) else 12
+        memory.require(*(2 * n for n in grid.shape), copies, what=f"The FFTs on {grid}", advice="Coarsen the grid")
+        table = _mirrored(tabulate(kernel, grid.steps, grid.shape))
+        covariance = Toeplitz(table, even=True, sampler=CirculantSampler(kernel, grid.steps, grid.shape))
+        outer, window = split_filter(left.matrix, tuple(grid.shape))
+        if right is left and window is not None:
+            return transformed(outer, covariance.filtered(window), outer)
+        return transformed(left.matrix, covariance, right.matrix)
 
 
 def _mirrored(table: Tensor) -> Tensor:

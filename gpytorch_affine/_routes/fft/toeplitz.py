@@ -14,18 +14,36 @@ from torch import Tensor
 
 from ..._covariances.base import Covariance
 from ..._covariances.cosine import cosine_diagonal
-from ..._covariances.lattice import OnLattice
+from ..._covariances.lattice import OnLattice, lattice_cost
 from ..._covariances.structure import LatticeForm
 from ..._matrices.algebra import explicit, is_sparse
 from ..._matrices.base import fold_batch
 from ..._matrices.lattice import Filter, circular, ravel, unravel
-from ..._matrices.sparse import Identity
+from ..._matrices.sparse import Identity, Sparse, is_selection
 from ..._support import memory
 from ..._support.autograd import outside_inference_mode
+from ..._support.cost import Cost, rates_on
 from . import lines
 
 # Takes a count, and returns that many draws, one in each column. None means that it cannot.
 Sampler = Callable[[int], Tensor | None]
+
+
+def toeplitz_cost(lattice: tuple[int, ...], left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
+    """The cost of L C Rᵀ for a stationary C. Lines are counted only for a matrix that is written out already."""
+    shorter = min(left, right, key=lambda matrix: matrix.shape[-2])
+    share = _share_by_lines(lattice, shorter) if isinstance(shorter, Sparse) and not is_selection(shorter) else 1.0
+    product = rates_on(left.device).fft * math.prod(2 * length - 1 for length in lattice)
+    return lattice_cost(left, right, product, share if left is right else (1 + share) / 2, lookups)
+
+
+def _periods(lattice: tuple[int, ...]) -> list[int]:
+    return [next_fast_len(2 * length - 1, real=True) for length in lattice]
+
+
+def _share_by_lines(lattice: tuple[int, ...], matrix: LinearOperator) -> float:
+    usable = len(lattice) > 1 and is_sparse(matrix) and not matrix.batch_shape and not matrix.requires_grad
+    return lines.of(matrix, lattice, _periods(lattice)).share_of_ffts if usable and matrix.shape[-2] else 1.0
 
 
 class Toeplitz(OnLattice):
@@ -43,10 +61,13 @@ class Toeplitz(OnLattice):
         super().__init__(table, even=even, sampler=sampler)
         self.table, self._even, self._sampler = table, even, sampler
         self.lattice = tuple((length + 1) // 2 for length in table.shape)
-        self._periods = [next_fast_len(length, real=True) for length in table.shape]
+        self._periods = _periods(self.lattice)
 
     def routes(self) -> set[str]:
         return {"fft"}
+
+    def cost(self, left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
+        return toeplitz_cost(self.lattice, left, right, lookups)
 
     def _size(self) -> torch.Size:
         return torch.Size([math.prod(self.lattice)] * 2)
@@ -102,8 +123,7 @@ class Toeplitz(OnLattice):
 
     def _has_lines(self, matrix: LinearOperator) -> bool:
         """Whether this matrix's rows are short enough along the first axis for ``lines`` to beat whole FFTs."""
-        usable = self._even and len(self.lattice) > 1 and is_sparse(matrix) and not matrix.batch_shape
-        return usable and not matrix.requires_grad and lines.of(matrix, self.lattice, self._periods).is_compact
+        return self._even and _share_by_lines(self.lattice, matrix) < 1
 
     def _sandwich_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if left.shape[-2] < right.shape[-2]:

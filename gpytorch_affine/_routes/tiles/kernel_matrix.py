@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -9,12 +10,15 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
-from ..._matrices.algebra import Product, explicit, is_sparse, written_out
+from ..._matrices.algebra import Product, entry_count, explicit, is_sparse, product_seconds, written_out
 from ..._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, expanded, multiply
 from ..._matrices.sparse import Identity, Sparse, is_selection, only_picks
 from ..._support import memory, ranks
 from ..._support.autograd import first_order
+from ..._support.cost import Cost, rates_on
+from ..base import Block, Route
 from . import loop
 from .short_rows import row_variances
 
@@ -24,7 +28,7 @@ _FEWEST_SHARED_TILES = 8
 class KernelEvaluator:
     """A kernel as a function of two sets of points and of some tensors, which are held elsewhere."""
 
-    name: ClassVar[str]
+    route: ClassVar[TiledRoute]
     batch_shape: torch.Size
     takes_batches = is_thread_safe = True
 
@@ -60,6 +64,42 @@ class KernelEvaluator:
         return first.new_empty(broadcast_batches(self.batch_shape, first.shape[:-2], second.shape[:-2]))
 
 
+def tiles_cost(left: LinearOperator, right: LinearOperator, symmetric: bool, effort: float, batch: int) -> Cost:
+    """The cost of L K Rᵀ by tiles, for ``batch`` kernels whose values take ``effort`` times a radial kernel's."""
+    rates, entries = rates_on(left.device), [entry_count(left), entry_count(right)]
+    rows, columns = min(left.shape[-1], entries[0]), min(right.shape[-1], entries[1])
+    # Tiles are reduced by the entries of L and R, in dense products if those are cheaper.
+    first, second = (
+        min(rates.sparse * count, 2 * rates.flop * matrix.shape[-2] * width)
+        for matrix, count, width in zip((left, right), entries, (rows, columns), strict=True)
+    )
+    values = batch * effort * rates.kernel * rows * columns
+    reductions = batch * min(first * columns + left.shape[-2] * second, second * rows + right.shape[-2] * first)
+    share = 0.5 if symmetric and rows > memory.tile_size(left.device) else 1.0
+    dense = share * (values + reductions) + 3 * batch * rates.entry * left.shape[-2] * right.shape[-2]
+    product = 3 * batch * rates.flop * rows * columns + product_seconds(left) + product_seconds(right)
+    return Cost(dense, values + 40 * rates.call, product)
+
+
+class TiledRoute(Route):
+    """K evaluated a tile at a time. A subclass says how."""
+
+    effort: ClassVar[float]
+
+    @abstractmethod
+    def evaluator(self, block: Block) -> tuple[KernelEvaluator, Sequence[Tensor]]:
+        """The kernel's formula, and the tensors that it takes."""
+
+    def cost(self, block: Block) -> Cost:
+        leaf, left, right = block
+        return tiles_cost(left.matrix, right.matrix, left is right, self.effort, leaf.batch_shape.numel())
+
+    def build(self, block: Block) -> Covariance:
+        (_, left, right), (formula, tensors) = block, self.evaluator(block)
+        matrix = KernelMatrix(left.points, right.points, *tensors, formula=formula, symmetric=left is right)
+        return transformed(left.matrix, matrix, right.matrix)
+
+
 class KernelMatrix(Covariance):
     """K(first, second), lazy. ``symmetric`` promises that the two are the same points."""
 
@@ -73,7 +113,11 @@ class KernelMatrix(Covariance):
         self.is_fast = min(first.shape[-2], second.shape[-2]) <= 1024
 
     def routes(self) -> set[str]:
-        return {self.formula.name}
+        return {self.formula.route.name}
+
+    def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
+        symmetric = self.is_psd and left is right
+        return tiles_cost(left, right, symmetric, self.formula.route.effort, self.batch_shape.numel())
 
     def is_evaluated_whole(self) -> bool:
         return True

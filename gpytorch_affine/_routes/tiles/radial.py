@@ -11,15 +11,25 @@ from torch import Tensor
 
 from ..._matrices.base import BatchChange
 from ..._support.autograd import first_order
+from ..base import Block
 from . import loop
 from .distances import TINY, measure_between, weighted_differences
-from .kernel_matrix import KernelEvaluator
+from .kernel_matrix import KernelEvaluator, TiledRoute
 
 _LN2 = math.log(2)
 
 # Up to this many lengthscales, reducing one derivative for each costs less than a second pass over the tiles.
 _TABLE_LIMIT = 3
 _FEW_DISTANCES = 2**18  # Up to this many, one call of torch's `cdist` beats setting up either way.
+
+
+class RadialRoute(TiledRoute):
+    name, requires, effort = "radial", frozenset({"radial"}), 1.0
+
+    def evaluator(self, block: Block) -> tuple[KernelEvaluator, Sequence[Tensor]]:
+        assert block.leaf.smoothness is not None
+        lengthscale = block.leaf.kernel.lengthscale
+        return Radial(block.leaf.smoothness, lengthscale.shape[:-2]), [lengthscale]
 
 
 class Radial(KernelEvaluator):
@@ -29,7 +39,7 @@ class Radial(KernelEvaluator):
     2^−√q = exp(−r) for a Matérn, with r = √(2ν) distance / lengthscale.
     """
 
-    name = "radial"
+    route = RadialRoute()
 
     def __init__(self, nu: float, batch_shape: torch.Size) -> None:
         self.nu = nu

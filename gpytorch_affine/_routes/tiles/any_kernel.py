@@ -11,33 +11,27 @@ from gpytorch.kernels import Kernel, ProductKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..._covariances.algebra import transformed
-from ..._covariances.base import Covariance
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
 from ..._support.autograd import Promoting, graph_of, leaves_of
 from ..._support.modules import rebatch_, stock_forward, twin
-from ...maps._functionals import FunctionalPart
-from ..traits import Leaf, smoothness
+from ..base import Block
+from ..traits import smoothness
 from . import loop
 from .distances import covar_dist
 from .evaluate import evaluate, is_thread_safe
-from .kernel_matrix import KernelEvaluator, KernelMatrix
+from .kernel_matrix import KernelEvaluator, TiledRoute
 from .radial import Radial, in_one_pass
 
 
-def tiled_covariance(leaf: Leaf, left: FunctionalPart, right: FunctionalPart, radial: bool = True) -> Covariance:
-    """A K Bᵀ by tiles, with the fused formula if the kernel has one and ``radial`` allows it."""
-    nu = leaf.smoothness if radial else None
-    formula: KernelEvaluator
-    tensors: Sequence[Tensor]
-    if nu is None:
-        formula, tensors = AnyKernel.of(leaf.kernel, left.points)
-    else:
-        tensors = [leaf.kernel.lengthscale]
-        formula = Radial(nu, tensors[0].shape[:-2])
-    matrix = KernelMatrix(left.points, right.points, *tensors, formula=formula, symmetric=left is right)
-    return transformed(left.matrix, matrix, right.matrix)
+class TilesRoute(TiledRoute):
+    name, effort = "tiles", 2.5
+
+    def evaluator(self, block: Block) -> tuple[KernelEvaluator, Sequence[Tensor]]:
+        kernel, sample = block.leaf.kernel, block.left.points.detach()[..., :1, :]
+        frozen, tracked = twin(kernel, Tensor.detach), torch.is_grad_enabled() and sample.numel()
+        outside = leaves_of(graph_of([evaluate(frozen, sample, sample).grad_fn])) if tracked else []
+        return AnyKernel(frozen, outside), [*kernel.parameters(), *outside]
 
 
 class AnyKernel(KernelEvaluator):
@@ -46,7 +40,7 @@ class AnyKernel(KernelEvaluator):
     Its tensors are its parameters, followed by any other tensors that it draws gradients from, as through a closure.
     """
 
-    name = "tiles"
+    route = TilesRoute()
 
     def __init__(self, kernel: Kernel, outside: Sequence[Tensor] = ()) -> None:
         self._kernel = kernel
@@ -54,16 +48,6 @@ class AnyKernel(KernelEvaluator):
         self.batch_shape, self.is_thread_safe = kernel.batch_shape, is_thread_safe(kernel)
         # A user's own kernel may not expect a batch of points.
         self.takes_batches = all(type(part).__module__.startswith(("gpytorch.", "torch.")) for part in kernel.modules())
-
-    @staticmethod
-    def of(kernel: Kernel, points: Tensor) -> tuple[AnyKernel, Sequence[Tensor]]:
-        """The formula and tensors of a leaf's snapshot."""
-        sample = points.detach()[..., :1, :]
-        parameters = list(kernel.parameters())
-        frozen = twin(kernel, Tensor.detach)
-        tracked = torch.is_grad_enabled() and sample.numel()
-        outside = leaves_of(graph_of([evaluate(frozen, sample, sample).grad_fn])) if tracked else []
-        return AnyKernel(frozen, outside), [*parameters, *outside]
 
     def _bound(self, like: Tensor, tensors: Sequence[Tensor]) -> Kernel:
         given = dict(zip(self._kernel.parameters(), tensors, strict=False))
