@@ -2,7 +2,7 @@
 
 from . import design, maps, plot, settings
 from ._fit.fit import ConvergenceWarning, FitResult, fit
-from ._gpytorch import standardised  # noqa: F401  # It registers a hook.
+from ._gpytorch.hook import make_exact
 from ._gpytorch.kernel import AffineKernel
 from ._gpytorch.operator import AffineCovariance
 from ._matrices.convert import check_adjoint
@@ -44,6 +44,7 @@ __all__ = [
     "condition",
     "design",
     "fit",
+    "make_exact",
     "maps",
     "plot",
     "settings",

@@ -12,13 +12,12 @@ from botorch.models.model import FantasizeMixin
 from botorch.posteriors import GPyTorchPosterior
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
-from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor, nn
 
 from ._covariances.algebra import Diagonal, Sum
 from ._covariances.base import Covariance
 from ._fit.fit import fit
-from ._gpytorch.distributions import gaussian
+from ._gpytorch.distributions import LikelihoodWithGaps, gaussian
 from ._models.exact import ExactAffineGP
 from ._models.likelihood import KnownNoiseLikelihood, Part, noise_of
 from ._priors.terms import kernel_outputs
@@ -109,7 +108,7 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
 
     def custom_fit(self, mll: Any, **options: Any) -> Any:
         """What ``fit_gpytorch_mll`` calls: this package's ``fit``, unless it was given options for BoTorch's."""
-        if type(mll) is not ExactMarginalLogLikelihood or any(option is not None for option in options.values()):
+        if type(mll) is not LikelihoodWithGaps or any(option is not None for option in options.values()):
             return _fit_fallback(mll, **options)
         fit(self, progress=False)
         return mll.eval()

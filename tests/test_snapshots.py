@@ -1,4 +1,4 @@
-"""What a model keeps between predictions never outlives a change, and its quick copies are whole ones."""
+"""What a model keeps between predictions never outlives a change."""
 
 import pickle
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 import gpytorch
 import pytest
 import torch
-from gpytorch.models import ExactGP
 from torch.nn import Parameter
 
 import gpytorch_affine as ga
@@ -108,35 +107,6 @@ def test_a_fantasy_shares_nothing_that_can_change(drop_in):
     before = {name: value.clone() for name, value in model.state_dict().items()}
     fantasy.load_state_dict({name: value + 1 for name, value in fantasy.state_dict().items()})
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
-
-
-class Rescaling(StockGP):
-    """Its training inputs reach the kernel differently with each query."""
-
-    def forward(self, inputs):
-        return super().forward(inputs / inputs.abs().max())
-
-
-@pytest.mark.parametrize("kind", [StockGP, Rescaling])
-@pytest.mark.parametrize("gradients", [False, True])
-def test_your_own_model_gets_what_gpytorchs_methods_would_give(kind, gradients):
-    kernel = ga.AffineKernel(matern(), ga.Pointwise(lambda x: 1 + x[..., 0]))
-    model, new, values = (
-        kind(torch.rand(8, 2), torch.randn(8), constant(0.3), kernel).eval(),
-        torch.rand(3, 2),
-        torch.ones(3),
-    )
-    with torch.set_grad_enabled(gradients):
-        for query in (torch.rand(4, 2), 3 * torch.rand(4, 2)):
-            model(query)
-            ours = model._get_test_prior_mean_and_covariances(model.train_inputs, [query])
-            theirs = ExactGP._get_test_prior_mean_and_covariances(model, model.train_inputs, [query])
-            assert ours[3:] == theirs[3:]
-            for mine, expected in zip(ours[:3], theirs[:3], strict=True):
-                assert_close(mine.to_dense(), expected.to_dense(), 1e-12)
-        ours, theirs = model.get_fantasy_model(new, values), ExactGP.get_fantasy_model(model, new, values)
-        assert torch.equal(*ours.train_inputs, *theirs.train_inputs)
-        assert_posterior(ours(query), theirs(query).mean, theirs(query).covariance_matrix, 1e-12)
 
 
 class Restless(torch.nn.Module):

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.settings import observation_nan_policy
 from torch import Tensor
 
 from .._covariances.base import Covariance, to_float64
@@ -109,3 +111,24 @@ def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
 def _log_density(distribution: MultivariateNormal, value: Tensor) -> Tensor:
     density = exact_operator(distribution.lazy_covariance_matrix).log_density(value, distribution.loc)
     return density.to(distribution.loc.dtype)
+
+
+class LikelihoodWithGaps(ExactMarginalLogLikelihood):
+    """Leaves NaN targets out under any ``observation_nan_policy``. GPyTorch's mask would hide the exact solver."""
+
+    def forward(self, function_dist: MultivariateNormal, target: Any, *params: Any, **kwargs: Any) -> Tensor:
+        if not isinstance(target, Tensor) or not target.isnan().any():
+            if observation_nan_policy.value() == "ignore":
+                return super().forward(function_dist, target, *params, **kwargs)
+        else:
+            target = with_shared_gaps(target, function_dist.event_shape)
+        marginal = self.likelihood(function_dist, *params, **kwargs)
+        marginal = marginal if isinstance(marginal, Gaussian | MultiOutputGaussian) else without_floor(marginal)
+        return self._add_other_terms(marginal.log_prob(target), params) / function_dist.event_shape.numel()
+
+
+def with_shared_gaps(targets: Tensor, event_shape: torch.Size) -> Tensor:
+    """Under the "mask" policy, as in GPyTorch, a value that is NaN in one batch element is a gap in all."""
+    if observation_nan_policy.value() != "mask" or targets.dim() <= len(event_shape):
+        return targets
+    return targets.masked_fill(targets.isnan().flatten(0, -len(event_shape) - 1).any(0), torch.nan)

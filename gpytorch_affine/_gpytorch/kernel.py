@@ -1,4 +1,4 @@
-"""``AffineKernel``, and what keeps it exact inside GPyTorch's own kernels."""
+"""``AffineKernel``, and what keeps it exact inside other kernels."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
-from gpytorch.models import GP, ApproximateGP, ExactGP
-from torch import Tensor, nn
+from gpytorch.kernels import AdditiveKernel, Kernel, LCMKernel, MultitaskKernel, ProductKernel, ScaleKernel
+from torch import Tensor
 
 from .._matrices.base import BatchChange, batch_change, broadcast_batches
 from .._priors.mixing import Mixing, as_base, each_base
@@ -29,37 +28,28 @@ from .._support.arrays import as_finite
 from .._support.modules import hyperparameter, rebatch_
 from .lazy import LazyKernel
 from .operator import with_output_dtype
-from .refresh import keep_fresh
 from .strategy import ExactPredictionStrategy
-from .variational import make_scale_free
+from .subclasses import mix_in
 
 
-class _ExactKernel(Kernel):
-    """A kernel whose matrices are this package's operators, with exact solves at every size."""
+class ExactKernel(Kernel):
+    """A kernel whose matrices have exact solves at every size, whatever operator its ``forward`` returns."""
 
     prediction_strategy = ExactPredictionStrategy
 
-    def forward(
-        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
-    ) -> Any:
-        if last_dim_is_batch or params:
-            raise TypeError(
-                f"{type(self).__name__} got the arguments {[*params] or ['last_dim_is_batch']}; expected only inputs "
-                "and `diag`. Make them attributes of the base kernel."
-            )
-        first = as_finite(x1, "The kernel's input")
-        second = first if x2 is x1 else as_finite(x2, "The kernel's input")
-        covariance = prior_covariance(self, *rows_at(first, second), selected=True)
-        batch_shape = broadcast_batches(covariance.batch_shape, self.batch_shape, x1.shape[:-2], x2.shape[:-2])
-        covariance = with_output_dtype(covariance._expand_batch(batch_shape), first.dtype)
-        return covariance.diagonal().contiguous() if diag else covariance
-
     def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
-        if diag:  # Kernel.__call__ would take a batch of n diagonals of length n for a matrix.
+        if diag and self.is_flattened:  # Kernel.__call__ would take a batch of n diagonals of length n for a matrix.
             return self(x1, x2, **params).diagonal()
+        if diag:
+            return super().__call__(x1, x2, diag=True, **params)
         # Always lazy: ExactGP would solve an evaluated kernel by its own loose iterations.
         first = self._selected(x1)
-        return LazyKernel(first, first if x2 is None else self._selected(x2), kernel=self, **params)
+        return LazyKernel(first, first if x2 is None or x2 is x1 else self._selected(x2), kernel=self, **params)
+
+    @property
+    def is_flattened(self) -> bool:
+        """Whether its terms alone define it, with no ``forward`` of the user's."""
+        return type(self).forward is _FlattenedKernel.forward
 
     def _selected(self, inputs: Tensor) -> Tensor:
         inputs = inputs if self.active_dims is None else inputs.index_select(-1, self.active_dims)
@@ -73,9 +63,6 @@ class _ExactKernel(Kernel):
     @batch_shape.setter
     def batch_shape(self, shape: torch.Size) -> None:
         self._batch_shape = shape
-
-    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return kernel_outputs(self) or 1
 
     def __getitem__(self, index: Any) -> Kernel:
         parts = index if isinstance(index, tuple) else (index,)
@@ -95,7 +82,29 @@ class _ExactKernel(Kernel):
         return rebatch_(copy.deepcopy(self), change, change(torch.empty(self.batch_shape), 0).shape)
 
 
-class AffineKernel(_ExactKernel):
+class _FlattenedKernel(ExactKernel):
+    """One whose ``forward`` is the sum of its terms' covariances, each by its own route."""
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        if last_dim_is_batch or params:
+            raise TypeError(
+                f"{type(self).__name__} got the arguments {[*params] or ['last_dim_is_batch']}; expected only inputs "
+                "and `diag`. Make them attributes of the base kernel."
+            )
+        first = as_finite(x1, "The kernel's input")
+        second = first if x2 is x1 else as_finite(x2, "The kernel's input")
+        covariance = prior_covariance(self, *rows_at(first, second), selected=True)
+        batch_shape = broadcast_batches(covariance.batch_shape, self.batch_shape, x1.shape[:-2], x2.shape[:-2])
+        covariance = with_output_dtype(covariance._expand_batch(batch_shape), first.dtype)
+        return covariance.diagonal().contiguous() if diag else covariance
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return kernel_outputs(self) or 1
+
+
+class AffineKernel(_FlattenedKernel):
     """The covariance A K Aᵀ of a transformed prior. It nests, scales, adds and multiplies like any kernel.
 
     Args:
@@ -136,46 +145,37 @@ def _(kernel: AffineKernel) -> list[KernelTerm]:
     return mixture([(flatten_kernel(base), weight[:, latents], latents) for base, latents in sharers.items()])
 
 
-class AffineScaleKernel(_ExactKernel, ScaleKernel):
+class AffineScaleKernel(_FlattenedKernel, ScaleKernel):
     stock_forward = ScaleKernel.forward
 
 
-class AffineAdditiveKernel(_ExactKernel, AdditiveKernel):
+class AffineAdditiveKernel(_FlattenedKernel, AdditiveKernel):
     stock_forward = AdditiveKernel.forward
 
 
-class AffineProductKernel(_ExactKernel, ProductKernel):
+class AffineProductKernel(_FlattenedKernel, ProductKernel):
     stock_forward = ProductKernel.forward
 
 
+class AffineMultitaskKernel(_FlattenedKernel, MultitaskKernel):
+    stock_forward = MultitaskKernel.forward
+
+
+class AffineLCMKernel(_FlattenedKernel, LCMKernel):
+    stock_forward = LCMKernel.forward
+
+
 _EXACT_VERSIONS = {
+    MultitaskKernel: AffineMultitaskKernel,
+    LCMKernel: AffineLCMKernel,
     ScaleKernel: AffineScaleKernel,
     AdditiveKernel: AffineAdditiveKernel,
     ProductKernel: AffineProductKernel,
 }
 
 
-def _keep_exact(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Make a stock kernel exact when it is given an ``AffineKernel`` to hold.
-
-    GPyTorch asks only the outermost kernel how to solve, and tells a kernel nothing of what wraps it. Without this,
-    ``RBFKernel() + AffineKernel(...)`` would silently fall back to loose iterative solves above 800 rows. As with
-    ``torch.nn.utils.parametrize``, that one object becomes an instance of a subclass; no other is touched.
-    A model that is given one has its variational strategy or its cached solve seen to likewise.
-    """
-    if not isinstance(parent, Kernel | GP) or child is None:
-        return
-    if not any(isinstance(part, AffineKernel) for part in child.modules()):
-        return
-    if isinstance(parent, ApproximateGP):
-        for strategy in parent.children():
-            make_scale_free(strategy)
-    elif isinstance(parent, ExactGP):
-        keep_fresh(parent)
-    elif type(parent) in _EXACT_VERSIONS:
-        parent.__class__ = _EXACT_VERSIONS[type(parent)]
-    elif isinstance(parent, Kernel) and type(parent).prediction_strategy is Kernel.prediction_strategy:
-        parent.prediction_strategy = ExactPredictionStrategy
-
-
-nn.modules.module.register_module_module_registration_hook(_keep_exact)
+def make_kernel_exact(kernel: Kernel) -> None:
+    """Make a kernel that holds an ``AffineKernel`` an instance of a subclass whose solves are exact."""
+    mix_in(kernel, _EXACT_VERSIONS.get(type(kernel), ExactKernel))
+    if type(kernel).prediction_strategy.__module__.startswith("gpytorch."):  # As SGPR's, which comes before ours.
+        kernel.prediction_strategy = ExactPredictionStrategy

@@ -68,34 +68,29 @@ class StandardisedMean(AffineMean):
         return rows
 
 
-def _keep_units(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
-    """Whenever a BoTorch model gets a transform or a part of its prior, make the mean allow for the transform.
+def is_botorch_model(module: nn.Module) -> bool:
+    return any(kind.__module__ == "botorch.models.model" for kind in type(module).__mro__)
 
-    Returns the module to hold in place of ``child``, if any.
-    """
-    if name not in _PARTS or not any(kind.__module__.startswith("botorch.") for kind in type(parent).__mro__):
-        return None
-    gp = parent._modules.get("model") or parent
-    parts: dict[str, Any] = {**gp._modules, **parent._modules, name: child}
-    kernel, mean, outcome = (parts.get(part) for part in _PARTS[:3])
+
+def allow_for_transforms(model: nn.Module) -> None:
+    """Make a BoTorch model's mean allow for ``Standardize``. Raise if another transform would miss a Block's maps."""
+    gp = dict(model.named_children()).get("model", model)  # A variational model wraps its GP.
+    parts: dict[str, Any] = {**dict(gp.named_children()), **dict(model.named_children())}
+    kernel, mean, outcome = (parts.get(name) for name in ("covar_module", "mean_module", "outcome_transform"))
     transforms = [part.transform for part in (kernel.modules() if kernel else ()) if isinstance(part, AffineKernel)]
     block = next((transform for transform in transforms if isinstance(transform, Block)), None)
+    standardised = None
     if type(outcome).__name__ == "Standardize":
         mean = AffineMean(mean, block) if block and isinstance(mean, ConstantMean | ZeroMean) else mean
-        if isinstance(mean, AffineMean) and type(mean).forward in _FORWARDS:
+        if isinstance(mean, StandardisedMean) and mean._standardise is outcome and mean._model is gp:
+            outcome = None
+        elif isinstance(mean, AffineMean) and type(mean).forward in (AffineMean.forward, StandardisedMean.forward):
             standardised, outcome = StandardisedMean(mean, outcome, gp), None
-            if name == "mean_module":
-                return standardised
-            gp._modules["mean_module"] = standardised
     unreached = outcome or parts.get("input_transform")
     if block and unreached:
         raise ValueError(
             f"Got {type(unreached).__name__} for a model with a Block, whose maps it would not reach; expected no "
             "transform, or Standardize with an AffineMean. Transform the maps' points or the targets yourself."
         )
-    return None
-
-
-_PARTS = ("covar_module", "mean_module", "outcome_transform", "input_transform")
-_FORWARDS = (AffineMean.forward, StandardisedMean.forward)
-nn.modules.module.register_module_module_registration_hook(_keep_units)  # type: ignore[arg-type]
+    if standardised is not None:
+        gp.mean_module = standardised

@@ -2,41 +2,50 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
-import gpytorch
 import torch
+from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
-from .._covariances.algebra import Sum, terms_of
-from .._covariances.base import Covariance, to_float64
-from .._inference.levels import ObservationsByLevel
+from .._covariances.base import to_float64
 from .._inference.observations import Observations
-from .._inference.refinement import Levels, Moments, with_true_integrals
-from .._matrices.convert import cast
+from .._inference.posterior import MeanAndCovariance, Posterior
 from .._planning.plan import Solvers
-from .._priors.draws import JointDraws
-from .._priors.terms import CovarianceTerm, query_covariances
-from .._routes.traits import Leaf
 from .._solvers.base import System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen
-from ..maps._grid import Grid
-from .lazy import LazyKernel
+from .changes import PriorState, kernels_of, unrepeated
+from .distributions import with_shared_gaps
+from .lazy import LazyKernel, LazyResult, among_columns
 from .operator import with_output_dtype
+from .private import clear_caches, slices_its_joint_prior, training_mean
 
-# Up to this many values, a posterior covariance is factorised in under a second.
-_FEW_DRAWN = 4096
+# The models that the hook has seen. GPyTorch tells a strategy nothing of a fantasy's likelihood, or a replaced one.
+MODELS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class ExactPredictionStrategy(DefaultPredictionStrategy):
-    """Conditions once, in float64, and returns a lazy posterior covariance. ``fast_pred_var`` changes nothing."""
+    """Conditions in float64, and again whenever a query shows that the prior of the training rows has changed.
+
+    ``earlier`` is the strategy of the first rows, whose factorisation a fantasy extends.
+    """
+
+    train_inputs: list[Tensor]
+    train_prior_dist: MultivariateNormal
+    lik_train_train_covar: LinearOperator
+    likelihood: Any
+    _observations: Observations
+    _posterior: Posterior | None
+    _first_noise: Tensor | None = None  # That of the inducing points, in a variational model's fantasy.
 
     @outside_inference_mode
     def __init__(
@@ -45,78 +54,106 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         train_prior_dist: MultivariateNormal,
         train_labels: Tensor,
         likelihood: Any,
-        earlier: Observations | None = None,
+        earlier: ExactPredictionStrategy | None = None,
     ) -> None:
         if train_labels.shape[-len(train_prior_dist.event_shape) :] != train_prior_dist.event_shape:
             raise ValueError(
                 f"The targets have shape {tuple(train_labels.shape)}; expected {tuple(train_prior_dist.event_shape)}, "
                 "one value for each training input."
             )
-        super().__init__(train_inputs, train_prior_dist, as_targets(train_labels, "The target"), likelihood)
+        targets = with_shared_gaps(as_targets(train_labels, "The target"), train_prior_dist.event_shape)
+        super().__init__(train_inputs, train_prior_dist, targets, likelihood)
+        # Acquisition functions need a fantasy's gradients to its new rows.
+        self._keeps_graph = earlier is not None and any(each.requires_grad for each in (*train_inputs, targets))
+        self._first_noise = None if earlier is None else earlier._first_noise
         self._condition(earlier)
 
-    def _condition(self, earlier: Observations | None = None, device: torch.device | None = None) -> None:
-        self._solved_covariance = self.lik_train_train_covar
-        prior, marginal = self.train_prior_dist.lazy_covariance_matrix, to_float64(self.lik_train_train_covar)
-        self._noise, mean = _added_terms(to_float64(prior), marginal), self.train_prior_dist.loc
-        # As in GPyTorch, a fantasy keeps its gradients: acquisition functions need those to the new inputs.
-        detach = gpytorch.settings.detach_test_caches.on() and earlier is None
-        if detach and (marginal.requires_grad or mean.requires_grad):
-            marginal, mean = marginal.detach(), mean.detach()
-        self._device = device or mean.device
-        data = self.train_labels.to(self._device), mean.to(self._device)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not detach):
-            parts = _with_boxes(prior) if device is None else None
-            earlier = None if parts else earlier  # New boxes move the nodes of the others.
-            solvers = Solvers(System.of(cast(marginal, torch.float64, device)))
-            self._observations = Observations(solvers, *data, earlier=earlier)
-            self._levels = None
-            if parts and self._noise is not None:
-                self._levels = ObservationsByLevel(self._observations, parts, self._noise, *data)
+    def _has_gradients(self) -> bool:
+        return torch.is_grad_enabled() and (self._keeps_graph or settings.detach_test_caches.off())
+
+    def _condition(self, earlier: ExactPredictionStrategy | None = None) -> None:
+        """Solve through ``Posterior`` if the kernel has terms and the likelihood adds noise, else as a bare matrix."""
+        mean, prior = self.train_prior_dist.loc, self.train_prior_dist.lazy_covariance_matrix
+        marginal, targets = self.lik_train_train_covar, self.train_labels.to(mean.device)
+        noise = marginal.added_to(prior) if isinstance(marginal, LazyResult) else None
+        if self._first_noise is not None:
+            dense, count = to_float64(noise).to_dense().clone(), self._first_noise.shape[-1]
+            dense[..., :count, :count] = self._first_noise
+            noise = with_output_dtype(to_float64(dense), marginal.dtype)
+            marginal = self.lik_train_train_covar = prior + noise
+        keep = (lambda part: part) if self._has_gradients() else frozen
+        with torch.set_grad_enabled(self._has_gradients()):
+            mean, terms = mean.to(torch.float64, copy=True), prior.terms()
+            if terms is None or noise is None:
+                solvers = Solvers(System.of(keep(to_float64(marginal))))
+                self._observations = Observations(solvers, targets, mean, earlier=earlier and earlier._observations)
+                self._posterior = None
+            else:
+                data = prior.rows(), keep(to_float64(noise)), targets, mean
+                self._posterior = Posterior(terms, *data, earlier=earlier and earlier._posterior)
+                self._observations = self._posterior.observations
+        self._solved_marginal = marginal
+        self._state = PriorState(self.train_prior_dist.loc, prior, self.likelihood)  # KISS-GP has laid its grid now.
+
+    def _model(self) -> Any:
+        """The model that holds this strategy, if the hook has seen it. Its likelihood becomes this strategy's."""
+        models = (reference() for reference in reversed(MODELS.valuerefs()))
+        model = next((each for each in models if getattr(each, "prediction_strategy", None) is self), None)
+        self.likelihood = getattr(model, "likelihood", None) or self.likelihood
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._model()  # The hook will not see the unpickled model.
+        return self.__dict__
+
+    def _is_from_the_joint_prior(self, cross: LinearOperator) -> bool:
+        """False if a model has overridden how it finds a query's covariance, say to predict one term of its kernel."""
+        model, kernel = self._model(), self.train_prior_dist.lazy_covariance_matrix.kernel
+        if not isinstance(cross, LazyKernel):
+            return False
+        if model is None:
+            return cross.kernel is kernel or cross.kernel not in kernel.modules()
+        return slices_its_joint_prior(model)
 
     @outside_inference_mode
-    def _current(self, device: torch.device) -> Observations:
-        if self._solved_covariance is not self.lik_train_train_covar:  # A variational fantasy replaces it.
+    def _follow(self, mean: Tensor, cross: LinearOperator) -> None:
+        """Solve again unless the training rows' mean, and this covariance with them, are of the solved prior."""
+        solved = self.train_prior_dist
+        if self.lik_train_train_covar is not self._solved_marginal:  # A variational fantasy has replaced the noise.
+            self._first_noise = self.lik_train_train_covar.added_to(solved.lazy_covariance_matrix).to_dense()
             self._condition()
-        if device != self._device:  # ExactGP keeps its strategy when it is moved.
-            self._condition(device=device)
-        return self._observations
+        change = partial(unrepeated, solved.batch_shape)
+        mean, prior = change(mean, 1), among_columns(cross, change)
+        if self._state.matches(mean, prior, self.likelihood):
+            return
+        for kernel in kernels_of(prior):
+            clear_caches(kernel)
+        self._state.forget()  # In case the solve fails.
+        self.train_prior_dist = type(solved)(mean.unflatten(-1, solved.event_shape), prior)
+        self.train_inputs = [each.to(mean.device) for each in self.train_inputs]
+        marginal = self.likelihood(self.train_prior_dist, self.train_inputs).lazy_covariance_matrix
+        self.lik_train_train_covar = self._solved_marginal = marginal
+        self._condition()
 
-    def _joint_draws(self, parts: list[CovarianceTerm]) -> JointDraws | None:
-        """Prior draws for Matheron's rule, if all rows lie on one grid and the likelihood only added noise to them."""
-        supports = ([term.support for side in (part.left, part.right) for term in side.rows.parts] for part in parts)
-        on_one_grid = all(len({each for each in own if isinstance(each, Grid)}) == 1 for own in supports)
-        if self._noise is None or not on_one_grid or gpytorch.settings.detach_test_caches.off():
-            return None
-        scales = [None if part.term.scale is None else part.term.scale.detach() for part in parts]
-        terms = [
-            replace(p.term, leaf=Leaf.of(frozen(p.term.leaf.original)), scale=s)
-            for p, s in zip(parts, scales, strict=True)
-        ]
-        fixed = [part._replace(term=term) for part, term in zip(parts, terms, strict=True)]
-        return JointDraws(fixed, cast(frozen(self._noise), torch.float64, self._device))
-
-    def _posterior(self, mean: Tensor, prior: LinearOperator, cross: LinearOperator) -> tuple[Tensor, Covariance]:
-        observations = self._current(mean.device)
-        is_lazy = isinstance(prior, LazyKernel) and isinstance(cross, LazyKernel) and prior.kernel is cross.kernel
-        parts = cross.components() if is_lazy else None
-        if parts is None:
-            return observations.posterior(mean, to_float64(prior), to_float64(cross))
-
-        def on_nodes(parts: list[CovarianceTerm], level: int) -> tuple[Tensor, Covariance]:
-            own, between = (block._expand_batch(cross.batch_shape) for block in query_covariances(parts))
-            is_large = between.shape[-2] > _FEW_DRAWN and between.routes() <= {"fft", "kronecker"}
-            draws = self._joint_draws(parts) if is_large else None
-            return (self._levels.at(level) if self._levels else observations).posterior(mean, own, between, draws)
-
-        return with_true_integrals(parts, on_nodes, Moments.of, Levels._fields if self._levels else ["query"])
+    def _predict(self, mean: Tensor, prior: LinearOperator, cross: LinearOperator) -> MeanAndCovariance:
+        seen_mean = training_mean(mean, self.num_train) if self._is_from_the_joint_prior(cross) else None
+        if seen_mean is None:
+            self._follow(self.train_prior_dist.loc, self.train_prior_dist.lazy_covariance_matrix)
+        else:
+            self._follow(seen_mean, cross)
+        if seen_mean is None or self._posterior is None:
+            return self._observations.posterior(mean.double(), to_float64(prior), to_float64(cross))
+        with torch.set_grad_enabled(torch.is_grad_enabled() and settings.detach_test_caches.off()):
+            terms = cross.terms()
+        # The query goes through the model's own transforms, and so has gradients to any map that it learns.
+        return self._posterior.on_nodes(self._posterior.cross_terms(prior.rows(), terms), mean.double(), None)[0]
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        mean, covariance = self._posterior(test_mean.double(), test_test_covar, test_train_covar)
+        mean, covariance = self._predict(test_mean, test_test_covar, test_train_covar)
         mean = mean.to(test_mean.dtype).contiguous()
-        if gpytorch.settings.skip_posterior_variances.on():
+        if settings.skip_posterior_variances.on():
             return mean, ZeroLinearOperator(*test_test_covar.shape, dtype=mean.dtype, device=mean.device)
         return mean, with_output_dtype(covariance, mean.dtype)
 
@@ -129,33 +166,12 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         full_output: MultivariateNormal,
         **kwargs: Any,
     ) -> ExactPredictionStrategy:
-        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
-        if "noise" in kwargs and not isinstance(likelihood, gpytorch.likelihoods.FixedNoiseGaussianLikelihood):
+        self._model()
+        likelihood, first = self.likelihood.get_fantasy_likelihood(**kwargs), slice(self.num_train)
+        if "noise" in kwargs and not isinstance(likelihood, FixedNoiseGaussianLikelihood):
             raise ValueError(
                 f"Got `noise` for new rows, but a {type(likelihood).__name__} has its own; expected none. Use a "
                 "FixedNoiseGaussianLikelihood, or an ExactAffineGP."
             )
-        return self.extended(full_inputs, full_output, full_targets, likelihood)
-
-    def extended(
-        self, inputs: list[Tensor], prior: MultivariateNormal, targets: Tensor, likelihood: Any
-    ) -> ExactPredictionStrategy:
-        """The strategy for these rows, of which this one's are the first."""
-        is_constant = not any(each.requires_grad for each in (*inputs, targets))
-        with torch.set_grad_enabled(
-            torch.is_grad_enabled() and not (is_constant and gpytorch.settings.detach_test_caches.on())
-        ):
-            return type(self)(inputs, prior, targets, likelihood, self._current(targets.device))
-
-
-def _added_terms(signal: Covariance, marginal: Covariance) -> Covariance | None:
-    """The noise, if a likelihood has only added terms to the signal."""
-    own, terms = set(terms_of(signal)), terms_of(marginal)
-    added = [term for term in terms if term not in own]
-    return Sum.of(*added) if added and len(added) == len(terms) - len(own) else None
-
-
-def _with_boxes(prior: LinearOperator) -> list[CovarianceTerm] | None:
-    """The components of a prior covariance, if any of them has boxes."""
-    parts = prior.components() if isinstance(prior, LazyKernel) else None
-    return parts if parts and any(part.has_boxes for part in parts) else None
+        self._follow(full_output.loc[..., first], full_output.lazy_covariance_matrix[..., first, first])
+        return type(self)(full_inputs, full_output, full_targets, likelihood, self)

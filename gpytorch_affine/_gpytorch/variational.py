@@ -16,7 +16,8 @@ from torch import Tensor
 from .._covariances.base import WrappedOperator, to_float64
 from .._inference.refinement import Moments, with_true_integrals
 from .._inference.variational import Whitened, jittered_factor, whiten
-from .._priors.terms import query_covariances
+from .._priors.terms import covariance_terms, query_covariances
+from ..maps._functionals import Functionals
 from .distributions import gaussian, without_floor
 from .lazy import LazyKernel
 from .operator import with_output_dtype
@@ -68,7 +69,8 @@ class _ScaleFree(variational._VariationalStrategy):
         factor = self._factor(covariance[..., own, own])
         whitened = self._whitened(joint.loc[..., own], factor, inducing_values, variational_inducing_covar)
         condition, cross = partial(whitened.posterior, joint.loc[..., asked].double()), covariance[..., asked, own]
-        parts = cross.components() if isinstance(cross, LazyKernel) and not self.training else None
+        terms = cross.terms() if isinstance(cross, LazyKernel) and not self.training else None
+        parts = terms and covariance_terms(terms, cross.rows(), Functionals.at(cross.x2))
         if parts and any(part.left.rows.has_boxes for part in parts):
             mean, posterior = with_true_integrals(
                 parts, lambda parts, _: condition(*query_covariances(parts)), Moments.of, ["query"]
@@ -182,13 +184,14 @@ _SCALE_FREE_VERSIONS = {
 }
 
 
-def make_scale_free(strategy: Any) -> None:
-    """Make a stock strategy, and any inside it, an instance of its subclass here."""
+def make_scale_free(model: Any) -> None:
+    """Make each stock variational strategy in a model an instance of its subclass here."""
     defaults = [settings.variational_cholesky_jitter.value(dtype) for dtype in (torch.float32, torch.float64)]
-    for part in strategy.modules():
+    for part in model.modules():
         if type(part) is variational.LMCVariationalStrategy and part.jitter_val in defaults:
             part.jitter_val = 0.0  # It only inflates variances, since nothing here needs it to factorise.
-        part.__class__ = _SCALE_FREE_VERSIONS.get(type(part), type(part))
+        if type(part) in _SCALE_FREE_VERSIONS:
+            part.__class__ = _SCALE_FREE_VERSIONS[type(part)]
 
 
 def divergence(mean: Tensor, root: Tensor) -> Tensor:

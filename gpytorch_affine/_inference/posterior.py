@@ -41,12 +41,13 @@ class Conditioned:
         self._parts = [
             CovarianceTerm(term, each, each) for term, each in zip(terms, pull_back(terms, self.rows), strict=True)
         ]
-        self._signature = _signature(terms, [part.left.rows for part in self._parts])
+        self._signature = signature(terms, [part.left.rows for part in self._parts])
 
-    def cross_terms(self, query: Functionals) -> list[CovarianceTerm]:
-        """The terms of Cov(query, rows)."""
+    def cross_terms(self, query: Functionals, terms: list[KernelTerm] | None = None) -> list[CovarianceTerm]:
+        """The terms of Cov(query, rows). ``terms`` may be those of an equal kernel, for gradients to that one."""
         check_comparable(query, self.rows)
-        return [part._replace(left=left) for part, left in zip(self._parts, pull_back(self.terms, query), strict=True)]
+        terms = terms or self.terms
+        return list(map(CovarianceTerm, terms, pull_back(terms, query), (part.right for part in self._parts)))
 
     def at(self, query: Functionals, mean: Tensor, basis: Tensor | None = None) -> MeanAndCovariance:
         """A query's posterior, given its flat prior mean (..., Q) and any trend basis (Q, p). All are float64."""
@@ -75,12 +76,12 @@ class Conditioned:
         if not self._signature:
             return True
         with torch.no_grad():
-            now = _signature(self.terms, [each.rows for each in pull_back(self.terms, self.rows)])
+            now = signature(self.terms, [each.rows for each in pull_back(self.terms, self.rows)])
         return len(now) == len(self._signature) and all(map(agree, self._signature, now))
 
 
 @torch.no_grad()
-def _signature(terms: list[KernelTerm], pulled: list[Functionals]) -> list[Tensor]:
+def signature(terms: list[KernelTerm], pulled: list[Functionals]) -> list[Tensor]:
     """What a user's code gives now: a random projection of each pulled-back matrix, and each leaf at a few points."""
     values: list[Tensor] = []
     for term, rows in zip(terms, pulled, strict=True):

@@ -40,7 +40,9 @@ class NativeRoute(Route):
         if getattr(kernel, "grid_is_dynamic", False) and hasattr(kernel, "_cached_kernel_mat"):  # It has predicted.
             points = torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)])
             kernel = _with_grid_over(kernel, points.detach())
-        operator = run_forward(kernel, first, first if right is left else right.points.to(dtype))
+        second = first if right is left else right.points.to(dtype)
+        is_sgpr = isinstance(kernel, kernels.InducingPointKernel)  # Around an AffineKernel, a call hides its operator.
+        operator = kernel.forward(first, second) if is_sgpr else run_forward(kernel, first, second)
         if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
             operator = operator._linear_op  # SGPR's diagonal correction is independent of the data, as for new points.
         return NativeCovariance(left.matrix, to_float64(operator), right.matrix)
