@@ -3,6 +3,7 @@
 import ast
 import configparser
 import graphlib
+import itertools
 import re
 import subprocess
 import sys
@@ -27,10 +28,11 @@ def test_imports_between_parts_have_no_cycle():
     for path in ROOT.rglob("*.py"):
         part = path.relative_to(ROOT).parts[0].removesuffix(".py")
         needs.setdefault(part, set()).update(set(imported_parts(path)) - {part})
-    order = list(graphlib.TopologicalSorter(needs).static_order())
     layers = ["_support", "_matrices", "maps", "_covariances", "_planning", "_priors", "_inference", "_gpytorch"]
     layers += ["_models", "_fit"]
-    assert [part for part in order if part in layers] == layers
+    for lower, upper in itertools.pairwise(layers):
+        needs[upper].add(lower)
+    assert set(layers) <= set(graphlib.TopologicalSorter(needs).static_order())  # A cycle raises, with its parts.
 
 
 def test_importing_loads_no_optional_package():
