@@ -68,6 +68,7 @@ READERS = [
         (raster(-9999.9, "f4", nodata=-9999.9), 1, 0),
         (raster(1e20, "f4", missing_value=1e20).astype(float), 1, 0),
         (raster(-9999, "f8", nodata="-9999"), 1, 0),
+        (raster(np.finfo("f4").min, "f4", nodata=-3.40282e38), 1, 0),
         (raster(0, "u1", nodatavals=(0.0,), scales=(0.5,), offsets=(3.0,)), 0.5, 3),
         (raster(999, "f8", valid_range=[0, 300]), 1, 0),
         (raster(-1, "i2", valid_min=0), 1, 0),
@@ -141,6 +142,10 @@ def test_bands_are_unpacked_each_by_its_own_scale():
         ((raster(1, "f8") * 0.02).assign_attrs(scale_factor=0.02), "unpacked already"),
         ((raster(1, "f8") * 0.02).assign_attrs(valid_range=[100, 300]), "before it was rescaled"),
         ((raster(1, "f8") / 7 - 27).assign_attrs(valid_min=0), "before it was rescaled"),
+        (raster(-0.5, "f8", valid_min=0).where(GAPS, STORED - STORED.min()), "before it was rescaled"),
+        ((raster(-9999, "f4") * 0.3048).assign_attrs(_FillValue=-9999), "that mark after arithmetic"),
+        ((raster(-9999, "f4") - 273.15).assign_attrs(_FillValue=-9999), "that mark after arithmetic"),
+        ((raster(1e20, "f8") / 1000).assign_attrs(missing_value=1e20), "that mark after arithmetic"),
     ],
 )
 def test_attributes_that_outlived_arithmetic_are_named(data, message):

@@ -37,6 +37,18 @@ def test_a_fast_cycle_is_not_called_noise(stray):
     assert best(points, targets) > log_density(marginal, targets)
 
 
+@pytest.mark.parametrize(
+    "points, period",
+    [(np.arange(60.0), 1 / (1 / np.log(2) - 1)), (np.random.default_rng(0).uniform(0, 1000, 100), 3.3)],
+    ids=["the default period is an alias", "shorter than the spacing"],
+)
+def test_the_true_period_is_found(points, period):
+    targets = np.sin(2 * np.pi * points / period) + np.random.default_rng(1).normal(0, 0.2, len(points))
+    kernel = kernels.ScaleKernel(kernels.PeriodicKernel())
+    assert ga.fit(ga.ExactAffineGP(points, targets, kernel=kernel)).converged
+    assert kernel.base_kernel.period_length.item() == pytest.approx(period, rel=0.01)
+
+
 class Wrapper(kernels.Kernel):
     def __init__(self, inner, unit):
         super().__init__()

@@ -109,6 +109,8 @@ def test_one_index_in_two_orders_is_refused():
         lambda: ga.maps.total(table, ZONES).apply(shuffled),
         lambda: model_of(table, X)(table).log_prob(shuffled),
         lambda: ga.maps.boxes(table.a, shuffled + 1),
+        lambda: model_of(ga.maps.boxes(table.a, table.a + 1), shuffled),
+        lambda: model_of(ga.maps.rays(ga.Grid(X), [[-1.0]], table), shuffled),
     ):
         with pytest.raises(ValueError, match="in another order"):
             call()

@@ -85,8 +85,9 @@ class Scale(NamedTuple):
 
     def converted(self, values: Tensor) -> Tensor:
         """Distances from the parameter's values, or the reverse."""
-        if self.inverse:
-            return 1 / (2 * math.pi * values)
+        return 1 / (2 * math.pi * values) if self.inverse else self.allowed(values)
+
+    def allowed(self, values: Tensor) -> Tensor:
         return values if self.limits is None else values.maximum(self.limits.lower)
 
 
@@ -105,6 +106,8 @@ class Scales:
         self._inputs, self._parameters = inputs, parameters
         found = {scale.parameter: scale for kernel in inputs for scale in self._of_kernel(kernel)}
         self.lengths = list(found.values())
+        # GPyTorch's default period means nothing, and on an even lattice it may be an alias of the true one.
+        self.unset = {each.raw_period_length for each in inputs if isinstance(each, _PERIODIC) and self._is_unset(each)}
 
     def _of_kernel(self, kernel: Any) -> Iterator[Scale]:
         inputs, inverse = self._inputs[kernel], isinstance(kernel, kernels.SpectralMixtureKernel)
@@ -156,4 +159,7 @@ class Scales:
         values = values.reshape(-1, rows, values.shape[-1] // rows)[: 1 if centres.dim() > 2 else None]
         axes = zip(centres.flatten(0, -2)[:rows].mT, spread.gap.tolist(), spread.core.tolist(), strict=True)
         columns = values.movedim(1, 0).flatten(1)
-        return torch.stack([strongest_frequencies(places, columns, gap, core, count) for places, gap, core in axes], -1)
+        at_points = self._inputs[kernel].nodes is None
+        return torch.stack(
+            [strongest_frequencies(places, columns, gap, core, count, at_points) for places, gap, core in axes], -1
+        )

@@ -46,7 +46,7 @@ def search(
             return _Start(loss, objective.state(), position)
 
         objective.restore(first)
-        candidates.append(here(loss))
+        candidates.append(here(math.inf if starts.has_unset_periods else loss))
         guesses = starts.guesses()
         objective.team.follow_(count := candidates[0].position.new_tensor([len(guesses)]))
         for index in range(int(count)):  # The objective takes the first rank's values, whatever these are.

@@ -59,7 +59,7 @@ class Starts:
         self._residuals = Residuals(problem, self._parameters, self._inputs)
         self._weights = learned_weights(problem.model, self._parameters, len(self._residuals.outputs))
         self._noises = list(find_noises(problem.model.likelihood, self._parameters, self._residuals))
-        self.is_simple = True
+        self.is_simple, self.has_unset_periods = True, bool(self._scales.unset)
 
     @torch.no_grad()
     @ranks.alone()
@@ -67,7 +67,9 @@ class Starts:
         """States worth evaluating. The first has the user's lengthscales, periods and pattern of weights."""
         lengths = self._scales.lengths
         periods = self._scales.periods(self._residuals)
-        users = {each: self._parameters[each] for each in [*periods, *(scale.parameter for scale in lengths)]}
+        users = {each: self._parameters[each] for each in periods}
+        users |= {scale.parameter: scale.allowed(self._parameters[scale.parameter]) for scale in lengths}
+        users = {each: value for each, value in users.items() if each not in self._scales.unset}
         rungs = [{**{each: values[0] for each, values in periods.items()}, **rung} for rung in self._rungs()]
         with self._parameters.restored():
             own, base = self._on_the_scale_of_the_data(rungs[len(rungs) // 2])
@@ -76,7 +78,8 @@ class Starts:
                 best = _best(guesses).setting
                 guesses += [self._tuned({**best, parameter: value}, base) for value in values[1:]]
             guesses += self._by_entry(guesses, base)
-            states = [self._tuned(users, own).state, *(guess.state for guess in guesses), *self._by_element(guesses)]
+            given = self._tuned({**_best(guesses).setting, **users}, own)
+            states = [*(guess.state for guess in (given, *guesses)), *self._by_element(guesses)]
             if self._weights:
                 states.append(self._tuned(_best(guesses).setting, own).state)
             return [self._with_its_mean(state) for state in states] if self._weights_move_the_mean else states

@@ -116,11 +116,13 @@ def _by_cf_conventions(data: Any, name: str) -> np.ndarray:
     if not packing and (undone := _packing(data.encoding)):  # xarray unpacked it, and left these marks as stored.
         stored = np.round((values.astype(float) - undone.get("add_offset", 0)) / undone.get("scale_factor", 1))
     gaps = np.zeros(raw.shape, dtype=bool)
-    for mark in (mark for key in _MARKS for mark in _numbers(attributes.get(key))):
-        # A mark is often written in another precision than the data.
-        gaps |= (raw == mark) | (stored == mark) | (raw.dtype.kind == "f" and _as_single(raw) == _as_single(mark))
+    marks = [mark for key in _MARKS for mark in _numbers(attributes.get(key))]
+    for mark in marks:
+        gaps |= (raw == mark) | (stored == mark) | (raw.dtype.kind == "f" and _is_rounded_mark(raw, mark))
     # Arithmetic keeps attributes and drops the encoding, so only integers or an encoding vouch for them.
     as_read = raw.dtype.kind in "iu" or "dtype" in data.encoding or "rasterio_dtype" in data.encoding
+    if marks and not as_read and not gaps.any() and not np.isnan(raw).any():
+        _check_no_rescaled_mark(raw, marks[0], name)
     if packing and not as_read and (raw[~gaps & np.isfinite(raw)] % 1).any():
         raise ValueError(
             f"{name} has the attributes {packing}, but holds fractions, so it may be unpacked already. Decode it "
@@ -128,7 +130,7 @@ def _by_cf_conventions(data: Any, name: str) -> np.ndarray:
         )
     invalid = _outside_valid_range(data, stored, values) & ~gaps
     if invalid.any() and not as_read:
-        _check_are_codes(values[invalid], int((~gaps & ~np.isnan(values)).sum()), name)
+        _check_are_codes(values[invalid], values[~invalid & ~gaps & ~np.isnan(values)], name)
     return np.ma.masked_array(values, gaps | invalid) if gaps.any() or invalid.any() else values
 
 
@@ -150,10 +152,26 @@ def _numbers(attribute: Any) -> list[Any]:
     return [] if attribute is None else [each for each in np.ravel(attribute) if each is not None and each == each]
 
 
-def _as_single(values: Any) -> Any:
-    """Rounded to float32, except for whole numbers that float64 holds exactly, which may be labels."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.where((np.abs(values) < 2**53) & (values % 1 == 0), values, np.float32(values))
+def _is_rounded_mark(values: np.ndarray, mark: Any) -> Any:
+    """Where floats equal a mark that was written in another precision, such as −99.9 or −3.40282e38."""
+    if mark % 1 == 0 and abs(mark) < 2**53:  # Whole numbers are exact, and may be labels.
+        return False
+    return np.isclose(values.astype(float), mark, rtol=1e-7 if mark % 1 else 1e-5, atol=0)
+
+
+def _check_no_rescaled_mark(values: np.ndarray, mark: Any, name: str) -> None:
+    """Raise if the most extreme value on the mark's side stands far apart from all others, as a mark would."""
+    distinct = np.unique(values[np.isfinite(values)]).astype(float)
+    if len(distinct) < 4 or distinct[1] <= mark <= distinct[-2]:
+        return
+    extreme, *others = distinct if mark < distinct[1] else distinct[::-1]
+    # Real data often have a long tail upwards, and seldom downwards.
+    if abs(extreme - others[0]) > (2 if mark < distinct[1] else 50) * abs(others[-1] - others[0]):
+        raise ValueError(
+            f"{name} marks missing values with {mark:g}, and holds none, but {extreme:g} lies far from all its other "
+            "values, so it may be that mark after arithmetic. Mask it first, with `mask_and_scale=True` or "
+            "`.where(...)`; or if it is a real value, use `.drop_attrs()`."
+        )
 
 
 def _of_band(data: Any) -> dict[str, Any]:
@@ -194,11 +212,13 @@ def _outside_valid_range(data: Any, stored: np.ndarray, values: np.ndarray) -> n
     return as_unpacked if 2 * (known & ~as_stored).sum() < (known & ~as_unpacked).sum() else as_stored
 
 
-def _check_are_codes(invalid: np.ndarray, count: int, name: str) -> None:
+def _check_are_codes(invalid: np.ndarray, valid: np.ndarray, name: str) -> None:
     """Raise if the values outside the valid range look like measurements in another unit."""
-    distinct = np.unique(invalid)
+    distinct, count = np.unique(invalid), len(invalid) + len(valid)
     varied = len(distinct) > _MOST_CODES or (len(distinct) > 4 and (distinct % 1).any())
-    if len(invalid) == count or (varied and 5 * len(invalid) > count):
+    low, high = (valid.min(), valid.max()) if len(valid) else (-np.inf, np.inf)
+    is_near = (distinct % 1 != 0) & (np.maximum(low - distinct, distinct - high) < (high - low) / 4)
+    if not len(valid) or is_near.any() or (varied and 5 * len(invalid) > count):
         raise ValueError(
             f"{name} has {len(invalid)} of {count} values outside its valid_range, valid_min or valid_max, which may "
             "date from before it was rescaled. If so, use `.drop_attrs()`; if not, mask them with `.where(...)`."

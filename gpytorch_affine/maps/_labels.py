@@ -21,7 +21,7 @@ class Provenance(NamedTuple):
     Attributes:
         root: A name that survives copying, for the map that these rows were selected or rescaled from.
         negative: The negative labels, whose points were left out.
-        table: The pandas index of the rows, if each is one point of a table.
+        table: The pandas index of the rows, if each is one point, box or ray of a table.
         points: The pandas index of the points that the rows read.
         parts: The maps that were stacked, if it is a stack of them.
     """
@@ -57,7 +57,7 @@ def by_label(values: Any, observed: Any, name: str) -> Any:
     if observed.grid is not None:
         return _on_grid(values, observed.grid, name)
     if observed.labels is None:
-        check_same_order(points=observed.provenance.table, **{name: index_of(values)})
+        check_same_order(rows=observed.provenance.table, **{name: index_of(values)})
         return values
     if is_pandas(values):
         places = _places(values, values.index, observed, name)

@@ -128,7 +128,9 @@ class AffineMap(nn.Module):
 
     @outside_inference_mode
     def _define(self, build: Callable[..., Functionals], labels: Any, /, **inputs: Any) -> None:
-        table, layout = index_of(inputs.get("points")), _in_one_layout(inputs)
+        indexes = {name: index_of(inputs[name]) for name in _COORDINATES if name in inputs}
+        check_same_order(**indexes)
+        layout = _in_one_layout(inputs)
         definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
         if definition is None:
             rows = build(**_with_rows_for_maps(inputs))
@@ -136,8 +138,9 @@ class AffineMap(nn.Module):
         else:
             rows, self.definition = definition(), definition
         self._describe(rows, labels, layout, fixed=definition is None)
-        if table is not None:
-            self.provenance = self.provenance._replace(points=table)
+        for name, index in indexes.items():  # Corners and ends come one for each row.
+            if index is not None and (name == "points" or len(index) == len(rows)):
+                self.provenance = self.provenance._replace(**{"points" if name == "points" else "table": index})
 
     def _describe(self, rows: Functionals, labels: Any, layout: Layout, fixed: bool) -> None:
         name = secrets.token_hex(16)
@@ -460,7 +463,6 @@ def _in_one_layout(inputs: dict[str, Any]) -> Layout:
     for name, value in inputs.items():  # A chained map reads only the inner one's points.
         if isinstance(value, AffineMap) and not (name == "source" and "inner" in inputs):
             layout = layout.joined(value.layout)
-    check_same_order(**{name: index_of(inputs[name]) for name in _COORDINATES if name in inputs})
     for name in (name for name in _COORDINATES if name in inputs and not isinstance(inputs[name], AffineMap)):
         inputs[name], layout = layout.adopt(inputs[name], name)
     return layout
