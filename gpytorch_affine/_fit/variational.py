@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._models.bound import Bound
 from .._models.defaults import extent
+from .._models.expectations import is_gaussian
 from .._models.induced import InducedModel
 from .._models.likelihood import noise_of
 from .._priors.terms import covariance_terms, flatten_kernel
@@ -166,7 +167,7 @@ class VariationalFit:
     def _starts(self) -> Starts:
         model, (rows, values) = self._model, self._model.pseudo_observations()
         parts = covariance_terms(flatten_kernel(model.covar_module), rows, rows)
-        noise = (lambda: noise_of(model.likelihood, values.shape).diagonal()) if model._has_closed_form else None
+        noise = (lambda: noise_of(model.likelihood, values.shape).diagonal()) if is_gaussian(model.likelihood) else None
         return Starts(Problem(model, lambda: model._prior_of(rows), parts, values, noise), self._hyperparameters)
 
     @torch.no_grad()

@@ -142,7 +142,7 @@ def _(kernel: AffineKernel) -> list[KernelTerm]:
     sharers: dict[Kernel, tuple[int, ...]] = {}  # Latents with one kernel share its terms.
     for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
         sharers[base] = (*sharers.get(base, ()), latent)
-    return mixture([(flatten_kernel(base), weight[:, latents], latents) for base, latents in sharers.items()])
+    return mixture([(base, weight[:, latents], latents) for base, latents in sharers.items()])
 
 
 class AffineScaleKernel(_FlattenedKernel, ScaleKernel):

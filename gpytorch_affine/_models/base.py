@@ -122,6 +122,8 @@ class AffineModel(gpytorch.Module):
 
     def _rows(self, query: Any) -> Functionals:
         device, layout = self.train_targets.device, self.observed.layout
+        if query is self.observed:
+            return query.rows(device)
         if is_list_of_maps(query):
             query = joined_maps(as_maps(query, layout), kernel_outputs(self.covar_module))
         if isinstance(query, AffineMap | Grid):
@@ -178,7 +180,8 @@ class AffineModel(gpytorch.Module):
         return f"{type(self).__name__}(\n" + "".join(f"  {line},\n" for line in lines) + ")"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "prediction_strategy": None}
+        # A shallow copy needs its own table of parts, or `set_train_data` on it would replace this model's map.
+        return {**self.__dict__, "_modules": self._modules.copy(), "prediction_strategy": None}
 
 
 def checked_data(

@@ -39,7 +39,7 @@ class _Strategy(AffineVariationalStrategy):
 
     def kl_divergence(self) -> Tensor:
         divergence = super().kl_divergence()
-        if divergence.requires_grad and not self.model._predicts_with_gradients:
+        if divergence.requires_grad and not self.training and gpytorch.settings.detach_test_caches.on():
             divergence.register_hook(_refuse_training)
         return divergence
 
@@ -80,7 +80,6 @@ class InducedModel(AffineModel, ApproximateGP):
     def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
         rows = self._rows(query).trimmed()
         result = self._prior_of(rows) if prior or gpytorch.settings.prior_mode.on() else self._posterior_of(rows)
-        result.origins = query.origins if isinstance(query, AffineMap) else {}  # For a likelihood that differs by row.
         return remember_rows(result, query)
 
     def elbo(self, rows: Any = None) -> Tensor:

@@ -1,6 +1,5 @@
 """Likelihoods with no floor on the noise, for one data set or several."""
 
-import copy
 import math
 from typing import Any, Self
 
@@ -9,7 +8,6 @@ from gpytorch import likelihoods
 from gpytorch.constraints import Positive
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import _GaussianLikelihoodBase
-from gpytorch.likelihoods.noise_models import HomoskedasticNoise
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -20,7 +18,7 @@ from .._gpytorch.distributions import gaussian
 from .._gpytorch.operator import with_output_dtype
 from .._matrices.sparse import Sparse
 from .._support.modules import in_float64, is_stock
-from ..maps._labels import by_label_of
+from ..maps._labels import by_label_of, map_of
 from ..maps._map import AffineMap
 from .data import DataSet
 from .defaults import level_and_variance, log_scale
@@ -76,24 +74,11 @@ def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
 
 
 def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covariance:
+    """The float64 covariance of the noise on targets of this shape, flattened."""
     if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) and len(shape) == 1:
         shape = torch.Size((*shape, likelihood.num_tasks))
     likelihood = in_float64(likelihood) if is_stock(likelihood) else likelihood
-    variances = _variances_by_output(likelihood, len(shape))
-    if variances is None:
-        return to_float64(likelihood._shaped_noise_covar(shape))
-    variances = variances.double()
-    return Diagonal(variances.expand(variances.shape[:-1] + shape) if len(shape) == 1 else variances.tile(shape[0]))
-
-
-def _variances_by_output(likelihood: Any, target_dims: int) -> Tensor | None:
-    """Those of the two usual likelihoods, which spares the operators that GPyTorch would build around them."""
-    if type(likelihood) is likelihoods.GaussianLikelihood and target_dims == 1:
-        return likelihood.noise if type(likelihood.noise_covar) is HomoskedasticNoise else None
-    multitask = type(likelihood) is likelihoods.MultitaskGaussianLikelihood and target_dims == 2
-    if not multitask or likelihood.rank or not likelihood.has_task_noise:
-        return None
-    return likelihood.task_noises + likelihood.noise if likelihood.has_global_noise else likelihood.task_noises
+    return to_float64(likelihood._shaped_noise_covar(shape))
 
 
 class ByRow(_GaussianLikelihoodBase):
@@ -121,14 +106,21 @@ class ByRow(_GaussianLikelihoodBase):
 
     def _by_row(self, target: Tensor, latent: MultivariateNormal, marginal: bool) -> Tensor | None:
         """Each row's term, or None if it is not known which rows these are."""
-        origins = getattr(latent, "origins", {})
-        if self._map_name not in origins:
+        rows = self._positions(latent, len(target))
+        if rows is None:
             return None
-        rows = origins[self._map_name]
-        rows = torch.arange(self._shape[0], device=target.device) if rows is None else rows.to(target.device)
+        rows = rows.to(target.device)
         moments = latent.mean.flatten().double(), latent.variance.flatten().double()
         terms = log_likelihood_terms(self, self._shape, rows, target, *moments, marginal=marginal)
         return terms.view(len(rows), -1).sum(-1).to(latent.mean)
+
+    def _positions(self, latent: MultivariateNormal, length: int) -> Tensor | None:
+        """Which of the observed rows a distribution is of, if it is known to be of those."""
+        query = None if latent.batch_shape else map_of(latent)
+        if query is None or self._map_name not in query.origins:
+            return None
+        positions = query.origins[self._map_name]
+        return torch.arange(self._shape[0]) if positions is None else positions
 
 
 class KnownNoiseLikelihood(ByRow):
@@ -182,12 +174,11 @@ class DataSetsLikelihood(ByRow):
         parts = values.split([shape.numel() for shape in self.shapes], -1)
         return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def _by_row(self, target: Tensor, latent: MultivariateNormal, marginal: bool) -> Tensor | None:
-        if self._map_name not in getattr(latent, "origins", {}):  # Then they must be all of the rows, in order.
-            self._check_length(len(target))
-            latent = copy.copy(latent)
-            latent.origins = {self._map_name: torch.arange(len(target), device=target.device)}
-        return super()._by_row(target, latent, marginal)
+    def _positions(self, latent: MultivariateNormal, length: int) -> Tensor:
+        positions = super()._positions(latent, length)
+        if positions is None:  # Then they must be all of the rows, in order.
+            self._check_length(length)
+        return torch.arange(length) if positions is None else positions
 
     def _check_length(self, length: int) -> None:
         if length != (expected := sum(shape.numel() for shape in self.shapes)):
@@ -235,7 +226,7 @@ def log_likelihood_terms(
     for part, own in parts_of(likelihood, shape):
         chosen = ((places >= start) & (places < start + own.numel()) & ~values.isnan()).nonzero().squeeze(-1)
         errors, spread = values[chosen] - mean[chosen], variance[chosen].clamp_min(1e-300)
-        if isinstance(part, _GaussianLikelihoodBase):
+        if is_plain_gaussian(part):
             noise = _noise_at(part, own, places[chosen] - start)
             noise, spread = (noise + spread, 0 * spread) if marginal else (noise, spread)
             terms = -((errors.square() + spread) / noise + (2 * math.pi * noise).log()) / 2
@@ -243,15 +234,43 @@ def log_likelihood_terms(
             ratio, scale = errors / (2 * spread).sqrt(), part.noise.sqrt()
             distances = errors * ratio.erf() + (2 * spread / math.pi).sqrt() * (-ratio.square()).exp()
             terms = -distances / scale - (2 * scale).log()
+        elif len(chosen):
+            terms = _own_terms(part, places[chosen] - start, values[chosen], mean[chosen], spread, marginal)
         else:
-            latent, part = gaussian(mean[chosen], Diagonal(spread), mean.dtype), in_float64(part)
-            terms = (
-                (part.log_marginal if marginal else part.expected_log_prob)(values[chosen], latent)
-                if len(chosen)
-                else errors
-            )
+            terms = errors
         result, start = result.index_copy(0, chosen, terms.to(result)), start + own.numel()
     return result
+
+
+def is_plain_gaussian(likelihood: Any) -> bool:
+    """Whether the closed forms apply: it is Gaussian, and no subclass has replaced its expectations."""
+    return all(
+        getattr(type(likelihood), name, None) in (getattr(_GaussianLikelihoodBase, name), getattr(ByRow, name))
+        for name in ("expected_log_prob", "log_marginal")
+    )
+
+
+def _own_terms(
+    likelihood: Any, places: Tensor, values: Tensor, mean: Tensor, variance: Tensor, marginal: bool
+) -> Tensor:
+    """The terms of the flat values at ``places``, by the likelihood's own method."""
+    if not isinstance(likelihood, _GaussianLikelihoodBase):  # Its quadrature nodes must be float64.
+        likelihood = in_float64(likelihood)
+    method, outputs, options = likelihood.log_marginal if marginal else likelihood.expected_log_prob, None, {}
+    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+        options["noise"] = likelihood.noise_covar.noise[places].double()
+    elif isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
+        outputs = likelihood.num_tasks
+        if not torch.equal(
+            places % outputs, torch.arange(outputs, device=places.device).repeat(len(places) // outputs)
+        ):
+            raise ValueError(
+                f"A {type(likelihood).__name__} with its own expectation got rows that lack some outputs; expected "
+                "whole rows. Make such a row a gap in every output, or give each output a likelihood of its own."
+            )
+    latent = gaussian(mean, Diagonal(variance), torch.float64, outputs)
+    terms = method(values.view(latent.event_shape), latent, **options)
+    return terms if outputs is None else terms.repeat_interleave(outputs) / outputs
 
 
 def _noise_at(likelihood: Any, shape: torch.Size, places: Tensor) -> Tensor:

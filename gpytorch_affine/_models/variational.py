@@ -13,9 +13,9 @@ from torch import Tensor
 from ..maps._functionals import Functionals
 from ..maps._map import AffineMap
 from .base import checked_data
-from .expectations import check_likelihood, data_sets, is_gaussian, on_latent_scale
+from .expectations import check_likelihood, data_sets, on_latent_scale
 from .induced import InducedModel
-from .likelihood import log_likelihood_terms, noise_of
+from .likelihood import is_plain_gaussian, log_likelihood_terms, noise_of
 
 
 class VariationalAffineGP(InducedModel):
@@ -58,7 +58,7 @@ class VariationalAffineGP(InducedModel):
 
     @property
     def _has_closed_form(self) -> bool:  # type: ignore[override]
-        return is_gaussian(self.likelihood)
+        return all(is_plain_gaussian(part) for part, _ in data_sets(self.likelihood, self.train_targets))
 
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
         check_likelihood(self.likelihood, targets)

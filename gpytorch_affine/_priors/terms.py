@@ -83,8 +83,11 @@ def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm
 
     ``selected`` says that the kernel's own ``active_dims`` has been applied to the points already.
     """
-    terms = kernel_terms(kernel)
-    if selected or kernel.active_dims is None:
+    return kernel_terms(kernel) if selected else _on_active_dims(kernel, kernel_terms(kernel))
+
+
+def _on_active_dims(kernel: Kernel, terms: list[KernelTerm]) -> list[KernelTerm]:
+    if kernel.active_dims is None:
         return terms
     return behind(partial(Functionals.on_dimensions, dimensions=kernel.active_dims.clone()), terms)
 
@@ -110,7 +113,7 @@ def kernel_terms(kernel: Kernel) -> list[KernelTerm]:
     if forward is MultitaskKernel.forward:
         tasks = kernel.task_covar_module
         weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(hyperparameter(tasks, "var").sqrt())], -1)
-        return mixture([(kernel_terms(kernel.data_covar_module), weights, ())])
+        return mixture([(kernel.data_covar_module, weights, ())], selected=True)
     if kernel_outputs(kernel) is None:
         return [KernelTerm(Leaf.of(kernel))]
     raise TypeError(
@@ -125,14 +128,16 @@ def behind(change: Callable[[Functionals], Functionals], terms: list[KernelTerm]
     return [replace(term, steps=(step, *term.steps)) for term in terms]
 
 
-def mixture(latents: list[tuple[list[KernelTerm], Tensor, tuple[int, ...]]]) -> list[KernelTerm]:
-    """The terms of a mixture, from each distinct latent kernel's terms, (..., P, K) weights and K latents' numbers."""
-    step = partial(_select_outputs, latents[0][1].shape[-2])
-    return [
-        replace(term, weights=weights, latents=numbers, summand=None, steps=(step, *term.steps))
-        for terms, weights, numbers in latents
-        for term in terms
-    ]
+def mixture(latents: list[tuple[Kernel, Tensor, tuple[int, ...]]], *, selected: bool = False) -> list[KernelTerm]:
+    """The terms of a mixture, from each distinct latent kernel, its (..., P, K) weights and its K latents' numbers."""
+    step, result = partial(_select_outputs, latents[0][1].shape[-2]), []
+    for kernel, weights, numbers in latents:
+        terms = kernel_terms(kernel)
+        if any(term.weights is not None for term in terms):  # It reads an inner mixture, and a term holds only one.
+            terms = [KernelTerm(Leaf.of(kernel))]
+        for term in terms if selected else _on_active_dims(kernel, terms):
+            result.append(replace(term, weights=weights, latents=numbers, summand=None, steps=(step, *term.steps)))
+    return result
 
 
 def _change_rows(change: Callable[[Functionals], Functionals], selection: OutputSelection) -> OutputSelection:

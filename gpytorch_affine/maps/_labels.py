@@ -1,5 +1,6 @@
 """pandas and xarray objects, put in the order of a map's rows."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,12 +35,13 @@ class Provenance(NamedTuple):
 
 
 class Part(NamedTuple):
-    """What ``by_label`` needs of a map, to keep without the map itself."""
+    """What matching data to a map's rows needs, to keep without the map itself. The fields are the map's own."""
 
     length: int
     labels: Any
     grid: Grid | None
     provenance: Provenance
+    origins: Mapping[str, Tensor | None] = {}
 
 
 def is_pandas(values: Any) -> bool:
@@ -248,7 +250,7 @@ def remember_rows(distribution: Any, query: Any) -> Any:
     elif (table := index_of(query)) is not None:
         _owner(distribution).rows_of = Part(len(table), None, None, Provenance("", table=table))
     elif hasattr(query, "provenance"):
-        _owner(distribution).rows_of = Part(len(query), query.labels, query.grid, query.provenance)
+        _owner(distribution).rows_of = Part(len(query), query.labels, query.grid, query.provenance, query.origins)
     return distribution
 
 
