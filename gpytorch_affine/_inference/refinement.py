@@ -1,4 +1,7 @@
-"""More nodes in the boxes, until a posterior stays as it is. An error that the prior hides can be large beside it."""
+"""Refining the quadrature rules over boxes until the posterior converges.
+
+A rule that is accurate relative to the prior's variance may not be relative to the posterior's, which is smaller.
+"""
 
 from __future__ import annotations
 
@@ -60,9 +63,9 @@ def with_true_integrals(
     """A posterior on nodes that are fine enough for it.
 
     Args:
-        parts: The components of the covariance of a query (left) with the observed rows (right).
-        condition: Gives the posterior, from those components on nodes and the level of the observed rows' rules.
-        moments: Reads a posterior.
+        parts: The terms of the covariance of a query (left) with the observed rows (right).
+        condition: Gives the posterior, from those terms on nodes and the level of the observed rows' rules.
+        moments: Gives the means and variances by which two such posteriors are compared.
         sides: Whose rules may be refined.
     """
     if not any(part.has_boxes for part in parts):
@@ -119,7 +122,7 @@ def refined(
 
 @torch.no_grad()
 def _agree(coarse: Moments, fine: Moments, floor: float) -> bool:
-    """Judged on rows at even steps, and on those whose means moved most."""
+    """Whether means and deviations agree, on evenly spaced rows and on those whose means moved most."""
     moves = (fine.mean - coarse.mean).abs().nan_to_num()
     if not moves.numel():
         return True

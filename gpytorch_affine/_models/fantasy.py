@@ -15,7 +15,7 @@ from .likelihood import DataSetsLikelihood, KnownNoiseLikelihood, Part, noise_of
 
 
 def likelihood_of_new_rows(parts: list[Part], new: AffineMap, shape: torch.Size, like: Tensor) -> Part:
-    """The model's own noise, if it has only one kind that would apply to any row."""
+    """The likelihood for new rows given without noise: the one learned likelihood, or the one known variance."""
     learned = {part for part, _ in parts if not _is_fixed(part)}
     levels = {float(part.noise) if not part.noise.dim() else None for part, _ in parts if _is_fixed(part)}
     if not learned and len(levels) == 1 and None not in levels:
@@ -43,7 +43,7 @@ def with_rows(
     new_part: Part,
     outputs: int | None,
 ) -> tuple[AffineMap, Tensor, Any]:
-    """The map, targets and likelihood for both. Targets may have batch dimensions, which broadcast."""
+    """The map, targets and likelihood of the observed rows followed by the new. Batches of targets broadcast."""
     merged = _merged(parts[-1], new_part)
     parts = [*parts, new_part] if merged is None else [*parts[:-1], merged]
     values = [_flat(each, rows, outputs) for each, rows in ((targets, observed), (new_targets, new))]
@@ -65,7 +65,7 @@ def _is_fixed(likelihood: Any) -> bool:
 
 
 def _merged(first: Part, second: Part) -> Part | None:
-    """One part for two in a row, if they are of one kind, so that many updates do not pile up parts."""
+    """One likelihood for two consecutive data sets of one kind, so that many updates do not pile them up."""
     (one, shape), (other, other_shape) = first, second
     if shape[1:] != other_shape[1:]:
         return None

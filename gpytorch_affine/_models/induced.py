@@ -113,6 +113,10 @@ class InducedModel(AffineModel, ApproximateGP):
         return rows
 
     def _expectation(self, posterior: ModelPosterior, positions: Tensor) -> Expectation:
+        """These rows' expected log likelihood, as a function of the whitened inducing values' moments m and S.
+
+        With Φ the features, the rows have mean μ + Φ m and variances diag(K − Φ Φᵀ + Φ S Φᵀ).
+        """
         rows = self._linear_rows(posterior, positions)
         level, features = posterior.prior.mean_of(rows), posterior.conditioned.features(rows)
         unexplained = (posterior.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)).clamp_min(0)
@@ -124,11 +128,11 @@ class InducedModel(AffineModel, ApproximateGP):
         return expectation
 
     def _linear_rows(self, posterior: ModelPosterior, positions: Tensor) -> Functionals:
-        """What the likelihood of these rows depends on."""
+        """The linear functionals of f that the likelihood of these rows depends on."""
         return self._batch(positions)
 
     def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """For each value of these rows, given the moments of their ``_linear_rows``. Gaps give 0."""
+        """E log p(y | g) for each value, where g ~ N(mean, variance) are the ``_linear_rows``. Gaps give 0."""
         raise NotImplementedError
 
     def _importance(self) -> Tensor:

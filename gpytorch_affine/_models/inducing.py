@@ -27,9 +27,10 @@ _LLOYD_STEPS = 5
 
 
 class Inducing(Conditioned):
-    """A prior and its inducing values: each output at each point, or each latent of a mixture that has fewer.
+    """A prior's kernel, given a Gaussian distribution of its inducing values u = f(Z).
 
-    ``belief`` is the mean and root of the whitened values, which only a posterior needs.
+    u holds each output at each point, or each latent of a mixture that has no more latents than outputs. With
+    ``factor`` L Lᵀ = Cov(u), ``belief`` is the mean and root of the whitened values L⁻¹ (u − E u).
     """
 
     def __init__(self, prior: Prior, rows: Functionals, belief: tuple[Tensor, ...] = ()) -> None:

@@ -139,7 +139,7 @@ class Block(Transform):
 
 
 def _whole_runs(inputs: Tensor, maps: list[AffineMap], layout: Layout) -> list[Functionals] | None:
-    """The rows of each, if the inputs are a few whole maps and runs of points, as they usually are."""
+    """The functionals of each run, if the inputs are whole maps and a few runs of points; otherwise None."""
     column = inputs.select(-1, -1)
     if column.dim() > 1 and (not column.numel() or (column != column.flatten(0, -2)[0]).any()):
         return None

@@ -31,7 +31,7 @@ _TIGHTENINGS = (1, 10, 100, 10_000)
 
 
 class JointDraws:
-    """Prior draws of a query together with the noisy observations, from the components of their covariance."""
+    """Prior draws of a query together with the noisy observations, from the terms of their cross-covariance."""
 
     def __init__(self, parts: list[CovarianceTerm], noise: Covariance) -> None:
         self._parts, self._noise = parts, noise

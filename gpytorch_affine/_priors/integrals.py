@@ -120,7 +120,7 @@ def _errors(boxes: Boxes, orders: Tensor, variances: Variances) -> Tensor:
     own, others = rows - rows % (axes + 2), rows[rows % (axes + 2) > 0]
     signs = torch.cat([torch.ones_like(rows), -torch.ones_like(others)]).double()
     differences = Sparse.from_entries(torch.cat([rows, others]), torch.cat([own, others]), signs, (len(rows),) * 2)
-    term = boxes.term_on(points, differences.times_sparse(weights))
+    term = boxes.part_on(points, differences.times_sparse(weights))
     with ranks.alone():
         found = variances(Functionals((term,), points.new_zeros(len(rows)))).reshape(-1, axes + 2)
     of_mean, changes, within = found[:, :1], found[:, 1:-1], found[:, -1:]

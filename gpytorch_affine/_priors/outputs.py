@@ -18,9 +18,12 @@ from ..maps._functionals import Functionals, merged, stacked, total
 
 
 class OutputSelection(NamedTuple):
-    """``outer @ (rows ⊗ weights)``: single-output rows read from K independent copies, mixed, and then picked from.
+    """S (I ⊗ W) z, where z holds R single-output functionals of each of K independent copies of a process.
 
-    Without weights there is one copy and one output. Without ``outer``, the result is every output of every row.
+    Attributes:
+        rows: The R functionals.
+        weights: W, (..., P, K), which mixes the copies into P outputs. None is one copy and one output.
+        outer: S, (Q, R × P), which picks the outputs that are read. None keeps them all, outputs varying fastest.
     """
 
     rows: Functionals
@@ -29,7 +32,7 @@ class OutputSelection(NamedTuple):
 
     @staticmethod
     def of(rows: Functionals, outputs: int | None) -> OutputSelection:
-        """Rows that may name their outputs, as rows that do not and a choice among their outputs."""
+        """Split rows that name outputs into rows that name none and the S that picks those outputs."""
         if not rows.names_outputs:
             return OutputSelection(rows)
         named = sorted({term.output for term in rows.parts if term.output is not None})
@@ -59,18 +62,18 @@ class OutputSelection(NamedTuple):
         )
 
     def matrix(self) -> LinearOperator:
-        """The matrix from the copies' rows to the result."""
+        """S (I ⊗ W), of shape (..., Q, R × K)."""
         like = self.rows.offset
         mixing = Identity.of(len(self.rows), like) if self.weights is None else spread(self.weights, len(self.rows))
         return mixing if self.outer is None else compose(self.outer, mixing)
 
     def mix(self, draws: Tensor) -> Tensor:
-        """The result, from K × count draws of the rows."""
+        """``count`` draws of the Q selected values, from K × count independent draws of the rows."""
         mixed = draws if self.weights is None else mix_draws(self.weights, draws)
         return mixed if self.outer is None else multiply(self.outer, mixed)
 
     def pick(self, values: Tensor, offset: Tensor) -> Tensor:
-        """The flat result plus each row's offset, from every output of every row, (..., R, P)."""
+        """S vec(values) + offset, for values of shape (..., R, P)."""
         if self.outer is None:
             return (values + offset.unsqueeze(-1)).flatten(-2)
         return times_vector(self.outer, values.flatten(-2)) + offset

@@ -1,4 +1,4 @@
-"""What a transform is, and the pointwise one."""
+"""``Transform``, the interface of affine maps between processes, and ``Pointwise``."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,11 +22,11 @@ class Transform(nn.Module):
     batch_shape = torch.Size()
 
     def pull_back(self, rows: Functionals) -> Functionals:
-        """Rows that read g, rewritten to read f. The mean and every covariance follow from this."""
+        """Functionals L g + c as functionals of f: (L A) f + (L b + c) for g = A f + b. The prior follows from it."""
         raise NotImplementedError
 
     def rows_at(self, inputs: Tensor) -> list[Functionals]:
-        """g at these inputs as rows that read f, in consecutive pieces where that spares joining them."""
+        """The pull-back of g(inputs), as consecutive runs of rows. A mean needs no single matrix for them all."""
         return [self.pull_back(Functionals.at(inputs))]
 
     def outputs(self, base_outputs: int | None) -> int | None:
