@@ -11,7 +11,7 @@ from torch import Tensor
 from .._covariances.base import Covariance, to_float64
 from .._matrices.base import broadcast_batches
 from .._support.arrays import as_targets, concatenated
-from ..maps._labels import by_label_of, by_parts, is_labelled, map_of
+from ..maps._labels import RowLabels, by_label_of, by_parts, is_labelled, map_of
 from .operator import exact_operator, with_output_dtype
 
 
@@ -66,12 +66,17 @@ class MultiOutputGaussian(MultitaskMultivariateNormal):
 
 
 def gaussian(
-    mean: Tensor, covariance: Covariance, dtype: torch.dtype, outputs: int | None = None, trend: Tensor | None = None
+    mean: Tensor,
+    covariance: Covariance,
+    dtype: torch.dtype,
+    outputs: int | None = None,
+    trend: Tensor | None = None,
+    row_labels: RowLabels | None = None,
 ) -> MultivariateNormal:
     """The distribution with these float64 moments, presented in ``dtype``. Several outputs are interleaved."""
     batch_shape = torch.Size(broadcast_batches(mean.shape[:-1], covariance.batch_shape))
     mean = (mean.expand(*batch_shape, -1) if batch_shape else mean).to(dtype).contiguous()
-    operator = with_output_dtype(covariance._expand_batch(batch_shape), dtype, trend)
+    operator = with_output_dtype(covariance._expand_batch(batch_shape), dtype, trend, row_labels)
     if outputs is None:
         return Gaussian(mean, operator)
     return MultiOutputGaussian(mean.unflatten(-1, (mean.shape[-1] // outputs, outputs)), operator)
@@ -95,7 +100,7 @@ def _variances(distribution: MultivariateNormal) -> Tensor:
 
 def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
     event_shape = distribution.event_shape
-    value = by_label_of(value, distribution, "targets")
+    value = value if isinstance(value, Tensor) else by_label_of(value, distribution, "targets")
     several = isinstance(value, list | tuple) and len(event_shape) == 1
     if several and any(map(is_labelled, value)) and map_of(distribution) is not None:
         value = by_parts(value, map_of(distribution))

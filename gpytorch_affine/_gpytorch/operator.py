@@ -27,6 +27,7 @@ from .._planning.plan import Solvers
 from .._solvers.base import Job, System
 from .._support import memory
 from .._support.arrays import as_finite, as_targets
+from ..maps._labels import RowLabels
 
 
 class ExactOperator(Operator):
@@ -34,6 +35,8 @@ class ExactOperator(Operator):
 
     trend: Tensor | None = None
     """H, if the values are also offset by H β with a flat prior on β. That shows in their density alone."""
+    row_labels: RowLabels | None = None
+    """Which map's rows these are, if that is known. Adding noise keeps it."""
 
     def to_float64(self) -> Covariance:
         raise NotImplementedError
@@ -46,11 +49,14 @@ class ExactOperator(Operator):
 
     def _select(self, rows: Index, columns: Index) -> LinearOperator:
         trend = self.trend[..., rows, :] if self.trend is not None and rows is columns else None
-        return with_output_dtype(self.to_float64()._select(rows, columns), self.dtype, trend)
+        labels, covariance = self.row_labels, self.to_float64()._select(rows, columns)
+        # One output of every row is still those rows.
+        is_column = labels and isinstance(rows, slice) and (rows.step or 1) * labels.length == self.shape[-2]
+        return with_output_dtype(covariance, self.dtype, trend, labels if is_column else None)
 
     def _rebatch(self, change: BatchChange) -> LinearOperator:
         trend = None if self.trend is None else change(self.trend, 2)
-        return with_output_dtype(change(self.to_float64(), 2), self.dtype, trend)
+        return with_output_dtype(change(self.to_float64(), 2), self.dtype, trend, self.row_labels)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         return self.to_float64()._matmul(rhs.double()).to(self.dtype)
@@ -81,13 +87,13 @@ class ExactOperator(Operator):
             other = other.expand(*other.shape[:-2], *self.shape[-2:])
         trend = getattr(other, "trend", None) if self.trend is None else self.trend
         total = Sum.of(self.to_float64(), to_float64(other))
-        return with_output_dtype(total, torch.promote_types(self.dtype, other.dtype), trend)
+        return with_output_dtype(total, torch.promote_types(self.dtype, other.dtype), trend, self.row_labels)
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         if not self.is_square:
             raise ValueError(f"Cannot add a diagonal to an operator of shape {tuple(self.shape)}; expected a square.")
         total = Sum.of(self.to_float64(), Diagonal(diag.double().expand(self.shape[:-1])))
-        return with_output_dtype(total, self.dtype, self.trend)
+        return with_output_dtype(total, self.dtype, self.trend, self.row_labels)
 
     def _mul_constant(self, other: Tensor) -> LinearOperator:
         return with_output_dtype(Scaled(self.to_float64(), other.double()), self.dtype, self.trend)
@@ -185,9 +191,16 @@ def _as_columns(rhs: Tensor) -> Tensor:
 class CovarianceOperator(ExactOperator):
     """A ``Covariance``, and perhaps a trend. Only its results are rounded to ``precision``."""
 
-    def __init__(self, covariance: Covariance, trend: Tensor | None = None, *, precision: torch.dtype) -> None:
-        super().__init__(covariance, *([] if trend is None else [trend]), precision=precision)
-        self.covariance, self.trend, self.precision = covariance, trend, precision
+    def __init__(
+        self,
+        covariance: Covariance,
+        trend: Tensor | None = None,
+        *,
+        precision: torch.dtype,
+        row_labels: RowLabels | None = None,
+    ) -> None:
+        super().__init__(covariance, *([] if trend is None else [trend]), precision=precision, row_labels=row_labels)
+        self.covariance, self.trend, self.precision, self.row_labels = covariance, trend, precision, row_labels
 
     @property
     def dtype(self) -> torch.dtype:
@@ -197,9 +210,11 @@ class CovarianceOperator(ExactOperator):
         return self.covariance
 
 
-def with_output_dtype(covariance: Covariance, dtype: torch.dtype, trend: Tensor | None = None) -> ExactOperator:
+def with_output_dtype(
+    covariance: Covariance, dtype: torch.dtype, trend: Tensor | None = None, row_labels: RowLabels | None = None
+) -> ExactOperator:
     """A covariance as GPyTorch and users may have it."""
-    return CovarianceOperator(covariance, trend, precision=dtype)
+    return CovarianceOperator(covariance, trend, precision=dtype, row_labels=row_labels)
 
 
 def exact_operator(operator: LinearOperator) -> ExactOperator:

@@ -22,8 +22,8 @@ from .._support.fingerprint import Fingerprint
 from .._support.modules import frozen
 from ..maps._functionals import Functionals
 from ..maps._grid import Grid
-from ..maps._labels import is_labelled, remember_rows
-from ..maps._map import AffineMap, as_map, as_maps, as_support
+from ..maps._labels import is_labelled
+from ..maps._map import AffineMap, as_map, as_maps, as_support, row_labels_of
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
@@ -95,7 +95,7 @@ class AffineModel(gpytorch.Module):
 
     def forward(self, query: Any) -> MultivariateNormal:
         """The prior of a map, a grid or points. A trend shows in its density, but not in its mean or variance."""
-        return remember_rows(self._prior_of(self._rows(query)), query)
+        return self._prior_of(self._rows(query), query)
 
     def components(self, query: Any) -> MultivariateNormal:
         """The joint posterior, (rows, terms), of the terms of a sum kernel or of the latents of a ``Mixing``.
@@ -111,14 +111,18 @@ class AffineModel(gpytorch.Module):
         mean, covariance, count = self._posterior().of_components(self._rows(query))
         return gaussian(mean, covariance, self.train_targets.dtype, count)
 
-    def _prior_of(self, rows: Functionals) -> MultivariateNormal:
+    def _prior_of(self, rows: Functionals, query: Any = None) -> MultivariateNormal:
         prior = self._prior()
         moments = prior.mean_of(rows), prior.covariance_of(rows)
-        return gaussian(*moments, self.train_targets.dtype, self._outputs(rows), prior.basis_of(rows))
+        return gaussian(
+            *moments, self.train_targets.dtype, self._outputs(rows), prior.basis_of(rows), row_labels_of(query)
+        )
 
-    def _posterior_of(self, rows: Functionals) -> MultivariateNormal:
+    def _posterior_of(self, rows: Functionals, query: Any) -> MultivariateNormal:
         mean, covariance = self._posterior().at(rows)
-        return gaussian(mean, covariance, self.train_targets.dtype, self._outputs(rows))
+        return gaussian(
+            mean, covariance, self.train_targets.dtype, self._outputs(rows), row_labels=row_labels_of(query)
+        )
 
     def _rows(self, query: Any) -> Functionals:
         device, layout = self.train_targets.device, self.observed.layout

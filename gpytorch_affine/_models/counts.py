@@ -17,8 +17,7 @@ from .._priors.outputs import with_every_output
 from .._priors.terms import kernel_outputs
 from .._support.arrays import as_numpy, refuse_entries
 from ..maps._functionals import Functionals
-from ..maps._labels import remember_rows
-from ..maps._map import AffineMap
+from ..maps._map import AffineMap, row_labels_of
 from .base import checked_outputs, in_model_precision
 from .data import as_data_sets, flat_targets, joined_maps
 from .induced import InducedModel
@@ -99,7 +98,8 @@ class PoissonAffineGP(InducedModel):
         sides = ["query"] if rows.has_boxes else []
         centre, scale = refined(on_nodes, sides, lambda result: Moments.independent(result[0], result[1].square()))
         rate = Rate(centre.to(dtype).view(shape), scale.to(dtype).view(shape), validate_args=False)
-        return remember_rows(rate, query)
+        rate.row_labels = row_labels_of(query)
+        return rate
 
     def _log_rates(self, rows: Functionals, posterior: ModelPosterior) -> LogRates:
         return LogRates.of(self._nodes(rows, posterior).rows(), posterior)

@@ -23,7 +23,6 @@ from .._solvers.base import Job, System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen, in_eval_mode
-from ..maps._labels import remember_rows
 from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data
 from .data import as_data_sets
@@ -108,7 +107,7 @@ class ExactAffineGP(AffineModel, ExactGP):
     def __call__(self, query: Any) -> MultivariateNormal:
         if self.training or gpytorch.settings.prior_mode.on() or self.train_targets.isnan().all():
             return self.forward(query)
-        return remember_rows(self._posterior_of(self._rows(query)), query)
+        return self._posterior_of(self._rows(query), query)
 
     def trend_coefficients(self) -> MultivariateNormal:
         """The posterior of the trend's coefficients, (p,) or (p, outputs). "linear" has the intercept first.

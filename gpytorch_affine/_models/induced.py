@@ -19,7 +19,7 @@ from .._matrices.algebra import explicit
 from .._matrices.sparse import Sparse
 from .._support.modules import frozen
 from ..maps._functionals import Functionals, check_frames
-from ..maps._labels import remember_rows, row_positions
+from ..maps._labels import row_positions
 from ..maps._map import AffineMap
 from .base import AffineModel
 from .bound import Bound, Expectation
@@ -79,8 +79,9 @@ class InducedModel(AffineModel, ApproximateGP):
 
     def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
         rows = self._rows(query).trimmed()
-        result = self._prior_of(rows) if prior or gpytorch.settings.prior_mode.on() else self._posterior_of(rows)
-        return remember_rows(result, query)
+        if prior or gpytorch.settings.prior_mode.on():
+            return self._prior_of(rows, query)
+        return self._posterior_of(rows, query)
 
     def elbo(self, rows: Any = None) -> Tensor:
         """The evidence lower bound for all of the data, with the priors' log densities. It has gradients in any mode.

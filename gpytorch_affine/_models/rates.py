@@ -17,7 +17,7 @@ from .._matrices.base import times_vector
 from .._matrices.sparse import Sparse, is_selection
 from .._support.arrays import as_tensor, has_finite_sum
 from ..maps._functionals import Functionals, joined, stacked
-from ..maps._labels import by_label_of
+from ..maps._labels import RowLabels, by_label_of
 from .posterior import ModelPosterior
 
 _TINY = 1e-300
@@ -26,6 +26,8 @@ _NEAR = 0.6  # ∫k² / ∫k for a correlation k on a line is 0.5 to 0.7, from t
 
 class Rate(LogNormal):
     """Each row's log-normal posterior, with ``mean``, ``stddev``, ``icdf`` and ``interval``. Rows are not joint."""
+
+    row_labels: RowLabels | None = None
 
     def cdf(self, value: Any) -> Tensor:
         """P(rate ≤ value), for one threshold or one for each row."""

@@ -34,7 +34,7 @@ class Provenance(NamedTuple):
     parts: tuple[Any, ...] = ()
 
 
-class Part(NamedTuple):
+class RowLabels(NamedTuple):
     """What matching data to a map's rows needs, to keep without the map itself. The fields are the map's own."""
 
     length: int
@@ -243,27 +243,18 @@ def _from_where(indices: tuple[Any, ...], shape: torch.Size) -> Any:
     return np.arange(shape.numel()).reshape(shape)[tuple(map(as_numpy, indices))]
 
 
-def remember_rows(distribution: Any, query: Any) -> Any:
-    """Note the map on the mean's tensor, which is all that GPyTorch's likelihoods pass on besides the covariance."""
-    if isinstance(query, Grid):
-        _owner(distribution).rows_of = Part(len(query), None, query, Provenance(""))
-    elif (table := index_of(query)) is not None:
-        _owner(distribution).rows_of = Part(len(table), None, None, Provenance("", table=table))
-    elif hasattr(query, "provenance"):
-        _owner(distribution).rows_of = Part(len(query), query.labels, query.grid, query.provenance, query.origins)
-    return distribution
-
-
 def by_label_of(values: Any, distribution: Any, name: str) -> Any:
     """``by_label``, for the map that a distribution is of, if that is known."""
     query = map_of(distribution) if is_labelled(values) else None
     return values if query is None else by_label(values, query, name)
 
 
-def map_of(distribution: Any) -> Any:
-    query = getattr(_owner(distribution), "rows_of", None)
-    return query if query is not None and (query.length,) == values_shape(distribution)[:1] else None
+def map_of(distribution: Any) -> RowLabels | None:
+    """The labels of a distribution's rows, if a ready model gave it.
 
-
-def _owner(distribution: Any) -> Any:
-    return distribution.loc if distribution.loc._base is None else distribution.loc._base
+    They are a field of its covariance, which GPyTorch's likelihoods pass on, or of a ``Rate``, which has none.
+    """
+    holder = getattr(distribution, "lazy_covariance_matrix", distribution)
+    holders = getattr(holder, "linear_ops", [holder])  # `noise + covariance` is one of linear_operator's sums.
+    labels = next(filter(None, (getattr(each, "row_labels", None) for each in holders)), None)
+    return labels if labels and (labels.length,) == values_shape(distribution)[:1] else None

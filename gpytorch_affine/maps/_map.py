@@ -24,8 +24,8 @@ from ._align import have_same_labels, order_of_labels, order_of_lattice
 from ._functionals import Functionals, Support, check_frames, joined, stacked, total
 from ._grid import Grid
 from ._labels import (
-    Part,
     Provenance,
+    RowLabels,
     by_cell,
     by_column,
     by_label,
@@ -321,7 +321,7 @@ def stack(maps: Iterable[Any]) -> AffineMap:
         raise ValueError(f"stack got {maps!r}; expected a list of at least one map.")
     result = AffineMap._built_by(_stacked, stacked_labels(parts), **{f"part{i}": part for i, part in enumerate(parts)})
     negative = tuple(label for part in parts for label in part.provenance.negative)
-    kept = tuple(Part(len(part), part.labels, part.grid, part.provenance._replace(parts=())) for part in parts)
+    kept = tuple(RowLabels(len(part), part.labels, part.grid, part.provenance._replace(parts=())) for part in parts)
     result.provenance = result.provenance._replace(negative=negative, parts=kept)
     return result
 
@@ -337,6 +337,16 @@ def as_map(query: Any, layout: Layout = UNKNOWN) -> AffineMap:
     result = AffineMap(points if isinstance(points, Grid) else layout.snapped(as_points(points)))
     result.layout, result.provenance = layout, result.provenance._replace(table=index_of(query))
     return result
+
+
+def row_labels_of(query: Any) -> RowLabels | None:
+    """What identifies the rows of a map, a grid or a table of points, so that labelled data can be matched to them."""
+    if isinstance(query, AffineMap):
+        return RowLabels(len(query), query.labels, query.grid, query.provenance, query.origins)
+    if isinstance(query, Grid):
+        return RowLabels(len(query), None, query, Provenance(""))
+    table = index_of(query)
+    return None if table is None else RowLabels(len(table), None, None, Provenance("", table=table))
 
 
 def as_maps(queries: Iterable[Any], layout: Layout = UNKNOWN) -> list[AffineMap]:
