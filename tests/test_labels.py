@@ -1,5 +1,6 @@
 """Rows and columns are matched by their labels, and maps are aligned or refused."""
 
+import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
@@ -151,6 +152,13 @@ def test_matrices_and_distributions_are_matched_by_label():
     assert_close(ga.condition(posterior, Y[::-1], Y[::-1], noise=Y[::-1]).mean, expected)
     rate = ga.PoissonAffineGP(MEANS, Y).rate(MEANS)
     assert_close(rate.cdf(Y[::-1]), rate.cdf(Y.values))
+
+
+def test_labels_follow_a_distribution_through_noise_and_to_one_output():
+    observed = ga.maps.average(torch.rand(6, 2), pd.Series(list("abcabc")))
+    model = ga.ExactAffineGP(observed, torch.randn(3, 2), kernel=gpytorch.kernels.MultitaskKernel(matern(), 2)).eval()
+    column, weights = model.likelihood(model(observed))[:, 1], pd.Series([3.0, 1.0, 2.0], list("cab"))
+    assert_close(ga.transform(column, weights).mean, torch.tensor([1.0, 2.0, 3.0]) * column.mean)
 
 
 def test_maps_with_labels_are_aligned_or_refused():

@@ -162,7 +162,9 @@ STATEFUL = {
 
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_float32_kernel_is_computed_in_float64(name):
-    (_, _, observed, targets), query, likelihood = grouped(), 1.2 * torch.rand(4, 2), likelihoods.GaussianLikelihood()
+    points = torch.rand(60, 2).float().double()  # KISS-GP lays its grid between corners in the kernel's own dtype.
+    observed, targets = ga.maps.average(points, torch.arange(60) % 15), torch.randn(15)
+    query, likelihood = 1.2 * torch.rand(4, 2), likelihoods.GaussianLikelihood()
     kernel, results = STATEFUL[name](likelihood).float(), []
     for dtype in (torch.float32, torch.float64):
         model = ga.ExactAffineGP(observed, targets, kernel=kernel.to(dtype), likelihood=likelihood.double()).train()

@@ -6,6 +6,7 @@ import torch
 from gpytorch import kernels
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.mlls import InducingPointKernelAddedLossTerm
+from gpytorch.utils.grid import create_grid
 from linear_operator.operators import DiagLinearOperator, LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
@@ -13,9 +14,10 @@ from .._covariances.algebra import Sandwich
 from .._covariances.base import Covariance, to_float64
 from .._support import memory
 from .._support.cost import Cost
-from .._support.modules import twin
+from .._support.modules import in_float64, twin
 from .base import Block, Route
 from .tiles.evaluate import run_forward
+from .traits import Leaf
 
 
 class NativeCovariance(Sandwich):
@@ -33,14 +35,11 @@ class NativeRoute(Route):
 
     def build(self, block: Block) -> Covariance:
         leaf, left, right = block
-        kernel, dtype = leaf.kernel, torch.float64
-        if leaf.stateful:  # It keeps what it computes, so it must run as itself.
-            kernel, dtype = leaf.original, leaf.original.dtype
-        first = left.points.to(dtype)
-        if getattr(kernel, "grid_is_dynamic", False) and hasattr(kernel, "_cached_kernel_mat"):  # It has predicted.
-            points = torch.cat([left.points.flatten(0, -2), right.points.flatten(0, -2)])
-            kernel = _with_grid_over(kernel, points.detach())
-        second = first if right is left else right.points.to(dtype)
+        first, second, kernel = left.points, right.points, leaf.kernel
+        if getattr(kernel, "grid_is_dynamic", False):
+            kernel = _with_grid_over(leaf, torch.cat([first.flatten(0, -2), second.flatten(0, -2)]).detach())
+        elif leaf.stateful and in_float64(leaf.original) is leaf.original:  # What it caches then outlasts this call.
+            kernel = leaf.original
         is_sgpr = isinstance(kernel, kernels.InducingPointKernel)  # Around an AffineKernel, a call hides its operator.
         operator = kernel.forward(first, second) if is_sgpr else run_forward(kernel, first, second)
         if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
@@ -48,17 +47,25 @@ class NativeRoute(Route):
         return NativeCovariance(left.matrix, to_float64(operator), right.matrix)
 
 
-def _with_grid_over(kernel: kernels.GridInterpolationKernel, points: Tensor) -> kernels.GridInterpolationKernel:
-    """A twin whose grid is extended by whole steps. KISS-GP would lay a new one, unlike that of the solved data."""
-    axes = []
-    for axis, values in zip(kernel.grid, points.unbind(-1), strict=True):
+def _with_grid_over(leaf: Leaf, points: Tensor) -> kernels.GridInterpolationKernel:
+    """A KISS-GP twin on the float64 version of the original's grid, extended by whole steps to cover the points.
+
+    The kernel would lay a new grid at each call. Once it has predicted, it must keep that of the solved data.
+    """
+    original, axes = leaf.original, []
+    if not hasattr(original, "_cached_kernel_mat"):
+        corners = torch.stack(points.aminmax(dim=0)).to(original.grid[0].dtype)
+        with torch.no_grad():
+            run_forward(original, corners, corners)
+    grid = create_grid(original.grid_sizes, original.grid_bounds, dtype=torch.float64, device=points.device)
+    for axis, values in zip(grid, points.unbind(-1), strict=True):
         step = (axis[-1] - axis[0]) / (len(axis) - 1)
         gaps = (axis[0] - values.min()) / step, (values.max() - axis[-1]) / step
         before, after = (max(0, math.ceil(gap + 1.01)) for gap in gaps)
         memory.require(before + after, 64, what="Extending the KISS-GP grid", advice="Ask for nearer points")
         steps = step * torch.arange(1, max(before, after) + 1, device=axis.device)
         axes.append(torch.cat([axis[0] - steps[:before].flip(0), axis, axis[-1] + steps[:after]]))
-    extended = twin(kernel, lambda tensor: tensor)
+    extended = twin(leaf.kernel, lambda tensor: tensor)
     extended.grid_is_dynamic = False
     return extended.update_grid(axes)
 

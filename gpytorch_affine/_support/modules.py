@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import gpytorch
 import torch
+from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -33,6 +33,8 @@ def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | 
     for name, part in state["_modules"].items():
         if part is not None:
             state["_modules"][name] = memo[id(part)] if id(part) in memo else twin(part, convert, memo)
+    if isinstance(copy, Kernel):
+        copy._clear_cache()  # What SGPR and KISS-GP kernels cached is of the original's tensors.
     return copy
 
 
@@ -54,11 +56,7 @@ def frozen(part: Any) -> Any:
         return part.detach().clone()
     if not isinstance(part, nn.Module):
         return part
-    result = twin(part, lambda tensor: tensor.detach().to(torch.float64, copy=True))
-    for each in result.modules():
-        if isinstance(each, gpytorch.Module):
-            each._clear_cache()  # What SGPR and KISS-GP kernels cached may be from earlier parameters.
-    return in_eval_mode(result)
+    return in_eval_mode(twin(part, lambda tensor: tensor.detach().to(torch.float64, copy=True)))
 
 
 def in_eval_mode(module: M) -> M:
