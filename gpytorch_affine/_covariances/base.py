@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import reduce, singledispatch
 from operator import is_
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -12,6 +12,7 @@ from linear_operator import LinearOperator
 from linear_operator import operators as stock
 from torch import Tensor
 
+from .._matrices.algebra import MatrixSum, Product, is_sparse
 from .._matrices.base import EVERYTHING, BatchChange, Index, Kept, Operator, is_everything, multiply
 from .._matrices.convert import cast, holds_a_kernel
 from .._matrices.sparse import Identity
@@ -25,6 +26,8 @@ S = TypeVar("S")
 
 # Forming a matrix whole holds temporaries, and each term for gradients. Its factor and inverse may follow.
 _WORKING_COPIES = 10
+# Up to this many inner rows, their covariance is cheaper than pushing a dense outer factor through C.
+_FEW_ROWS = 4096
 
 if TYPE_CHECKING:
 
@@ -91,8 +94,21 @@ class Covariance(_Inherited):
         return projection.by_products(self, left, right)
 
     def sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        """L C Rᵀ, dense. Passing one object twice lets a symmetric C do half the work."""
-        return projection.apply_outer_factors_last(self._sandwich, left, right)
+        """L C Rᵀ, dense. Passing one object twice lets a symmetric C do half the work.
+
+        Factors of L and R that do not shrink the problem are applied last, to the result of ``_sandwich``.
+        """
+        if isinstance(left, MatrixSum) and not is_sparse(left):
+            return reduce(torch.add, (self.sandwich(term, right) for term in left.terms))
+        if isinstance(right, MatrixSum) and not is_sparse(right):
+            return reduce(torch.add, (self.sandwich(left, term) for term in right.terms))
+        left_outer, left_inner = _outer_and_inner(left)
+        right_outer, right_inner = (left_outer, left_inner) if right is left else _outer_and_inner(right)
+        if left_outer is None and right_outer is None:
+            return self._sandwich(left, right)
+        result = self.sandwich(left_inner, right_inner)
+        result = result if right_outer is None else multiply(right_outer, result.mT).mT
+        return result if left_outer is None else multiply(left_outer, result)
 
     def sandwich_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """The diagonal of L C Rᵀ."""
@@ -197,6 +213,16 @@ class Covariance(_Inherited):
 
     def white_noise(self, *shape: int) -> Tensor:
         return random.normal((*self.batch_shape, *shape), self)
+
+
+def _outer_and_inner(matrix: LinearOperator) -> tuple[LinearOperator | None, LinearOperator]:
+    """matrix = outer inner, with a factor that is cheaper to apply last as ``outer``, if there is one."""
+    rows, columns = matrix.shape[-2:]
+    if isinstance(matrix, Product):
+        middle = matrix.inner.shape[-2]
+        if middle <= rows or (middle <= _FEW_ROWS and isinstance(matrix.outer, stock.DenseLinearOperator)):
+            return matrix.outer, matrix.inner
+    return (matrix, Identity.of(columns, matrix)) if rows > columns else (None, matrix)
 
 
 class WrappedOperator(Covariance):

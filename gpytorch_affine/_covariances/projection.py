@@ -1,47 +1,17 @@
-"""The parts of forming L C Rᵀ that do not depend on what C is."""
+"""L C Rᵀ and its diagonal, for a C that has no quicker way of its own."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from itertools import pairwise
 
 import torch
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import MatrixSum, Product, explicit, is_sparse, take_rows
+from .._matrices.algebra import explicit, is_sparse, take_rows
 from .._matrices.base import multiply
-from .._matrices.sparse import Identity, Pattern, Sparse
+from .._matrices.sparse import Pattern, Sparse
 from .._support import memory
-
-Project = Callable[[LinearOperator, LinearOperator], Tensor]
-
-# Up to this many inner rows, their covariance is cheaper than pushing a dense outer factor through C.
-_FEW_ROWS = 4096
-
-
-def apply_outer_factors_last(project: Project, left: LinearOperator, right: LinearOperator) -> Tensor:
-    """L C Rᵀ, with the factors of L and R that do not shrink the problem applied afterwards."""
-    if isinstance(left, MatrixSum) and not is_sparse(left):
-        return reduce(torch.add, (apply_outer_factors_last(project, term, right) for term in left.terms))
-    if isinstance(right, MatrixSum) and not is_sparse(right):
-        return reduce(torch.add, (apply_outer_factors_last(project, left, term) for term in right.terms))
-    left_outer, left_inner = _split(left)
-    right_outer, right_inner = (left_outer, left_inner) if right is left else _split(right)
-    if left_outer is None and right_outer is None:
-        return project(left, right)
-    result = apply_outer_factors_last(project, left_inner, right_inner)
-    result = result if right_outer is None else multiply(right_outer, result.mT).mT
-    return result if left_outer is None else multiply(left_outer, result)
-
-
-def _split(matrix: LinearOperator) -> tuple[LinearOperator | None, LinearOperator]:
-    rows, columns = matrix.shape[-2:]
-    if isinstance(matrix, Product):
-        middle = matrix.inner.shape[-2]
-        if middle <= rows or (middle <= _FEW_ROWS and isinstance(matrix.outer, DenseLinearOperator)):
-            return matrix.outer, matrix.inner
-    return (matrix, Identity.of(columns, matrix)) if rows > columns else (None, matrix)
 
 
 def by_products(covariance: LinearOperator, left: LinearOperator, right: LinearOperator) -> Tensor:
