@@ -75,10 +75,10 @@ def _holders(module: nn.Module) -> Iterator[nn.Module]:
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> Any:
     """Adapt whatever holds this package's modules once ``parent`` has ``child``. Returns the child to hold."""
-    kinds = gpytorch.Module | nn.ModuleList | nn.ModuleDict
-    if child is None or not (isinstance(child, kinds) or isinstance(parent, gpytorch.Module)):
-        return None
     is_model = isinstance(parent, GP | ExactMarginalLogLikelihood) or is_botorch_model(parent)
+    is_part = isinstance(child, gpytorch.Module | nn.ModuleList | nn.ModuleDict) or isinstance(parent, Kernel)
+    if child is None or not (is_model or is_part):
+        return None
     if is_model and any(_holds(each, AffineKernel, AffineMean, AffineMap) for each in (child, parent)):
         changed = [parent]
     elif _holds(child, AffineKernel) and not isinstance(child, GP):
