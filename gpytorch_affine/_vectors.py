@@ -13,6 +13,7 @@ from ._covariances.algebra import Diagonal, Sandwich, transformed
 from ._covariances.base import Covariance, to_float64
 from ._covariances.noise import as_noise, noise_covariance
 from ._gpytorch.distributions import gaussian
+from ._gpytorch.private import is_interleaved
 from ._inference.observations import Observations
 from ._matrices.algebra import compose
 from ._matrices.base import multiply, times_vector
@@ -118,7 +119,7 @@ def moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
             "For a BoTorch posterior, pass its `.distribution`."
         )
     covariance = to_float64(distribution.lazy_covariance_matrix)
-    if isinstance(distribution, MultitaskMultivariateNormal) and not distribution._interleaved:
+    if isinstance(distribution, MultitaskMultivariateNormal) and not is_interleaved(distribution):
         stored = torch.arange(covariance.shape[-1], device=covariance.device).view(distribution.event_shape[::-1])
         covariance = Sandwich(Sparse.selection(stored.mT.flatten(), stored.numel()), covariance)
     return distribution.mean.flatten(-len(distribution.event_shape)).double(), covariance

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from botorch.fit import _fit_fallback
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.model import FantasizeMixin
 from botorch.posteriors import GPyTorchPosterior
@@ -18,6 +17,7 @@ from ._covariances.algebra import Diagonal, Sum
 from ._covariances.base import Covariance
 from ._fit.fit import fit
 from ._gpytorch.distributions import LikelihoodWithGaps, gaussian
+from ._gpytorch.private import fit_as_botorch_would
 from ._models.exact import ExactAffineGP
 from ._models.likelihood import KnownNoiseLikelihood, Part, noise_of
 from ._priors.terms import kernel_outputs
@@ -109,7 +109,7 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
     def custom_fit(self, mll: Any, **options: Any) -> Any:
         """What ``fit_gpytorch_mll`` calls: this package's ``fit``, unless it was given options for BoTorch's."""
         if type(mll) is not LikelihoodWithGaps or any(option is not None for option in options.values()):
-            return _fit_fallback(mll, **options)
+            return fit_as_botorch_would(mll, **options)
         fit(self, progress=False)
         return mll.eval()
 

@@ -10,6 +10,10 @@ import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
+import gpytorch
+import torch
+from linear_operator import LinearOperator
+
 import gpytorch_affine
 
 ROOT = Path(gpytorch_affine.__file__).parent
@@ -54,3 +58,26 @@ def test_every_imported_package_is_declared():
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     imported = {name.partition(".")[0] for name in names} - {ROOT.name, *sys.stdlib_module_names}
     assert imported <= set(re.findall(r"(\w+)>=", "".join(lists)))
+
+
+def private_names(root):
+    """The private functions, classes and attributes that the code in a folder defines."""
+    text = "".join(path.read_text(encoding="utf-8") for path in root.rglob("*.py") if path.name != "private.py")
+    return {
+        *re.findall(r"(?:def|class) (_[a-zA-Z]\w*)", text),
+        *re.findall(r"\.(_[a-z]\w*)(?=[\w.,: |\[\]]* = )", text),
+    }
+
+
+def test_the_hosts_private_names_are_in_one_file():
+    home = ROOT / "_gpytorch" / "private.py"
+    theirs = private_names(Path(gpytorch.__file__).parent) - {*dir(LinearOperator), *dir(torch.nn.Module())}
+    barred = (theirs - private_names(ROOT)) | (theirs & set(re.findall(r"\.(_\w+)", home.read_text(encoding="utf-8"))))
+    found = []
+    for path in set(ROOT.rglob("*.py")) - {home}:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                found += [(path.name, alias.name) for alias in node.names if "._" in f"{node.module}.{alias.name}"]
+            elif isinstance(node, ast.Attribute) and node.attr in barred:
+                found.append((path.name, ast.unparse(node)))
+    assert not found

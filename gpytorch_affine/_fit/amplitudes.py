@@ -10,6 +10,7 @@ from gpytorch import kernels
 from torch import Tensor, nn
 
 from .._gpytorch.kernel import AffineKernel
+from .._gpytorch.private import own_batch_shape
 from .._models.likelihood import DataSetsLikelihood
 from .._priors.mixing import each_base
 from .._priors.transform import Pointwise
@@ -93,7 +94,7 @@ def _declared(model: Any, parameters: Parameters, weights: list[Weights]) -> Ite
     for part in model.modules():
         for kind, name in _BY_TYPE.items():
             if isinstance(part, kind) and getattr(part, name) in parameters:
-                yield Amplitude({getattr(part, name): 1.0}, getattr(part, name).shape[: len(part._batch_shape)])
+                yield Amplitude({getattr(part, name): 1.0}, getattr(part, name).shape[: len(own_batch_shape(part))])
         if isinstance(part, kernels.SpectralMixtureKernel) and (shares := part.raw_mixture_weights) in parameters:
             axes = part.ard_num_dims  # GPyTorch multiplies one mixture for each axis.
             for exponent in torch.eye(part.num_mixtures).to(shares) if axes == 1 else [1 / axes]:

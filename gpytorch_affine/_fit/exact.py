@@ -8,6 +8,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from .._gpytorch.private import noise_covariance_of
 from .._models.likelihood import noise_of
 from .._priors.integrals import searching
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
@@ -47,7 +48,7 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
     def noise() -> Tensor:
         if not (inputs := _likelihood_inputs(model)):
             return noise_of(model.likelihood, current.event_shape).diagonal()
-        return model.likelihood._shaped_noise_covar(current.mean.shape, *inputs).diagonal(dim1=-2, dim2=-1)
+        return noise_covariance_of(model.likelihood, current.mean.shape, *inputs).diagonal(dim1=-2, dim2=-1)
 
     def starts() -> Starts:
         with torch.no_grad():

@@ -9,6 +9,7 @@ import torch
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
+from .._gpytorch.private import distribution_module
 from .._models.bound import Bound
 from .._models.defaults import extent
 from .._models.expectations import is_gaussian
@@ -42,7 +43,7 @@ class VariationalFit:
 
     def __init__(self, model: InducedModel, bar: Progress) -> None:
         self._model, self._bar, strategy = model, bar, model.variational_strategy
-        self._points, distribution = strategy.inducing_points, strategy._variational_distribution
+        self._points, distribution = strategy.inducing_points, distribution_module(strategy)
         learned = {parameter.requires_grad for parameter in distribution.parameters()}
         if type(distribution) is not CholeskyVariationalDistribution or len(learned) > 1:
             raise ValueError(

@@ -13,6 +13,7 @@ from .._matrices.base import broadcast_batches
 from .._support.arrays import as_targets, concatenated
 from ..maps._labels import RowLabels, by_label_of, by_parts, is_labelled, map_of
 from .operator import exact_operator, with_output_dtype
+from .private import is_interleaved
 
 
 class Gaussian(MultivariateNormal):
@@ -53,13 +54,13 @@ class MultiOutputGaussian(MultitaskMultivariateNormal):
 
     def _by_output(self, flat: Tensor) -> Tensor:
         flat = flat.to(self.loc.dtype)
-        return (
-            flat.unflatten(-1, self.event_shape) if self._interleaved else flat.unflatten(-1, self.event_shape[::-1]).mT
-        )
+        if is_interleaved(self):
+            return flat.unflatten(-1, self.event_shape)
+        return flat.unflatten(-1, self.event_shape[::-1]).mT
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = _checked_value(self, value)
-        return _log_density(self, (value if self._interleaved else value.mT).flatten(-2))
+        return _log_density(self, (value if is_interleaved(self) else value.mT).flatten(-2))
 
     def rsample(self, sample_shape: tuple[int, ...] = (), base_samples: Tensor | None = None) -> Tensor:
         return super().rsample(torch.Size(sample_shape), base_samples)
@@ -86,7 +87,7 @@ def without_floor(distribution: MultivariateNormal) -> MultivariateNormal:
     """The same distribution, with exact variances, densities and draws."""
     covariance = exact_operator(distribution.lazy_covariance_matrix)
     if isinstance(distribution, MultitaskMultivariateNormal):
-        return MultiOutputGaussian(distribution.mean, covariance, interleaved=distribution._interleaved)
+        return MultiOutputGaussian(distribution.mean, covariance, interleaved=is_interleaved(distribution))
     return Gaussian(distribution.mean, covariance)
 
 

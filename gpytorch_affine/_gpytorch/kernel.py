@@ -21,13 +21,13 @@ from .._priors.terms import (
     kernel_terms,
     mixture,
     prior_covariance,
-    rows_at,
 )
 from .._priors.transform import Transform
 from .._support.arrays import as_finite
 from .._support.modules import hyperparameter, rebatch_
-from .lazy import LazyKernel
+from .lazy import LazyKernel, rows_at
 from .operator import with_output_dtype
+from .private import own_batch_shape
 from .strategy import ExactPredictionStrategy
 from .subclasses import mix_in
 
@@ -55,14 +55,10 @@ class ExactKernel(Kernel):
         inputs = inputs if self.active_dims is None else inputs.index_select(-1, self.active_dims)
         return inputs.unsqueeze(-1) if inputs.dim() == 1 else inputs
 
-    @property
+    @Kernel.batch_shape.getter
     def batch_shape(self) -> torch.Size:
         # Kernel's own walks the parts again for each of them, and is read dozens of times in a prediction.
-        return broadcast_batches(*[part._batch_shape for part in self.modules() if isinstance(part, Kernel)])
-
-    @batch_shape.setter
-    def batch_shape(self, shape: torch.Size) -> None:
-        self._batch_shape = shape
+        return broadcast_batches(*[own_batch_shape(part) for part in self.modules() if isinstance(part, Kernel)])
 
     def __getitem__(self, index: Any) -> Kernel:
         parts = index if isinstance(index, tuple) else (index,)
@@ -123,7 +119,7 @@ class AffineKernel(_FlattenedKernel):
         self.base_kernel = as_base("AffineKernel", base, Kernel, transform)
         self.transform = transform
         transform.check_base(self.batch_shape)
-        self._batch_shape = broadcast_batches(self._batch_shape, transform.batch_shape)
+        self.batch_shape = broadcast_batches(own_batch_shape(self), transform.batch_shape)
         kernel_outputs(self)
 
 

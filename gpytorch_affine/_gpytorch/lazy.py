@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from gpytorch.kernels import LCMKernel, MultitaskKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from .._covariances.base import Covariance, to_float64
 from .._matrices.base import BatchChange, Index, broadcast_batches
-from .._priors.terms import KernelTerm, flatten_kernel
+from .._priors.terms import KernelTerm, flatten_kernel, prior_covariance
 from .._support.arrays import as_finite
-from ..maps._functionals import Functionals
+from ..maps._functionals import Functionals, same_support
 from .operator import ExactOperator, exact_operator, with_output_dtype
+from .private import was_made_with_gradients
 
 
 class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
@@ -167,3 +169,26 @@ def among_columns(matrix: Any, change: BatchChange) -> Any:
 def leaves(matrix: Any) -> list[Any]:
     """The kernels' matrices, other operators and constant factors that a matrix is made of."""
     return [leaf for each in matrix.operands for leaf in leaves(each)] if isinstance(matrix, LazyResult) else [matrix]
+
+
+def rows_at(first: Tensor, second: Tensor) -> tuple[Functionals, Functionals]:
+    """The rows for a kernel's two inputs: one object if they are the same points."""
+    left = Functionals.at(first)
+    same = first is second or same_support(first, second) or _same_view(first, second)
+    return left, left if same else Functionals.at(second)
+
+
+def _same_view(first: Tensor, second: Tensor) -> bool:
+    """Whether these are equal slices of one tensor, as GPyTorch makes of inputs that require gradients."""
+    return first._base is not None and first._base is second._base and first.is_set_to(second)
+
+
+@to_float64.register(LazyEvaluatedKernelTensor)
+def _(operator: LazyEvaluatedKernelTensor) -> Covariance:
+    kernel, first, second = operator.kernel, operator.x1, operator.x2
+    has_terms = type(kernel) in (MultitaskKernel, LCMKernel) or kernel.num_outputs_per_input(first, second) == 1
+    if operator.params or operator.last_dim_is_batch or not has_terms:
+        return to_float64(operator.evaluate_kernel())
+    with torch.set_grad_enabled(was_made_with_gradients(operator)):
+        covariance = prior_covariance(kernel, *rows_at(first, second), selected=True)
+        return covariance._expand_batch(operator.batch_shape)

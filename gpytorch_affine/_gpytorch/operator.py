@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from linear_operator import LinearOperator
 from linear_operator import operators as stock
-from linear_operator.utils.generic import _to_helper
 from linear_operator.utils.memoize import cached
 from torch import Tensor
 
@@ -28,6 +27,7 @@ from .._solvers.base import Job, System
 from .._support import memory
 from .._support.arrays import as_finite, as_targets
 from ..maps._labels import RowLabels
+from .private import device_and_dtype
 
 
 class ExactOperator(Operator):
@@ -72,7 +72,7 @@ class ExactOperator(Operator):
         return self.to_float64().to_dense().to(self.dtype)
 
     def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
-        device, dtype = _to_helper(*args, **kwargs)
+        device, dtype = device_and_dtype(*args, **kwargs)
         trend = None if self.trend is None else self.trend.to(device)
         return with_output_dtype(cast(self.to_float64(), torch.float64, device), dtype or self.dtype, trend)
 

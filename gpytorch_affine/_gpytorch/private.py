@@ -1,12 +1,54 @@
-"""Every private name of GPyTorch, linear_operator's utilities and BoTorch that this package relies on."""
+"""Every private name of GPyTorch, linear_operator's utilities and BoTorch that this package relies on.
+
+It imports nothing from the package, so any layer may use it.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 import gpytorch
+import torch
+from gpytorch.likelihoods import _GaussianLikelihoodBase as GaussianLikelihoodBase
 from gpytorch.models import ExactGP
+from gpytorch.variational import _VariationalStrategy as VariationalStrategyBase
+from linear_operator.utils.generic import _to_helper as device_and_dtype
 from torch import Tensor, nn
+
+__all__ = ["GaussianLikelihoodBase", "VariationalStrategyBase", "device_and_dtype"]
+
+
+def fit_as_botorch_would(mll: Any, **options: Any) -> Any:
+    from botorch.fit import _fit_fallback  # Importing BoTorch changes GPyTorch's settings.
+
+    return _fit_fallback(mll, **options)
+
+
+def noise_covariance_of(likelihood: Any, shape: torch.Size, *inputs: Any) -> Any:
+    return likelihood._shaped_noise_covar(shape, *inputs)
+
+
+def is_interleaved(distribution: Any) -> bool:
+    return distribution._interleaved
+
+
+def was_made_with_gradients(lazy_kernel: Any) -> bool:
+    return lazy_kernel._is_grad_enabled
+
+
+def own_batch_shape(kernel: Any) -> torch.Size:
+    """That of the kernel's own parameters. ``batch_shape`` includes its parts'."""
+    return kernel._batch_shape
+
+
+def distribution_module(strategy: Any) -> Any:
+    """The module that holds q(u)'s parameters."""
+    return strategy._variational_distribution
+
+
+def given_jitter(strategy: Any) -> float | None:
+    """``jitter_val``, if the user has set it."""
+    return strategy._jitter_val
 
 
 def clear_caches(module: nn.Module) -> None:
@@ -14,6 +56,11 @@ def clear_caches(module: nn.Module) -> None:
     for part in module.modules():
         if isinstance(part, gpytorch.Module):
             part._clear_cache()
+
+
+def has_predicted(grid_kernel: nn.Module) -> bool:
+    """Whether a KISS-GP kernel has been called since it entered eval mode."""
+    return hasattr(grid_kernel, "_cached_kernel_mat")
 
 
 def slices_its_joint_prior(model: Any) -> bool:

@@ -13,7 +13,7 @@ from linear_operator.operators import CholLinearOperator, TriangularLinearOperat
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from .._covariances.base import WrappedOperator, to_float64
+from .._covariances.base import Covariance, WrappedOperator, to_float64
 from .._inference.refinement import Moments, with_true_integrals
 from .._inference.variational import Whitened, jittered_factor, whiten
 from .._priors.terms import covariance_terms, query_covariances
@@ -21,14 +21,15 @@ from ..maps._functionals import Functionals
 from .distributions import gaussian, without_floor
 from .lazy import LazyKernel
 from .operator import with_output_dtype
+from .private import VariationalStrategyBase, distribution_module, given_jitter
 
 
-class _ScaleFree(variational._VariationalStrategy):
+class _ScaleFree(VariationalStrategyBase):
     """Jitter is a share of each inducing value's variance, unless the user has set ``jitter_val``."""
 
     @property
     def variational_distribution(self) -> Any:
-        return self._variational_distribution()  # GPyTorch's cache would outlive changes to the parameters.
+        return distribution_module(self)()  # GPyTorch's cache would outlive changes to the parameters.
 
     def _in_white_terms(self, prior_mean: Tensor, factor: Tensor, mean: Tensor, root: Tensor) -> Whitened:
         raise NotImplementedError
@@ -43,10 +44,8 @@ class _ScaleFree(variational._VariationalStrategy):
         return self._in_white_terms(prior_mean.double(), factor, mean.double(), root.double())
 
     def _factor(self, covariance: LinearOperator, dtype: torch.dtype = torch.float64) -> Tensor:
-        if self._jitter_val is not None:
-            return psd_safe_cholesky(
-                with_output_dtype(to_float64(covariance), torch.float64).add_jitter(self._jitter_val).to_dense()
-            )
+        if given_jitter(self) is not None:
+            return psd_safe_cholesky(_jittered(self, to_float64(covariance)).to_dense())
         return jittered_factor(to_float64(covariance).to_dense(), settings.variational_cholesky_jitter.value(dtype))[0]
 
     def _inducing_prior(self, dtype: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
@@ -77,10 +76,9 @@ class _ScaleFree(variational._VariationalStrategy):
             )
         else:
             mean, posterior = condition(to_float64(covariance[..., asked, asked]), to_float64(cross))
-        return gaussian(mean, self._with_jitter(posterior), joint.loc.dtype, outputs)
-
-    def _with_jitter(self, covariance: Any) -> Any:
-        return covariance
+        if isinstance(self, variational.VariationalStrategy):  # As in GPyTorch, where the unwhitened one adds none.
+            posterior = _jittered(self, posterior)
+        return gaussian(mean, posterior, joint.loc.dtype, outputs)
 
     @property
     def pseudo_points(self) -> tuple[LinearOperator, Tensor]:
@@ -94,14 +92,14 @@ class _ScaleFree(variational._VariationalStrategy):
         return noise, (basis @ (directions.mT @ mean.unsqueeze(-1) / explained)).to(dtype)
 
 
+def _jittered(strategy: _ScaleFree, covariance: Covariance) -> Covariance:
+    jitter = given_jitter(strategy)
+    return to_float64(with_output_dtype(covariance, torch.float64).add_jitter(jitter)) if jitter else covariance
+
+
 class AffineVariationalStrategy(_ScaleFree, variational.VariationalStrategy):
     def _in_white_terms(self, prior_mean: Tensor, factor: Tensor, mean: Tensor, root: Tensor) -> Whitened:
         return Whitened(factor, mean, root)
-
-    def _with_jitter(self, covariance: Any) -> Any:
-        if self._jitter_val is None:
-            return covariance
-        return to_float64(with_output_dtype(covariance, torch.float64).add_jitter(self._jitter_val))
 
     def kl_divergence(self) -> Tensor:
         current = self.variational_distribution
@@ -127,7 +125,7 @@ class AffineUnwhitenedVariationalStrategy(_ScaleFree, variational.UnwhitenedVari
     @torch.no_grad()
     def _start_at_the_prior(self) -> None:
         """GPyTorch would disturb the mean by an absolute amount."""
-        distribution = self._variational_distribution
+        distribution = distribution_module(self)
         mean, factor = self._inducing_prior(distribution.dtype)
         spread, distribution.mean_init_std = distribution.mean_init_std, 0.0
         start = mean + spread * (factor @ torch.randn_like(factor[..., :1])).squeeze(-1)
@@ -137,20 +135,16 @@ class AffineUnwhitenedVariationalStrategy(_ScaleFree, variational.UnwhitenedVari
         self.variational_params_initialized.fill_(1)
 
 
-class _RelativeJitter(variational._VariationalStrategy):
+class _RelativeJitter(VariationalStrategyBase):
     """GPyTorch's own computation, with its default jitter in units of the inducing values' mean variance."""
 
-    @property
+    @VariationalStrategyBase.jitter_val.getter
     def jitter_val(self) -> float:
-        if self._jitter_val is not None:
-            return self._jitter_val
+        if (jitter := given_jitter(self)) is not None:
+            return jitter
         with torch.no_grad():
             variances = self.model.forward(self.inducing_points).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
         return settings.variational_cholesky_jitter.value(variances.dtype) * (float(variances.mean()) or 1.0)
-
-    @jitter_val.setter
-    def jitter_val(self, value: float) -> None:
-        self._jitter_val = value
 
     def __call__(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
         return without_floor(super().__call__(*args, **kwargs))

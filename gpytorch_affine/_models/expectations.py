@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from gpytorch import likelihoods
-from gpytorch.likelihoods import _GaussianLikelihoodBase
 from torch import Tensor
 
 from .._covariances.algebra import Diagonal
+from .._gpytorch.private import GaussianLikelihoodBase
 from .._support.arrays import refuse_entries
 from .likelihood import DataSetsLikelihood, check_noise, noise_of
 
@@ -23,14 +23,14 @@ def data_sets(likelihood: Any, targets: Tensor) -> Iterator[tuple[Any, Tensor]]:
 
 def is_gaussian(likelihood: Any) -> bool:
     parts = likelihood.likelihoods if isinstance(likelihood, DataSetsLikelihood) else [likelihood]
-    return all(isinstance(part, _GaussianLikelihoodBase) for part in parts)
+    return all(isinstance(part, GaussianLikelihoodBase) for part in parts)
 
 
 @torch.no_grad()
 def check_likelihood(likelihood: Any, targets: Tensor) -> None:
     """Raise unless the bound is a sum over these targets, and each of them is possible."""
     for part, values in data_sets(likelihood, targets):
-        if isinstance(part, _GaussianLikelihoodBase):
+        if isinstance(part, GaussianLikelihoodBase):
             check_noise(part, values.shape)
             noise = noise_of(part, values.shape)
             if not isinstance(noise, Diagonal) or not (noise.variances > 0).all():
@@ -56,7 +56,7 @@ def on_latent_scale(likelihood: Any, targets: Tensor) -> Tensor:
 
 def _latent_guess(likelihood: Any, values: Tensor) -> Tensor:
     """The targets through whichever common link makes them likeliest."""
-    if isinstance(likelihood, _GaussianLikelihoodBase):
+    if isinstance(likelihood, GaussianLikelihoodBase):
         return values
     if isinstance(likelihood, likelihoods.BernoulliLikelihood):
         return 2 * values - 1

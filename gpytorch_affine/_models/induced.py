@@ -14,6 +14,7 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
+from .._gpytorch.private import distribution_module
 from .._gpytorch.variational import AffineVariationalStrategy
 from .._matrices.algebra import explicit
 from .._matrices.sparse import Sparse
@@ -161,7 +162,7 @@ class InducedModel(AffineModel, ApproximateGP):
 
     def _belief(self, detached: bool = False) -> tuple[Tensor, Tensor]:
         """The mean and lower triangular root of the whitened inducing values."""
-        module = self.variational_strategy._variational_distribution
+        module = distribution_module(self.variational_strategy)
         distribution = (frozen(module) if detached else module)()
         return distribution.mean.double(), distribution.lazy_covariance_matrix.cholesky().to_dense().double()
 

@@ -7,7 +7,6 @@ import torch
 from gpytorch import likelihoods
 from gpytorch.constraints import Positive
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import _GaussianLikelihoodBase
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from .._covariances.base import Covariance, to_float64
 from .._covariances.noise import as_noise, noise_covariance
 from .._gpytorch.distributions import gaussian
 from .._gpytorch.operator import with_output_dtype
+from .._gpytorch.private import GaussianLikelihoodBase, noise_covariance_of
 from .._matrices.sparse import Sparse
 from .._support.modules import in_float64, is_stock
 from ..maps._labels import by_label_of, map_of
@@ -52,9 +52,9 @@ def _likelihood_of(data: DataSet, dtype: torch.dtype) -> Any:
     return likelihood.to(dtype)
 
 
-def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
+def check_noise(likelihood: GaussianLikelihoodBase, shape: torch.Size) -> None:
     """Raise unless the likelihood has noise for targets of this shape. GPyTorch's would silently give none."""
-    if not isinstance(likelihood, _GaussianLikelihoodBase):
+    if not isinstance(likelihood, GaussianLikelihoodBase):
         raise TypeError(
             f"Got a {type(likelihood).__name__}; expected a Gaussian likelihood. Use a VariationalAffineGP."
         )
@@ -73,15 +73,15 @@ def check_noise(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> None:
         )
 
 
-def noise_of(likelihood: _GaussianLikelihoodBase, shape: torch.Size) -> Covariance:
+def noise_of(likelihood: GaussianLikelihoodBase, shape: torch.Size) -> Covariance:
     """The float64 covariance of the noise on targets of this shape, flattened."""
     if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) and len(shape) == 1:
         shape = torch.Size((*shape, likelihood.num_tasks))
     likelihood = in_float64(likelihood) if is_stock(likelihood) else likelihood
-    return to_float64(likelihood._shaped_noise_covar(shape))
+    return to_float64(noise_covariance_of(likelihood, shape))
 
 
-class ByRow(_GaussianLikelihoodBase):
+class ByRow(GaussianLikelihoodBase):
     """A likelihood that differs from row to row, and reads from a variational model's output which rows it is of."""
 
     _map_name, _shape = "", torch.Size()
@@ -160,12 +160,12 @@ class KnownNoiseLikelihood(ByRow):
 class DataSetsLikelihood(ByRow):
     """Independent noise for several data sets, one after another. ``likelihood[i]`` is that of one data set."""
 
-    def __init__(self, parts: list[_GaussianLikelihoodBase], shapes: list[torch.Size]) -> None:
+    def __init__(self, parts: list[GaussianLikelihoodBase], shapes: list[torch.Size]) -> None:
         super().__init__(noise_covar=None)
         self.likelihoods = nn.ModuleList(parts)
         self.shapes = shapes
 
-    def __getitem__(self, index: int) -> _GaussianLikelihoodBase:
+    def __getitem__(self, index: int) -> GaussianLikelihoodBase:
         return self.likelihoods[index]
 
     def split(self, values: Tensor) -> list[Tensor]:
@@ -245,7 +245,7 @@ def log_likelihood_terms(
 def is_plain_gaussian(likelihood: Any) -> bool:
     """Whether the closed forms apply: it is Gaussian, and no subclass has replaced its expectations."""
     return all(
-        getattr(type(likelihood), name, None) in (getattr(_GaussianLikelihoodBase, name), getattr(ByRow, name))
+        getattr(type(likelihood), name, None) in (getattr(GaussianLikelihoodBase, name), getattr(ByRow, name))
         for name in ("expected_log_prob", "log_marginal")
     )
 
@@ -254,7 +254,7 @@ def _own_terms(
     likelihood: Any, places: Tensor, values: Tensor, mean: Tensor, variance: Tensor, marginal: bool
 ) -> Tensor:
     """The terms of the flat values at ``places``, by the likelihood's own method."""
-    if not isinstance(likelihood, _GaussianLikelihoodBase):  # Its quadrature nodes must be float64.
+    if not isinstance(likelihood, GaussianLikelihoodBase):  # Its quadrature nodes must be float64.
         likelihood = in_float64(likelihood)
     method, outputs, options = likelihood.log_marginal if marginal else likelihood.expected_log_prob, None, {}
     if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.means import Mean
 from torch import Tensor
 
+from .._gpytorch.private import GaussianLikelihoodBase
 from ..maps._functionals import Functionals
 from ..maps._map import AffineMap
 from .base import checked_data
@@ -75,7 +75,7 @@ class VariationalAffineGP(InducedModel):
         shares = []
         for likelihood, values in data_sets(self.likelihood, self.train_targets):
             weights = [(~values.isnan()).double().flatten()]
-            if isinstance(likelihood, _GaussianLikelihoodBase):
+            if isinstance(likelihood, GaussianLikelihoodBase):
                 weights.append(weights[0] / noise_of(likelihood, values.shape).diagonal().detach())
             shares.append(torch.stack([each / each.sum().clamp_min(1e-300) for each in weights]).mean(0))
         return torch.cat(shares).view(len(self.observed), -1).sum(-1)

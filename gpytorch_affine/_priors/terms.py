@@ -21,12 +21,11 @@ from gpytorch.kernels import (
     ProductKernel,
     ScaleKernel,
 )
-from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.means import ConstantMean, Mean, MultitaskMean, ZeroMean
 from torch import Tensor, nn
 
 from .._covariances.algebra import Scaled, Sum, transformed
-from .._covariances.base import Covariance, to_float64
+from .._covariances.base import Covariance
 from .._covariances.mixed import Mixed
 from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
@@ -35,7 +34,7 @@ from .._routes.native import set_trace_term
 from .._routes.traits import Leaf, lacks_weights
 from .._support.autograd import Promoting
 from .._support.modules import frozen, hyperparameter, in_float64, stock_forward
-from ..maps._functionals import Functionals, check_frames, same_support
+from ..maps._functionals import Functionals, check_frames
 from .integrals import Nodes
 from .outputs import OutputSelection
 from .trend import TrendLike, trend_basis
@@ -343,29 +342,3 @@ class Prior(NamedTuple):
     def covariance_of(self, rows: Functionals) -> Covariance:
         """The kernel's share of the covariance, without the trend."""
         return total_covariance(covariance_terms(self.terms, rows, rows))
-
-
-def rows_at(first: Tensor, second: Tensor) -> tuple[Functionals, Functionals]:
-    """The rows for a kernel's two inputs: one object if they are the same points."""
-    left = Functionals.at(first)
-    same = first is second or same_support(first, second) or _same_view(first, second)
-    return left, left if same else Functionals.at(second)
-
-
-def _same_view(first: Tensor, second: Tensor) -> bool:
-    """Whether these are equal slices of one tensor, as GPyTorch makes of inputs that require gradients."""
-    return first._base is not None and first._base is second._base and first.is_set_to(second)
-
-
-@to_float64.register(LazyEvaluatedKernelTensor)
-def _(operator: LazyEvaluatedKernelTensor) -> Covariance:
-    kernel, first, second = operator.kernel, operator.x1, operator.x2
-    foreign_outputs = kernel.num_outputs_per_input(first, second) != 1 and type(kernel) not in (
-        MultitaskKernel,
-        LCMKernel,
-    )
-    if operator.params or operator.last_dim_is_batch or foreign_outputs:
-        return to_float64(operator.evaluate_kernel())
-    with torch.set_grad_enabled(operator._is_grad_enabled):
-        covariance = prior_covariance(kernel, *rows_at(first, second), selected=True)
-        return covariance._expand_batch(operator.batch_shape)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._covariances.algebra import Sandwich
 from .._covariances.base import Covariance, to_float64
+from .._gpytorch.private import has_predicted
 from .._support import memory
 from .._support.cost import Cost
 from .._support.modules import in_float64, twin
@@ -43,7 +44,7 @@ class NativeRoute(Route):
         is_sgpr = isinstance(kernel, kernels.InducingPointKernel)  # Around an AffineKernel, a call hides its operator.
         operator = kernel.forward(first, second) if is_sgpr else run_forward(kernel, first, second)
         if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
-            operator = operator._linear_op  # SGPR's diagonal correction is independent of the data, as for new points.
+            operator = operator.linear_ops[0]  # SGPR's diagonal correction is independent of the data.
         return NativeCovariance(left.matrix, to_float64(operator), right.matrix)
 
 
@@ -53,7 +54,7 @@ def _with_grid_over(leaf: Leaf, points: Tensor) -> kernels.GridInterpolationKern
     The kernel would lay a new grid at each call. Once it has predicted, it must keep that of the solved data.
     """
     original, axes = leaf.original, []
-    if not hasattr(original, "_cached_kernel_mat"):
+    if not has_predicted(original):
         corners = torch.stack(points.aminmax(dim=0)).to(original.grid[0].dtype)
         with torch.no_grad():
             run_forward(original, corners, corners)

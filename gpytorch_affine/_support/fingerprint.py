@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _SETTINGS = (int, float, str, np.generic)
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"prediction_strategy", "_cached_kernel_mat", "_cached_kernel_inv_root"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"prediction_strategy"}
 
 
 class GrowingList(nn.ModuleList):
@@ -36,7 +36,7 @@ class Fingerprint:
             yield from (*part._parameters.values(), *part._buffers.values())
             if self._has_settings(part):
                 for name in sorted(vars(part).keys() - _BOOKKEEPING):
-                    yield from _comparable(vars(part)[name])
+                    yield from () if "cached" in name else _comparable(vars(part)[name])
             grows = isinstance(part, GrowingList)  # A map with no parts of its own cannot change.
             parts += [child for child in part._modules.values() if child is not None and (child._modules or not grows)]
 
