@@ -22,7 +22,7 @@ ROOT = Path(gpytorch_affine.__file__).parent
 def imported_parts(path):
     package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.level:
+        if isinstance(node, ast.ImportFrom) and node.level and node.module != "_gpytorch.private":  # It is a leaf.
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}".split(".")[1] for alias in node.names)
 

@@ -51,11 +51,10 @@ def given_jitter(strategy: Any) -> float | None:
     return strategy._jitter_val
 
 
-def clear_caches(module: nn.Module) -> None:
-    """Drop what SGPR and KISS-GP kernels have computed from earlier parameters."""
-    for part in module.modules():
-        if isinstance(part, gpytorch.Module):
-            part._clear_cache()
+def clear_cache(part: nn.Module) -> None:
+    """Drop what an SGPR or KISS-GP kernel has computed from earlier parameters."""
+    if isinstance(part, gpytorch.Module):
+        part._clear_cache()
 
 
 def has_predicted(grid_kernel: nn.Module) -> bool:

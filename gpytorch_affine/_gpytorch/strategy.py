@@ -27,7 +27,7 @@ from .changes import PriorState, kernels_of, unrepeated
 from .distributions import with_shared_gaps
 from .lazy import LazyKernel, LazyResult, among_columns
 from .operator import with_output_dtype
-from .private import clear_caches, slices_its_joint_prior, training_mean
+from .private import clear_cache, slices_its_joint_prior, training_mean
 
 # The models that the hook has seen. GPyTorch tells a strategy nothing of a fantasy's likelihood, or a replaced one.
 MODELS: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -127,7 +127,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         if self._state.matches(mean, prior, self.likelihood):
             return
         for kernel in kernels_of(prior):
-            clear_caches(kernel)
+            kernel.apply(clear_cache)
         self._state.forget()  # In case the solve fails.
         self.train_prior_dist = type(solved)(mean.unflatten(-1, solved.event_shape), prior)
         self.train_inputs = [each.to(mean.device) for each in self.train_inputs]

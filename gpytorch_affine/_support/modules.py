@@ -10,6 +10,8 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
+from .._gpytorch.private import clear_cache
+
 # Most of a module's attributes have one of these types, which is far quicker to test than `isinstance`.
 PLAIN_TYPES = frozenset({dict, OrderedDict, set, bool, int, float, str, type(None)})
 M = TypeVar("M", bound=nn.Module)
@@ -34,7 +36,7 @@ def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | 
         if part is not None:
             state["_modules"][name] = memo[id(part)] if id(part) in memo else twin(part, convert, memo)
     if isinstance(copy, Kernel):
-        copy._clear_cache()  # What SGPR and KISS-GP kernels cached is of the original's tensors.
+        clear_cache(copy)  # What SGPR and KISS-GP kernels cached is of the original's tensors.
     return copy
 
 
