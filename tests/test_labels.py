@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from gpytorch.kernels import MultitaskKernel, RBFKernel
 
 import gpytorch_affine as ga
 
@@ -97,6 +98,17 @@ def test_columns_are_matched_by_name_on_every_path():
         assert_close(actual, expected)
     with pytest.raises(ValueError, match="one order"):
         model_of(table, X)(ga.maps.average(table[["b", "a"]], ZONES))
+
+
+def test_columns_of_outputs_are_matched_by_name():
+    table, kernel = pd.DataFrame({"a": np.sin(X), "b": 100 + X}), MultitaskKernel(RBFKernel(), 2)
+    swapped = table[["b", "a"]]
+    model = ga.ExactAffineGP(X, table, kernel=kernel, noise=1.0).eval()
+    both = ga.ExactAffineGP([X, X], [table, swapped], kernel=kernel, noise=1.0)
+    for each in (both, model.get_fantasy_model(X, swapped)):
+        np.testing.assert_array_equal(each.train_targets.view(-1, 2), np.vstack([table, table]))
+    model.set_train_data(targets=swapped)
+    np.testing.assert_array_equal(model.train_targets, table)
 
 
 def test_one_index_in_two_orders_is_refused():

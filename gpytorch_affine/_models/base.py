@@ -48,6 +48,7 @@ class AffineModel(gpytorch.Module):
     likelihood: Any
     trend: TrendLike | None = None
     prediction_strategy: Any = None
+    _columns: list[Any] | None = None  # The outputs' names, if the targets were a DataFrame.
     _keeps_graph = False  # A fantasy's predictions have gradients to its new rows.
 
     def _set_up(self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None) -> None:
@@ -83,7 +84,7 @@ class AffineModel(gpytorch.Module):
                 raise ValueError("Got labelled targets for several data sets; expected their maps too, to match them.")
             targets = concatenated(targets)
         given = self.observed if inputs is None else inputs, self.train_targets if targets is None else targets
-        sets = as_data_sets(*given, None, None, outputs, self.observed.layout)
+        sets = as_data_sets(*given, None, None, outputs, self.observed.layout, self._columns)
         observed = joined_maps([each.observed for each in sets], outputs)
         values = flat_targets(sets).to(self.train_targets)
         if strict and len(observed) != len(self.observed):

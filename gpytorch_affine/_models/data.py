@@ -28,11 +28,18 @@ def is_list_of_maps(value: Any) -> bool:
 
 
 def as_data_sets(
-    observed: Any, targets: Any, noise: Any, likelihood: Any, outputs: int | None, layout: Layout | None = None
+    observed: Any,
+    targets: Any,
+    noise: Any,
+    likelihood: Any,
+    outputs: int | None,
+    layout: Layout | None = None,
+    columns: list[Any] | None = None,
 ) -> list[DataSet]:
     """One data set, or several if ``observed`` lists maps, or lists arrays and ``targets`` does too.
 
-    ``layout`` is that of an existing model's points. A new model takes the unit of its first targets, if they have one.
+    ``layout`` and ``columns`` describe an existing model's points and outputs. A new model takes the unit and the
+    order of columns of its first targets.
     """
     lists_arrays = all(
         isinstance(each, list | tuple) and len(each) and all(getattr(item, "ndim", 0) for item in each)
@@ -53,14 +60,25 @@ def as_data_sets(
         if units and (unit := unit_of(values)) is not None:
             unit = next(first for first in units if is_convertible(values, first))
             values, variance = in_unit(values, unit, "targets"), in_unit(variance, unit**2, "noise")
-        if all(is_pandas(part) and part.ndim == 2 for part in (values, variance)) and {*values} == {*variance}:
-            variance = variance[values.columns]
+        values = _in_column_order(values, columns or output_columns(targets))
+        variance = _in_column_order(variance, output_columns(values))
         sets.append(DataSet(each, _targets_for(values, each, outputs), noise_for(variance, each), own))
     parts = [part for each in sets for part in (each.targets, each.observed.offset)]
     device = common_device(*parts)
     if all(part.device == device for part in parts):
         return sets
     return [each._replace(observed=each.observed.to(device), targets=each.targets.to(device)) for each in sets]
+
+
+def output_columns(targets: Any) -> list[Any] | None:
+    """The names of the outputs: the columns of the first DataFrame among these targets."""
+    tables = targets if isinstance(targets, list | tuple) else [targets]
+    return next((list(table) for table in tables if is_pandas(table) and table.ndim == 2), None)
+
+
+def _in_column_order(table: Any, columns: list[Any] | None) -> Any:
+    has_them = columns and is_pandas(table) and table.ndim == 2 and set(table) == set(columns)
+    return table[columns] if has_them and table.columns.is_unique else table
 
 
 def noise_for(noise: Any, observed: AffineMap) -> Any:

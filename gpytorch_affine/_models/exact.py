@@ -25,7 +25,7 @@ from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen, in_eval_mode
 from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data
-from .data import as_data_sets
+from .data import as_data_sets, output_columns
 from .fantasy import likelihood_of_new_rows, with_rows
 from .likelihood import KnownNoiseLikelihood, Part, check_noise, noise_of, parts_of
 from .posterior import ModelPosterior
@@ -87,6 +87,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         likelihood: Any = None,
         trend: TrendLike | None = None,
     ) -> None:
+        self._columns = output_columns(targets)
         observed, targets, likelihood = checked_data(observed, targets, kernel, mean, noise, likelihood)
         likelihood.to(targets.device)
         check_trend(trend)
@@ -172,7 +173,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         shape, outputs = self._shape_of(new), kernel_outputs(self.covar_module)
         batched = isinstance(targets, Tensor) and targets.dim() > len(shape) and targets.shape[-len(shape) :] == shape
         first = targets[(0,) * (targets.dim() - len(shape))] if batched else targets
-        (data,) = as_data_sets([new], [first], [noise], None, outputs, self.observed.layout)
+        (data,) = as_data_sets([new], [first], [noise], None, outputs, self.observed.layout, self._columns)
         if self.trend is not None:
             check_defined(trend_basis(self.trend, self._rows(new), outputs), ~data.targets.isnan().flatten())
         part = None if noise is None else (KnownNoiseLikelihood(data.noise, data.targets), shape)

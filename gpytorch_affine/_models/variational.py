@@ -13,6 +13,7 @@ from .._gpytorch.private import GaussianLikelihoodBase
 from ..maps._functionals import Functionals
 from ..maps._map import AffineMap
 from .base import checked_data
+from .data import output_columns
 from .expectations import check_likelihood, data_sets, on_latent_scale
 from .induced import InducedModel
 from .likelihood import is_plain_gaussian, log_likelihood_terms, noise_of
@@ -53,6 +54,7 @@ class VariationalAffineGP(InducedModel):
         inducing: Any = 256,
         learn_inducing_locations: bool = True,
     ) -> None:
+        self._columns = output_columns(targets)
         observed, targets, likelihood = checked_data(observed, targets, kernel, mean, noise, likelihood)
         super().__init__(observed, targets, likelihood, kernel, mean, inducing, learn_inducing_locations)
 
