@@ -1,19 +1,23 @@
 """Usage: python -m benchmarks.sweep [word ...], which times every kind of map through each interface and call.
 
-Each cell is our time in ms and, in brackets, its ratio to hand-written dense algebra on the same numbers.
-The words choose rows, which must hold them all.
+Each cell is our time in ms and, in brackets, its ratio to that of stock GPyTorch on as many points at the small size,
+or of hand-written dense algebra at the usual one. The words choose rows, which must hold them all.
 """
 
 import math
 import sys
 import time
+import warnings
+from collections import defaultdict
 from functools import cache
+from statistics import median
 from typing import NamedTuple
 
 import gpytorch
 import shapely
 import torch
 from gpytorch import kernels
+from gpytorch.likelihoods import GaussianLikelihood
 from linear_operator import to_linear_operator
 from torch.linalg import cholesky, solve_triangular
 
@@ -81,11 +85,7 @@ class Problem(NamedTuple):
         base = kernels.ScaleKernel(kernels.MaternKernel(1.5, **options)).to(dtype)
         transform = {"Pointwise": ga.Pointwise(ramp), "Mixing": ga.Mixing(WEIGHT)}.get(name)
         outputs = (3,) * (name == "Mixing")
-        likelihood = (
-            gpytorch.likelihoods.MultitaskGaussianLikelihood(3)
-            if outputs
-            else gpytorch.likelihoods.GaussianLikelihood()
-        )
+        likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(3) if outputs else GaussianLikelihood()
         targets = (observed.apply((3 * observed.points).sin().sum(-1)) + 0.1 * torch.randn(*outputs, len(observed))).t()
         query, new = torch.rand(QUERY, observed.dimension), torch.rand(3, observed.dimension)
         return Problem(
@@ -241,11 +241,16 @@ def own(problem):
     return exact_calls(problem, build, block.inputs)
 
 
-def stock(problem):
-    """GPyTorch alone on plain points: the fixed cost of any ExactGP, for comparison."""
+@cache
+def stock_seconds(name):
+    """The time of each call for GPyTorch alone, given one output at each point that the small map reads."""
+    problem = Problem.of(name, "small")
+    points = problem.observed.points.to(problem.targets.dtype)
+    problem = problem._replace(targets=points[:, 0].sin(), likelihood=GaussianLikelihood().to(points.dtype))
     prior = gpytorch.means.ZeroMean(), problem.base, problem.likelihood
-    calls = exact_calls(problem, lambda: StockGP(problem.observed.points, problem.targets, *prior))
-    return {name: call for name, call in calls.items() if name != "fit"}
+    calls = exact_calls(problem, lambda: StockGP(points, problem.targets, *prior))
+    with warnings.catch_warnings(action="ignore"):  # It adds jitter to draw.
+        return {call: timed(run)[0] for call, run in calls.items() if call != "fit"}
 
 
 def botorch(problem):
@@ -341,19 +346,18 @@ def check(call, ours, theirs, tolerance):
 CALLS = ["build", "step", "first mean", "variance", "draws", "update", "fit"]
 
 
-def applies(interface, name, size):
-    if interface is stock:
-        return name == "points" and size != "tenfold"
+def applies(interface, name):
     return name != "batch" or interface in (ready, own)
 
 
 def main(words):
     torch.set_default_dtype(torch.float64)
     print("| Interface | Map | Size | " + " | ".join(CALLS) + " |\n|" + " --- |" * (3 + len(CALLS)))
-    for interface in (ready, own, stock, variational, botorch):
+    ratios = defaultdict(lambda: defaultdict(list))
+    for interface in (ready, own, variational, botorch):
         for name, size in ((name, size) for name in MAPS for size in SIZES):
             row = f"| {interface.__name__} | {name} | {size} |"
-            if not all(word in row for word in words) or not applies(interface, name, size):
+            if not all(word in row for word in words) or not applies(interface, name):
                 continue
             theirs, cells = rival(name, size, interface is variational), {}
             for call, run in interface(Problem.of(name, size)).items():
@@ -363,8 +367,15 @@ def main(words):
                 cells[call] = f"{1000 * seconds:.3g}" if seconds < 1 else f"{1000 * seconds:.0f}"
                 if call in theirs:
                     check(call, answer, theirs[call][1], 1e-3 if name == "float32" else 1e-6)
-                    cells[call] += f" ({seconds / theirs[call][0]:.2f})"
+                    by_stock = size == "small" and interface is not variational
+                    ratio = seconds / (stock_seconds(name)[call] if by_stock else theirs[call][0])
+                    ratios[interface.__name__, size][call].append(ratio)
+                    cells[call] += f" ({ratio:.2f})"
             print(row, " | ".join(cells.get(call, "") for call in CALLS), "|", flush=True)
+    print("\n| Interface | Size | " + " | ".join(CALLS[1:-1]) + " |\n|" + " --- |" * len(CALLS))
+    for row, found in ratios.items():
+        cells = [f"{median(found[call]):.2f} ({max(found[call]):.2f})" if call in found else "" for call in CALLS[1:-1]]
+        print("|", " | ".join([*row, *cells]), "|")
 
 
 if __name__ == "__main__":
