@@ -156,7 +156,7 @@ def best_of_many(problem: Problem) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    parser.add_argument("--first", type=int, default=2000, help="the first seed")
     parser.add_argument("--count", type=int, default=200, help="the number of problems")
     parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps the dense search's results")

@@ -19,8 +19,9 @@ from ._support.ranks import share_work
 from ._vectors import condition, transform
 from .maps._grid import Grid
 from .maps._map import AffineMap, stack
+from .maps._quadrature import QuadratureError
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 __all__ = [
     "AffineCovariance",
@@ -37,6 +38,7 @@ __all__ = [
     "NotConvergedError",
     "Pointwise",
     "PoissonAffineGP",
+    "QuadratureError",
     "Rate",
     "Routes",
     "VariationalAffineGP",
