@@ -22,7 +22,6 @@ from ._models.exact import ExactAffineGP
 from ._models.likelihood import KnownNoiseLikelihood, Part, noise_of
 from ._priors.terms import kernel_outputs
 from ._support.arrays import as_finite
-from ._support.modules import in_eval_mode
 from .maps._map import AffineMap
 
 __all__ = ["BoTorchAffineGP"]
@@ -132,7 +131,7 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
     ) -> GPyTorchPosterior:
         query = self._viewed(view, designs)
         outputs = self._shape_of(query)[1:].numel()
-        mean, covariance = in_eval_mode(self)._posterior().at(self._rows(query))
+        mean, covariance = self.eval()._posterior().at(self._rows(query))
         if noise is not False:
             covariance = Sum.of(covariance, self._added_noise(query, noise))
         if chosen is not None:

@@ -22,7 +22,7 @@ from .._priors.trend import TrendLike, check_defined, check_identified, check_tr
 from .._solvers.base import Job, System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
-from .._support.modules import frozen, in_eval_mode
+from .._support.modules import frozen
 from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data
 from .data import as_data_sets, output_columns
@@ -191,7 +191,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         model.observed, model.train_targets, model.likelihood = with_rows(
             model.observed, model.train_targets, parts, new, targets, part, outputs
         )
-        in_eval_mode(model)._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
+        model.eval()._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
         with torch.set_grad_enabled(model._keeps_graph and torch.is_grad_enabled()):
             model._keep(model._conditioned(True, earlier))
         return model

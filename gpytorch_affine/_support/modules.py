@@ -1,6 +1,5 @@
 """Copies of kernels and means that hold other tensors: in float64, detached, or with another batch shape."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,8 +11,6 @@ from torch import Tensor, nn
 
 from .._gpytorch.private import clear_cache
 
-# Most of a module's attributes have one of these types, which is far quicker to test than `isinstance`.
-PLAIN_TYPES = frozenset({dict, OrderedDict, set, bool, int, float, str, type(None)})
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -30,7 +27,7 @@ def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | 
         state[name] = dict(state[name])
     for store in (state, state["_parameters"], state["_buffers"]):
         for name, value in store.items():
-            if type(value) not in PLAIN_TYPES and isinstance(value, Tensor) and value.is_floating_point():
+            if isinstance(value, Tensor) and value.is_floating_point():
                 store[name] = memo[id(value)] if id(value) in memo else memo.setdefault(id(value), convert(value))
     for name, part in state["_modules"].items():
         if part is not None:
@@ -58,15 +55,7 @@ def frozen(part: Any) -> Any:
         return part.detach().clone()
     if not isinstance(part, nn.Module):
         return part
-    return in_eval_mode(twin(part, lambda tensor: tensor.detach().to(torch.float64, copy=True)))
-
-
-def in_eval_mode(module: M) -> M:
-    """``module.eval()``, which is slow even where nothing is left to switch."""
-    for part in module.modules():
-        if part.training:
-            part.eval()
-    return module
+    return twin(part, lambda tensor: tensor.detach().to(torch.float64, copy=True)).eval()
 
 
 def is_stock(part: nn.Module) -> bool:

@@ -175,11 +175,6 @@ class Functionals:
     def row_sums(self) -> Tensor:
         return reduce(torch.add, (part.row_sums for part in self.parts))
 
-    @property
-    def requires_grad(self) -> bool:
-        held = [self.offset, *(each for part in self.parts for each in (part.matrix, part.support))]
-        return any(getattr(each, "requires_grad", False) for each in held)
-
     @cached_property
     @outside_inference_mode
     def single_part(self) -> FunctionalPart | None:
