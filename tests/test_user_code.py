@@ -182,6 +182,19 @@ def test_random_features_are_drawn_once_on_the_users_kernel(training):
     assert_posterior(model.eval()(query), *regression(kernel, 0.3, points, matrix, targets, 0.05, query)[1:])
 
 
+class Tripled(ga.AffineKernel):
+    def forward(self, *inputs, **options):
+        return 3 * super().forward(*inputs, **options)
+
+
+def test_a_subclass_of_affine_kernel_keeps_its_own_forward():
+    (points, matrix, observed, targets), query = grouped(), torch.rand(4, 2)
+    kernel = matern() + Tripled(matern(), ga.Pointwise(2.0))
+    model = ga.ExactAffineGP(observed, targets, kernel=kernel, mean=constant(0.3), noise=0.05).eval()
+    expected = regression(matern(outputscale=13 * 1.3), 0.3, points, matrix, targets, 0.05, query)
+    assert_posterior(model(query), *expected[1:])
+
+
 def test_a_mixture_of_rows_of_a_mixture():
     points, weight, outer = torch.rand(5, 2), torch.randn(2, 2), torch.randn(3, 1)
     block = ga.Block(rows := ga.AffineMap(points, output=1))

@@ -15,12 +15,14 @@ from .._matrices.base import BatchChange, batch_change, broadcast_batches
 from .._priors.mixing import Mixing, as_base, each_base
 from .._priors.terms import (
     KernelTerm,
+    as_leaf,
     behind,
+    covariance_terms,
     flatten_kernel,
     kernel_outputs,
     kernel_terms,
     mixture,
-    prior_covariance,
+    total_covariance,
 )
 from .._priors.transform import Transform
 from .._support.arrays import as_finite
@@ -91,10 +93,13 @@ class _FlattenedKernel(ExactKernel):
             )
         first = as_finite(x1, "The kernel's input")
         second = first if x2 is x1 else as_finite(x2, "The kernel's input")
-        covariance = prior_covariance(self, *rows_at(first, second), selected=True)
+        covariance = total_covariance(covariance_terms(self._terms(), *rows_at(first, second)))
         batch_shape = broadcast_batches(covariance.batch_shape, self.batch_shape, x1.shape[:-2], x2.shape[:-2])
         covariance = with_output_dtype(covariance._expand_batch(batch_shape), first.dtype)
         return covariance.diagonal().contiguous() if diag else covariance
+
+    def _terms(self) -> list[KernelTerm]:
+        return kernel_terms(self)
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return kernel_outputs(self) or 1
@@ -122,6 +127,17 @@ class AffineKernel(_FlattenedKernel):
         self.batch_shape = broadcast_batches(own_batch_shape(self), transform.batch_shape)
         kernel_outputs(self)
 
+    def _terms(self) -> list[KernelTerm]:
+        transform = self.transform
+        if not isinstance(transform, Mixing):
+            terms = behind(transform.pull_back, flatten_kernel(self.base_kernel))
+            return [replace(term, transforms=(transform, *term.transforms)) for term in terms]
+        weight, bases = hyperparameter(transform, "weight"), each_base(self.base_kernel)
+        sharers: dict[Kernel, tuple[int, ...]] = {}  # Latents with one kernel share its terms.
+        for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
+            sharers[base] = (*sharers.get(base, ()), latent)
+        return mixture([(base, weight[:, latents], latents) for base, latents in sharers.items()])
+
 
 @kernel_outputs.register(AffineKernel)
 def _(kernel: AffineKernel) -> int | None:
@@ -130,15 +146,7 @@ def _(kernel: AffineKernel) -> int | None:
 
 @kernel_terms.register(AffineKernel)
 def _(kernel: AffineKernel) -> list[KernelTerm]:
-    transform = kernel.transform
-    if not isinstance(transform, Mixing):
-        terms = behind(transform.pull_back, flatten_kernel(kernel.base_kernel))
-        return [replace(term, transforms=(transform, *term.transforms)) for term in terms]
-    weight, bases = hyperparameter(transform, "weight"), each_base(kernel.base_kernel)
-    sharers: dict[Kernel, tuple[int, ...]] = {}  # Latents with one kernel share its terms.
-    for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
-        sharers[base] = (*sharers.get(base, ()), latent)
-    return mixture([(base, weight[:, latents], latents) for base, latents in sharers.items()])
+    return kernel._terms() if kernel.is_flattened else as_leaf(kernel)
 
 
 class AffineScaleKernel(_FlattenedKernel, ScaleKernel):

@@ -113,6 +113,11 @@ def kernel_terms(kernel: Kernel) -> list[KernelTerm]:
         tasks = kernel.task_covar_module
         weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(hyperparameter(tasks, "var").sqrt())], -1)
         return mixture([(kernel.data_covar_module, weights, ())], selected=True)
+    return as_leaf(kernel)
+
+
+def as_leaf(kernel: Kernel) -> list[KernelTerm]:
+    """The one term of a kernel that is evaluated whole."""
     if kernel_outputs(kernel) is None:
         return [KernelTerm(Leaf.of(kernel))]
     raise TypeError(
@@ -133,7 +138,7 @@ def mixture(latents: list[tuple[Kernel, Tensor, tuple[int, ...]]], *, selected: 
     for kernel, weights, numbers in latents:
         terms = kernel_terms(kernel)
         if any(term.weights is not None for term in terms):  # It reads an inner mixture, and a term holds only one.
-            terms = [KernelTerm(Leaf.of(kernel))]
+            terms = as_leaf(kernel)
         for term in terms if selected else _on_active_dims(kernel, terms):
             result.append(replace(term, weights=weights, latents=numbers, summand=None, steps=(step, *term.steps)))
     return result
