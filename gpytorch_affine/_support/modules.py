@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import GridKernel, InducingPointKernel
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
@@ -32,7 +32,7 @@ def twin(module: M, convert: Callable[[Tensor], Tensor], memo: dict[int, Any] | 
     for name, part in state["_modules"].items():
         if part is not None:
             state["_modules"][name] = memo[id(part)] if id(part) in memo else twin(part, convert, memo)
-    if isinstance(copy, Kernel):
+    if isinstance(copy, InducingPointKernel | GridKernel):
         clear_cache(copy)  # What SGPR and KISS-GP kernels cached is of the original's tensors.
     return copy
 
