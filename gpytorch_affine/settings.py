@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from numbers import Real
 from typing import Any, Generic, TypeVar
 
-__all__ = ["cg_tolerance", "covariance_route", "memory_limit", "sampling_tolerance", "solver_route"]
+__all__ = ["cg_tolerance", "covariance_route", "memory_limit", "sampling_tolerance", "solver_route", "time_limit"]
 
 T = TypeVar("T")
 
@@ -50,6 +50,9 @@ class _Setting(Generic[T]):
 
 memory_limit: _Setting[float] = _Setting("memory_limit", 8 * 2**30)
 """Bytes that the dense arrays of one piece of work may take. Larger work is refused before it allocates."""
+
+time_limit: _Setting[float] = _Setting("time_limit", 3600.0)
+"""Seconds that one piece of work, or a ``fit``, may be expected to take on two cores. More is refused at once."""
 
 covariance_route = _Setting("covariance_route", "auto")
 """How A K Bᵀ is formed."""

@@ -245,8 +245,8 @@ def mixed(at):
 @scenario
 def every_output(at):
     model = at.model(at.rand(43, 2), at.rand(43, 3), kernel=mixed(at))
-    assert model.routes().solver == "outputs"
-    return [*results(at, model), *moments(model.components(np.eye(2)))]
+    with ga.settings.solver_route("outputs"):
+        return [*results(at, model), *moments(model.components(np.eye(2)))]
 
 
 @scenario

@@ -82,10 +82,10 @@ def test_scattered_points(name, kind, small_tiles):
         "learned": torch.nn.Parameter(torch.randn(6, 45)),
     }[kind]
     given = {"identity": None, "dense": matrix, "learned": matrix}.get(kind, matrix.to_sparse())
-    model = check_model(ga.AffineMap(points, given), matrix, build())
-    assert model.routes().covariance == (route,)
     low_rank = name in ("linear", "rff") and len(matrix) >= {"linear": 4, "rff": 20}[name]
-    assert model.routes().solver == ("latent" if kind == "tall" or low_rank else "cholesky")
+    with ga.settings.solver_route("latent" if kind == "tall" or low_rank else "auto"):
+        model = check_model(ga.AffineMap(points, given), matrix, build())
+    assert model.routes() == ((route,), "cholesky")
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -102,10 +102,10 @@ def test_random_groups_in_any_dimension(small_tiles, nu, dimension, count, ard, 
 
 def test_routes_can_be_overridden_but_not_made_invalid():
     points, matrix = torch.rand(10, 2), torch.randn(30, 10)
-    with ga.settings.covariance_route("tiles"), ga.settings.solver_route("cholesky"):
+    with ga.settings.covariance_route("tiles"), ga.settings.solver_route("latent"):
         model = check_model(ga.AffineMap(points, matrix), matrix, matern())
-        assert model.routes() == (("tiles",), "cholesky")
-    assert model.routes() == (("radial",), "latent")
+        assert model.routes() == (("tiles",), "latent")
+    assert model.routes() == (("radial",), "cholesky")
     with ga.settings.covariance_route("radial"), pytest.raises(ValueError, match="does not apply to a Warped"):
         ga.ExactAffineGP(points, torch.zeros(10), kernel=Warped()).routes()
     with pytest.raises(ValueError, match="pass one of"), ga.settings.solver_route("fast"):
@@ -146,8 +146,9 @@ def test_sgpr_keeps_its_bound_under_a_transform():
     low_rank = cross @ torch.linalg.solve(gram(base, kernel.inducing_points), cross.T)
     missed = (matrix @ gram(base, points) @ matrix.T - low_rank).trace() / (2 * likelihood.noise[0])
     expected = log_density(low_rank + likelihood.noise * torch.eye(20), targets) - missed
-    assert_same_gradients(log_likelihood(model), expected, kernel.parameters(), 1e-7)
-    assert model.routes() == (("native",), "latent")
+    with ga.settings.solver_route("latent"):
+        assert_same_gradients(log_likelihood(model), expected, kernel.parameters(), 1e-7)
+        assert model.routes() == (("native",), "latent")
 
 
 def test_sgpr_predicts_as_it_does_untransformed():
@@ -190,7 +191,7 @@ def test_threads_are_left_as_they_were(small_tiles):
 
 
 def test_cholesky_takes_over_where_conjugate_gradients_fail(monkeypatch):
-    monkeypatch.setattr("gpytorch_affine._solvers.cg._MANY_ROWS", 10)
+    monkeypatch.setattr("gpytorch_affine._planning.plan._price", lambda offer, _: offer.result == "direct")
     monkeypatch.setattr("gpytorch_affine._solvers.cg._MOST_STEPS", 1)
     points, targets, kernel, query = torch.rand(30, 1), torch.randn(30), matern(), torch.rand(900, 1)
     model = ga.ExactAffineGP(points, targets, kernel=kernel, mean=constant(0), noise=0.1)

@@ -10,15 +10,14 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import compose, explicit, is_sparse, take_rows
+from .._matrices.algebra import compose, explicit, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, expanded, multiply, multiply_transposed
 from .._matrices.sparse import Identity, Sparse, has_no_entries
 from .._support import memory
-from .._support.cost import PASS, Cost
-from .base import Covariance, S, WrappedOperator
+from .._support.cost import Cost, rates_on
+from .base import Covariance, S, WrappedOperator, with_sides
 from .passes import PlusDiagonal, TimesNumber
 
-_FEW_DENSE_ROWS = 256
 _LARGE = 2**16  # Below this many entries, autograd's passes cost less than a custom function's call.
 
 
@@ -69,7 +68,7 @@ class Diagonal(Covariance):
         return self.variances.sqrt().unsqueeze(-1) * self.white_noise(self.shape[-1], count)
 
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
-        return Cost(PASS * left.shape[-2] * right.shape[-2], 0, PASS * self.variances.numel())
+        return with_sides(Cost(0.0, 0.0, rates_on(self.device).entry * self.variances.numel()), left, right)
 
     def split_noise(self) -> tuple[None, Tensor]:
         return None, self.variances
@@ -307,10 +306,6 @@ class Sandwich(Covariance):
 
     def is_empty(self) -> bool:
         return has_no_entries(self.left) or has_no_entries(self.right)
-
-    def is_evaluated_whole(self) -> bool:
-        cheap = all(side.shape[-2] <= _FEW_DENSE_ROWS or is_sparse(side) for side in (self.left, self.right))
-        return cheap and self.inner.is_evaluated_whole()
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         left, right = self.left, compose(right, self.right)

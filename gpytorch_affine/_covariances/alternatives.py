@@ -29,6 +29,9 @@ class Alternatives(Covariance):
     def routes(self) -> set[str]:
         return self.for_products.routes()
 
+    def when_formed(self) -> Covariance:
+        return self.for_dense
+
     def _size(self) -> Size:
         return self.for_products.shape
 

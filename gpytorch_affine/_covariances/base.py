@@ -12,13 +12,13 @@ from linear_operator import LinearOperator
 from linear_operator import operators as stock
 from torch import Tensor
 
-from .._matrices.algebra import MatrixSum, Product, is_sparse
+from .._matrices.algebra import MatrixSum, Product, is_sparse, product_seconds
 from .._matrices.base import EVERYTHING, BatchChange, Index, Kept, Operator, is_everything, multiply
 from .._matrices.convert import cast, holds_a_kernel
 from .._matrices.sparse import Identity
 from .._support import memory, random
 from .._support.cholesky import cholesky_or_none, singular_root
-from .._support.cost import FLOP, PASS, Cost
+from .._support.cost import Cost, rates_on
 from . import projection
 from .blocks import in_blocks
 
@@ -67,7 +67,7 @@ class Covariance(_Inherited):
     """Whether C is known to be symmetric and positive semi-definite."""
 
     is_fast = False
-    """Whether products and draws cost far less than C has entries."""
+    """Whether draws from C are cheap: it has a sampler, or is small enough for a dense root."""
 
     is_tabulated = False
     """Whether C is held in a table far smaller than L C Rᵀ, which is then the cheaper thing to scale."""
@@ -143,9 +143,11 @@ class Covariance(_Inherited):
         return None
 
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
-        """The estimated cost of L C Rᵀ. The default is that of a C that is held entry by entry."""
-        entries = self.shape.numel()
-        return Cost(PASS * entries, PASS * entries, 2 * FLOP * entries)
+        """The estimated cost of L C Rᵀ. The default is that of the covariances in C, or else of C's entries."""
+        parts = [part.own_cost for part in self._args if isinstance(part, Covariance)]
+        rates, entries = rates_on(self.device), self.shape.numel()
+        held = Cost(0.0, rates.entry * entries / 2, 2 * rates.flop * entries)
+        return with_sides(reduce(Cost.plus, parts) if parts else held, left, right)
 
     def scaled_table(self, factor: Tensor) -> Covariance | None:
         """c C with c multiplied into C's table, if it ``is_tabulated`` and can take this c."""
@@ -167,10 +169,9 @@ class Covariance(_Inherited):
         """The names of the routes by which the kernels in C are evaluated."""
         return set().union(*(part.routes() for part in self._args if isinstance(part, Covariance)))
 
-    def is_evaluated_whole(self) -> bool:
-        """Whether one product with C evaluates all of it, so that forming it costs little more."""
-        parts = [part for part in self._args if isinstance(part, Covariance)]
-        return bool(parts) and all(part.is_evaluated_whole() for part in parts)
+    def when_formed(self) -> Covariance:
+        """C with each choice between routes settled for ``to_dense``."""
+        return self._with_parts(lambda part: part.when_formed())
 
     def unconditioned(self) -> Covariance:
         """C with each posterior in it replaced by its prior."""
@@ -185,6 +186,12 @@ class Covariance(_Inherited):
     def _with_parts(self, change: Callable[[Covariance], Covariance]) -> Covariance:
         parts = [change(part) if isinstance(part, Covariance) else part for part in self._args]
         return self if all(map(is_, parts, self._args)) else type(self)(*parts, **self._kwargs)
+
+    @Kept
+    def own_cost(self) -> Cost:
+        """The cost of C itself."""
+        left = Identity.of(self.shape[-2], self)
+        return self.cost(left, left if self.shape[-2] == self.shape[-1] else Identity.of(self.shape[-1], self))
 
     def row_chunks(self) -> list[slice]:
         """Ranges of rows that ``dense_rows`` forms in little memory."""
@@ -247,6 +254,12 @@ class WrappedOperator(Covariance):
             return multiply(right, multiply(left, self.operator.tensor).mT).mT
         return super()._sandwich(left, right)
 
+    def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
+        if isinstance(self.operator, stock.DenseLinearOperator):
+            return super().cost(left, right)
+        product = product_seconds(self.operator)
+        return with_sides(Cost(product * min(left.shape[-2], right.shape[-2]), 0.0, product), left, right)
+
     def _select(self, rows: Index, columns: Index) -> WrappedOperator:
         return WrappedOperator(self.operator[..., rows, :][..., columns], is_psd=self.is_psd and rows is columns)
 
@@ -259,6 +272,13 @@ class WrappedOperator(Covariance):
     def to_dense(self) -> Tensor:
         self._require_dense()
         return self.operator.to_dense()
+
+
+def with_sides(cost: Cost, left: LinearOperator, right: LinearOperator) -> Cost:
+    """The cost of L C Rᵀ from that of C, if L and R are applied to C's entries or products."""
+    first, second, (rows, columns) = product_seconds(left), product_seconds(right), (left.shape[-2], right.shape[-2])
+    dense = first * min(right.shape[-1], columns) + rows * second + rates_on(left.device).entry * rows * columns
+    return cost.plus(Cost(dense, 0.0, first + second))
 
 
 def in_memory(covariance: Covariance) -> Covariance:

@@ -54,10 +54,10 @@ class KroneckerCovariance(OnLattice):
 
     def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
         places = (unravel(index, [f.shape[dim] for f in self.factors]) for dim, index in enumerate((rows, columns)))
-        return reduce(
-            torch.mul,
-            (factor[i.unsqueeze(-1), j.unsqueeze(-2)] for factor, i, j in zip(self.factors, *places, strict=True)),
-        )
+        pairs = zip(self.factors, *places, strict=True)
+        if rows.dim() == 1:  # Whole rows are copied much faster than single entries, and so are their gradients.
+            return reduce(torch.mul, (factor.index_select(1, j).index_select(0, i) for factor, i, j in pairs))
+        return reduce(torch.mul, (factor[i.unsqueeze(-1), j.unsqueeze(-2)] for factor, i, j in pairs))
 
     def _diagonal(self) -> Tensor:
         if not all(factor.shape[0] == factor.shape[1] for factor in self.factors):

@@ -12,9 +12,9 @@ from torch import Tensor
 from .._matrices.algebra import compose, explicit
 from .._matrices.base import BatchChange, Index, broadcast_batches
 from .._matrices.sparse import Identity, Pattern, Sparse, is_selection
-from .._support.cost import PASS, Cost
+from .._support.cost import Cost
 from .algebra import picked
-from .base import Covariance
+from .base import Covariance, with_sides
 from .structure import LatentForm, OutputForm
 
 
@@ -103,8 +103,8 @@ class Mixed(Covariance):
         return None
 
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
-        inner = self.inner.cost(*(Identity.of(length, self) for length in self.inner.shape[-2:]))
-        return Cost(inner.dense + PASS * self.shape.numel(), inner.setup, self.left.shape[-1] * inner.product)
+        inner = self.inner.own_cost
+        return with_sides(inner._replace(product=self.left.shape[-1] * inner.product), left, right)
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
         return self.inner.forms_rows_against(Identity.of(self.inner.shape[-1], self))

@@ -14,12 +14,15 @@ from .._models.counts import PoissonAffineGP
 from .._models.induced import InducedModel
 from .._priors.integrals import searching
 from .._support import ranks
+from .._support.cost import TimeLimitError, repeated
 from .._support.progress import Progress
 from .counts import CountFit
 from .exact import fit_exact
 from .precision import in_double_precision
 from .unregistered import UnregisteredError, check_registered
 from .variational import VariationalFit
+
+_USUAL_EVALUATIONS = 50
 
 
 class ConvergenceWarning(UserWarning):
@@ -82,7 +85,7 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
         return FitResult(True, 0.0, 0)
 
     # A BoTorch model swaps its inputs with each mode, so the change of precision goes inside that of the mode.
-    with _training(model), in_double_precision(model), Progress("Fitting", progress and not team.rank) as bar:
+    with _training(model), in_double_precision(model), Progress("Fitting", progress) as bar:
         result = _fitted(model, max_steps, batch_size, bar)
     if not result.converged:
         warnings.warn(
@@ -98,7 +101,8 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 def _fitted(model: Any, max_steps: int, batch_size: int | None, bar: Progress) -> FitResult:
     check_registered(model)
     if isinstance(model, ExactGP):
-        return FitResult(*fit_exact(model, max_steps, bar))
+        with repeated(min(max_steps + 10, _USUAL_EVALUATIONS)):
+            return FitResult(*fit_exact(model, max_steps, bar))
     method = CountFit if isinstance(model, PoissonAffineGP) else VariationalFit
     return FitResult(*method(model, bar).run(max_steps, batch_size))
 
@@ -111,7 +115,7 @@ def _training(model: Any) -> Iterator[None]:
         try:
             model.train()
             yield
-        except UnregisteredError:
+        except (UnregisteredError, TimeLimitError):
             refused = True
             raise
         finally:

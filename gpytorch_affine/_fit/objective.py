@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._solvers.cg import NotConvergedError
 from .._support import ranks
+from .._support.cost import TimeLimitError
 from .._support.progress import Progress
 from .coordinates import values_of
 from .parameters import State, restore, state_of
@@ -55,7 +56,7 @@ class Objective:
         self.team.follow_(*map(values_of, self.parameters))
         try:
             loss = self._loss().nan_to_num(math.inf, math.inf, math.inf)
-        except ranks.MismatchError:
+        except (ranks.MismatchError, TimeLimitError):
             raise
         except _IMPOSSIBLE as error:  # As outside a prior's support.
             self.failure = self.failure or error

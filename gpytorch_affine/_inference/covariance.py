@@ -52,6 +52,11 @@ class PosteriorCovariance(Covariance):
     def _solver(self, job: Job) -> Solver:
         return self._solvers.for_job(job).rebound(self.marginal)
 
+    def _rooted(self, count: int) -> int:
+        """About how many rows a joint prior draw takes a dense root of: none, if the query is on the observed grid."""
+        cost = self.left.own_cost
+        return 0 if 10 * cost.setup < cost.dense else count + min(self.marginal.shape[-1], 4096)
+
     def _size(self) -> torch.Size:
         return broadcast_batches(*[part.batch_shape for part in self._args]) + self.prior.shape[-2:]
 
@@ -83,7 +88,7 @@ class PosteriorCovariance(Covariance):
     def sandwich_diagonal(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         are_variances, count = right is left and self.is_psd, left.shape[-2]
         draws = self._draws if are_variances and not self.left.requires_grad else None
-        solver = self._solver(Job("mean" if draws is None else "variances", count))
+        solver = self._solver(Job("mean" if draws is None else "variances", count, self._rooted(count)))
         if draws is not None and solver.is_iterative and count > draws_needed(solver.sampling_tolerance) // 2:
             return self._sampled_variances(left, draws, solver)
         whole = isinstance(left, Identity) and isinstance(right, Identity)
@@ -147,7 +152,7 @@ class PosteriorCovariance(Covariance):
         return self.prior.unconditioned()
 
     def draw(self, count: int) -> Tensor:
-        solver = self._solver(Job("draws", count))
+        solver = self._solver(Job("draws", count, self._rooted(self.shape[-1])))
         few = self.shape[-1] <= (count if solver.is_iterative else FEW_VALUES)
         if self._draws is None or few or self.batch_shape:
             return super().draw(count)

@@ -103,7 +103,7 @@ class Observations:
             asked, seen = (DenseLinearOperator(each @ self._widening) for each in (basis, self._basis))
             prior, cross = Sum.of(prior, low_rank(asked, asked)), Sum.of(cross, low_rank(asked, seen))
             draws = draws and partial(_widened_draws, draws, asked.tensor, seen.tensor)
-        if cross.shape.numel() <= _HELD_ENTRIES and cross.is_evaluated_whole():  # Once, for the variances too.
+        if cross.shape.numel() <= _HELD_ENTRIES and cross.own_cost.is_evaluated_whole:  # Once, for the variances too.
             cross = WrappedOperator(cross.to_dense())
         weights = self.solver.weights_for(cross, self._residuals, self._weights)
         products = multiply(cross, weights if basis is None else joined_along(-1, [weights, self._trend.solved]))

@@ -145,7 +145,7 @@ class ExactAffineGP(AffineModel, ExactGP):
 
     @torch.no_grad()
     def routes(self, query: Any = None) -> Routes:
-        """The routes taken for the observed rows, or for their covariance with ``query``. Nothing is solved.
+        """The routes and solver of the likelihood, or of the posterior mean at ``query``. Nothing is solved.
 
         >>> ExactAffineGP([0.0, 1.0], [3.0, 5.0]).routes()
         Routes(covariance=('radial',), solver='cholesky')
@@ -153,8 +153,10 @@ class ExactAffineGP(AffineModel, ExactGP):
         rows, noise = self._rows(self.observed), noise_of(self.likelihood, self._shape_of(self.observed))
         solvers = Solvers(System.of(prior_covariance(self.covar_module, rows, rows), noise))
         system = solvers.without_gaps(self._flat_targets().unsqueeze(-1))[0].system
-        shown = system.signal if query is None else prior_covariance(self.covar_module, self._rows(query), rows)
-        solver, _ = plan(system, Job("likelihood" if query is None else "mean"), settings.solver_route.value())
+        solver, offer = plan(system, Job("likelihood" if query is None else "mean"), settings.solver_route.value())
+        shown = system.signal.when_formed() if offer.dense else system.signal
+        if query is not None:
+            shown = prior_covariance(self.covar_module, self._rows(query), rows)
         return Routes(tuple(sorted(shown.routes())), solver.name)
 
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -13,13 +14,14 @@ from .._matrices.base import EVERYTHING, Index
 from .._solvers.base import Job, Offer, Solver, System
 from .._solvers.bordered import BorderedSolver
 from .._solvers.cg import ConjugateGradientSolver
-from .._solvers.cholesky import CholeskySolver
+from .._solvers.cholesky import CholeskySolver, factorisation_seconds
 from .._solvers.fallback import FallbackSolver
 from .._solvers.kronecker import KroneckerSolver
 from .._solvers.latent import LatentSolver
 from .._solvers.outputs import OutputSolver
 from .._support import memory
 from .._support.autograd import outside_inference_mode
+from .._support.cost import require_time, shown
 
 SOLVERS: list[type[Solver]] = [
     CholeskySolver,
@@ -32,47 +34,85 @@ SOLVERS: list[type[Solver]] = [
 settings.solver_route.choose_among(SOLVERS)
 
 
+_NEGLIGIBLE = 1e-3  # Seconds that are not worth planning for.
+# An iterative solver's steps are only a guess, and it leaves nothing behind for the next job.
+_ITERATIVE_HANDICAP = 1.5
+# An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
+_ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
+_ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
+
+
 class Plan(NamedTuple):
     solver: type[Solver]
     offer: Offer
 
 
-def plan(system: System, job: Job, wanted: str) -> Plan:
-    """The fastest valid plan within the memory limit, among all solvers or those with the ``wanted`` name."""
+def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
+    """The fastest valid plan within the memory limit, among all solvers or those with the ``wanted`` name.
+
+    ``spent`` is the time that iterative solves have taken already. It counts against more of them, so that a stream of
+    small jobs ends in a factorisation.
+    """
     solvers = [solver for solver in SOLVERS if wanted in ("auto", solver.name)]
+    if wanted == "auto" and _is_trivial(system):
+        solvers = [CholeskySolver]
     plans = [Plan(solver, offer) for solver in solvers if (offer := solver.offer(system, job)) is not None]
     if not plans:
         raise ValueError(f"The {wanted!r} solver needs {solvers[-1].needs}. Use settings.solver_route('auto').")
-    fitting = [each for each in plans if memory.fits(*each.offer.dense)]
-    best = min(
-        [each for each in fitting if each.offer.seconds < torch.inf] or plans, key=lambda each: each.offer.seconds
+    fitting = {solver: offer for solver, offer in plans if memory.fits(*offer.dense)}
+    if ConjugateGradientSolver in fitting and CholeskySolver in fitting and _is_noise_free(system):
+        del fitting[ConjugateGradientSolver]
+
+    solver, offer = min(
+        [each for each in plans if each.solver in fitting] or plans, key=lambda each: _price(each.offer, spent)
     )
-    memory.require(
-        *best.offer.dense,
-        what=f"Factorising the covariance of {system.rows:,} rows",
-        advice="Put the points on an even Grid with a stationary kernel, use a low-rank kernel, merge rows",
-    )
-    if best.solver is ConjugateGradientSolver and any(each.solver is CholeskySolver for each in fitting):
-        return best._replace(offer=best.offer._replace(build=partial(FallbackSolver, system, best.offer)))
-    return best
+    memory.require(*offer.dense, what=f"Factorising the covariance of {system.rows:,} rows", advice=_ADVICE)
+    if solver is ConjugateGradientSolver and CholeskySolver in fitting:
+        # A likelihood is patient, since an estimate that gave way at some hyperparameters would jump there.
+        patience = math.inf if job.kind == "likelihood" else 2 * fitting[CholeskySolver].seconds / offer.seconds
+        offer = offer._replace(build=partial(FallbackSolver, system, patience))
+    return Plan(solver, offer)
+
+
+def _price(offer: Offer, spent: float) -> float:
+    """An offer's seconds, marked up if it is not direct."""
+    if offer.result == "estimated":
+        return max(_ESTIMATE_HANDICAP * offer.seconds, _LEAST_WORTH_ESTIMATING) + spent
+    return _ITERATIVE_HANDICAP * offer.seconds + spent if offer.result == "iterated" else offer.seconds
+
+
+def _is_trivial(system: System) -> bool:
+    """Whether S is factorised in no time, and formed in less than any other solver's first product with it."""
+    cost, rest = system.cost(), factorisation_seconds(system.rows, Job("mean"), system.rates)
+    return rest < _NEGLIGIBLE and cost.dense + rest < cost.setup and memory.fits(4, *system.batch_shape, system.rows**2)
+
+
+def _is_noise_free(system: System) -> bool:
+    """Whether a tenth of the rows are. Only a factorisation copes with those that depend on each other."""
+    return 10 * int((system.noise == 0).sum()) >= system.rows
 
 
 class Solvers:
     """The solvers of one system, each built when a job first needs it. A direct one then serves every job."""
 
-    def __init__(self, system: System, built: Solver | None = None) -> None:
+    def __init__(self, system: System, built: Solver | None = None, wanted: str | None = None) -> None:
         self.system = system
         self._built = {} if built is None else {type(built): built}
-        self._wanted, self._with_gradients = settings.solver_route.value(), torch.is_grad_enabled()
+        self._wanted, self._with_gradients = wanted or settings.solver_route.value(), torch.is_grad_enabled()
+        self._spent = 0.0
 
     @outside_inference_mode
     def for_job(self, job: Job) -> Solver:
         if (direct := next((each for each in self._built.values() if not each.is_iterative), None)) is not None:
             return direct
         with torch.set_grad_enabled(self._with_gradients):
-            solver, offer = plan(self.system, job, self._wanted)
+            solver, offer = plan(self.system, job, self._wanted, self._spent)
+            seconds = offer.seconds if offer.seconds < math.inf else 0.0
+            require_time(seconds, f"Solving {self.system.rows:,} rows for the {job.kind}", _ADVICE)
+            self._spent += seconds
             if solver not in self._built:
-                self._built[solver] = offer.build(lambda part: Solvers(part).for_job(job))
+                with shown(seconds, "Factorising"):
+                    self._built[solver] = offer.build(lambda part: Solvers(part, wanted="auto").for_job(job))
         return self._built[solver]
 
     def without_gaps(self, columns: Tensor) -> tuple[Solvers, Index]:

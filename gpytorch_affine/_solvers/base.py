@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -13,16 +14,16 @@ from .. import settings
 from .._covariances.algebra import Diagonal, Sum
 from .._covariances.base import Covariance
 from .._matrices.base import EVERYTHING, Index
-from .._matrices.sparse import Identity
 from .._support import memory
 from .._support.autograd import first_order
-from .._support.cost import Cost
+from .._support.cost import Cost, Rates, rates_on, require_time, shown
 
 # Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
 Whitener = Callable[[slice], Tensor]
 
 # Dependent rows agree if they differ by less than this fraction of the largest standardised residual.
 AGREEMENT = 1e-5
+WITH_GRADIENT = 2.5  # The time of a result and its gradient, over that of the result.
 
 
 class ContradictionError(ValueError):
@@ -54,19 +55,26 @@ class System(NamedTuple):
         return Sum.of(self.signal, Diagonal(self.noise))
 
     def cost(self) -> Cost:
-        """That of forming S, and of products with it."""
-        everything = Identity.of(self.rows, self.noise)
-        return self.covariance().cost(everything, everything)
+        """That of forming the signal, and of products with it."""
+        return self.signal.own_cost
+
+    @property
+    def rates(self) -> Rates:
+        return rates_on(self.noise.device)
 
     def select(self, rows: Index) -> System:
         return self if rows is EVERYTHING else System(self.signal._select(rows, rows), self.noise[..., rows])
 
 
 class Job(NamedTuple):
-    """What a solver is wanted for, and of how many: right-hand sides, queries or draws."""
+    """What a solver is wanted for, and of how many: right-hand sides, queries or draws.
+
+    ``rooted`` is the number of rows that draws from the prior would take a dense root of.
+    """
 
     kind: Literal["likelihood", "mean", "variances", "draws"]
     size: int = 1
+    rooted: int = 0
 
 
 class Offer(NamedTuple):
@@ -76,11 +84,13 @@ class Offer(NamedTuple):
         seconds: The estimated time.
         build: Makes the solver. It is given a function that plans and builds one for any smaller system.
         dense: The shape of all the dense arrays that it holds at once.
+        result: Whether it is "direct", "iterated" to a tolerance, or "estimated" with a sampling error.
     """
 
     seconds: float
     build: Callable[[Callable[[System], Solver]], Solver]
     dense: tuple[int, ...] = ()
+    result: Literal["direct", "iterated", "estimated"] = "direct"
 
 
 class Solver:
@@ -193,13 +203,35 @@ class Solver:
     def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
         """The diagonal of X S⁻¹ Yᵀ, a chunk of rows at a time."""
         halves = self._halves(left, right)
-        return memory.in_chunks(
-            lambda rows: _column_products(*halves(rows)),
-            self._chunks(left),
-            dim=-1,
-            requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
-            threads_on=left.device if left.routes() == {"fft"} and left.shape[-2] > left.shape[-1] else None,
-        )
+        threaded = left.shape[-2] > left.shape[-1] and left.when_formed().routes() == {"fft"}
+        with self._for_variances(left, lambda rows: _column_products(*halves(rows)), left.shape[-2]) as compute:
+            return memory.in_chunks(
+                compute,
+                self._chunks(left),
+                dim=-1,
+                requires_grad=left.requires_grad or right.requires_grad or self.operator.requires_grad,
+                threads_on=left.device if threaded else None,
+            )
+
+    def _variance_seconds(self, cross: Covariance) -> float:
+        """The expected time of the diagonal of X S⁻¹ Xᵀ. The default takes a solve to cost two products."""
+        return cross.own_cost.dense + 2 * cross.shape[-2] * self.operator.own_cost.product
+
+    @contextmanager
+    def _for_variances(
+        self, cross: Covariance, compute: Callable[[slice], Tensor], length: int
+    ) -> Iterator[Callable[[slice], Tensor]]:
+        """``compute``, for chunks of this ``length``, within the time limit and with a bar if that is long."""
+        seconds = self._variance_seconds(cross)
+        require_time(seconds, f"Computing {cross.shape[-2]:,} variances", "Ask for fewer, or only for the mean")
+        with shown(seconds, "Computing variances") as advance:
+
+            def counted(chunk: slice) -> Tensor:
+                result = compute(chunk)
+                advance(len(range(length)[chunk]) / max(1, length))
+                return result
+
+            yield counted
 
     def _whitener(self, cross: Covariance) -> Whitener | None:
         """A cheaper or more accurate way to X S⁻¹ Xᵀ than solving, if there is one."""

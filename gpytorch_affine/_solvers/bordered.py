@@ -16,10 +16,8 @@ from .._matrices.lattice import along_axes
 from .._matrices.sparse import Sparse, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
-from .base import Job, Offer, Solver, System
-from .kronecker import KroneckerSolver
-
-_MOST_CORRECTIONS = _FEW_BORDERED_ROWS = 2048
+from .base import WITH_GRADIENT, Job, Offer, Solver, System
+from .kronecker import KroneckerSolver, eigenbasis_seconds, solves_for
 
 
 class Border(NamedTuple):
@@ -33,14 +31,14 @@ class Border(NamedTuple):
 
 
 def find_border(signal: Covariance, noise: Tensor) -> Border | None:
-    """The lattice inside a covariance, if it has positive, even noise and few enough gaps and other rows."""
+    """The lattice inside a covariance, if it has positive, even noise and gaps or other rows that fit in memory."""
     form = signal.structure(KroneckerTerm)
     if form is None or form.right is not form.left or not is_selection(form.left):
         return None
     picks = explicit(form.left)
     rows, cells = picks.pattern.rows, picks.pattern.columns
     corrections = picks.shape[0] + picks.shape[1] - 2 * len(rows)
-    if not len(rows) or corrections > _MOST_CORRECTIONS or not memory.fits(6, corrections, max(picks.shape)):
+    if not len(rows) or not corrections or not memory.fits(6, corrections, max(picks.shape)):
         return None
     plain = not picks.requires_grad and bool((picks.values == 1).all()) and picks.pattern.transposed[0].is_selection
     if not plain or not (noise[rows] == noise[rows[0]]).all() or noise[rows[0]] <= 0 or not _holds_on(form, signal):
@@ -76,8 +74,13 @@ class BorderedSolver(Solver):
         border = None if system.batch_shape else find_border(system.signal, system.noise)
         if border is None:
             return None
-        pays = system.rows > max(_FEW_BORDERED_ROWS, 4 * (len(border.gaps) + len(border.extra)))
-        return Offer(1 if pays else torch.inf, lambda _: BorderedSolver(system, border))
+        rates, cells, count = system.rates, border.picks.shape[1], len(border.gaps) + len(border.extra)
+        solve = cells * sum(4 * rates.flop * len(factor) + 6 * rates.entry for factor in border.factors)
+        # Each gap or other row takes a solve, and is orthonormalised against the rest.
+        corrections = count * (solve + max(cells, system.rows) * (2 * rates.flop * count + 4 * rates.entry))
+        seconds = corrections * (WITH_GRADIENT if job.kind == "likelihood" else 1) + 150 * rates.call
+        seconds += solves_for(job) * (solve + 4 * rates.flop * cells * count)
+        return Offer(seconds + eigenbasis_seconds(border.factors, rates), lambda _: BorderedSolver(system, border))
 
     def __init__(self, system: System, border: Border) -> None:
         super().__init__(system)

@@ -1,10 +1,10 @@
-"""Preconditioned conjugate gradients, for more rows than can be factorised."""
+"""Preconditioned conjugate gradients, for an S whose products are cheaper than its factorisation."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,16 +12,19 @@ from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
 from .. import settings
+from .._covariances.base import Covariance
 from .._matrices.base import fold_batch
 from .._matrices.matrix_free import has_rounded_products
 from .._support import memory, parallel
 from .._support.arrays import as_numpy
 from .._support.autograd import with_gradient_of
+from .._support.cost import Cost, shown
 from .base import Job, Offer, Solver, System
-from .preconditioners import Apply, choose_preconditioner
-from .sampling import sampled_inverse_diagonal
+from .cholesky import factorisation_seconds
+from .preconditioners import Apply, PreconditionerPlan, plan_preconditioner
+from .sampling import draws_needed, sampled_inverse_diagonal
 
-_MANY_ROWS, _MOST_UNSTRUCTURED_ROWS = 8192, 50_000
+_BLOCK = 256  # The most vectors that are solved for at once.
 _CHECK_EVERY = 4
 _MOST_STEPS = 10_000
 _PATIENCE = 1000  # Steps in which some residual must halve.
@@ -52,29 +55,48 @@ class ConjugateGradientSolver(Solver):
     def offer(system: System, job: Job) -> Offer | None:
         if system.batch_shape:
             return None
-        rows, is_fast = system.rows, system.signal.is_fast
-        seconds = 6 if is_fast or rows <= _MOST_UNSTRUCTURED_ROWS else torch.inf
-        if rows > _MANY_ROWS and 10 * int((system.noise == 0).sum()) < rows and is_fast:
-            seconds = 4
-        return Offer(seconds, lambda _: ConjugateGradientSolver(system))
+        preconditioner, tolerance = plan_preconditioner(system), settings.sampling_tolerance.value()
+        solve, draws = _cost_of_solves(system, preconditioner), draws_needed(tolerance)
+        is_sampled = job.kind == "variances" and job.size > draws // 2
+        if job.kind == "likelihood":  # Probes and draws are solved for less closely.
+            seconds = solve.of_products(1, 1) + solve.of_products(0.75, _probes_needed(tolerance))
+        elif is_sampled:
+            seconds = solve.of_products(0.6 * draws / _BLOCK, _BLOCK)
+        else:
+            seconds = solve.of_products(math.ceil(job.size / _BLOCK), min(job.size, _BLOCK))
+        if is_sampled or job.kind == "draws":
+            seconds += factorisation_seconds(job.rooted, Job("mean"), system.rates)
+        offer = Offer(preconditioner.setup + seconds, lambda _: ConjugateGradientSolver(system))
+        return offer._replace(result="estimated" if is_sampled or job.kind == "likelihood" else "iterated")
 
     def __init__(self, system: System) -> None:
         super().__init__(system)
         fixed = System(system.signal.detach(), system.noise.detach())
         self._fixed, self._noise = fixed.covariance(), fixed.noise
         self._tolerance, self._rounded = settings.cg_tolerance.value(), has_rounded_products(system.signal)
+        plan = plan_preconditioner(fixed)
+        self._cost, self.expected_steps, self.most_steps = _cost_of_solves(fixed, plan), plan.steps, _MOST_STEPS
         with torch.no_grad():
-            self._preconditioner = choose_preconditioner(fixed)
+            self._preconditioner = plan.build()
 
     def _times(self, vectors: Tensor) -> Tensor:
         return self._fixed._matmul(vectors.mT).mT
 
     def _in_blocks(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
         """Run a few vectors at a time to the end, so that they stay in cache."""
-        if not self._fixed.is_fast:  # Each product then shares its own tiles among threads and ranks.
-            return torch.cat(list(map(torch.no_grad()(work), memory.spans(count, 256))))
         size = memory.chunk_length(16 * self._fixed.shape[-1], self._fixed.device)
-        return torch.cat(list(parallel.each(work, memory.spans(count, size), self._fixed.device)))
+        # Tiles are evaluated once for as many vectors as there are, and are shared among threads and ranks.
+        by_tiles = self._cost.setup > size * self._cost.product
+        blocks, results = memory.spans(count, _BLOCK if by_tiles else size), []
+        each = map if by_tiles else partial(parallel.each, device=self._fixed.device)
+        with torch.no_grad(), shown(self._cost.of_products(len(blocks), count / len(blocks)), "Solving") as advance:
+            for result in each(work, blocks):
+                results.append(result)
+                advance(1 / len(blocks))
+        return torch.cat(results)
+
+    def _variance_seconds(self, cross: Covariance) -> float:
+        return cross.own_cost.dense + self._cost.of_products(cross.shape[-2] / _BLOCK, _BLOCK)
 
     def _solve(self, rhs: Tensor, slack: Tensor | float = 0.0) -> Tensor:
         def solve(columns: Tensor) -> Tensor:
@@ -95,7 +117,7 @@ class ConjugateGradientSolver(Solver):
         limits = (self._tolerance * rhs.norm(dim=-1)).clamp_min(slack)
         solution, residuals = torch.zeros_like(rhs), rhs
         for _ in range(_MOST_RESTARTS):
-            solution += _iterate(self._times, self._preconditioner.solve, residuals, limits)[0]
+            solution += _iterate(self._times, self._preconditioner.solve, residuals, limits, self.most_steps)[0]
             residuals = rhs - self._times(solution)  # The recurrence drifts from the true residual.
             if self._rounded:
                 limits = limits.maximum(self._harmless_residual(solution))
@@ -113,7 +135,7 @@ class ConjugateGradientSolver(Solver):
 
         For B = G S Gᵀ, log det S is the preconditioner's plus Σ zᵀ log(B) z, by Lanczos quadrature.
         """
-        count, preconditioner = math.ceil(0.64 / self.sampling_tolerance), self._preconditioner
+        count, preconditioner = _probes_needed(self.sampling_tolerance), self._preconditioner
         memory.require(6, count, self._fixed.shape[-1], what="Estimating the likelihood", advice="Use fewer rows")
         probes = _coloured_signs(preconditioner.order, count)
 
@@ -122,7 +144,7 @@ class ConjugateGradientSolver(Solver):
 
         def work(some: slice) -> Tensor:
             solutions, history = _iterate(
-                whitened, torch.clone, probes[some], _PROBE_TOLERANCE * probes[some].norm(dim=-1)
+                whitened, torch.clone, probes[some], _PROBE_TOLERANCE * probes[some].norm(dim=-1), self.most_steps
             )
             logs = [_lanczos_log(*each) for each in as_numpy(torch.stack(history, -1).movedim(0, 1))]
             return torch.cat(
@@ -140,13 +162,26 @@ class ConjugateGradientSolver(Solver):
         return with_gradient_of(value, (solutions.mT * self._product(u.mT)).sum())
 
 
-def _iterate(product: Apply, precondition: Apply, rhs: Tensor, limits: Tensor) -> tuple[Tensor, list[Tensor]]:
+def _cost_of_solves(system: System, preconditioner: PreconditionerPlan) -> Cost:
+    """The cost of products with S⁻¹."""
+    (_, setup, product), rates, steps = system.cost(), system.rates, preconditioner.steps
+    each = product + preconditioner.each + 10 * rates.entry * system.rows
+    return Cost(math.inf, steps * (setup + 20 * rates.call), steps * each)
+
+
+def _probes_needed(tolerance: float) -> int:
+    return math.ceil(0.64 / tolerance)
+
+
+def _iterate(
+    product: Apply, precondition: Apply, rhs: Tensor, limits: Tensor, most_steps: int
+) -> tuple[Tensor, list[Tensor]]:
     """CG from zero until each residual is below its limit. Also returns each step's coefficients."""
     solution, residuals = torch.zeros_like(rhs), rhs.clone()
     history: list[Tensor] = []
     direction, previous = torch.zeros_like(rhs), torch.ones_like(limits)
     lowest = milestone = rhs.norm(dim=-1)
-    for step in range(_MOST_STEPS):
+    for step in range(most_steps):
         norms = residuals.norm(dim=-1)
         active, lowest = norms > limits, torch.minimum(lowest, norms)
         if step % _CHECK_EVERY == 0 and step and not active.any():

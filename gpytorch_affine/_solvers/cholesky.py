@@ -15,11 +15,19 @@ from .._support import memory
 from .._support.arrays import listing
 from .._support.autograd import first_order
 from .._support.cholesky import cholesky_inverse, cholesky_or_none, pivoted_cholesky, reorder, whiten_wide
-from .base import AGREEMENT, ContradictionError, Job, Offer, Solver, System, Whitener
+from .._support.cost import Rates, rates_on, shown
+from .base import AGREEMENT, WITH_GRADIENT, ContradictionError, Job, Offer, Solver, System, Whitener
 
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
 _MANY_VALUES = 2**19  # With fewer, solving from the right is up to several times slower than from the left.
+
+
+def factorisation_seconds(rows: int, job: Job, rates: Rates) -> float:
+    """The time of a job on a dense S: R³ / 3 operations for the factor, and twice that for a likelihood's S⁻¹."""
+    if job.kind == "likelihood":
+        return rows**2 * (1.2 * rates.flop * rows + 14 * rates.entry)
+    return rows**2 * (rates.flop * (0.45 * rows + (1 if job.kind == "variances" else 2) * job.size) + 6 * rates.entry)
 
 
 def cholesky_solver(system: System) -> CholeskySolver:
@@ -37,8 +45,10 @@ class CholeskySolver(Solver):
 
     @staticmethod
     def offer(system: System, job: Job) -> Offer:
+        seconds = factorisation_seconds(system.rows, job, system.rates) * system.batch_shape.numel()
+        seconds += system.cost().dense * (WITH_GRADIENT if job.kind == "likelihood" else 1)
         # A likelihood step holds S, its factor, its inverse and one temporary.
-        return Offer(5, lambda _: cholesky_solver(system), (4, *system.batch_shape, system.rows, system.rows))
+        return Offer(seconds, lambda _: cholesky_solver(system), (4, *system.batch_shape, system.rows, system.rows))
 
     def __init__(self, system: System, dense: Tensor, factor: Tensor) -> None:
         super().__init__(system)
@@ -72,7 +82,11 @@ class CholeskySolver(Solver):
             return left._matmul(root).square().sum(-1)
 
         chunks = memory.spans(left.shape[-1], max(8, memory.chunk_length(left.shape[-2], left.device)))
-        return memory.summed(share, chunks, requires_grad=left.requires_grad)
+        with self._for_variances(left, share, left.shape[-1]) as compute:
+            return memory.summed(compute, chunks, requires_grad=left.requires_grad)
+
+    def _variance_seconds(self, cross: Covariance) -> float:
+        return cross.own_cost.dense + rates_on(cross.device).flop * cross.shape[-2] * self.factor.numel()
 
     def _root_columns(self, units: Tensor) -> Tensor:
         """Columns of a root of S⁻¹."""
@@ -211,7 +225,9 @@ class _InvQuadLogdet(torch.autograd.Function):
         weighted = solution * quad_grad.unsqueeze(-2)
         if not ctx.needs_input_grad[1]:
             return None, None, 2 * weighted
-        grad = ctx.solver._inverse().mul_(logdet_grad[..., None, None])
+        factor = ctx.solver.factor
+        with shown(0.75 * rates_on(factor.device).flop * factor.numel() * factor.shape[-1], "Inverting"):
+            grad = ctx.solver._inverse().mul_(logdet_grad[..., None, None])
         if solution.dim() == 2:
             grad.addmm_(weighted, solution.mT, alpha=-1)
         else:

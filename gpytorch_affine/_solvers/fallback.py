@@ -10,20 +10,26 @@ from torch import Tensor
 
 from .._covariances.base import Covariance
 from .._support.autograd import outside_inference_mode
-from .base import Offer, Solver, System
-from .cg import NotConvergedError
-from .cholesky import cholesky_solver
+from .._support.cost import shown
+from .base import Job, Solver, System
+from .cg import ConjugateGradientSolver, NotConvergedError
+from .cholesky import CholeskySolver, cholesky_solver
 
 T = TypeVar("T")
 
 
 class FallbackSolver(Solver):
-    """Answers by conjugate gradients until they first fail, and by a dense factorisation from then on."""
+    """Answers by conjugate gradients until they first fail, and by a dense factorisation from then on.
 
-    def __init__(self, system: System, iterative: Offer, solve: Callable[[System], Solver]) -> None:
+    They fail too if they take ``patience`` times the steps that were expected.
+    """
+
+    def __init__(self, system: System, patience: float, _: object) -> None:
         super().__init__(system)
-        # A list, so that the copies made by `rebound` share the factorisation.
-        self._solvers, self._system = [iterative.build(solve)], system
+        iterative = ConjugateGradientSolver(system)
+        iterative.most_steps = round(min(iterative.most_steps, patience * iterative.expected_steps))
+        self._solvers: list[Solver] = [iterative]  # A list, so that the copies made by `rebound` share the second.
+        self._system = system
         self._with_gradients = torch.is_grad_enabled()
         self._checked: list[tuple[Tensor, Tensor | float]] = []
 
@@ -44,7 +50,8 @@ class FallbackSolver(Solver):
 
     @outside_inference_mode
     def _factorise(self) -> None:
-        with torch.set_grad_enabled(self._with_gradients):
+        seconds = CholeskySolver.offer(self._system, Job("mean")).seconds
+        with torch.set_grad_enabled(self._with_gradients), shown(seconds, "Factorising"):
             direct = cholesky_solver(self._system)
         for residuals, rounding in self._checked:
             direct.check_consistent(residuals, rounding)

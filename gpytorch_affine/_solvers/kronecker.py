@@ -11,15 +11,23 @@ from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, outer_product
 from .._matrices.sparse import Identity, is_selection
 from .._support.autograd import with_gradient_of
+from .._support.cost import Rates
 from .base import AGREEMENT, ContradictionError, Job, Offer, Solver, System
-
-_FEW_ROWS = 256
 
 
 def eigenbasis(factors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
     """Each factor's eigenvectors, and the eigenvalues of the product, largest first."""
     values, vectors = zip(*(torch.linalg.eigh(factor.detach()) for factor in factors), strict=True)
     return [each.flip(1) for each in vectors], outer_product([each.flip(0).clamp_min(0) for each in values])
+
+
+def eigenbasis_seconds(factors: Sequence[Tensor], rates: Rates) -> float:
+    return sum(20 * rates.call + 12 * rates.flop * len(factor) ** 3 for factor in factors)
+
+
+def solves_for(job: Job) -> int:
+    """How many solves a job is worth in an eigenbasis. Variances on a grid take one for all, and others one each."""
+    return 4 if job.kind == "likelihood" else min(job.size, 100) if job.kind == "variances" else job.size
 
 
 class KroneckerSolver(Solver):
@@ -33,7 +41,7 @@ class KroneckerSolver(Solver):
         whole = form is not None and isinstance(form.left, Identity) and form.right is form.left
         if form is None or not whole or not (system.noise == system.noise[0]).all():
             return None
-        seconds = 0 if system.rows > _FEW_ROWS else torch.inf
+        seconds = eigenbasis_seconds(form.factors, system.rates) + 2 * solves_for(job) * system.cost().product
         return Offer(seconds, lambda _: KroneckerSolver(system, form.factors, system.noise))
 
     def __init__(self, system: System, factors: Sequence[Tensor], noise: Tensor) -> None:

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from .._covariances.base import Covariance
 from .._covariances.structure import LatentForm
-from .._matrices.algebra import Product, explicit, is_sparse, scale_rows, take_rows
+from .._matrices.algebra import Product, entry_count, explicit, is_sparse, scale_rows, take_rows
 from .._matrices.base import generic_vector, multiply, multiply_transposed
 from .._matrices.sparse import Identity
 from .._support import memory
 from .._support.autograd import with_gradient_of
 from .._support.cholesky import cholesky_inverse, cholesky_or_none
-from .base import Job, Offer, Solver, System, Whitener
+from .._support.cost import rates_on
+from .base import WITH_GRADIENT, Job, Offer, Solver, System, Whitener
 
 # The Gram matrix squares U's condition number. Below this relative pivot, QR is used instead.
 _GRAM_PIVOT = 1e-4
@@ -34,8 +35,13 @@ class LatentSolver(Solver):
         if form is None or not form.width or not (system.noise > 0).all():
             return None
         copies = 10 if system.covariance().requires_grad and torch.is_grad_enabled() else 6
-        seconds, dense = 3 if 2 * form.width <= system.rows else torch.inf, (*system.batch_shape, *[form.width] * 2)
-        return Offer(seconds, lambda _: LatentSolver(system, *form.joined()), (copies, *dense))
+        rates, rows, width = system.rates, system.rows, form.width
+        pairs = sum(entry_count(factor) for factor in {factor for factor, _ in form.terms}) ** 2 / max(1, rows)
+        gram = min(6 * rates.lookup * pairs, rows * width * (2 * rates.flop * width + rates.entry))
+        seconds = gram + width**2 * (rates.flop * (8 * width + 4 * job.size) + 20 * rates.entry)
+        seconds *= system.batch_shape.numel() * (WITH_GRADIENT if job.kind == "likelihood" else 1)
+        dense = (copies, *system.batch_shape, width, width)
+        return Offer(seconds + 150 * rates.call, lambda _: LatentSolver(system, *form.joined()), dense)
 
     def __init__(self, system: System, factor: LinearOperator, core: Tensor) -> None:
         super().__init__(system)
@@ -95,6 +101,10 @@ class LatentSolver(Solver):
             return torch.linalg.solve_triangular(self._root, compressed.mT, upper=False)
 
         return whiten
+
+    def _variance_seconds(self, cross: Covariance) -> float:
+        compressed = cross.cost(Identity.of(cross.shape[-2], cross), self._compress).dense
+        return compressed + rates_on(cross.device).flop * cross.shape[-2] * self._root.numel()
 
     def _chunks(self, cross: Covariance) -> list[slice]:
         if not self._spans(cross) or self._tracks_operator:

@@ -17,13 +17,12 @@ from .._matrices.sparse import Identity, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
 from .base import Job, Offer, Solver, System
-from .cholesky import CholeskySolver
+from .cholesky import CholeskySolver, factorisation_seconds
 from .sampling import sampled_inverse_diagonal
 
-_FEW_MIXED_ROWS = 128
 # Past this many independent problems, one eigendecomposition is cheaper than a Cholesky factor for each.
 _MOST_FACTORISATIONS = 5
-_LARGEST_DENSE = 8192
+_BRIEF = 0.02  # Seconds in which a kernel is formed once for all parts, whatever its structure.
 
 
 class OutputSolver(Solver):
@@ -44,8 +43,14 @@ class OutputSolver(Solver):
         if not ((by_output == by_output[0]) & (by_output > 0)).all():
             return None
         latents = sum(weights.shape[1] for _, weights, _ in form.terms)
-        reduces = system.rows > _FEW_MIXED_ROWS and (len(form.terms) == 1 or latents < by_output.shape[1])
-        return Offer(2 if reduces else torch.inf, partial(OutputSolver, system, form, by_output.mean(0)))
+        (places, outputs), cost, rates = by_output.shape, system.cost(), system.rates
+        kept = min(latents, outputs)
+        parts, size = (kept, places) if len(form.terms) == 1 else (1, kept * places)
+        # The parts are planned in their turn, so this is only the cheaper of two guesses at them.
+        direct = cost.dense / outputs + parts * factorisation_seconds(size, job, rates)
+        seconds = 150 * rates.call + min(direct, cost.of_products(20, min(job.size, 100)) + 500 * rates.call)
+        build = partial(OutputSolver, system, form, by_output.mean(0))
+        return Offer(seconds if size < system.rows else torch.inf, build)
 
     def __init__(self, system: System, form: OutputForm, noise: Tensor, solve: Callable[[System], Solver]) -> None:
         super().__init__(system)
@@ -115,7 +120,8 @@ def _reduced(form: OutputForm, statistics: Tensor, noise: Tensor) -> tuple[Covar
     is still to be multiplied by its entry of the last result.
     """
     size = form.terms[0][0].shape[-1]
-    dense = size <= _LARGEST_DENSE and memory.fits(16, size, size) and form.terms[0][0].structure(KroneckerForm) is None
+    cheap = all(inner.own_cost.is_evaluated_whole or inner.own_cost.dense < _BRIEF for inner, _, _ in form.terms)
+    dense = cheap and memory.fits(16, size, size) and form.terms[0][0].structure(KroneckerForm) is None
     terms = [(WrappedOperator(inner.to_dense()) if dense else inner, weights) for inner, weights, _ in form.terms]
     signal = Sum.of(*(Mixed(inner, weights) for inner, weights in terms))
     variances = statistics.square() @ noise

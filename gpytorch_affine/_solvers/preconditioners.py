@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,23 +46,44 @@ class Preconditioner:
         return self.whiten_transposed(self.whiten(vectors))
 
 
-def choose_preconditioner(system: System) -> Preconditioner:
-    """The first that applies:
+class PreconditionerPlan(NamedTuple):
+    """A preconditioner, with what is expected of it. Nothing here depends on the values of hyperparameters.
 
-    1. A whole lattice with even noise: the eigenbasis of a Kronecker product, or else the cosine basis.
-    2. Part of a lattice, or uneven noise: a regression of each row on its neighbours.
-    3. A low-rank approximation.
-
-    Rows that are stacked onto a lattice are scaled by their deviations.
+    Attributes:
+        steps: The steps of CG to a residual of 1e-8.
+        setup: The seconds that it takes to build.
+        each: The seconds that it takes for each vector.
     """
-    (signal, noise), operator = system, system.covariance()
-    form = signal.structure(LatticeForm)
-    if form is None or not is_selection(form.outer):
-        return LowRank(operator, noise)
-    picks = explicit(form.outer)
+
+    steps: float
+    setup: float
+    each: float
+    build: Callable[[], Preconditioner]
+
+
+def plan_preconditioner(system: System) -> PreconditionerPlan:
+    """One in a lattice's own terms if most rows are cells of one, and otherwise a low-rank approximation."""
+    form, rates, count = system.signal.structure(LatticeForm), system.rates, system.rows
+    picked = len(explicit(form.outer).values) if form is not None and is_selection(form.outer) else 0
+    if form is None or 2 * picked <= count:
+        rank = min(_LOW_RANK, count)
+        setup = system.cost().of_products(3, rank) + 25 * rates.flop * (count + rank) * rank**2
+        return PreconditionerPlan(max(20, count**0.5), setup, 8 * rates.flop * count * rank, partial(LowRank, system))
+    build, steps = partial(_on_lattice, system, form), 28 + (count - picked) ** 0.5
+    if picked == form.outer.shape[-1]:
+        return PreconditionerPlan(steps, 100 * rates.call + rates.fft * 10 * count, 4 * rates.fft * count, build)
+    setup = 200 * rates.call + 3 * rates.lookup * count * _NEIGHBOURS**2
+    return PreconditionerPlan(0.6 * steps, setup, 2 * rates.entry * count * _NEIGHBOURS, build)
+
+
+def _on_lattice(system: System, form: LatticeForm) -> Preconditioner:
+    """For a whole lattice with even noise, the eigenbasis of a Kronecker product, or else the cosine basis. For part
+    of one, or uneven noise, a regression of each row on its neighbours. Other rows are scaled by their deviations.
+    """
+    (signal, noise), picks = system, explicit(form.outer)
     rows, cells, gains = (part[picks.values != 0] for part in (picks.pattern.rows, picks.pattern.columns, picks.values))
     if 2 * len(rows) <= len(noise):
-        return LowRank(operator, noise)
+        return LowRank(system)
 
     variances, noise = form.cosine_variances(), noise[rows] / gains.square()
     is_whole = len(cells) == variances.numel() and bool((cells.diff() == 1).all())
@@ -73,7 +95,7 @@ def choose_preconditioner(system: System) -> Preconditioner:
         inner = Spectral(variances, noise, *(partial(_rotated, each) for each in ([v.mT for v in vectors], vectors)))
     else:
         inner = Spectral(variances, noise, *_cosine_pair(variances))
-    return inner if isinstance(form.outer, Identity) else Embedded(operator, inner, rows, gains)
+    return inner if isinstance(form.outer, Identity) else Embedded(system.covariance(), inner, rows, gains)
 
 
 class Spectral(Preconditioner):
@@ -181,8 +203,8 @@ class Embedded(Preconditioner):
 class LowRank(Preconditioner):
     """Flattens the leading eigenvalues of S, found by a randomised range finder on the scale of the noise."""
 
-    def __init__(self, operator: Covariance, noise: Tensor) -> None:
-        rows = len(noise)
+    def __init__(self, system: System) -> None:
+        operator, noise, rows = system.covariance(), system.noise, system.rows
         rank = min(_LOW_RANK, rows)
         memory.require(4, rows, rank, what=f"Preconditioning {rows:,} rows", advice="Merge or drop rows")
         self._scales = noise.rsqrt() if (noise > 0).all() else torch.ones_like(noise)

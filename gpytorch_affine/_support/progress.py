@@ -1,41 +1,70 @@
-"""A progress line for long work."""
+"""One progress bar at a time, on standard error, with the time left."""
 
-import sys
+import threading
 import time
+from contextvars import ContextVar
 from typing import Self
+
+from tqdm import tqdm
+
+from . import ranks
 
 _QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
-_WIDTH = 24
+_FORMAT = "{desc} [{bar:24}] {elapsed}, {remaining} left{postfix}"
+_is_nested = ContextVar("is_nested", default=False)
+
+
+class _Bar(tqdm):
+    """tqdm's own monitor thread would outlive the bar, and its lock would fix multiprocessing's start method."""
+
+    monitor_interval, _lock = 0, threading.RLock()
 
 
 class Progress:
-    """A bar on standard error that appears only once the work has taken a couple of seconds."""
+    """A bar that appears once the work has taken two seconds, unless it is inside another or not on the first rank.
 
-    def __init__(self, title: str, enabled: bool = True) -> None:
-        self._title = title
-        self._enabled = enabled
-        self._start = time.monotonic()
-        self._next_draw = self._start + _QUIET_SECONDS
-        self._drawn = False
+    The time left comes from the fraction that is reported as done, and until there is one from the ``expected``
+    seconds. A thread redraws it, since a factorisation is one call that reports nothing.
+    """
+
+    def __init__(self, title: str, enabled: bool = True, expected: float = 0.0) -> None:
+        self._title, self._enabled, self._total = title, enabled, expected
+        self._fraction, self._note, self._finished = 0.0, "", threading.Event()
+        self._thread = threading.Thread(target=self._draw, daemon=True)
 
     def __enter__(self) -> Self:
+        self._start = time.monotonic()
+        if self._enabled and not _is_nested.get() and not ranks.current().rank:
+            self._thread.start()
+        self._token = _is_nested.set(True)
         return self
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
-        if self._drawn:
-            if error_type is None:
-                self._draw(1.0, "")
-            print(file=sys.stderr)
+        _is_nested.reset(self._token)
+        self._succeeded = error_type is None
+        self._finished.set()
+        if self._thread.is_alive():
+            self._thread.join()
 
     def update(self, fraction: float, note: str = "") -> None:
-        if self._enabled and time.monotonic() >= self._next_draw:
-            self._draw(fraction, note)
+        self._fraction, self._note = fraction, note
+        if fraction > 0:
+            self._total = (time.monotonic() - self._start) / fraction
 
-    def _draw(self, fraction: float, note: str) -> None:
-        now = time.monotonic()
-        bar = "#" * round(_WIDTH * min(1.0, max(0.0, fraction)))
-        line = f"{self._title} [{bar:<{_WIDTH}}] {now - self._start:.0f} s  {note}"
-        print(f"\r{line:<79}", end="", file=sys.stderr, flush=True)
-        self._next_draw = now + _REDRAW_SECONDS
-        self._drawn = True
+    def advance(self, share: float) -> None:
+        self.update(self._fraction + share)
+
+    def _draw(self) -> None:
+        if self._finished.wait(_QUIET_SECONDS):
+            return
+        # The bar counts seconds, so that tqdm's time left is the total less the time taken.
+        with _Bar(desc=self._title, total=1, bar_format=_FORMAT, smoothing=0, ascii=" #") as bar:
+            bar.start_t -= time.monotonic() - self._start
+            while True:
+                bar.n = time.monotonic() - self._start
+                bar.total = max(self._total, 1.05 * bar.n)
+                bar.set_postfix_str(self._note)
+                if self._finished.wait(_REDRAW_SECONDS):
+                    break
+            bar.total = bar.n if self._succeeded else bar.total

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
-from ..._matrices.algebra import Product, entry_count, explicit, is_sparse, product_seconds, written_out
+from ..._matrices.algebra import Product, compacted, entry_count, explicit, is_sparse, product_seconds, written_out
 from ..._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, expanded, multiply
 from ..._matrices.sparse import Identity, Sparse, is_selection, only_picks
 from ..._support import memory, ranks
 from ..._support.autograd import first_order
-from ..._support.cost import Cost, rates_on
+from ..._support.cost import Cost, rates_on, require_time
+from ...maps._functionals import FunctionalPart
 from ..base import Block, Route
 from . import loop
 from .short_rows import row_variances
@@ -78,7 +79,7 @@ def tiles_cost(left: LinearOperator, right: LinearOperator, symmetric: bool, eff
     share = 0.5 if symmetric and rows > memory.tile_size(left.device) else 1.0
     dense = share * (values + reductions) + 3 * batch * rates.entry * left.shape[-2] * right.shape[-2]
     product = 3 * batch * rates.flop * rows * columns + product_seconds(left) + product_seconds(right)
-    return Cost(dense, values + 40 * rates.call, product)
+    return Cost(dense, values, product)
 
 
 class TiledRoute(Route):
@@ -95,9 +96,18 @@ class TiledRoute(Route):
         return tiles_cost(left.matrix, right.matrix, left is right, self.effort, leaf.batch_shape.numel())
 
     def build(self, block: Block) -> Covariance:
-        (_, left, right), (formula, tensors) = block, self.evaluator(block)
-        matrix = KernelMatrix(left.points, right.points, *tensors, formula=formula, symmetric=left is right)
-        return transformed(left.matrix, matrix, right.matrix)
+        (formula, tensors), symmetric = self.evaluator(block), block.left is block.right
+        left, first = _read_points(block.left)
+        right, second = (left, first) if symmetric else _read_points(block.right)
+        return transformed(left, KernelMatrix(first, second, *tensors, formula=formula, symmetric=symmetric), right)
+
+
+def _read_points(part: FunctionalPart) -> tuple[LinearOperator, Tensor]:
+    """A part's matrix and points, less the points that it does not read, if it has too few entries to read all."""
+    if not 0 < entry_count(part.matrix) < part.matrix.shape[-1] or not is_sparse(part.matrix):
+        return part.matrix, part.points
+    matrix, used = compacted(part.matrix)
+    return matrix, part.points[..., used, :]
 
 
 class KernelMatrix(Covariance):
@@ -118,9 +128,6 @@ class KernelMatrix(Covariance):
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
         symmetric = self.is_psd and left is right
         return tiles_cost(left, right, symmetric, self.formula.route.effort, self.batch_shape.numel())
-
-    def is_evaluated_whole(self) -> bool:
-        return True
 
     def _size(self) -> torch.Size:
         first, second = self.first.shape, self.second.shape
@@ -181,6 +188,9 @@ class KernelMatrix(Covariance):
         if first.columns * second.columns >= _FEWEST_SHARED_TILES * memory.tile_size(self.device) ** 2:
             first.team = second.team = ranks.current()
             first.team.check_same(*points, *self.tensors, first.values, second.values)
+        first.seconds = second.seconds = self.cost(left, right).dense / first.team.size
+        what = f"Evaluating the kernel between {first.columns:,} and {second.columns:,} points"
+        require_time(first.seconds, what, "Use fewer points, or put them on an even Grid with a stationary kernel")
         # The left side reduces every tile, and the right side only what is left.
         if _cost(second, first) < _cost(first, second):
             return self.formula.sandwich(second, first, False, *points[::-1], *self.tensors).mT

@@ -14,6 +14,7 @@ from ..._matrices.base import broadcast_batches, fold_batch
 from ..._matrices.sparse import Identity, Pattern, Sparse, ranges, sparse_product
 from ..._support import memory, parallel, ranks
 from ..._support.autograd import outside_inference_mode
+from ..._support.cost import shown
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ class TiledMatrix:
         order: The columns in the order of the blocks.
         values: The tensor that holds the matrix's entries, if it has any.
         team: The ranks that share its blocks.
+        seconds: The expected time of one pass over all tiles.
     """
 
     def __init__(self, matrix: LinearOperator) -> None:
@@ -81,7 +83,7 @@ class TiledMatrix:
         self.batch_shape = matrix.batch_shape
         self.order: slice | Tensor = slice(None)
         self.values: Tensor | None = None
-        self.work, self.team = matrix.shape[-1], ranks.ALONE
+        self.work, self.team, self.seconds = matrix.shape[-1], ranks.ALONE, 0.0
         if isinstance(matrix, Identity):
             self.blocks = [Block(span, span, span.stop, None) for span in memory.spans(self.rows, size)]
         elif isinstance(matrix := explicit(matrix), Sparse):
@@ -197,7 +199,12 @@ class TileLoop(NamedTuple):
     def _each(self, work: Callable[[Block], T]) -> Iterator[tuple[Block, T]]:
         # The longest panels of a triangle go first, so that ranks and threads end together.
         blocks = self.right.team.share(self.right.blocks[::-1])
-        yield from zip(blocks, parallel.each(work, blocks, self.like.device, self.threaded), strict=True)
+        areas = [block.columns.stop if self.symmetric else 1 for block in blocks]
+        results, total = parallel.each(work, blocks, self.like.device, self.threaded), sum(areas)
+        with shown(self.right.seconds, "Evaluating the kernel") as advance:
+            for block, area, result in zip(blocks, areas, results, strict=True):
+                advance(area / total)
+                yield block, result
 
     def _panels(self, tiles: Tiles, count: int, second: Block) -> list[Tensor]:
         """A times one block's columns of each K."""
