@@ -34,7 +34,7 @@ SOLVERS: list[type[Solver]] = [
 settings.solver_route.choose_among(SOLVERS)
 
 
-_NEGLIGIBLE = 1e-3  # Seconds that are not worth planning for.
+_NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 # An iterative solver's steps are only a guess, and it leaves nothing behind for the next job.
 _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
@@ -82,9 +82,10 @@ def _price(offer: Offer, spent: float) -> float:
 
 
 def _is_trivial(system: System) -> bool:
-    """Whether S is factorised in no time, and formed in less than any other solver's first product with it."""
+    """Whether S is factorised in no time, and formed in that or in less than another solver's first product with it."""
     cost, rest = system.cost(), factorisation_seconds(system.rows, Job("mean"), system.rates)
-    return rest < _NEGLIGIBLE and cost.dense + rest < cost.setup and memory.fits(4, *system.batch_shape, system.rows**2)
+    is_quick = rest < _NEGLIGIBLE and cost.dense + rest < max(cost.setup, _NEGLIGIBLE)
+    return is_quick and memory.fits(4, *system.batch_shape, system.rows, system.rows)
 
 
 def _is_noise_free(system: System) -> bool:

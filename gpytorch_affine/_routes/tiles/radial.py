@@ -1,4 +1,7 @@
-"""RBF and Matérn kernels by tiles, with the value and its derivatives from one exponential."""
+"""RBF and Matérn kernels by tiles, with the value and its derivatives from one exponential.
+
+Squared distances q = |u − v|² keep their digits far from the origin, and between distant clusters.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,25 @@ import torch
 from torch import Tensor
 
 from ..._matrices.base import BatchChange
+from ..._support import memory
 from ..._support.autograd import first_order
 from ..base import Block
 from . import loop
-from .distances import TINY, measure_between, weighted_differences
 from .kernel_matrix import KernelEvaluator, TiledRoute
 
 _LN2 = math.log(2)
 
 # Up to this many lengthscales, reducing one derivative for each costs less than a second pass over the tiles.
 _TABLE_LIMIT = 3
-_FEW_DISTANCES = 2**18  # Up to this many, one call of torch's `cdist` beats setting up either way.
+
+TINY = 1e-280  # Added to squared distances, so that their inverse root is finite.
+
+# |u|² + |v|² − 2 u·v is one matrix product, but its rounding error grows with |u|².
+_EXPANSION_LIMIT = 1e3
+_EXPANSION_SETUP = 2**16  # Preparing it takes as long as this many differences.
+
+# Takes a tile's rows and columns, the tensors to write ±q into, and a spare one.
+Measure = Callable[[slice, slice, list[Tensor], Tensor], None]
 
 
 class RadialRoute(TiledRoute):
@@ -57,11 +68,7 @@ class Radial(KernelEvaluator):
             return torch.exp2(squares, out=first), first
         # −q / √q takes half the time of torch's square root.
         exponent = torch.addcmul(first.new_zeros(()), squares, torch.rsqrt(squares, out=second), value=-1, out=second)
-        return self._matern(exponent, squares, first, slope)
-
-    def _matern(self, exponent: Tensor, squares: Tensor, spare: Tensor | None, slope: bool) -> tuple[Tensor, Tensor]:
-        """The same from −√q, which is overwritten. Only ν = 5/2 reads q itself."""
-        decay = torch.exp2(exponent, out=spare)
+        decay = torch.exp2(exponent, out=first)
         if self.nu == 0.5:
             return decay, torch.div(decay, exponent, out=exponent) if slope else exponent
         linear = torch.addcmul(decay, exponent, decay, value=-_LN2, out=exponent)
@@ -127,16 +134,7 @@ class Radial(KernelEvaluator):
 
     def whole(self, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
         """What ``_evaluator`` gives for one tile of everything. ±q is valid only with ``slope``."""
-        if not 0 < first.shape[:-1].numel() * second.shape[-2] <= _FEW_DISTANCES:
-            return self._evaluator(first, second, slope)(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
-        distances = torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
-        if self.nu == math.inf:
-            squares = distances.square_().neg_()
-            return (value := squares.exp2()), value, [squares]
-        squares = distances.square() if slope or self.nu == 2.5 else distances
-        if slope and self.nu == 0.5:
-            distances.clamp_min_(TINY**0.5)
-        return *self._matern(distances.neg_(), squares, None, slope), [squares]
+        return self._evaluator(first, second, slope)(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
 
     def sandwich(self, left: loop.TiledMatrix, right: loop.TiledMatrix, symmetric: bool, *arguments: Tensor) -> Tensor:
         result = in_one_pass([(self, arguments[0], arguments[2])], left) if symmetric else None
@@ -221,3 +219,59 @@ class _Block(torch.autograd.Function):
             second_grad * (formula._unit / lengthscale) if needs_second else None,
             moments.div_(lengthscale).neg_() if needs_lengthscale else None,
         )
+
+
+def measure_between(first: Tensor, second: Tensor, sign: int, *, has_cusp: bool, by_dimension: bool = False) -> Measure:
+    """A function that writes tiles of ``sign`` × q, or with ``by_dimension`` of its running sums over coordinates.
+
+    ``has_cusp`` says that the kernel needs q = 0 exactly between equal points.
+    """
+    passes = (first.shape[-1] - (4 if has_cusp else 1)) * first[..., 0].numel() * second.shape[-2]
+    if not by_dimension and passes > _EXPANSION_SETUP and _is_near_origin(first, second):
+        return _by_expansion(first, second, sign, has_cusp)
+    return _by_differences(first, second, sign)
+
+
+def weighted_differences(first: Tensor, second: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Σⱼ wᵢⱼ (vⱼ − uᵢ) for each first point uᵢ, and Σᵢ wᵢⱼ (uᵢ − vⱼ) for each second point vⱼ."""
+    return (
+        torch.addcmul(weights @ second, first, weights.sum(-1, keepdim=True), value=-1),
+        torch.addcmul((first.mT @ weights).mT, second, weights.sum(-2).unsqueeze(-1), value=-1),
+    )
+
+
+def _by_differences(first: Tensor, second: Tensor, sign: int) -> Measure:
+    tiny = first.new_full((), TINY)
+    us, vs = first.movedim(-1, 0).unsqueeze(-1).contiguous(), second.movedim(-1, 0).unsqueeze(-2).contiguous()
+
+    def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
+        total = tiny
+        for index, (u, v) in enumerate(zip(us[..., rows, :], vs[..., columns], strict=True)):
+            target = squares[min(index, len(squares) - 1)]
+            difference = torch.sub(u, v, out=spare if target is total else target)
+            total = torch.addcmul(total, difference, difference, value=sign, out=target)
+
+    return measure
+
+
+def _by_expansion(first: Tensor, second: Tensor, sign: int, has_cusp: bool) -> Measure:
+    first_norms, second_norms = (points.square().sum(-1, keepdim=True) for points in (first, second))
+    rounding = 8 * torch.finfo(first.dtype).eps * float(first_norms.max() + second_norms.max())
+    if sign > 0 and not has_cusp:  # Keeps q positive, and moves a smooth kernel by no more than rounding does.
+        first_norms = first_norms + (rounding + TINY)
+    u = sign * torch.cat([-2 * first, first_norms, torch.ones_like(first_norms)], -1)
+    v = torch.cat([second, torch.ones_like(second_norms), second_norms], -1).mT.contiguous()
+
+    def measure(rows: slice, columns: slice, squares: list[Tensor], spare: Tensor) -> None:
+        torch.matmul(u[..., rows, :], v[..., columns], out=squares[0])
+        if has_cusp:
+            torch.threshold_(squares[0], rounding, TINY)
+
+    return measure
+
+
+def _is_near_origin(*points: Tensor) -> bool:
+    """Whether they are known to be. Asking makes the host wait for a GPU, which is not done for a tile or two."""
+    if not points[0].is_cpu and max(each.shape[-2] for each in points) <= 2 * memory.tile_size(points[0].device):
+        return False
+    return all(float(each.square().sum(-1).max()) < _EXPANSION_LIMIT for each in points)
