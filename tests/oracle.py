@@ -4,10 +4,14 @@ import math
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
+from unittest import mock
 
 import gpytorch
 import torch
 from gpytorch import kernels
+
+from gpytorch_affine._support import cost
 
 
 def gram(kernel, first, second=None):
@@ -128,3 +132,14 @@ def peak_megabytes(program):
     done = subprocess.run([sys.executable, "-c", header + textwrap.dedent(program) + footer], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return int(done.stdout.split()[-1]) / 1000
+
+
+@contextmanager
+def without_overheads():
+    """Plans as if calls cost nothing, so that small problems take the routes and solvers of large ones."""
+    with (
+        mock.patch.object(cost, "_CPU", cost._CPU._replace(call=0.0)),
+        mock.patch("gpytorch_affine._planning.routes._PLANNING", 0),
+        mock.patch("gpytorch_affine._planning.plan._NEGLIGIBLE", 0),
+    ):
+        yield

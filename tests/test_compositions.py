@@ -30,6 +30,7 @@ from .oracle import (
     log_density,
     log_likelihood,
     noise_matrix,
+    without_overheads,
 )
 
 
@@ -171,9 +172,7 @@ def small_routes(pick):
     stack = ExitStack()
     stack.enter_context(mock.patch("gpytorch_affine._support.memory.tile_size", lambda device: tile))
     if pick.random() < 0.5:
-        stack.enter_context(mock.patch.multiple("gpytorch_affine._planning.routes", _SMALL_GRID=0, _MODEST_GRID=0))
-        for name in ("kronecker._FEW_ROWS", "bordered._FEW_BORDERED_ROWS", "outputs._FEW_MIXED_ROWS"):
-            stack.enter_context(mock.patch(f"gpytorch_affine._solvers.{name}", 0))
+        stack.enter_context(without_overheads())
     stack.enter_context(ga.settings.covariance_route("tiles") if pick.random() < 0.1 else nullcontext())
     return stack
 

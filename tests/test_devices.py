@@ -547,10 +547,10 @@ def test_conjugate_gradients_wait_only_every_few_steps(name, simulated, monkeypa
     at, steps = Place(CPU, simulated), []
     iterate = ga._solvers.cg._iterate
 
-    def counted(product, precondition, rhs, limits):
+    def counted(product, precondition, *rest):
         before = len(simulated_device.waits)
         # The preconditioner runs, but its result is dropped so that there are many steps.
-        solution, history = iterate(product, lambda vectors: vectors + 0 * precondition(vectors), rhs, limits)
+        solution, history = iterate(product, lambda vectors: vectors + 0 * precondition(vectors), *rest)
         steps.append((len(history), len(simulated_device.waits) - before))
         return solution, history
 

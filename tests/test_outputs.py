@@ -19,6 +19,7 @@ from .oracle import (
     log_density,
     log_likelihood,
     matern,
+    without_overheads,
 )
 from .test_grids import even_grid, rbf, zones
 
@@ -35,8 +36,9 @@ class MultitaskGP(gpytorch.models.ExactGP):
 
 
 @pytest.fixture(autouse=True)
-def few_rows_take_the_outputs_solver(monkeypatch):
-    monkeypatch.setattr("gpytorch_affine._solvers.outputs._FEW_MIXED_ROWS", 0)
+def few_rows_take_the_outputs_solver():
+    with without_overheads():
+        yield
 
 
 def mixed_gram(bases, weight, points):
