@@ -72,7 +72,7 @@ def private_names(root):
 def test_the_hosts_private_names_are_in_one_file():
     home = ROOT / "_gpytorch" / "private.py"
     theirs = private_names(Path(gpytorch.__file__).parent) - {*dir(LinearOperator), *dir(torch.nn.Module())}
-    barred = (theirs - private_names(ROOT)) | (theirs & set(re.findall(r"\.(_\w+)", home.read_text(encoding="utf-8"))))
+    barred = (theirs - private_names(ROOT)) | (theirs & set(re.findall(r"\W(_\w+)", home.read_text(encoding="utf-8"))))
     found = []
     for path in set(ROOT.rglob("*.py")) - {home}:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):

@@ -111,6 +111,16 @@ def test_exact_inside_any_holder_above_800_rows(holder):
     assert not [name for name in methods & set(vars(model)) if callable(vars(model)[name])]
 
 
+def test_a_subclass_of_ours_keeps_its_forward_inside_a_sum():
+    class Tripled(ga.AffineKernel):
+        def forward(self, *inputs, **options):
+            return 3 * super().forward(*inputs, **options)
+
+    points, base, other = torch.rand(5, 1), matern(), matern(0.5)
+    kernel = other + Tripled(base, ga.Pointwise(2.0))
+    assert_close(kernel(points).to_dense(), gram(other, points) + 12 * gram(base, points))
+
+
 def test_a_holder_keeps_its_keys_and_its_class_stays_stock_elsewhere():
     affine = ga.AffineKernel(matern(), ga.Pointwise(2.0))
     holder = Pair(kernels.RBFKernel(), affine)

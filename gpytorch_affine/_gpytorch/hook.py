@@ -37,8 +37,7 @@ def make_exact(module: M) -> M:
     >>> from gpytorch_affine import Pointwise
     >>> kernel = gpytorch.kernels.RBFKernel() + gpytorch.kernels.MaternKernel()
     >>> kernel.kernels.insert(0, AffineKernel(gpytorch.kernels.RBFKernel(), Pointwise(2.0)))
-    >>> type(make_exact(kernel)).__name__
-    'AffineAdditiveKernel'
+    >>> kernel = make_exact(kernel)
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"make_exact got a {type(module).__name__}; expected a kernel, a model or another module.")

@@ -13,21 +13,10 @@ from torch import Tensor
 
 from .._matrices.base import BatchChange, batch_change, broadcast_batches
 from .._priors.mixing import Mixing, as_base, each_base
-from .._priors.terms import (
-    KernelTerm,
-    as_leaf,
-    behind,
-    covariance_terms,
-    flatten_kernel,
-    kernel_outputs,
-    kernel_terms,
-    mixture,
-    total_covariance,
-)
+from .._priors.terms import KernelTerm, as_leaf, behind, flatten_kernel, kernel_outputs, kernel_terms, mixture
 from .._priors.transform import Transform
-from .._support.arrays import as_finite
 from .._support.modules import hyperparameter, rebatch_
-from .lazy import LazyKernel, rows_at
+from .lazy import LazyKernel, covariance_at
 from .operator import with_output_dtype
 from .private import own_batch_shape
 from .strategy import ExactPredictionStrategy
@@ -51,7 +40,7 @@ class ExactKernel(Kernel):
     @property
     def is_flattened(self) -> bool:
         """Whether its terms alone define it, with no ``forward`` of the user's."""
-        return type(self).forward is _FlattenedKernel.forward
+        return type(self).forward in _FLATTENED
 
     def _selected(self, inputs: Tensor) -> Tensor:
         inputs = inputs if self.active_dims is None else inputs.index_select(-1, self.active_dims)
@@ -64,11 +53,8 @@ class ExactKernel(Kernel):
 
     def __getitem__(self, index: Any) -> Kernel:
         parts = index if isinstance(index, tuple) else (index,)
-        return (
-            self._rebatched(batch_change(self.batch_shape, lambda tensor, _: tensor[parts]))
-            if self.batch_shape
-            else self
-        )
+        change = batch_change(self.batch_shape, lambda tensor, _: tensor[parts])
+        return self._rebatched(change) if self.batch_shape else self
 
     def expand_batch(self, *sizes: Any) -> Kernel:
         batch_shape = torch.Size(sizes if isinstance(sizes[0], int) else sizes[0])
@@ -80,32 +66,7 @@ class ExactKernel(Kernel):
         return rebatch_(copy.deepcopy(self), change, change(torch.empty(self.batch_shape), 0).shape)
 
 
-class _FlattenedKernel(ExactKernel):
-    """One whose ``forward`` is the sum of its terms' covariances, each by its own route."""
-
-    def forward(
-        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
-    ) -> Any:
-        if last_dim_is_batch or params:
-            raise TypeError(
-                f"{type(self).__name__} got the arguments {[*params] or ['last_dim_is_batch']}; expected only inputs "
-                "and `diag`. Make them attributes of the base kernel."
-            )
-        first = as_finite(x1, "The kernel's input")
-        second = first if x2 is x1 else as_finite(x2, "The kernel's input")
-        covariance = total_covariance(covariance_terms(self._terms(), *rows_at(first, second)))
-        batch_shape = broadcast_batches(covariance.batch_shape, self.batch_shape, x1.shape[:-2], x2.shape[:-2])
-        covariance = with_output_dtype(covariance._expand_batch(batch_shape), first.dtype)
-        return covariance.diagonal().contiguous() if diag else covariance
-
-    def _terms(self) -> list[KernelTerm]:
-        return kernel_terms(self)
-
-    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
-        return kernel_outputs(self) or 1
-
-
-class AffineKernel(_FlattenedKernel):
+class AffineKernel(ExactKernel):
     """The covariance A K Aᵀ of a transformed prior. It nests, scales, adds and multiplies like any kernel.
 
     Args:
@@ -127,16 +88,20 @@ class AffineKernel(_FlattenedKernel):
         self.batch_shape = broadcast_batches(own_batch_shape(self), transform.batch_shape)
         kernel_outputs(self)
 
-    def _terms(self) -> list[KernelTerm]:
-        transform = self.transform
-        if not isinstance(transform, Mixing):
-            terms = behind(transform.pull_back, flatten_kernel(self.base_kernel))
-            return [replace(term, transforms=(transform, *term.transforms)) for term in terms]
-        weight, bases = hyperparameter(transform, "weight"), each_base(self.base_kernel)
-        sharers: dict[Kernel, tuple[int, ...]] = {}  # Latents with one kernel share its terms.
-        for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
-            sharers[base] = (*sharers.get(base, ()), latent)
-        return mixture([(base, weight[:, latents], latents) for base, latents in sharers.items()])
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Any:
+        if last_dim_is_batch or params:
+            raise TypeError(
+                f"{type(self).__name__} got the arguments {[*params] or ['last_dim_is_batch']}; expected only inputs "
+                "and `diag`. Make them attributes of the base kernel."
+            )
+        lazy = LazyKernel(x1, x2, self)
+        matrix = with_output_dtype(covariance_at(_transformed_terms(self), lazy), lazy.dtype)
+        return matrix.diagonal().contiguous() if diag else matrix
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return kernel_outputs(self) or 1
 
 
 @kernel_outputs.register(AffineKernel)
@@ -146,40 +111,28 @@ def _(kernel: AffineKernel) -> int | None:
 
 @kernel_terms.register(AffineKernel)
 def _(kernel: AffineKernel) -> list[KernelTerm]:
-    return kernel._terms() if kernel.is_flattened else as_leaf(kernel)
+    return _transformed_terms(kernel) if kernel.is_flattened else as_leaf(kernel)
 
 
-class AffineScaleKernel(_FlattenedKernel, ScaleKernel):
-    stock_forward = ScaleKernel.forward
+def _transformed_terms(kernel: AffineKernel) -> list[KernelTerm]:
+    transform = kernel.transform
+    if not isinstance(transform, Mixing):
+        terms = behind(transform.pull_back, flatten_kernel(kernel.base_kernel))
+        return [replace(term, transforms=(transform, *term.transforms)) for term in terms]
+    weight, bases = hyperparameter(transform, "weight"), each_base(kernel.base_kernel)
+    sharers: dict[Kernel, tuple[int, ...]] = {}  # Latents with one kernel share its terms.
+    for latent, base in enumerate(bases * (weight.shape[1] // len(bases))):
+        sharers[base] = (*sharers.get(base, ()), latent)
+    return mixture([(base, weight[:, latents], latents) for base, latents in sharers.items()])
 
 
-class AffineAdditiveKernel(_FlattenedKernel, AdditiveKernel):
-    stock_forward = AdditiveKernel.forward
-
-
-class AffineProductKernel(_FlattenedKernel, ProductKernel):
-    stock_forward = ProductKernel.forward
-
-
-class AffineMultitaskKernel(_FlattenedKernel, MultitaskKernel):
-    stock_forward = MultitaskKernel.forward
-
-
-class AffineLCMKernel(_FlattenedKernel, LCMKernel):
-    stock_forward = LCMKernel.forward
-
-
-_EXACT_VERSIONS = {
-    MultitaskKernel: AffineMultitaskKernel,
-    LCMKernel: AffineLCMKernel,
-    ScaleKernel: AffineScaleKernel,
-    AdditiveKernel: AffineAdditiveKernel,
-    ProductKernel: AffineProductKernel,
+_FLATTENED = {
+    kind.forward for kind in (AffineKernel, ScaleKernel, AdditiveKernel, ProductKernel, MultitaskKernel, LCMKernel)
 }
 
 
 def make_kernel_exact(kernel: Kernel) -> None:
     """Make a kernel that holds an ``AffineKernel`` an instance of a subclass whose solves are exact."""
-    mix_in(kernel, _EXACT_VERSIONS.get(type(kernel), ExactKernel))
-    if type(kernel).prediction_strategy.__module__.startswith("gpytorch."):  # As SGPR's, which comes before ours.
+    mix_in(kernel, ExactKernel)
+    if type(kernel).prediction_strategy.__module__.startswith("gpytorch."):  # In a user's subclass of SGPR, say.
         kernel.prediction_strategy = ExactPredictionStrategy

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._covariances.base import Covariance, to_float64
 from .._matrices.base import BatchChange, Index, broadcast_batches
-from .._priors.terms import KernelTerm, flatten_kernel, prior_covariance
+from .._priors.terms import KernelTerm, covariance_terms, flatten_kernel, total_covariance
 from .._support.arrays import as_finite
 from ..maps._functionals import Functionals, same_support
 from .operator import ExactOperator, exact_operator, with_output_dtype
@@ -42,6 +42,8 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
         return torch.Size((*batch_shape, rows * self.x1.shape[-2], columns * self.x2.shape[-2]))
 
     def _evaluate(self) -> Any:
+        if terms := self.terms():
+            return covariance_at(terms, self)
         return self.kernel.forward(self.x1, self.x2, last_dim_is_batch=self.last_dim_is_batch, **self.params)
 
     @cached(name="float64")
@@ -171,16 +173,15 @@ def leaves(matrix: Any) -> list[Any]:
     return [leaf for each in matrix.operands for leaf in leaves(each)] if isinstance(matrix, LazyResult) else [matrix]
 
 
-def rows_at(first: Tensor, second: Tensor) -> tuple[Functionals, Functionals]:
-    """The rows for a kernel's two inputs: one object if they are the same points."""
+def covariance_at(terms: list[KernelTerm], lazy: LazyEvaluatedKernelTensor) -> Covariance:
+    """The terms' covariance between a lazy kernel's inputs. It is known to be symmetric if they are the same points."""
+    first, second = (as_finite(each, "The kernel's input") for each in (lazy.x1, lazy.x2))
+    # Inputs that require gradients are the same only as equal slices of one tensor, which GPyTorch makes of them.
+    same_view = lazy.x1._base is not None and lazy.x1._base is lazy.x2._base and lazy.x1.is_set_to(lazy.x2)
     left = Functionals.at(first)
-    same = first is second or same_support(first, second) or _same_view(first, second)
-    return left, left if same else Functionals.at(second)
-
-
-def _same_view(first: Tensor, second: Tensor) -> bool:
-    """Whether these are equal slices of one tensor, as GPyTorch makes of inputs that require gradients."""
-    return first._base is not None and first._base is second._base and first.is_set_to(second)
+    right = left if lazy.x1 is lazy.x2 or same_view or same_support(first, second) else Functionals.at(second)
+    covariance = total_covariance(covariance_terms(terms, left, right))
+    return covariance._expand_batch(broadcast_batches(covariance.batch_shape, lazy.batch_shape))
 
 
 @to_float64.register(LazyEvaluatedKernelTensor)
@@ -190,5 +191,4 @@ def _(operator: LazyEvaluatedKernelTensor) -> Covariance:
     if operator.params or operator.last_dim_is_batch or not has_terms:
         return to_float64(operator.evaluate_kernel())
     with torch.set_grad_enabled(was_made_with_gradients(operator)):
-        covariance = prior_covariance(kernel, *rows_at(first, second), selected=True)
-        return covariance._expand_batch(operator.batch_shape)
+        return covariance_at(flatten_kernel(kernel, selected=True), operator)

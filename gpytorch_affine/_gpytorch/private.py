@@ -5,9 +5,9 @@ It imports nothing from the package, so any layer may use it.
 
 from __future__ import annotations
 
+from operator import attrgetter, methodcaller
 from typing import Any
 
-import gpytorch
 import torch
 from gpytorch.likelihoods import _GaussianLikelihoodBase as GaussianLikelihoodBase
 from gpytorch.models import ExactGP
@@ -16,6 +16,13 @@ from linear_operator.utils.generic import _to_helper as device_and_dtype
 from torch import Tensor, nn
 
 __all__ = ["GaussianLikelihoodBase", "VariationalStrategyBase", "device_and_dtype"]
+
+is_interleaved = attrgetter("_interleaved")  # Of a MultitaskMultivariateNormal.
+was_made_with_gradients = attrgetter("_is_grad_enabled")  # Of a lazy kernel.
+own_batch_shape = attrgetter("_batch_shape")  # Of a kernel's own parameters, without its parts'.
+clear_cache = methodcaller("_clear_cache")  # Drops what an SGPR or KISS-GP kernel computed from earlier parameters.
+distribution_module = attrgetter("_variational_distribution")  # Holds a variational strategy's q(u).
+given_jitter = attrgetter("_jitter_val")  # A variational strategy's jitter, or None unless the user has set it.
 
 
 def fit_as_botorch_would(mll: Any, **options: Any) -> Any:
@@ -26,35 +33,6 @@ def fit_as_botorch_would(mll: Any, **options: Any) -> Any:
 
 def noise_covariance_of(likelihood: Any, shape: torch.Size, *inputs: Any) -> Any:
     return likelihood._shaped_noise_covar(shape, *inputs)
-
-
-def is_interleaved(distribution: Any) -> bool:
-    return distribution._interleaved
-
-
-def was_made_with_gradients(lazy_kernel: Any) -> bool:
-    return lazy_kernel._is_grad_enabled
-
-
-def own_batch_shape(kernel: Any) -> torch.Size:
-    """That of the kernel's own parameters. ``batch_shape`` includes its parts'."""
-    return kernel._batch_shape
-
-
-def distribution_module(strategy: Any) -> Any:
-    """The module that holds q(u)'s parameters."""
-    return strategy._variational_distribution
-
-
-def given_jitter(strategy: Any) -> float | None:
-    """``jitter_val``, if the user has set it."""
-    return strategy._jitter_val
-
-
-def clear_cache(part: nn.Module) -> None:
-    """Drop what an SGPR or KISS-GP kernel has computed from earlier parameters."""
-    if isinstance(part, gpytorch.Module):
-        part._clear_cache()
 
 
 def has_predicted(grid_kernel: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
@@ -126,8 +127,8 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         mean, prior = change(mean, 1), among_columns(cross, change)
         if self._state.matches(mean, prior, self.likelihood):
             return
-        for kernel in kernels_of(prior):
-            kernel.apply(clear_cache)
+        for part in (part for kernel in kernels_of(prior) for part in kernel.modules() if isinstance(part, Kernel)):
+            clear_cache(part)
         self._state.forget()  # In case the solve fails.
         self.train_prior_dist = type(solved)(mean.unflatten(-1, solved.event_shape), prior)
         self.train_inputs = [each.to(mean.device) for each in self.train_inputs]

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def mix_in(instance: Any, mixin: type) -> None:
-    """Put ``mixin`` between the instance's class and the mixin's base class. No other object is changed."""
+    """Let ``mixin`` override GPyTorch's methods on this instance, but not those of a user's class."""
     if not isinstance(instance, mixin):
         instance.__class__ = _subclass(instance.__class__, mixin)
 
@@ -18,7 +18,8 @@ def _subclass(kind: type, mixin: type) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:  # Pickle could not find the subclass by its name.
         return _blank, (kind, mixin), self.__getstate__()
 
-    return type(kind.__name__, (kind, mixin), {"__module__": kind.__module__, "__reduce_ex__": reduce})
+    bases = (mixin, kind) if kind.__module__.startswith("gpytorch.") else (kind, mixin)
+    return type(kind.__name__, bases, {"__module__": kind.__module__, "__reduce_ex__": reduce})
 
 
 def _blank(kind: type, mixin: type) -> Any:

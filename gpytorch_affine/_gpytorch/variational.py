@@ -22,6 +22,7 @@ from .distributions import gaussian, without_floor
 from .lazy import LazyKernel
 from .operator import with_output_dtype
 from .private import VariationalStrategyBase, distribution_module, given_jitter
+from .subclasses import mix_in
 
 
 class _ScaleFree(VariationalStrategyBase):
@@ -135,7 +136,12 @@ class AffineUnwhitenedVariationalStrategy(_ScaleFree, variational.UnwhitenedVari
         self.variational_params_initialized.fill_(1)
 
 
-class _RelativeJitter(VariationalStrategyBase):
+class _WithoutFloor(VariationalStrategyBase):
+    def __call__(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
+        return without_floor(super().__call__(*args, **kwargs))
+
+
+class _RelativeJitter(_WithoutFloor):
     """GPyTorch's own computation, with its default jitter in units of the inducing values' mean variance."""
 
     @VariationalStrategyBase.jitter_val.getter
@@ -146,35 +152,14 @@ class _RelativeJitter(VariationalStrategyBase):
             variances = self.model.forward(self.inducing_points).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
         return settings.variational_cholesky_jitter.value(variances.dtype) * (float(variances.mean()) or 1.0)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
-        return without_floor(super().__call__(*args, **kwargs))
 
-
-class AffineCiqVariationalStrategy(_RelativeJitter, variational.CiqVariationalStrategy):
-    pass
-
-
-class AffineBatchDecoupledVariationalStrategy(_RelativeJitter, variational.BatchDecoupledVariationalStrategy):
-    pass
-
-
-class AffineLMCVariationalStrategy(variational.LMCVariationalStrategy):
-    def __call__(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
-        return without_floor(super().__call__(*args, **kwargs))
-
-
-class AffineIndependentMultitaskVariationalStrategy(variational.IndependentMultitaskVariationalStrategy):
-    def __call__(self, *args: Any, **kwargs: Any) -> MultivariateNormal:
-        return without_floor(super().__call__(*args, **kwargs))
-
-
-_SCALE_FREE_VERSIONS = {
+_MIXINS = {
     variational.VariationalStrategy: AffineVariationalStrategy,
     variational.UnwhitenedVariationalStrategy: AffineUnwhitenedVariationalStrategy,
-    variational.CiqVariationalStrategy: AffineCiqVariationalStrategy,
-    variational.BatchDecoupledVariationalStrategy: AffineBatchDecoupledVariationalStrategy,
-    variational.LMCVariationalStrategy: AffineLMCVariationalStrategy,
-    variational.IndependentMultitaskVariationalStrategy: AffineIndependentMultitaskVariationalStrategy,
+    variational.CiqVariationalStrategy: _RelativeJitter,
+    variational.BatchDecoupledVariationalStrategy: _RelativeJitter,
+    variational.LMCVariationalStrategy: _WithoutFloor,
+    variational.IndependentMultitaskVariationalStrategy: _WithoutFloor,
 }
 
 
@@ -184,8 +169,8 @@ def make_scale_free(model: Any) -> None:
     for part in model.modules():
         if type(part) is variational.LMCVariationalStrategy and part.jitter_val in defaults:
             part.jitter_val = 0.0  # It only inflates variances, since nothing here needs it to factorise.
-        if type(part) in _SCALE_FREE_VERSIONS:
-            part.__class__ = _SCALE_FREE_VERSIONS[type(part)]
+        if type(part) in _MIXINS:
+            mix_in(part, _MIXINS[type(part)])
 
 
 def divergence(mean: Tensor, root: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ from .._planning.routes import route_covariance
 from .._routes.native import set_trace_term
 from .._routes.traits import Leaf, lacks_weights
 from .._support.autograd import Promoting
-from .._support.modules import frozen, hyperparameter, in_float64, stock_forward
+from .._support.modules import frozen, hyperparameter, in_float64
 from ..maps._functionals import Functionals, check_frames
 from .integrals import Nodes
 from .outputs import OutputSelection
@@ -101,7 +101,7 @@ def frozen_terms(kernel: Kernel, rows: Functionals, *, selected: bool = False) -
 @singledispatch
 def kernel_terms(kernel: Kernel) -> list[KernelTerm]:
     """``flatten_kernel`` after ``active_dims``. A subclass with its own ``forward`` is a leaf."""
-    forward = stock_forward(kernel)
+    forward = type(kernel).forward
     if forward is AdditiveKernel.forward:
         return [replace(term, summand=i) for i, part in enumerate(kernel.kernels) for term in flatten_kernel(part)]
     if forward is ScaleKernel.forward:  # It takes over its base's active_dims.

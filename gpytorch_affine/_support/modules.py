@@ -102,8 +102,3 @@ def predicting(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():  # Parents come first, so each part ends in its own mode.
             if part.training != training:
                 part.train(training)
-
-
-def stock_forward(kernel: nn.Module) -> Callable:
-    """The ``forward`` that defines what a kernel computes, which tells a stock kernel from a subclass's variation."""
-    return getattr(type(kernel), "stock_forward", type(kernel).forward)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
 from ..._support.autograd import Promoting, first_order, graph_of, leaves_of
-from ..._support.modules import rebatch_, stock_forward, twin
+from ..._support.modules import rebatch_, twin
 from ..base import Block
 from ..traits import smoothness
 from . import loop
@@ -81,7 +81,7 @@ class AnyKernel(KernelEvaluator):
     def sandwich(self, left: loop.TiledMatrix, right: loop.TiledMatrix, symmetric: bool, *arguments: Tensor) -> Tensor:
         points, _, *tensors = arguments
         result = None
-        if symmetric and not self.batch_shape and stock_forward(self._kernel) is ProductKernel.forward:
+        if symmetric and not self.batch_shape and type(self._kernel).forward is ProductKernel.forward:
             result = _radial_product(self._bound(points, tensors), points, left)
         return super().sandwich(left, right, symmetric, *arguments) if result is None else result
 
@@ -93,7 +93,7 @@ class AnyKernel(KernelEvaluator):
         def variances(rows: slice) -> Tensor:
             some = points[..., rows, :]
             with Promoting(), nullcontext() if self.is_thread_safe else parallel.exclusively():
-                values = to_dense(stock_forward(kernel)(kernel, some, some, diag=True))
+                values = to_dense(kernel.forward(some, some, diag=True))
             return values.diagonal(dim1=-2, dim2=-1) if values.dim() == some.dim() else values  # It ignored `diag`.
 
         chunks = memory.spans(points.shape[-2], 2 * memory.tile_size(points.device))

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..._support import parallel
 from ..._support.autograd import Promoting
-from ..._support.modules import stock_forward
 from ..traits import STATIONARY, smoothness
 from .radial import Radial
 
@@ -21,7 +20,7 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
     """K(first, second). ``selected`` says that the kernel's ``active_dims`` has been applied."""
     if kernel.active_dims is not None and not selected:
         first, second = first[..., kernel.active_dims], second[..., kernel.active_dims]
-    forward, nu = stock_forward(kernel), smoothness(kernel)
+    forward, nu = type(kernel).forward, smoothness(kernel)
     if nu is not None:
         return Radial(nu, kernel.batch_shape).block(first, second, kernel.lengthscale)
     if forward is ScaleKernel.forward:
@@ -51,7 +50,7 @@ def run_forward(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor | Linea
 
 def is_thread_safe(kernel: Kernel) -> bool:
     """Whether several threads can ``evaluate`` copies of this kernel at once."""
-    if stock_forward(kernel) not in _COMBINERS:
+    if type(kernel).forward not in _COMBINERS:
         return not _calls_kernels(kernel)
     return all(map(is_thread_safe, getattr(kernel, "kernels", None) or [kernel.base_kernel]))
 
