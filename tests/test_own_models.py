@@ -24,6 +24,7 @@ from .oracle import (
     log_density,
     log_likelihood,
     matern,
+    regression,
 )
 
 
@@ -248,6 +249,40 @@ def test_a_kernel_that_reads_a_closure():
     for value in (1.0, 0.2):
         length.fill_(value)
         assert_posterior(model(points[9:]), *posterior_of(gram(base, points), torch.zeros(12), targets, 0.05))
+
+
+def test_a_networks_rounding_is_no_change(factorised):
+    class Deep(StockGP):
+        def forward(self, inputs):
+            return super().forward(self.network(inputs))
+
+    model = Deep(torch.rand(90, 5), torch.randn(90), constant(0), ga.AffineKernel(matern(), ga.Pointwise(2.0)))
+    model.network = nn.Sequential(nn.Linear(5, 500), nn.ReLU(), nn.Linear(500, 2))
+    model.float().eval()
+    for shape in ((1,), (7,), (333,), (3, 4)):
+        model(torch.rand(*shape, 5).float())
+    assert factorised == [90]
+
+
+def test_gradients_to_a_learned_query_map():
+    points, matrix, weights, base = torch.rand(8, 1), torch.rand(4, 8), nn.Parameter(torch.rand(1, 8)), matern()
+    block = ga.Block(observed := ga.AffineMap(points, matrix))
+    model = StockGP(block.inputs(observed), torch.randn(4), constant(0), ga.AffineKernel(base, block)).eval()
+    posterior = model(block.inputs(ga.AffineMap(points, weights)))
+    _, mean, covariance = regression(base, 0, points, matrix, model.train_targets, 0.05, points, weights)
+    assert_same_gradients(posterior.mean + posterior.variance, mean + covariance[0], [weights])
+
+
+def test_arithmetic_on_kernel_matrices_acts_like_that_on_tensors():
+    points, base, stock = torch.rand(6, 1), matern(), kernels.RBFKernel()
+    lazy = ga.AffineKernel(base, ga.Pointwise(2.0))(points), stock(points)
+    for function in (
+        lambda a, b: (b - a / 2).clone(),
+        lambda a, b: (b * a)[1:, :3][:2, 1:],
+        lambda a, b: (a + b).mT.detach(),
+        lambda a, b: (a * torch.arange(3.0).view(3, 1, 1) + b)[1],
+    ):
+        assert_close(function(*lazy).to_dense(), function(4 * gram(base, points), gram(stock, points)))
 
 
 def test_one_term_of_the_posterior_by_an_overridden_method():

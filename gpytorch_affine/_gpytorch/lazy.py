@@ -86,16 +86,16 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
 
     def __add__(self, other: Any) -> LinearOperator:
         is_alike = isinstance(other, LinearOperator) and other.shape[-2:] == self.shape[-2:]
-        return LazyResult(ExactOperator.__add__, self, other) if is_alike else super().__add__(other)
+        return LazyResult(self, other, ExactOperator.__add__) if is_alike else super().__add__(other)
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         return self + DiagLinearOperator(diag.expand(self.shape[:-1])) if self.is_square else super().add_diagonal(diag)
 
     def _mul_matrix(self, other: LinearOperator) -> LinearOperator:
-        return LazyResult(ExactOperator._mul_matrix, self, other)
+        return LazyResult(self, other, ExactOperator._mul_matrix)
 
     def _mul_constant(self, other: Tensor) -> LinearOperator:
-        return LazyResult(ExactOperator._mul_constant, self, other)
+        return LazyResult(self, other, ExactOperator._mul_constant)
 
     # Python prefers these to a stock lazy kernel's own arithmetic, since they are a subclass's.
     def __radd__(self, other: Any) -> LinearOperator:
@@ -120,8 +120,8 @@ class LazyResult(LazyKernel):
     columns) of a larger matrix, ``among_columns`` holds their blocks (columns, columns).
     """
 
-    def __init__(self, function: Callable, first: LazyKernel, second: Any, among_columns: tuple | None = None) -> None:
-        ExactOperator.__init__(self, first, second)
+    def __init__(self, first: LazyKernel, second: Any, function: Callable, among_columns: tuple | None = None) -> None:
+        ExactOperator.__init__(self, first, second, function=function)
         self.function, self.operands, self.kernel = function, (first, second), first.kernel
         self.among_columns, self._with_gradients = among_columns or self.operands, torch.is_grad_enabled()
 
@@ -149,7 +149,7 @@ class LazyResult(LazyKernel):
             return ExactOperator._select(self, rows, columns)
         with torch.set_grad_enabled(self._with_gradients):
             (first, second), among = (tuple(_block(x, own, columns) for x in self.operands) for own in (rows, columns))
-            return LazyResult(self.function, first, second, among)
+            return LazyResult(first, second, self.function, among)
 
 
 def _block(operand: Any, rows: slice, columns: slice) -> Any:
@@ -161,7 +161,8 @@ def _block(operand: Any, rows: slice, columns: slice) -> Any:
 def among_columns(matrix: Any, change: BatchChange) -> Any:
     """K(x2, x2) for a matrix K(x1, x2), from its kernels as they are now, with ``change`` to its batch dimensions."""
     if isinstance(matrix, LazyResult):
-        return LazyResult(matrix.function, *(among_columns(each, change) for each in matrix.among_columns))
+        first, second = (among_columns(each, change) for each in matrix.among_columns)
+        return LazyResult(first, second, matrix.function)
     if isinstance(matrix, LazyEvaluatedKernelTensor):
         inputs = change(matrix.x2, 2)
         return type(matrix)(inputs, inputs, matrix.kernel, matrix.last_dim_is_batch, **matrix.params)
