@@ -74,6 +74,17 @@ def test_a_mean_factorises_nothing_and_a_stream_of_variances_does_once(factorise
     assert sum(factorised) == len(grid)
 
 
+def test_variances_of_outputs_are_exact_after_a_mean_by_conjugate_gradients():
+    grid, weight = even_grid(48, 48), torch.tensor([[1.0], [2.0]])
+    model = model_of(grid, ga.AffineKernel(matern(), ga.Mixing(weight)), outputs=(2,)).eval()
+    query = ga.AffineMap(grid)[:450]
+    # The two outputs are worth one, with a fifth of the noise.
+    cross = gram(matern(), query.points[:450], grid.points)
+    explained = cross.T * torch.linalg.solve(gram(matern(), grid.points) + 0.002 * torch.eye(len(grid)), cross.T)
+    with torch.no_grad():
+        assert_close(model(query).variance[:, 0], gram(matern(), query.points[:1])[0] - explained.sum(0), 1e-6)
+
+
 class WholeRoute(Route):
     name = "whole"
 

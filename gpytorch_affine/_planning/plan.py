@@ -100,7 +100,7 @@ class Solvers:
         self.system = system
         self._built = {} if built is None else {type(built): built}
         self._wanted, self._with_gradients = wanted or settings.solver_route.value(), torch.is_grad_enabled()
-        self._spent = 0.0
+        self._spent, self._last_job = 0.0, Job("mean")
 
     @outside_inference_mode
     def for_job(self, job: Job) -> Solver:
@@ -111,7 +111,9 @@ class Solvers:
             seconds = offer.seconds if offer.seconds < math.inf else 0.0
             require_time(seconds, f"Solving {self.system.rows:,} rows for the {job.kind}", _ADVICE)
             self._spent += seconds
-            if solver not in self._built:
+            # A direct solver that turned out to iterate has parts that were planned for the last job.
+            if solver not in self._built or (offer.result == "direct" and job != self._last_job):
+                self._last_job = job
                 with shown(seconds, "Factorising"):
                     self._built[solver] = offer.build(lambda part: Solvers(part, wanted="auto").for_job(job))
         return self._built[solver]
