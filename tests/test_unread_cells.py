@@ -90,7 +90,7 @@ def test_a_bound_is_the_same_whatever_gaps_read(kind, role):
     torch.testing.assert_close(first, second)
 
 
-@pytest.mark.parametrize("role", ["trend", "mean"])
+@pytest.mark.parametrize("role", ["trend", "mean", "shift", "scale"])
 def test_fit_is_the_same_whatever_gaps_read(role):
     targets = torch.randn(3, 4)
     targets[:, 0] = torch.nan

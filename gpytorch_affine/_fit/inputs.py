@@ -82,7 +82,8 @@ def row_centres(rows: Functionals) -> Tensor:
         places = nn.functional.pad(term.points - origin, (1, 0), value=1.0).unsqueeze(-1)
         moments = moments + multiply(term.matrix, (places * probes).flatten(-2)).unflatten(-1, (-1, _PROBES))
     products = (moments * moments[..., :1, :]).sum(-1)
-    return (origin + products[..., 1:] / products[..., :1].clamp_min(1e-300)).detach()
+    # A row that is zero, or NaN because it reads where a scale function is, has no centre. It is put at the origin.
+    return (origin + (products[..., 1:] / products[..., :1]).nan_to_num(0, 0, 0)).detach()
 
 
 def _corners(points: list[Tensor]) -> Tensor:

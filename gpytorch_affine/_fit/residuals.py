@@ -86,7 +86,7 @@ class Residuals:
             for parameter in self.coefficients:
                 parameter.data.zero_()
             offset, columns = mean(), []
-            step = positive_or(offset.abs().max(), 1.0)
+            step = positive_or(offset.nan_to_num().abs().max(), 1.0)
             for flat in (parameter.data.view(-1) for parameter in self.coefficients):
                 for index in range(len(flat)):
                     flat[index] = step

@@ -236,7 +236,8 @@ class Starts:
     def _sampled_prior(self) -> tuple[Tensor, Tensor]:
         prior = self._problem.prior()
         sample = slice(0, None, max(1, prior.loc.shape[-1] // _SAMPLED_ROWS))
-        return prior.loc[..., sample].clone(), to_float64(prior.lazy_covariance_matrix[..., sample, sample]).to_dense()
+        covariance = to_float64(prior.lazy_covariance_matrix[..., sample, sample]).to_dense()
+        return prior.loc[..., sample].nan_to_num(), covariance.nan_to_num()  # A row without a target may be NaN.
 
 
 def _best(guesses: list[Guess]) -> Guess:

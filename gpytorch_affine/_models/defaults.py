@@ -46,10 +46,9 @@ def variance_or_size(variance: Tensor, mean_square: Tensor) -> Tensor:
 
 
 def gain(rows: Functionals) -> Tensor:
-    """The size of A times a rough field of unit size."""
-    return (
-        (rows.evaluate(lambda term: generic_vector(term.matrix.shape[-1], rows.offset)) - rows.offset).detach().norm()
-    )
+    """The size of A times a rough field of unit size, without the rows that are NaN."""
+    values = rows.evaluate(lambda term: generic_vector(term.matrix.shape[-1], rows.offset)) - rows.offset
+    return values.detach().nan_to_num().norm()
 
 
 def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mean:
