@@ -44,8 +44,8 @@ def transform(distribution: MultivariateNormal, matrix: Any, offset: Any = None)
     (tensor([5.]), tensor([2.]))
     """
     mean, covariance = moments(distribution)
-    matrix, given = _matched(distribution, matrix, offset=offset)
-    (operator, shape), offset = _as_operator(matrix, distribution), given["offset"]
+    matrix, (offset,) = _matched(distribution, matrix, offset=offset)
+    operator, shape = _as_operator(matrix, distribution)
     mean = times_vector(operator, mean) + _per_row(0.0 if offset is None else offset, "offset", shape, mean)
     return gaussian(mean, Sandwich(operator, covariance), distribution.loc.dtype, *shape[1:])
 
@@ -70,8 +70,8 @@ def condition(
     tensor([2., 2.])
     """
     mean, covariance = moments(distribution)
-    matrix, given = _matched(distribution, matrix, targets=targets, offset=offset, noise=noise)
-    (operator, shape), (targets, offset, noise) = _as_operator(matrix, distribution), given.values()
+    matrix, (targets, offset, noise) = _matched(distribution, matrix, targets=targets, offset=offset, noise=noise)
+    operator, shape = _as_operator(matrix, distribution)
     shift = _per_row(0.0 if offset is None else offset, "offset", shape, mean)
     values = as_targets(targets, "targets").to(mean.device)
     values = values.reshape(shape) if values.dim() == 0 and shape.numel() == 1 else values
@@ -89,9 +89,8 @@ def condition(
         values, shift = times_vector(inverse, values - shift), torch.zeros_like(mean)
         if exact and bool((covariance.diagonal() > 0).all()):
             # A lazy covariance may be singular, and so rule the targets out, unless it is a full-rank kernel's.
-            full_rank = (
-                covariance.routes() and "native" not in covariance.routes() and covariance.unconditioned() is covariance
-            )
+            routes = covariance.routes()
+            full_rank = routes and "native" not in routes and covariance.unconditioned() is covariance
             if distribution.islazy and not full_rank and mean.shape[-1] <= _LARGEST_INVERTED:
                 Observations(Solvers(System.of(covariance)), values.to(distribution.loc.dtype), mean, job="likelihood")
             return result(values, Diagonal(torch.zeros_like(mean)))
@@ -125,12 +124,12 @@ def moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
     return distribution.mean.flatten(-len(distribution.event_shape)).double(), covariance
 
 
-def _matched(distribution: MultivariateNormal, matrix: Any, **by_row: Any) -> tuple[Any, dict[str, Any]]:
+def _matched(distribution: MultivariateNormal, matrix: Any, **by_row: Any) -> tuple[Any, list[Any]]:
     """Labelled inputs in the order of the map that the distribution is of, where they have its rows."""
     if is_operator(matrix) or (matrix if hasattr(matrix, "ndim") else as_tensor(matrix, "matrix")).ndim > 1:
         check_same_order(matrix=index_of(matrix), **{name: index_of(values) for name, values in by_row.items()})
-        return by_column(matrix, map_of(distribution)), by_row
-    matched = {name: by_label_of(values, distribution, name) for name, values in by_row.items()}
+        return by_column(matrix, map_of(distribution)), list(by_row.values())
+    matched = [by_label_of(values, distribution, name) for name, values in by_row.items()]
     return matrix if len(distribution.event_shape) > 1 else by_label_of(matrix, distribution, "matrix"), matched
 
 

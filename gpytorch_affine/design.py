@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,10 +80,8 @@ def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covaria
     elif isinstance(model, torch.nn.Module) and isinstance(target, Tensor) and isinstance(candidates, Tensor):
         with predicting(model):
             inputs = torch.cat([target, candidates])
-            # A BoTorch model applies its transforms only in `posterior`.
-            posterior = (
-                cast(Any, model).posterior(inputs).distribution if hasattr(model, "posterior") else model(inputs)
-            )
+            botorch_posterior = getattr(model, "posterior", None)  # Only this applies a BoTorch model's transforms.
+            posterior = model(inputs) if botorch_posterior is None else botorch_posterior(inputs).distribution
         shape = torch.Size([len(candidates), *posterior.event_shape[1:]])
     else:
         raise TypeError(
@@ -104,9 +102,8 @@ class _Greedy:
 
     def __init__(self, among: Covariance, cross: Covariance, noise: Tensor, count: int) -> None:
         self._among, (self._rows, self._width) = among, noise.shape
-        memory.require(
-            sum(cross.shape), (count + 12) * self._width, what=f"Choosing {count:,} rows", advice="Choose fewer"
-        )
+        vectors = (count + 12) * self._width
+        memory.require(sum(cross.shape), vectors, what=f"Choosing {count:,} rows", advice="Choose fewer")
         # Forming it solves once for each column, so the shorter side goes there.
         self._cross = in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
         self._u, self._v = (noise.new_empty(count * self._width, length) for length in cross.shape)
@@ -131,10 +128,8 @@ class _Greedy:
             block = block - self._u[: self._used, rows].mT @ self._v[: self._used] if self._used else block
             return self._by_row(block, block)
 
-        chunks = memory.spans(
-            self._cross.shape[0], memory.chunk_length(self._width * self._cross.shape[1], self._u.device)
-        )
-        self._grams = memory.summed(share, chunks, requires_grad=False)
+        step = memory.chunk_length(self._width * self._cross.shape[1], self._u.device)
+        self._grams = memory.summed(share, memory.spans(self._cross.shape[0], step), requires_grad=False)
         self._exact = self._grams.diagonal(dim1=1, dim2=2).sum(-1)
 
     def _best(self) -> int:

@@ -24,7 +24,7 @@ _BY_TYPE = {
     kernels.LinearKernel: "raw_variance",
     kernels.ConstantKernel: "raw_constant",
 }
-_LARGE = 1e6  # A factor that shows a term's variance beside far larger ones.
+_LARGE = 1e12  # A factor that shows a term's variance beside far larger ones.
 
 
 class Amplitude(NamedTuple):
@@ -77,7 +77,7 @@ def _growth(amplitude: Amplitude, parameters: Parameters, variances: Callable[[]
 def _set_to_scale(amplitude: Amplitude, parameters: Parameters, variances: Callable[[], Tensor]) -> bool:
     """Give the term a variance of about 1, unless the rows do not see it."""
     before = variances()
-    term = (_growth(amplitude, parameters, variances, _LARGE**2) - before).mean(-1) / (_LARGE**2 - 1)
+    term = (_growth(amplitude, parameters, variances, _LARGE) - before).mean(-1) / (_LARGE - 1)
     if seen := bool(((term > 0) & term.isfinite()).all()):
         amplitude.multiply(parameters, 1 / term)
     return seen

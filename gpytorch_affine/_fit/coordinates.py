@@ -35,13 +35,9 @@ class Group(NamedTuple):
 
 def values_of(tensor: Tensor) -> Tensor:
     """The storage of a parameter's or gradient's free values."""
-    return (
-        tensor.data
-        if tensor.layout == torch.strided
-        else tensor.data._values()
-        if tensor.is_sparse
-        else tensor.data.values()
-    )
+    if tensor.layout == torch.strided:
+        return tensor.data
+    return tensor.data._values() if tensor.is_sparse else tensor.data.values()
 
 
 def group_of(

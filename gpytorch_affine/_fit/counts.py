@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .._inference.variational import whiten
 from .._models.counts import PoissonAffineGP
-from .natural import WhitenedGaussian
+from .descent import descend
 from .objective import Objective
+from .parameters import State, restore, state_of
 from .variational import VariationalFit
 
 _MOST_ROUNDS, _MOST_LINEARISATIONS = 20, 100
@@ -33,11 +36,12 @@ class CountFit(VariationalFit):
         objective = self._at_the_optimum(positions)
         for _ in range(_MOST_ROUNDS if self._hyperparameters else 0):
             start, before, settled = objective.best, objective.lowest, self._settled
-            converged = self._refine(objective, max_steps)
+            with objective.keeping_the_best():
+                _, converged = descend(objective, self._coordinates(), before, max_steps, (0.9, 0.1))
             proposal = objective.best
             # The linear rows held only near the start, so a shorter step may do better.
             for share in (1.0, 0.5, 0.1, 0.0):
-                objective.restore([old.lerp(new, share) for old, new in zip(start, proposal, strict=True)])
+                restore(self._learned, _between(start, proposal, share))
                 objective = self._at_the_optimum(positions)
                 if objective.lowest < before + _SMALL_GAIN / len(positions) and (self._settled or not settled):
                     break
@@ -51,13 +55,17 @@ class CountFit(VariationalFit):
         rate, last = 1.0, None
         for _ in range(_MOST_LINEARISATIONS):
             self._model._linearise()
-            start = WhitenedGaussian(*(each.clone() for each in self._belief))
+            start = state_of(self._belief)
             objective = super()._at_the_optimum(positions)
             move = torch.column_stack([new - old for new, old in zip(self._belief, start, strict=True)])
             if last is not None and whiten(self._belief.root, move).norm(dim=0).max() < _SMALL_MOVE:
                 return objective
             rate = max(0.05, rate / 2) if last is not None and (move * last).sum() < 0 else min(1.0, 1.5 * rate)
-            self._store(WhitenedGaussian(*(old.lerp(new, rate) for new, old in zip(self._belief, start, strict=True))))
+            restore(self._belief, _between(start, self._belief, rate))
             last = move
         self._settled = False
         return objective
+
+
+def _between(start: Sequence[Tensor], end: Sequence[Tensor], share: float) -> State:
+    return [old.lerp(new, share) for old, new in zip(start, end, strict=True)]

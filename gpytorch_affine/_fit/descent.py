@@ -10,7 +10,6 @@ import numpy as np
 import scipy.optimize
 import torch
 
-from .._support.arrays import as_numpy
 from .._support.parallel import scipy_on_one_thread
 from .coordinates import Coordinates
 from .objective import Objective
@@ -50,10 +49,7 @@ def descend(
 
     # The first rank runs the optimiser, and sends the others each point and then the outcome.
     def send(point: np.ndarray, gain: float = math.nan, converged: bool = False) -> np.ndarray:
-        message = torch.from_numpy(np.append(point, [gain, converged]))
-        if objective.team.size > 1:
-            objective.team.follow_(message := message.to(coordinates.parameters[0].device))
-        return as_numpy(message)
+        return objective.from_first_rank(np.append(point, [gain, converged]))
 
     if objective.team.rank == 0:
         outcome = _minimise(lambda point: loss_and_gradient(send(point)[:-2]), coordinates, max_steps, small_gain)
@@ -101,10 +97,7 @@ class _Slopes:
             return math.inf, None
         grads = torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else ()
         by_parameter: dict[Any, Any] = {**dict.fromkeys(parameters), **dict(zip(parameters, grads, strict=False))}
-        gradient = pull_back(by_parameter)
-        if self._objective.team.size > 1:
-            self._objective.team.follow_(shared := torch.from_numpy(gradient).to(loss.device))
-            gradient = as_numpy(shared)
+        gradient = self._objective.from_first_rank(pull_back(by_parameter))
         missing = coordinates.only_of({parameter for parameter, grad in by_parameter.items() if grad is None})
         if self._unused is None:  # Either the loss does not depend on these, or the model hides that from autograd.
             moved = point + 0.01 * missing * np.cos(np.arange(len(point)) ** 2)

@@ -1,6 +1,7 @@
 """Maximum marginal likelihood."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,9 +30,8 @@ class _BatchLikelihood(ExactMarginalLogLikelihood):
     """Its sum over a batch counts each prior once. GPyTorch adds one that the batch shares to every element."""
 
     def _add_other_terms(self, res: Tensor, params: Any) -> Tensor:
-        priors = sum(
-            prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in self.model.named_priors()
-        )
+        named = self.model.named_priors()
+        priors = sum(prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in named)
         return res + priors / res.numel() + sum(term.loss(*params) for term in self.model.added_loss_terms())
 
 
@@ -39,11 +39,12 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
     """Whether the search converged, the log likelihood, and the number of evaluations."""
     likelihood, targets = _BatchLikelihood(model.likelihood, model), model.train_targets
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    current = model(*model.train_inputs)
+    prior = partial(model, *model.train_inputs)
+    current = prior()
     count = torch.broadcast_shapes(targets.shape, current.mean.shape, current.batch_shape + current.event_shape).numel()
 
     def loss() -> Tensor:
-        return -likelihood(model(*model.train_inputs), targets, *_likelihood_inputs(model)).mean()
+        return -likelihood(prior(), targets, *_likelihood_inputs(model)).mean()
 
     def noise() -> Tensor:
         if not (inputs := _likelihood_inputs(model)):
@@ -51,9 +52,7 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
         return noise_covariance_of(model.likelihood, current.mean.shape, *inputs).diagonal(dim1=-2, dim2=-1)
 
     def starts() -> Starts:
-        with torch.no_grad():
-            parts = _covariance_terms(model)
-        return Starts(Problem(model, lambda: model(*model.train_inputs), parts, targets, noise), learned)
+        return Starts(Problem(model, prior, _covariance_terms(model), targets, noise), learned)
 
     objective = Objective(loss, learned, count, bar)
     with objective.keeping_the_best():
@@ -75,6 +74,7 @@ def _likelihood_inputs(model: Any) -> list[Tensor]:
     return [transform(inputs) for inputs in model.train_inputs if isinstance(inputs, Tensor)]
 
 
+@torch.no_grad()
 def _covariance_terms(model: ExactGP) -> list[CovarianceTerm]:
     inputs = model.train_inputs[0]
     if isinstance(inputs, AffineMap):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -47,14 +47,12 @@ def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
 
 
 def _of_parts(parts: Iterable[CovarianceTerm]) -> Iterator[tuple[Kernel, Inputs]]:
-    known: dict[Functionals, Inputs] = {}
+    inputs_of = cache(_of_rows)  # Terms often share their rows.
     for part in parts:
-        rows, kernel = part.left.rows, part.term.leaf.original
-        if rows not in known:
-            known[rows] = _of_rows(rows)
-        yield kernel, known[rows]
+        kernel, inputs = part.term.leaf.original, inputs_of(part.left.rows)
+        yield kernel, inputs
         if any(isinstance(each, Kernel) for each in list(kernel.modules())[1:]):
-            yield from _of_calls(_inside(kernel, known[rows]))
+            yield from _of_calls(_inside(kernel, inputs))
 
 
 def _of_calls(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:

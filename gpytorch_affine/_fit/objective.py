@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
 from .._solvers.cg import NotConvergedError
 from .._support import ranks
+from .._support.arrays import as_numpy
 from .._support.cost import TimeLimitError
 from .._support.progress import Progress
 from .coordinates import values_of
-from .parameters import State, restore, state_of
+from .parameters import restore, state_of
 
 _IMPOSSIBLE = (ValueError, NotConvergedError, NanError, NotPSDError, torch.linalg.LinAlgError)
 
@@ -28,7 +30,7 @@ class Objective:
 
     def __init__(self, loss: Callable[[], Tensor], parameters: list[nn.Parameter], count: int, bar: Progress) -> None:
         self._loss, self.parameters, self.count, self.bar = loss, parameters, count, bar
-        self.best, self.lowest, self.evaluations = self.state(), math.inf, 0
+        self.best, self.lowest, self.evaluations = state_of(parameters), math.inf, 0
         self.failure: Exception | None = None
         self.fraction, self.team = 0.0, ranks.current()
 
@@ -37,17 +39,17 @@ class Objective:
         try:
             yield
         finally:
-            self.restore(self.best)
+            restore(self.parameters, self.best)
 
     @torch.no_grad()
     def without_gradients(self) -> float:
         return self().item()
 
-    def state(self) -> State:
-        return state_of(self.parameters)
-
-    def restore(self, state: State) -> None:
-        restore(self.parameters, state)
+    def from_first_rank(self, values: np.ndarray) -> np.ndarray:
+        """The first rank's values, sent through the parameters' device."""
+        message = torch.from_numpy(values).to(self.parameters[0].device)
+        self.team.follow_(message)
+        return as_numpy(message)
 
     def __call__(self) -> Tensor:
         """The loss at the model's parameters; infinite where they make the data impossible."""
@@ -67,5 +69,5 @@ class Objective:
             self.team.add_up_(shared)  # It is infinite if it is so on any rank.
             loss.data = shared
         if loss.item() < self.lowest:
-            self.best, self.lowest = self.state(), loss.item()
+            self.best, self.lowest = state_of(self.parameters), loss.item()
         return loss

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,11 +15,11 @@ from .coordinates import values_of
 State = list[Tensor]
 
 
-def state_of(parameters: list[nn.Parameter]) -> State:
+def state_of(parameters: Sequence[Tensor]) -> State:
     return [values_of(parameter).clone() for parameter in parameters]
 
 
-def restore(parameters: list[nn.Parameter], state: State) -> None:
+def restore(parameters: Sequence[Tensor], state: Sequence[Tensor]) -> None:
     for parameter, values in zip(parameters, state, strict=True):
         values_of(parameter).copy_(values)
 

@@ -44,10 +44,9 @@ def in_double_precision(model: Any) -> Iterator[None]:
             elif isinstance(now, Tensor):
                 table[name] = now.to(original.dtype)
         for part, names in narrow:  # Such as the features that an RFFKernel draws on first use.
-            new = {name: each for name, each in part._buffers.items() if name not in names and each is not None}
-            part._buffers.update(
-                {name: each.to(_dtype_of(part)) for name, each in new.items() if each.is_floating_point()}
-            )
+            for name, buffer in part._buffers.items():
+                if name not in names and buffer is not None and buffer.is_floating_point():
+                    part._buffers[name] = buffer.to(_dtype_of(part))
 
 
 def _tables(model: nn.Module) -> Iterator[dict[str, Any]]:

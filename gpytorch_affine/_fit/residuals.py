@@ -51,13 +51,11 @@ class Residuals:
         # A column that is only rounding error, as a constant's is under differences, says nothing.
         parts = self._problem.parts
         design = design * (design.norm(dim=0) > 1e-9 * (gain(parts[0].left.rows) if parts else 0))
-        self._guess = design.new_zeros(design.shape[-1])
-        # The second pass weighs each output by its own variance, and refines what a large offset has rounded.
-        for _ in range(2):
-            deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]
-            self._guess += self._step(design, deviations, self.values[present])
-            self.values = self._centred.masked_scatter(present, self._centred[present] - design @ self._guess)
-        self._remove_trend(present)
+        self._guess = self._regress_out(design, present)
+        if getattr(self._problem.model, "trend", None) is not None and present.dim() == 1:
+            trend = self._problem.prior().lazy_covariance_matrix.trend
+            if trend is not None and trend.dim() == 2:
+                self._regress_out(trend[present], present)
         self.variances = self.variance_of(self.outputs) @ self.outputs
         self._design_matrix, self._present = design, present
 
@@ -71,10 +69,16 @@ class Residuals:
         basis, left = _whitening(self._design_matrix / self.variances[self._present].sqrt().unsqueeze(-1))
         return linear_group(self.coefficients, basis * len(left) ** 0.5)
 
-    @staticmethod
-    def _step(design: Tensor, deviations: Tensor, values: Tensor) -> Tensor:
-        basis, left = _whitening(design / deviations.unsqueeze(-1))
-        return basis @ (left.mT @ (values / deviations))
+    def _regress_out(self, design: Tensor, present: Tensor) -> Tensor:
+        """Subtract X β from the present values and return β, for a design X of shape (present values, p)."""
+        start, coefficients = self.values, design.new_zeros(design.shape[-1])
+        # The second pass weighs each output by its own variance, and refines what a large offset has rounded.
+        for _ in range(2):
+            deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]
+            basis, left = _whitening(design / deviations.unsqueeze(-1))
+            coefficients += basis @ (left.mT @ (self.values[present] / deviations))
+            self.values = start.masked_scatter(present, start[present] - design @ coefficients)
+        return coefficients
 
     def _design(self) -> tuple[Tensor, Tensor]:
         """The prior mean with the coefficients at zero, and its derivative by each of them."""
@@ -93,17 +97,6 @@ class Residuals:
                     columns.append((mean() - offset) / step)
                     flat[index] = 0
         return offset, torch.stack(columns, -1) if columns else offset.new_zeros(*offset.shape, 0)
-
-    def _remove_trend(self, present: Tensor) -> None:
-        if getattr(self._problem.model, "trend", None) is None or present.dim() > 1:
-            return
-        trend = self._problem.prior().lazy_covariance_matrix.trend
-        if trend is not None and trend.dim() == 2:
-            trend = trend[present]
-            for _ in range(2):  # As above.
-                deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]
-                fitted = trend @ self._step(trend, deviations, self.values[present])
-                self.values = self.values.masked_scatter(present, self.values[present] - fitted)
 
 
 def _whitening(design: Tensor) -> tuple[Tensor, Tensor]:

@@ -119,9 +119,8 @@ class Scales:
         if parameter in self._parameters and parameter.shape[-1:] in ((1,), inputs.centres.shape[-1:]):
             spread = Spread.of(inputs, each_axis=parameter.shape[-1] > 1)
             lower = torch.minimum(1e-6 * spread.core, 1e-2 * spread.gap)
-            if (
-                inputs.nodes is not None
-            ):  # Below their spacing, a lengthscale would fit the nodes and not the integrals.
+            # Below their spacing, a lengthscale would fit the nodes and not the integrals.
+            if inputs.nodes is not None:
                 lower = lower.maximum(inputs.nodes if len(lower) > 1 else inputs.nodes.max())
             yield Scale(parameter, spread, None if inverse else Limits(lower, 1e4 * spread.whole), inverse)
 
@@ -152,14 +151,14 @@ class Scales:
 
     def _frequencies(self, kernel: Any, residuals: Residuals, count: int) -> Tensor:
         """The strongest along each axis, (count, D)."""
-        centres, spread = self._inputs[kernel].centres, Spread.of(self._inputs[kernel], each_axis=True)
+        inputs = self._inputs[kernel]
+        centres, spread = inputs.centres, Spread.of(inputs, each_axis=True)
         rows, values = centres.shape[-2], (residuals.values / residuals.variances.sqrt()).nan_to_num()
         if values.shape[-1] % rows:  # These are not the rows' own places.
             return torch.stack(ladder(1 / spread.core, 0.25 / spread.gap, count + 1)[1:])
         values = values.reshape(-1, rows, values.shape[-1] // rows)[: 1 if centres.dim() > 2 else None]
         axes = zip(centres.flatten(0, -2)[:rows].mT, spread.gap.tolist(), spread.core.tolist(), strict=True)
         columns = values.movedim(1, 0).flatten(1)
-        at_points = self._inputs[kernel].nodes is None
-        return torch.stack(
-            [strongest_frequencies(places, columns, gap, core, count, at_points) for places, gap, core in axes], -1
-        )
+        at_points = inputs.nodes is None
+        found = [strongest_frequencies(places, columns, gap, core, count, at_points) for places, gap, core in axes]
+        return torch.stack(found, -1)

@@ -13,7 +13,7 @@ from .._solvers.base import ContradictionError
 from .coordinates import Coordinates
 from .descent import descend
 from .objective import Objective
-from .parameters import State, restore
+from .parameters import State, restore, state_of
 from .starts import Starts
 
 # Few rows are cheap to fit, and their likelihood often has several peaks close together.
@@ -39,13 +39,13 @@ def search(
         raise objective.failure
     candidates = []
     if learned:
-        first, starts = objective.state(), make_starts()
+        first, starts = state_of(objective.parameters), make_starts()
 
         def here(loss: float) -> _Start:
             objective.team.follow_(position := starts.position())
-            return _Start(loss, objective.state(), position)
+            return _Start(loss, state_of(objective.parameters), position)
 
-        objective.restore(first)
+        restore(objective.parameters, first)
         candidates.append(here(math.inf if starts.has_unset_periods else loss))
         guesses = starts.guesses()
         objective.team.follow_(count := candidates[0].position.new_tensor([len(guesses)]))
@@ -70,7 +70,7 @@ def search(
             margin = _PEAK_MARGIN if is_peak else _SLOPE_MARGIN if cheap else -math.inf
             if len(outcomes) >= _MOST_RUNS or not is_new or short > margin:
                 continue
-        objective.restore(start.state)
+        restore(objective.parameters, start.state)
         span = 1 - 0.5 ** len(outcomes), 0.5 ** (len(outcomes) + 1)
         outcomes.append(descend(objective, Coordinates(starts.groups()), start.loss, max_steps, span))
         visited += start.position, here(0.0).position

@@ -23,7 +23,7 @@ from .problem import Problem
 from .residuals import Residuals
 from .scales import RUNG, Scales, Spread, ladder, rung_count
 from .screen import Screen
-from .weights import learned_weights, normalise, set_principal_components
+from .weights import learned_weights, output_variances, scale_outputs, set_principal_components
 
 _NOISE_LIMITS = (1e-10, 1e4)
 _MOST_SWEPT_ENTRIES = 12
@@ -100,17 +100,14 @@ class Starts:
         covered.update(parameter for amplitude in amplitudes for parameter in amplitude.exponents)
         self.is_simple = len(setting) <= 1 and not self._weights and covered.issuperset(parameters.learned)
         base, mixed = state_of(parameters.learned), {each for _, *both in self._weights for each in both}
-        return [
-            old if each in mixed else new for each, old, new in zip(parameters.learned, own, base, strict=True)
-        ], base
+        own = [old if each in mixed else new for each, old, new in zip(parameters.learned, own, base, strict=True)]
+        return own, base
 
     def _with_matched_outputs(self) -> State:
         """Scale the weights so that each output's prior variance is its targets'."""
         if self._weights:
-            normalise(self._weights, self._parameters)
-            ratios = 1 / positive_or(self._screen.variances_by_output(), 1.0)
-            for weights in self._weights:
-                weights.multiply(self._parameters, ratios)
+            scale_outputs(self._weights, self._parameters, 1 / output_variances(self._weights, self._parameters))
+            scale_outputs(self._weights, self._parameters, 1 / positive_or(self._screen.variances_by_output(), 1.0))
         return state_of(self._parameters.learned)
 
     @cached_property
@@ -164,14 +161,14 @@ class Starts:
 
     def _by_element(self, guesses: list[Guess]) -> Iterator[State]:
         """For a batch, the state in which each element has its own best guess."""
-        choices = torch.stack([guess.scores for guess in guesses]).argmax(0, keepdim=True)
+        choices = torch.stack([guess.scores for guess in guesses]).argmax(0)
         if choices.numel() > 1:
-            yield [
-                torch.stack(values).take_along_dim(choices.view(*choices.shape, *[1] * (best.dim() - rank)), 0)[0]
-                if best.shape[: (rank := choices.dim() - 1)] == choices.shape[1:]
-                else best
-                for best, *values in zip(_best(guesses).state, *(guess.state for guess in guesses), strict=True)
-            ]
+            state = [values.clone() for values in _best(guesses).state]
+            for number, guess in enumerate(guesses):
+                for values, own in zip(state, guess.state, strict=True):
+                    if values.shape[: choices.dim()] == choices.shape:  # Otherwise the elements share it.
+                        values[choices == number] = own[choices == number]
+            yield state
 
     def _tuned(self, setting: Setting, base: State) -> Guess:
         restore(self._parameters.learned, base)
@@ -219,19 +216,17 @@ class Starts:
     def _step_of(self, parameter: nn.Parameter) -> Tensor | float:
         """A moderate step: the parameter's own size, or less if that would change the prior wholly, as for a year."""
         if any(parameter is weights.factor for weights in self._weights):  # Each output has its own unit.
-            variances = sum(weights.deviations(self._parameters).square() for weights in self._weights)
-            return positive_or(torch.as_tensor(variances), 1.0).sqrt()
+            return output_variances(self._weights, self._parameters).sqrt().unsqueeze(-1)
         values = values_of(parameter)
         size = float(values.square().mean().sqrt()) or 1.0
-        before = self._sampled_prior()
+        mean, covariance = self._sampled_prior()
         with self._parameters.restored():
             values += _PROBE * size * generic_vector(values.numel(), values).view(values.shape)
-            after = self._sampled_prior()
-        variance = positive_or(before[1].diagonal(dim1=-2, dim2=-1).mean(), 1.0)
-        change = max(
-            (after[0] - before[0]).abs().max() / variance.sqrt(), (after[1] - before[1]).abs().max() / variance
-        )
-        return size / max(1.0, float(change) / _PROBE / _LARGEST_CHANGE)
+            new_mean, new_covariance = self._sampled_prior()
+        variance = positive_or(covariance.diagonal(dim1=-2, dim2=-1).mean(), 1.0)
+        mean_change = float((new_mean - mean).abs().max() / variance.sqrt())
+        covariance_change = float((new_covariance - covariance).abs().max() / variance)
+        return size / max(1.0, max(mean_change, covariance_change) / _PROBE / _LARGEST_CHANGE)
 
     def _sampled_prior(self) -> tuple[Tensor, Tensor]:
         prior = self._problem.prior()

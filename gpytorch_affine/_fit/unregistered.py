@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,12 +34,8 @@ def check_registered(model: Any) -> None:
     graphs = [graph_of(_last_steps(model)) for _ in range(2)]
     # A step that two evaluations share was taken before either, and will not be taken again.
     stale = leaves_of(graph_of(node for node in graphs[0] & graphs[1] if not hasattr(node, "variable")))
-    own, data = set(model.parameters()), set(_data_of(model))
-    lost = [
-        leaf
-        for leaf in leaves_of(graphs[0])
-        if leaf.requires_grad and (leaf not in own or leaf in set(stale)) and leaf not in data
-    ]
+    accounted_for = (set(model.parameters()) - set(stale)) | set(_data_of(model))
+    lost = [leaf for leaf in leaves_of(graphs[0]) if leaf.requires_grad and leaf not in accounted_for]
     if lost:
         names = dict(_names(model))
         listed = ", ".join(sorted(f"{names.get(leaf, 'a parameter')} of shape {tuple(leaf.shape)}" for leaf in lost))
@@ -70,13 +66,13 @@ def _names(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
                 yield from ((leaf, f"the parameter behind `{path}.{name}`") for leaf in behind)
             elif inspect.isfunction(value):
                 outside = inspect.getclosurevars(value)
-                for leaf, own_name in _parameters_in({**outside.globals, **outside.nonlocals}.items()):
+                for own_name, leaf in _parameters_in({**outside.globals, **outside.nonlocals}):
                     yield leaf, f"`{own_name}` (used by `{path}.{name}`)"
 
 
-def _parameters_in(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[Tensor, str]]:
-    for name, value in variables:
+def _parameters_in(variables: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in variables.items():
         if isinstance(value, nn.Module):
-            yield from ((parameter, path) for path, parameter in value.named_parameters(prefix=name))
+            yield from value.named_parameters(prefix=name)
         elif isinstance(value, Tensor):
-            yield value, name
+            yield name, value

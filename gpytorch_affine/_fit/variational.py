@@ -22,6 +22,7 @@ from .coordinates import Coordinates, located_group, values_of
 from .descent import descend
 from .natural import WhitenedGaussian, ascend, in_one_step
 from .objective import Objective
+from .parameters import restore, state_of
 from .problem import Problem
 from .search import FEW_ROWS, search
 from .starts import Starts
@@ -84,7 +85,7 @@ class VariationalFit:
 
     def _objective(self, positions: Tensor) -> Objective:
         """The negative bound for each row. At the belief's optimum, its gradient needs none through the belief."""
-        start, highest = WhitenedGaussian(*(each.detach().clone() for each in self._model._belief())), -math.inf
+        start, highest = WhitenedGaussian(*state_of(self._model._belief())), -math.inf
 
         def loss() -> Tensor:
             nonlocal start, highest
@@ -95,7 +96,7 @@ class VariationalFit:
             elif self._learns_belief:
                 belief, settled = ascend(bound, start, _BELIEF_TOLERANCE * len(positions))
             ranks.current().follow_(*belief)
-            self._store(belief)
+            restore(self._belief, belief)
             value = bound.value(*belief) + self._model._log_prior()
             ranks.current().follow_(value.data)
             if value > highest:
@@ -113,8 +114,8 @@ class VariationalFit:
     def _on_rows(self, positions: Tensor, max_steps: int) -> tuple[bool, float]:
         """Whether the search converged, and its loss."""
         objective = self._objective(positions)
+        cheap = len(positions) <= FEW_ROWS and self._model._has_closed_form
         with objective.keeping_the_best():
-            cheap = len(positions) <= FEW_ROWS and self._model._has_closed_form
             converged = search(objective, self._hyperparameters, lambda: self._starts, max_steps, cheap)
         if self._points.requires_grad:
             with objective.keeping_the_best():
@@ -123,11 +124,6 @@ class VariationalFit:
                 descend(objective, coordinates, objective.lowest, max_steps, (0.5, 0.5), small_gain)
         return converged, objective.lowest
 
-    def _refine(self, objective: Objective, max_steps: int) -> bool:
-        """Go on with the hyperparameters from where they are."""
-        with objective.keeping_the_best():
-            return descend(objective, self._coordinates(), objective.lowest, max_steps, (0.9, 0.1))[1]
-
     def _on_minibatches(self, rows: Tensor, batch_size: int, steps: int) -> None:
         """Adam for the parameters and natural gradients for the belief, both at rates that fall to zero."""
         model = self._model
@@ -135,7 +131,7 @@ class VariationalFit:
         coordinates = self._coordinates(spacing if self._points.requires_grad else None)
         point, lower, upper = map(torch.from_numpy, (coordinates.start, coordinates.lower, coordinates.upper))
         adam = torch.optim.Adam([point], _LEARNING_RATE, maximize=True)
-        belief = WhitenedGaussian(*(each.detach() for each in model._belief()))
+        belief = WhitenedGaussian(*state_of(model._belief()))
         batches: list[Tensor] = []
         for step in range(steps):
             self._bar.update(step / steps, f"minibatch {step}")
@@ -158,10 +154,6 @@ class VariationalFit:
             point.clamp_(lower, upper)
             if self._learns_belief:
                 belief = belief.stepped(mean_slope, covariance_slope, _NATURAL_RATE * math.sqrt(decay)) or belief
-
-    def _store(self, belief: WhitenedGaussian) -> None:
-        for parameter, values in zip(self._belief, belief, strict=True):
-            parameter.data.copy_(values)
 
     @cached_property
     @torch.no_grad()

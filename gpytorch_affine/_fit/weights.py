@@ -22,16 +22,9 @@ class Weights(NamedTuple):
     own: nn.Parameter | None
 
     def deviations(self, parameters: Parameters) -> Tensor:
-        """Each output's, (..., P, 1)."""
-        own = 0 if self.own is None else parameters[self.own].unsqueeze(-1)
-        return (self.factor.data.square().sum(-1, keepdim=True) + own).sqrt()
-
-    def multiply(self, parameters: Parameters, ratios: Tensor) -> None:
-        """Multiply each output's variance by these ratios, (..., P)."""
-        ratios = mean_to(ratios.log(), self.factor.shape[:-1]).exp()
-        self.factor.data.mul_(ratios.sqrt().unsqueeze(-1))
-        if self.own is not None:
-            parameters[self.own] = parameters[self.own] * ratios
+        """√diag(W Wᵀ + diag(v)), (..., P)."""
+        own = 0 if self.own is None else parameters[self.own]
+        return (self.factor.data.square().sum(-1) + own).sqrt()
 
 
 def learned_weights(model: nn.Module, parameters: Parameters, outputs: int) -> list[Weights]:
@@ -60,16 +53,21 @@ def set_principal_components(weights: list[Weights], parameters: Parameters, cor
         first += latents
 
 
-def normalise(weights: list[Weights], parameters: Parameters) -> None:
-    """Give each output a variance of 1 in all."""
-    variances = sum(each.deviations(parameters).squeeze(-1).square() for each in weights)
-    for each in weights:
-        each.multiply(parameters, 1 / positive_or(torch.as_tensor(variances), 1.0))
+def output_variances(weights: list[Weights], parameters: Parameters) -> Tensor:
+    """Each output's variance under all the weights together, (..., P), with 1 in place of 0."""
+    return positive_or(torch.as_tensor(sum(each.deviations(parameters).square() for each in weights)), 1.0)
+
+
+def scale_outputs(weights: list[Weights], parameters: Parameters, ratios: Tensor) -> None:
+    """Multiply each output's variance by these ratios, (..., P)."""
+    for _, factor, own in weights:
+        shared = mean_to(ratios.log(), factor.shape[:-1]).exp()
+        factor.data.mul_(shared.sqrt().unsqueeze(-1))
+        if own is not None:
+            parameters[own] = parameters[own] * shared
 
 
 def mean_to(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The mean over the dimensions that this shape lacks or holds once."""
-    if values.shape == shape:
-        return values
     values = values.expand(torch.broadcast_shapes(values.shape, shape))
     return values.sum_to_size(shape) * (torch.Size(shape).numel() / values.numel())

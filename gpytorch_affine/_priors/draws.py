@@ -48,13 +48,12 @@ class JointDraws:
         return 0.0 if correlated is not None or noise is None else float(1 / (1 + (signal / noise).nansum()))
 
     def __call__(self, count: int) -> tuple[Tensor, Tensor]:
-        query, observed = None, self._noise.draw(count)
+        observed = self._noise.draw(count)
+        query = observed.new_zeros(())
         for part, sampler in zip(self._parts, self._samplers, strict=True):
             draws = sampler(count if part.left.weights is None else count * part.left.weights.shape[-1])
-            asked = part.left.mix(draws[: len(part.left.rows)])
-            query = asked if query is None else query + asked
+            query = query + part.left.mix(draws[: len(part.left.rows)])
             observed = observed + part.right.mix(draws[len(part.left.rows) :])
-        assert query is not None
         return query, observed
 
 

@@ -75,10 +75,8 @@ def _orders(boxes: Boxes, variances: Variances) -> Tensor:
         members = classes == each
         low, high = (corner[:, members].flatten(0, 1) for corner in (lower, upper))
         # The widest along each axis, and two more, since the kernel may not be stationary.
-        sample = torch.cat(
-            [(high - low).argmax(0)[: orders.shape[1]], low[:, 0].argmin()[None], low[:, 0].argmax()[None]]
-        )
-        sample = sample.unique()
+        widest = (high - low).argmax(0)[: orders.shape[1]]
+        sample = torch.cat([widest, low[:, :1].argmin(0), low[:, :1].argmax(0)]).unique()
         most = max(_USUAL_NODES, min(_MOST_NODES_IN_A_BOX, _MOST_NODES // int(members.sum())) // economy)
         orders[members] = _sufficient_orders(replace(boxes, lower=low[sample], upper=high[sample]), variances, most)
     return orders

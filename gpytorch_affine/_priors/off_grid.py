@@ -151,9 +151,8 @@ class Windows:
         """The kriging weights of each point on the lattice."""
         owners, shape = self.kriged.nonzero().squeeze(-1), (self.high - self.low).tolist()
         offsets, places = _indices(self._widths, owners.device), self._places[owners]
-        memory.require(
-            16, len(owners), len(offsets), what=f"Drawing {len(owners):,} points off a grid", advice="Use fewer"
-        )
+        what = f"Drawing {len(owners):,} points off a grid"
+        memory.require(16, len(owners), len(offsets), what=what, advice="Use fewer")
         root, cross = self._window(self._widths)
         values = torch.cholesky_solve(cross(places), root).mT
         firsts = ravel((self._starts(places, self._widths) - self.low).unbind(-1), shape)
