@@ -66,7 +66,7 @@ def is_stock(part: nn.Module) -> bool:
 def holds_user_code(module: nn.Module) -> bool:
     """Whether any part is of a user's class or holds a function, and so may read state that no tensor of it shows."""
     return any(
-        not (is_stock(part) or isinstance(part, nn.ModuleList))
+        not (is_stock(part) or type(part).__module__.startswith("torch.nn.modules."))
         or any(callable(value) and name[0] != "_" for name, value in vars(part).items())
         for part in module.modules()
     )
