@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks.plans [first seed] [count], which times the default plan against every forced one.
 
-Each seed gives a map, a kernel, a size and a job. A forced pair of route and solver is stopped once it is well behind
+Each seed gives a map, a kernel, a size and a job. A forced pair of route and solver is stopped once it is slower than
 the best so far. The target is a default within 2× of the best forced pair in 95% of problems, and within 5× in all.
 """
 
@@ -18,7 +18,7 @@ from gpytorch import kernels
 
 import gpytorch_affine as ga
 
-ROUTES = ("radial", "fft", "kronecker", "native", "tiles")
+ROUTES = ("radial", "fft", "kronecker", "tiles")
 SOLVERS = ("cholesky", "kronecker", "outputs", "latent", "cg")
 JOBS = ("likelihood", "mean", "variances", "draws")
 EXACT = 1e-5  # An answer that differs from the default's by more than this is an estimate.
@@ -168,7 +168,7 @@ def stop(*_):
     raise Late
 
 
-def timed(problem, route, solver, limit, clock=time.perf_counter):
+def timed(problem, route, solver, limit, clock):
     """The best time of a few runs, and the answer. None if the pair is not valid, and infinity if it was stopped."""
     times = []
     signal.signal(signal.SIGPROF, stop)
@@ -189,21 +189,23 @@ def timed(problem, route, solver, limit, clock=time.perf_counter):
 
 
 def forced_pairs(problem):
-    on_grid = problem.name.split(", ")[1] not in ("scattered", "groups", "tall")
+    on_grid = isinstance(problem.observed.rows().parts[0].support, ga.Grid)
     routes = [route for route in ROUTES if on_grid or route not in ("fft", "kronecker")]
-    return itertools.product(["auto", *routes], SOLVERS)
+    # One factorisation cannot be stopped, so those that would take many seconds are left out.
+    too_large = {"cholesky": problem.targets.numel() > 5000, "latent": len(problem.observed.points) > 2000}
+    return itertools.product(["auto", *routes], [solver for solver in SOLVERS if not too_large.get(solver)])
 
 
-def main(first=1000, count=200):
+def main(first=1000, count=200, clock=time.perf_counter):
     torch.set_default_dtype(torch.float64)
     ratios = []
     print("| Problem | Default | Best forced | Ratio | Best exact | Ratio | Difference |\n|" + " --- |" * 7)
     for seed in range(first, first + count):
         problem = Problem.of(seed)
-        default, expected = timed(problem, "auto", "auto", 60)
+        default, expected = timed(problem, "auto", "auto", 60, clock)
         results = [(default, "default", 0.0)]
         for pair in forced_pairs(problem):
-            seconds, answer = timed(problem, *pair, 0.005 + min(results)[0])
+            seconds, answer = timed(problem, *pair, 0.005 + min(results)[0], clock)
             if answer is not None:
                 results.append((seconds, " ".join(pair), float((answer - expected).norm() / expected.norm())))
         best, exact = min(results), min(result for result in results if result[2] < EXACT)

@@ -271,7 +271,8 @@ def test_a_kernel_on_some_axes_keeps_their_grid(dimensions, pooled):
         tolerance=1e-7,
         query_matrix=torch.eye(len(grid))[::50],
     )
-    assert model.routes().covariance == (("fft",) if {0, 2} <= set(dimensions) else ("radial",))
+    with ga.settings.solver_route("cg"):  # Tiles may form so small a matrix as fast.
+        assert model.routes().covariance == (("fft",) if {0, 2} <= set(dimensions) else ("radial",))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -36,6 +36,7 @@ CHOICES = {
     "noise-free": (lambda: model_of(even_grid(90, 90), noise=0), "cholesky", "cholesky"),
     "separable": (lambda: model_of(even_grid(24, 24), rbf()), "kronecker", "kronecker"),
     "few gaps": (lambda: model_of(masked(ga.AffineMap(even_grid(40, 40)), 0.02), rbf()), "kronecker", "kronecker"),
+    "shuffled": (lambda: model_of(ga.AffineMap(even_grid(40, 40))[torch.randperm(1600)], rbf()), *["kronecker"] * 2),
     "tall": (lambda: model_of(ga.AffineMap(torch.rand(50, 2), torch.rand(900, 50))), "latent", "latent"),
     "low rank": (lambda: model_of(torch.rand(900, 2), kernels.LinearKernel()), "latent", "latent"),
     "outputs": (lambda: model_of(torch.rand(200, 2), mixed(), outputs=(6,)), "outputs", "outputs"),

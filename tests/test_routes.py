@@ -191,6 +191,7 @@ def test_threads_are_left_as_they_were(small_tiles):
 
 
 def test_cholesky_takes_over_where_conjugate_gradients_fail(monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._planning.plan._NEGLIGIBLE", 0)
     monkeypatch.setattr("gpytorch_affine._planning.plan._price", lambda offer, _: offer.result == "direct")
     monkeypatch.setattr("gpytorch_affine._solvers.cg._MOST_STEPS", 1)
     points, targets, kernel, query = torch.rand(30, 1), torch.randn(30), matern(), torch.rand(900, 1)

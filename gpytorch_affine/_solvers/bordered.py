@@ -13,7 +13,7 @@ from .._covariances.structure import KroneckerForm, KroneckerTerm
 from .._matrices.algebra import explicit
 from .._matrices.base import generic_vector, multiply
 from .._matrices.lattice import along_axes
-from .._matrices.sparse import Sparse, is_selection
+from .._matrices.sparse import Identity, Sparse, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
 from .base import WITH_GRADIENT, Job, Offer, Solver, System
@@ -33,12 +33,12 @@ class Border(NamedTuple):
 def find_border(signal: Covariance, noise: Tensor) -> Border | None:
     """The lattice inside a covariance, if it has positive, even noise and gaps or other rows that fit in memory."""
     form = signal.structure(KroneckerTerm)
-    if form is None or form.right is not form.left or not is_selection(form.left):
+    if form is None or form.right is not form.left or isinstance(form.left, Identity) or not is_selection(form.left):
         return None
     picks = explicit(form.left)
     rows, cells = picks.pattern.rows, picks.pattern.columns
     corrections = picks.shape[0] + picks.shape[1] - 2 * len(rows)
-    if not len(rows) or not corrections or not memory.fits(6, corrections, max(picks.shape)):
+    if not len(rows) or not memory.fits(6, corrections, max(picks.shape)):
         return None
     plain = not picks.requires_grad and bool((picks.values == 1).all()) and picks.pattern.transposed[0].is_selection
     if not plain or not (noise[rows] == noise[rows[0]]).all() or noise[rows[0]] <= 0 or not _holds_on(form, signal):

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._covariances.base import Covariance
 from .._covariances.cosine import cosine_transform, inverse_cosine_transform
 from .._covariances.structure import KroneckerForm, LatticeForm
-from .._matrices.algebra import explicit
+from .._matrices.algebra import entry_count, explicit
 from .._matrices.lattice import along_axes, unravel
 from .._matrices.sparse import Identity, Sparse, is_selection
 from .._support import memory
@@ -64,7 +64,7 @@ class PreconditionerPlan(NamedTuple):
 def plan_preconditioner(system: System) -> PreconditionerPlan:
     """One in a lattice's own terms if most rows are cells of one, and otherwise a low-rank approximation."""
     form, rates, count = system.signal.structure(LatticeForm), system.rates, system.rows
-    picked = len(explicit(form.outer).values) if form is not None and is_selection(form.outer) else 0
+    picked = min(entry_count(form.outer), count) if form is not None and is_selection(form.outer) else 0
     if form is None or 2 * picked <= count:
         rank = min(_LOW_RANK, count)
         setup = system.cost().of_products(3, rank) + 25 * rates.flop * (count + rank) * rank**2

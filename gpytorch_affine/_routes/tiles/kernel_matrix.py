@@ -79,7 +79,7 @@ def tiles_cost(left: LinearOperator, right: LinearOperator, symmetric: bool, eff
     share = 0.5 if symmetric and rows > memory.tile_size(left.device) else 1.0
     dense = share * (values + reductions) + 3 * batch * rates.entry * left.shape[-2] * right.shape[-2]
     product = 3 * batch * rates.flop * rows * columns + product_seconds(left) + product_seconds(right)
-    return Cost(dense, values, product)
+    return Cost(dense + 20 * rates.call, values + 50 * rates.call, product)
 
 
 class TiledRoute(Route):
