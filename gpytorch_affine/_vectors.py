@@ -106,6 +106,7 @@ def condition(
 def _joint_draws(
     covariance: Covariance, matrix: LinearOperator, noise: Covariance, count: int
 ) -> tuple[Tensor, Tensor]:
+    """``count`` draws with zero mean of x, (..., N, count), and of A x + ε, (..., R, count)."""
     latent = covariance.draw(count)
     return latent, multiply(matrix, latent) + noise.draw(count)
 
@@ -125,7 +126,10 @@ def moments(distribution: MultivariateNormal) -> tuple[Tensor, Covariance]:
 
 
 def _matched(distribution: MultivariateNormal, matrix: Any, **by_row: Any) -> tuple[Any, list[Any]]:
-    """Labelled inputs in the order of the map that the distribution is of, where they have its rows."""
+    """The matrix and the ``by_row`` values, with any labels put in the order of the distribution's rows.
+
+    A matrix's columns are matched to those rows. Under an elementwise scale, the scale and the values are.
+    """
     if is_operator(matrix) or (matrix if hasattr(matrix, "ndim") else as_tensor(matrix, "matrix")).ndim > 1:
         check_same_order(matrix=index_of(matrix), **{name: index_of(values) for name, values in by_row.items()})
         return by_column(matrix, map_of(distribution)), list(by_row.values())

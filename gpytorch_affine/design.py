@@ -62,7 +62,8 @@ def select(model: Any, candidates: Any, count: int, *, target: Any, noise: Any) 
         raise ValueError("noise is a covariance matrix; expected independent noise, one variance or one for each row.")
     split = joint.shape[-1] - shape.numel()
     among, cross = (joint._getitem(rows, slice(split, None)) for rows in (slice(split, None), slice(split)))
-    greedy = _Greedy(among, cross, variances.expand(shape.numel()).view(shape[0], shape[1:].numel()), int(count))
+    variances = variances.expand(shape.numel()).view(shape[0], shape[1:].numel())
+    greedy = _GreedySelection(among, cross, variances, int(count))
     picks = []
     with Progress("Choosing") as bar:
         for index in range(count):
@@ -93,44 +94,48 @@ def _joint_covariance(model: Any, target: Any, candidates: Any) -> tuple[Covaria
     return moments(posterior)[1].with_dense_cross_covariance(), shape
 
 
-class _Greedy:
-    """For each candidate, its covariance D and the Gram matrix N of its covariances with the target.
+class _GreedySelection:
+    """Greedy A-optimal design, for C candidates of P outputs each and a target of T values.
 
-    Measuring it lowers the target's summed variance by tr (D + noise)⁻¹ N. What has been taken so far lowers the
-    covariance among candidates by V Vᵀ, and that of the target with them by U Vᵀ.
+    Measuring a candidate lowers the target's summed variance by tr (D + noise)⁻¹ N. D, (P, P), is its covariance, and
+    N = XᵀX is the Gram matrix of its covariance X with the target, (T, P). After k choices, ``among``, (C P, C P), has
+    fallen by VᵀV and ``cross``, (T, C P), by UᵀV, where U and V have k P rows. Each choice updates every D and N.
     """
 
     def __init__(self, among: Covariance, cross: Covariance, noise: Tensor, count: int) -> None:
-        self._among, (self._rows, self._width) = among, noise.shape
-        vectors = (count + 12) * self._width
+        self._among, (self._candidates, self._outputs) = among, noise.shape
+        vectors = (count + 12) * self._outputs
         memory.require(sum(cross.shape), vectors, what=f"Choosing {count:,} rows", advice="Choose fewer")
         # Forming it solves once for each column, so the shorter side goes there.
         self._cross = in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
-        self._u, self._v = (noise.new_empty(count * self._width, length) for length in cross.shape)
-        self._used, self._taken = 0, torch.zeros(self._rows, dtype=torch.bool, device=noise.device)
+        self._u, self._v = (noise.new_empty(count * self._outputs, length) for length in cross.shape)
+        self._used, self._taken = 0, torch.zeros(self._candidates, dtype=torch.bool, device=noise.device)
         floor = _DETERMINED * among.unconditioned().diagonal().view(noise.shape) + 1e-300
-        self._covariances = self._own_covariances() + torch.diag_embed(noise + floor)
-        self._refresh()
+        self._covariances = self._diagonal_blocks() + torch.diag_embed(noise + floor)
+        self._recompute_grams()
 
-    def _own_covariances(self) -> Tensor:
-        outputs = [slice(output, None, self._width) for output in range(self._width)]
-        blocks = [self._among._getitem(first, second).diagonal() for first in outputs for second in outputs]
-        return torch.stack(blocks, -1).unflatten(-1, (self._width, self._width))
+    def _diagonal_blocks(self) -> Tensor:
+        """Each candidate's D, (C, P, P)."""
+        by_output = [slice(output, None, self._outputs) for output in range(self._outputs)]
+        blocks = [self._among._getitem(first, second).diagonal() for first in by_output for second in by_output]
+        return torch.stack(blocks, -1).unflatten(-1, (self._outputs, self._outputs))
 
-    def _by_row(self, first: Tensor, second: Tensor) -> Tensor:
-        """firstᵀ second, within each candidate's own columns."""
-        first, second = (each.unflatten(-1, (self._rows, self._width)) for each in (first, second))
+    def _block_products(self, first: Tensor, second: Tensor) -> Tensor:
+        """The diagonal blocks of firstᵀ second, (C, P, P), for two (k, C P) matrices."""
+        first, second = (each.unflatten(-1, (self._candidates, self._outputs)) for each in (first, second))
         return torch.linalg.vecdot(first.unsqueeze(-1), second.unsqueeze(-2), dim=0)
 
-    def _refresh(self) -> None:
+    def _recompute_grams(self) -> None:
+        """Form each N anew from ``cross`` − UᵀV, without the rounding error of the updates."""
+
         def share(rows: slice) -> Tensor:
             block = self._cross.dense_rows(rows)
             block = block - self._u[: self._used, rows].mT @ self._v[: self._used] if self._used else block
-            return self._by_row(block, block)
+            return self._block_products(block, block)
 
-        step = memory.chunk_length(self._width * self._cross.shape[1], self._u.device)
+        step = memory.chunk_length(self._outputs * self._cross.shape[1], self._u.device)
         self._grams = memory.summed(share, memory.spans(self._cross.shape[0], step), requires_grad=False)
-        self._exact = self._grams.diagonal(dim1=1, dim2=2).sum(-1)
+        self._exact_traces = self._grams.diagonal(dim1=1, dim2=2).sum(-1)
 
     def _best(self) -> int:
         factors, failed = torch.linalg.cholesky_ex(self._covariances)
@@ -138,21 +143,22 @@ class _Greedy:
         return int(gains.nan_to_num(0, 0, 0).masked_fill(self._taken, -torch.inf).argmax())
 
     def take_best(self) -> int:
+        """Condition on the candidate with the greatest gain, and return its index."""
         best = self._best()
-        if self._grams[best].trace() < _STALE * self._exact[best]:
-            self._refresh()
+        if self._grams[best].trace() < _STALE * self._exact_traces[best]:
+            self._recompute_grams()
             best = self._best()
         self._taken[best] = True
-        own = slice(best * self._width, (best + 1) * self._width)
+        own = slice(best * self._outputs, (best + 1) * self._outputs)
         u, v = self._u[: self._used], self._v[: self._used]
         values, vectors = torch.linalg.eigh(self._covariances[best])
         whiten = (vectors * torch.where(values > 0, values, torch.inf).rsqrt()).mT
         new_u = whiten @ (self._cross._getitem(EVERYTHING, own).to_dense().mT - v[:, own].mT @ u)
         new_v = whiten @ (self._among._getitem(EVERYTHING, own).to_dense().mT - v[:, own].mT @ v)
         along = multiply(self._cross.mT, new_u.mT).mT - new_u @ u.mT @ v
-        change = self._by_row(new_v, new_u @ new_u.mT @ new_v / 2 - along)
+        change = self._block_products(new_v, new_u @ new_u.mT @ new_v / 2 - along)
         self._grams = self._grams + change + change.mT
-        self._covariances = self._covariances - self._by_row(new_v, new_v)
-        fresh = slice(self._used, self._used + self._width)
+        self._covariances = self._covariances - self._block_products(new_v, new_v)
+        fresh = slice(self._used, self._used + self._outputs)
         self._u[fresh], self._v[fresh], self._used = new_u, new_v, fresh.stop
         return best

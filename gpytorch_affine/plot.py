@@ -157,6 +157,7 @@ def _new_axes(**options: Any) -> Any:
 
 
 def _tail(level: Any) -> float:
+    """The probability in each tail outside a central interval of this level."""
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
     return (1 - float(level)) / 2
@@ -176,6 +177,7 @@ def _on_a_line(points: Any, observed: Functionals) -> tuple[Grid | torch.Tensor,
 
 
 def _shown(numbers: np.ndarray, dimension: Dimension | None) -> np.ndarray:
+    """Coordinates as an axis should show them: as dates, if the dimension holds dates."""
     return dimension.from_numbers(numbers) if dimension is not None and dimension.holds_dates else numbers
 
 
@@ -193,6 +195,7 @@ def _name_axis(axis: Any, dimension: Dimension | None) -> None:
 
 
 def _draw_spans(ax: Any, spans: Spans, dimension: Dimension | None) -> None:
+    """Draw each observed row as a level line over its support, or as a dot if it is at one point."""
     lower, upper, wide = _shown(spans.lower, dimension), _shown(spans.upper, dimension), spans.upper > spans.lower
     if wide.any():
         ax.hlines(spans.level[wide], lower[wide], upper[wide], color="0.15", lw=1.5, label="observed")
@@ -201,6 +204,7 @@ def _draw_spans(ax: Any, spans: Spans, dimension: Dimension | None) -> None:
 
 
 def _one_image(values: np.ndarray, posterior: Any, output: Any) -> np.ndarray:
+    """The chosen output's 2-D image, from values of the grid's shape with or without a last axis of outputs."""
     if posterior.batch_shape and posterior.event_shape:
         raise ValueError(f"The posterior has the batch shape {tuple(posterior.batch_shape)}; expected one. Index it.")
     images = np.atleast_3d(values)

@@ -24,7 +24,11 @@ class Limits(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Some parameters' raw values, flattened, as a differentiable function of coordinates."""
+    """Some parameters as a function of n of the optimiser's coordinates.
+
+    ``to_raw`` maps (n,) coordinates to the parameters' raw values, differentiably. ``start``, ``lower`` and ``upper``
+    are (n,): the coordinates of the present values, and their bounds.
+    """
 
     parameters: list[nn.Parameter]
     to_raw: Callable[[Tensor], Tensor]
@@ -34,7 +38,7 @@ class Group(NamedTuple):
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """The storage of a parameter's or gradient's free values."""
+    """A tensor's values, detached and sharing its storage. Of a sparse tensor, only those that it stores."""
     if tensor.layout == torch.strided:
         return tensor.data
     return tensor.data._values() if tensor.is_sparse else tensor.data.values()
@@ -43,7 +47,10 @@ def values_of(tensor: Tensor) -> Tensor:
 def group_of(
     parameter: nn.Parameter, constraint: Interval | None, limits: Limits | None, step: Callable[[], Tensor | float]
 ) -> Group:
-    """Logarithms for a parameter with a lower bound, and otherwise its raw values in moderate steps."""
+    """Coordinates for one parameter: log(value − bound) if it has only a lower bound, and otherwise raw / size.
+
+    The size is 1 under a constraint that transforms the raw values, and otherwise ``step()``, which is costly.
+    """
     raw = values_of(parameter).clone()
     if isinstance(constraint, GreaterThan):
         floor = constraint.lower_bound
@@ -68,14 +75,14 @@ def group_of(
 
 
 def linear_group(parameters: list[nn.Parameter], basis: Tensor) -> Group:
-    """Steps along the columns of ``basis`` from the parameters' current values."""
+    """Coordinates z with raw = present values + ``basis`` z, for the parameters flattened into one vector."""
     origin = torch.cat([values_of(parameter).flatten() for parameter in parameters])
     start = basis.new_zeros(basis.shape[1])
     return Group(parameters, lambda steps: origin + basis @ steps, start, start - torch.inf, start + torch.inf)
 
 
 def located_group(points: nn.Parameter, unit: Tensor, lower: Tensor, upper: Tensor) -> Group:
-    """Steps of this length along each axis from where the points are, within a box."""
+    """Coordinates z with points = present points + ``unit`` z, within the box from ``lower`` to ``upper``, all (D,)."""
     origin = points.detach().clone()
     start, lowest, highest = (((each - origin) / unit).flatten() for each in (origin, lower, upper))
     return Group([points], lambda steps: origin + steps.view(origin.shape) * unit, start, lowest, highest)
@@ -92,7 +99,7 @@ class Coordinates:
         )
 
     def only_of(self, parameters: set[nn.Parameter]) -> np.ndarray:
-        """Whether each coordinate moves only parameters among these."""
+        """A mask of the coordinates that move none but these parameters."""
         groups = self._groups
         return np.repeat([parameters.issuperset(each.parameters) for each in groups], [len(g.start) for g in groups])
 

@@ -15,12 +15,15 @@ from .parameters import State, restore, state_of
 from .variational import VariationalFit
 
 _MOST_ROUNDS, _MOST_LINEARISATIONS = 20, 100
-_SMALL_MOVE = 0.01  # Of the belief, in posterior standard deviations.
+_SMALL_MOVE = 0.01  # Of q(u), in posterior standard deviations.
 _SMALL_GAIN = 0.01  # Of the bound, from a round of optimising the hyperparameters.
 
 
 class CountFit(VariationalFit):
-    """Large counts pin f to a curved surface, along which steps on the whole bound would crawl."""
+    """Alternates between optimising the hyperparameters with the rows linearised, and linearising about the new q(u).
+
+    Large counts confine f to the curved surface A exp f ≈ counts, where steps on the exact bound must be tiny.
+    """
 
     _model: PoissonAffineGP
 
@@ -31,39 +34,40 @@ class CountFit(VariationalFit):
         finally:
             self._model._linearised = None
 
-    def _on_rows(self, positions: Tensor, max_steps: int) -> tuple[bool, float]:
-        converged, _ = super()._on_rows(positions, max_steps)
-        objective = self._at_the_optimum(positions)
+    def _fit_rows(self, positions: Tensor, max_steps: int) -> tuple[bool, float]:
+        converged, _ = super()._fit_rows(positions, max_steps)
+        objective = self._with_optimal_q(positions)
         for _ in range(_MOST_ROUNDS if self._hyperparameters else 0):
-            start, before, settled = objective.best, objective.lowest, self._settled
+            start, before, had_converged = objective.best, objective.lowest, self._q_converged
             with objective.keeping_the_best():
                 _, converged = descend(objective, self._coordinates(), before, max_steps, (0.9, 0.1))
             proposal = objective.best
-            # The linear rows held only near the start, so a shorter step may do better.
+            # The linearisation holds only near the start, so a shorter step may do better.
             for share in (1.0, 0.5, 0.1, 0.0):
                 restore(self._learned, _between(start, proposal, share))
-                objective = self._at_the_optimum(positions)
-                if objective.lowest < before + _SMALL_GAIN / len(positions) and (self._settled or not settled):
+                objective = self._with_optimal_q(positions)
+                is_no_worse = objective.lowest < before + _SMALL_GAIN / len(positions)
+                if is_no_worse and (self._q_converged or not had_converged):
                     break
             if (before - objective.lowest) * len(positions) < _SMALL_GAIN:
                 return converged, objective.lowest
         return not self._hyperparameters, objective.lowest
 
     @torch.no_grad()
-    def _at_the_optimum(self, positions: Tensor) -> Objective:
-        """Linearise about the belief and solve again until it stays, with shorter steps if it swings."""
+    def _with_optimal_q(self, positions: Tensor) -> Objective:
+        """Linearise the rows about q(u) and optimise q(u), in turn, until it stops moving. Oscillations are damped."""
         rate, last = 1.0, None
         for _ in range(_MOST_LINEARISATIONS):
             self._model._linearise()
-            start = state_of(self._belief)
-            objective = super()._at_the_optimum(positions)
-            move = torch.column_stack([new - old for new, old in zip(self._belief, start, strict=True)])
-            if last is not None and whiten(self._belief.root, move).norm(dim=0).max() < _SMALL_MOVE:
+            start = state_of(self._q)
+            objective = super()._with_optimal_q(positions)
+            move = torch.column_stack([new - old for new, old in zip(self._q, start, strict=True)])
+            if last is not None and whiten(self._q.root, move).norm(dim=0).max() < _SMALL_MOVE:
                 return objective
             rate = max(0.05, rate / 2) if last is not None and (move * last).sum() < 0 else min(1.0, 1.5 * rate)
-            restore(self._belief, _between(start, self._belief, rate))
+            restore(self._q, _between(start, self._q, rate))
             last = move
-        self._settled = False
+        self._q_converged = False
         return objective
 
 

@@ -31,16 +31,17 @@ def descend(
     span: tuple[float, float],
     small_gain: float = -math.inf,
 ) -> tuple[float, bool]:
-    """The final loss, and whether the run converged.
+    """Minimise the objective from the present parameters. Return the final loss, and whether the run converged.
 
-    ``span`` is its part of the progress bar. It ends early once ten iterations gain less than ``small_gain``.
+    ``span`` is the start and the length of its part of the progress bar. The run ends early once ten iterations gain
+    less than ``small_gain``.
     """
     if not len(coordinates.start):
         return start_loss, True
-    slopes = _Slopes(objective, coordinates)
+    evaluate = _LossAndGradient(objective, coordinates)
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = slopes(point)
+        loss, gradient = evaluate(point)
         if gradient is None:  # A finite wall makes the line search step back, where infinity would end the run.
             return 1.0, np.zeros_like(point)
         done = math.log(np.abs(gradient).max(initial=_GRADIENT_TOLERANCE)) / math.log(_GRADIENT_TOLERANCE)
@@ -57,10 +58,11 @@ def descend(
     else:
         while math.isnan((message := send(coordinates.start))[-2]):
             loss_and_gradient(message[:-2])
-    return start_loss + message[-2], bool(message[-1]) and slopes.has_given_one
+    return start_loss + message[-2], bool(message[-1]) and evaluate.has_succeeded
 
 
 def _minimise(function: Callable, coordinates: Coordinates, max_steps: int, small_gain: float) -> tuple[float, bool]:
+    """SciPy's L-BFGS-B on a function that gives a value and a gradient. Return (lowest value, converged)."""
     losses: list[float] = []
 
     def watch(intermediate_result: scipy.optimize.OptimizeResult) -> None:
@@ -76,19 +78,22 @@ def _minimise(function: Callable, coordinates: Coordinates, max_steps: int, smal
             result = scipy.optimize.minimize(
                 function, point, jac=True, method="L-BFGS-B", bounds=bounds, callback=watch, options=options
             )
-        point, slope = result.x, np.abs(np.clip(result.x - result.jac, bounds.lb, bounds.ub) - result.x).max()
-        if result.status != 0 or slope < _STALLED_GRADIENT / 10:
+        point, steepest = result.x, np.abs(np.clip(result.x - result.jac, bounds.lb, bounds.ub) - result.x).max()
+        if result.status != 0 or steepest < _STALLED_GRADIENT / 10:
             break
-    return min([result.fun, *losses]), bool(result.status != 1 and slope < _STALLED_GRADIENT)
+    return min([result.fun, *losses]), bool(result.status != 1 and steepest < _STALLED_GRADIENT)
 
 
-class _Slopes:
-    """The loss and its gradient, by central differences along coordinates for which autograd gives NaN or nothing."""
+class _LossAndGradient:
+    """The loss and its gradient at a point in ``Coordinates``, or (∞, None) where either is not finite.
+
+    Central differences stand in along the coordinates for which autograd gives NaN or nothing.
+    """
 
     def __init__(self, objective: Objective, coordinates: Coordinates) -> None:
         self._objective, self._coordinates = objective, coordinates
         self._unused: np.ndarray | None = None
-        self.has_given_one = False
+        self.has_succeeded = False
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray | None]:
         coordinates, pull_back = self._coordinates, self._coordinates.write(point)
@@ -101,10 +106,10 @@ class _Slopes:
         missing = coordinates.only_of({parameter for parameter, grad in by_parameter.items() if grad is None})
         if self._unused is None:  # Either the loss does not depend on these, or the model hides that from autograd.
             moved = point + 0.01 * missing * np.cos(np.arange(len(point)) ** 2)
-            self._unused = missing & (not missing.any() or abs(self._at(moved) - loss.item()) < 1e-12)
+            self._unused = missing & (not missing.any() or abs(self._loss_at(moved) - loss.item()) < 1e-12)
         unknown = np.flatnonzero(~np.isfinite(gradient) | (missing & ~self._unused))
         if len(unknown) > _MOST_DIFFERENCES:
-            if not self.has_given_one:
+            if not self.has_succeeded:
                 raise ValueError(
                     f"The likelihood's gradient is NaN or missing for {len(unknown)} values; expected one for each, "
                     f"or for all but {_MOST_DIFFERENCES}. Look in your kernel, mean and map for a square root or norm "
@@ -113,13 +118,13 @@ class _Slopes:
             return math.inf, None
         for index in unknown:
             step = _DIFFERENCE * (np.arange(len(point)) == index)
-            ends = [np.clip(end, coordinates.lower, coordinates.upper) for end in (point + step, point - step)]
-            gradient[index] = (self._at(ends[0]) - self._at(ends[1])) / max(ends[0][index] - ends[1][index], 1e-300)
+            high, low = [np.clip(end, coordinates.lower, coordinates.upper) for end in (point + step, point - step)]
+            gradient[index] = (self._loss_at(high) - self._loss_at(low)) / max(high[index] - low[index], 1e-300)
         if not np.isfinite(gradient).all():
             return math.inf, None
-        self.has_given_one = True
+        self.has_succeeded = True
         return loss.item(), gradient
 
-    def _at(self, point: np.ndarray) -> float:
+    def _loss_at(self, point: np.ndarray) -> float:
         self._coordinates.write(point)
         return self._objective.without_gradients()

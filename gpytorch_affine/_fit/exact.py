@@ -27,7 +27,7 @@ _SAME_LIKELIHOOD = 0.01  # In nats.
 
 
 class _BatchLikelihood(ExactMarginalLogLikelihood):
-    """Its sum over a batch counts each prior once. GPyTorch adds one that the batch shares to every element."""
+    """The marginal log likelihood with each hyperprior counted once in a batch, not once for each element."""
 
     def _add_other_terms(self, res: Tensor, params: Any) -> Tensor:
         named = self.model.named_priors()
@@ -69,13 +69,14 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
 
 
 def _likelihood_inputs(model: Any) -> list[Tensor]:
-    """Noise may depend on the inputs, such as their task. BoTorch passes them through its input transform."""
+    """The training inputs, after any BoTorch input transform, for noise that depends on them, as by task."""
     transform = getattr(model, "transform_inputs", lambda inputs: inputs)
     return [transform(inputs) for inputs in model.train_inputs if isinstance(inputs, Tensor)]
 
 
 @torch.no_grad()
 def _covariance_terms(model: ExactGP) -> list[CovarianceTerm]:
+    """The terms of the training rows' prior covariance, or none if ``forward`` does not return one kernel's."""
     inputs = model.train_inputs[0]
     if isinstance(inputs, AffineMap):
         rows = inputs.rows(model.train_targets.device)

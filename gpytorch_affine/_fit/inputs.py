@@ -24,12 +24,12 @@ _PROBES = 3
 
 
 class Inputs(NamedTuple):
-    """What a kernel is given.
+    """A summary of the points that one kernel is evaluated at.
 
     Attributes:
         centres: One point for each row, (..., R, D).
         corners: The least and the greatest coordinates that the rows read, (2, D).
-        nodes: The spacing along each axis of quadrature nodes that the user fixed, or None.
+        nodes: The spacing along each axis of quadrature nodes that the user fixed, (D,), or None.
     """
 
     centres: Tensor
@@ -40,37 +40,42 @@ class Inputs(NamedTuple):
 def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
     """The inputs of each kernel that the prior evaluates."""
     if problem.parts:
-        return dict(_of_parts(problem.parts))
-    model = problem.model
-    calls = _calls(model, lambda copy: copy.forward(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel())
-    return dict(_of_calls({kernel: Inputs(points, _corners([points])) for kernel, points in calls.items()}))
+        return dict(_inputs_of_terms(problem.parts))
+    inputs = problem.model.train_inputs
+    calls = _record_inputs(problem.model, lambda copy: copy.forward(*inputs).lazy_covariance_matrix.evaluate_kernel())
+    return dict(_with_affine_bases({kernel: Inputs(points, _corners([points])) for kernel, points in calls.items()}))
 
 
-def _of_parts(parts: Iterable[CovarianceTerm]) -> Iterator[tuple[Kernel, Inputs]]:
-    inputs_of = cache(_of_rows)  # Terms often share their rows.
+def _inputs_of_terms(parts: Iterable[CovarianceTerm]) -> Iterator[tuple[Kernel, Inputs]]:
+    """Each term's leaf with its inputs, and likewise the kernels inside it, such as a product's factors."""
+    inputs_of = cache(_inputs_of_rows)  # Terms often share their rows.
     for part in parts:
         kernel, inputs = part.term.leaf.original, inputs_of(part.left.rows)
         yield kernel, inputs
         if any(isinstance(each, Kernel) for each in list(kernel.modules())[1:]):
-            yield from _of_calls(_inside(kernel, inputs))
+            yield from _with_affine_bases(_inner_inputs(kernel, inputs))
 
 
-def _of_calls(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:
+def _with_affine_bases(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, Inputs]]:
+    """These kernels with their inputs, and after each ``AffineKernel`` the leaves of its base."""
     for kernel, inputs in calls.items():
         yield kernel, inputs
         if isinstance(kernel, AffineKernel):  # Its routes do not call its base.
             rows = Functionals.at(inputs.centres)
-            yield from _of_parts(covariance_terms(flatten_kernel(kernel, selected=True), rows, rows))
+            yield from _inputs_of_terms(covariance_terms(flatten_kernel(kernel, selected=True), rows, rows))
 
 
-def _of_rows(rows: Functionals) -> Inputs:
+def _inputs_of_rows(rows: Functionals) -> Inputs:
     spacing = finest_spacing(rows.parts)
     nodes = None if spacing is None else rows.offset.new_tensor(spacing)
     return Inputs(row_centres(rows), _corners([term.points for term in rows.parts]), nodes)
 
 
 def row_centres(rows: Functionals) -> Tensor:
-    """Each row's c that best fits A (g x) ≈ c A g, for g = 1 and for a few rough g, which differences do not cancel."""
+    """Where each row of A lies, (..., R, D): the least-squares c in A (g ⊙ x) ≈ c A g, over a few vectors g.
+
+    g = 1 gives a mean its centroid. The others are small and random, for rows such as differences that have A 1 = 0.
+    """
     if len(rows.parts) == 1 and isinstance(rows.parts[0].matrix, Identity):
         return rows.parts[0].points.detach()
     origin, moments = rows.parts[0].points.flatten(0, -2)[0], rows.offset.new_zeros(())
@@ -85,15 +90,16 @@ def row_centres(rows: Functionals) -> Tensor:
 
 
 def _corners(points: list[Tensor]) -> Tensor:
+    """The bounding box of some sets of points, (2, D)."""
     return torch.stack(torch.cat([each.detach().flatten(0, -2) for each in points]).aminmax(dim=0))
 
 
-def _inside(wrapper: Kernel, inputs: Inputs) -> dict[Kernel, Inputs]:
-    """What a kernel passes on to those that it holds. It may select, rescale or warp its inputs."""
+def _inner_inputs(wrapper: Kernel, inputs: Inputs) -> dict[Kernel, Inputs]:
+    """The inputs of the kernels inside ``wrapper``, found by running it, since it may select or warp its own."""
     centres, corners, nodes = inputs
 
     def passed_on(points: Tensor) -> dict[Kernel, Tensor]:
-        return _calls(wrapper, lambda copy: to_dense(copy.eval().forward(points, points[..., :1, :])))
+        return _record_inputs(wrapper, lambda copy: to_dense(copy.eval().forward(points, points[..., :1, :])))
 
     seen = passed_on(centres)
     steps = {} if nodes is None else passed_on(torch.stack([corners[0], corners[0] + nodes]))
@@ -105,8 +111,8 @@ def _inside(wrapper: Kernel, inputs: Inputs) -> dict[Kernel, Inputs]:
     }
 
 
-def _calls(module: nn.Module, run: Callable[[Any], Any]) -> dict[Kernel, Tensor]:
-    """The most points that each kernel inside a module is given while ``run`` uses a copy of the module."""
+def _record_inputs(module: nn.Module, run: Callable[[Any], Any]) -> dict[Kernel, Tensor]:
+    """Call ``run`` on a copy of the module, and return the largest first argument that each kernel in it gets."""
     copies: dict[int, Any] = {}
     seen: dict[Kernel, Tensor] = {}
     copy = twin(module, Tensor.clone, copies)

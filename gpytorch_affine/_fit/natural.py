@@ -1,4 +1,4 @@
-"""The best Gaussian distribution of the whitened inducing values, by natural gradients."""
+"""The optimal Gaussian distribution q(u) of the whitened inducing values, by natural gradients."""
 
 from __future__ import annotations
 
@@ -24,10 +24,14 @@ class WhitenedGaussian(NamedTuple):
     def standard(like: Tensor) -> WhitenedGaussian:
         return WhitenedGaussian(torch.zeros_like(like), torch.diag(torch.ones_like(like)))
 
-    def stepped(self, mean_slope: Tensor, covariance_slope: Tensor, rate: float) -> WhitenedGaussian | None:
-        """After a step along the natural gradient, or None if that leaves no valid covariance."""
+    def natural_step(self, mean_gradient: Tensor, covariance_gradient: Tensor, rate: float) -> WhitenedGaussian | None:
+        """The distribution after a natural-gradient step of size ρ = ``rate``, or None if it has no valid covariance.
+
+        With g, (M,), and G, (M, M), the gradients of the expected log likelihood by the mean m and the covariance S,
+        S⁻¹ ← (1 − ρ) S⁻¹ + ρ (I − G − Gᵀ), and then m ← m + ρ S (g − m).
+        """
         identity = torch.diag(torch.ones_like(self.mean))
-        precision = identity - covariance_slope - covariance_slope.mT
+        precision = identity - covariance_gradient - covariance_gradient.mT
         if rate < 1:
             precision = torch.lerp(torch.cholesky_inverse(self.root), precision, rate)
         # Factorising in reverse order makes the factor's inverse a lower triangular root of the covariance.
@@ -35,34 +39,37 @@ class WhitenedGaussian(NamedTuple):
         if failed or not factor.isfinite().all():
             return None
         root = torch.linalg.solve_triangular(factor.flip(0, 1).mT, identity, upper=False)
-        return WhitenedGaussian(self.mean + rate * root @ (root.mT @ (mean_slope - self.mean)), root)
+        return WhitenedGaussian(self.mean + rate * root @ (root.mT @ (mean_gradient - self.mean)), root)
 
 
-def in_one_step(bound: Bound, like: Tensor) -> WhitenedGaussian:
-    """With a Gaussian likelihood, a whole step from anywhere is the optimum in closed form."""
+def closed_form_optimum(bound: Bound, like: Tensor) -> WhitenedGaussian:
+    """The optimal q(u) under a Gaussian likelihood, which one natural step of size 1 reaches from anywhere."""
     start = WhitenedGaussian.standard(like)
-    _, mean_slope, covariance_slope = bound.slopes(*start)
-    best = start.stepped(mean_slope, covariance_slope, 1.0)
+    _, mean_gradient, covariance_gradient = bound.slopes(*start)
+    best = start.natural_step(mean_gradient, covariance_gradient, 1.0)
     if best is None:
         raise torch.linalg.LinAlgError("The inducing values' posterior is singular. Allow more noise.")
     return best
 
 
-def ascend(bound: Bound, start: WhitenedGaussian, tolerance: float) -> tuple[WhitenedGaussian, bool]:
-    """Step, more cautiously after each failure, until a whole step would gain less than ``tolerance``."""
-    belief, rate = start, 1.0
-    value, *slopes = bound.slopes(*belief)
+def natural_ascent(bound: Bound, start: WhitenedGaussian, tolerance: float) -> tuple[WhitenedGaussian, bool]:
+    """The optimal q(u) under any likelihood, and whether the ascent converged.
+
+    The step shrinks whenever it lowers the bound. The ascent ends when a step of size 1 would gain under ``tolerance``.
+    """
+    q, rate = start, 1.0
+    value, *gradients = bound.slopes(*q)
     if not value.isfinite():
-        belief = WhitenedGaussian.standard(start.mean)
-        value, *slopes = bound.slopes(*belief)
+        q = WhitenedGaussian.standard(start.mean)
+        value, *gradients = bound.slopes(*q)
     for _ in range(_MOST_STEPS):
-        trial = belief.stepped(slopes[0], slopes[1], rate)
-        new_value, *new_slopes = [value - torch.inf] if trial is None else bound.slopes(*trial)
+        trial = q.natural_step(gradients[0], gradients[1], rate)
+        new_value, *new_gradients = [value - torch.inf] if trial is None else bound.slopes(*trial)
         ranks.current().follow_(gains := new_value - value)  # All ranks must take the same number of steps.
         gain = float(gains)
         if trial is not None and gain > 0:
-            belief, value, slopes = trial, new_value, new_slopes
+            q, value, gradients = trial, new_value, new_gradients
         if abs(gain) < tolerance * rate or rate < _LEAST_RATE:
-            return belief, bool(value.isfinite())
+            return q, bool(value.isfinite())
         rate = min(1.0, 1.5 * rate) if gain > 0 else rate / 3
-    return belief, False
+    return q, False

@@ -23,9 +23,14 @@ _IMPOSSIBLE = (ValueError, NotConvergedError, NanError, NotPSDError, torch.linal
 
 
 class Objective:
-    """A loss for each of ``count`` values, which remembers the best state of these parameters that it has seen.
+    """A negative log likelihood divided by ``count`` values, which records the best parameters that it is evaluated at.
 
     Ranks round differently, so each takes the first rank's parameters and loss.
+
+    Attributes:
+        best, lowest: The best state of ``parameters`` so far, and its loss.
+        failure: The first error that made a loss infinite.
+        fraction: How much of the progress bar is full.
     """
 
     def __init__(self, loss: Callable[[], Tensor], parameters: list[nn.Parameter], count: int, bar: Progress) -> None:
@@ -36,6 +41,7 @@ class Objective:
 
     @contextmanager
     def keeping_the_best(self) -> Iterator[None]:
+        """On leaving, even by an interrupt, set the parameters to the best state so far."""
         try:
             yield
         finally:

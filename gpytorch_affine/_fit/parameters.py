@@ -16,6 +16,7 @@ State = list[Tensor]
 
 
 def state_of(parameters: Sequence[Tensor]) -> State:
+    """A copy of the parameters' raw values, for ``restore``."""
     return [values_of(parameter).clone() for parameter in parameters]
 
 
@@ -25,7 +26,7 @@ def restore(parameters: Sequence[Tensor], state: Sequence[Tensor]) -> None:
 
 
 class Parameters:
-    """Some of a model's parameters. Setting any other does nothing."""
+    """A mapping from each learned raw parameter to its constrained value. Setting any other does nothing."""
 
     def __init__(self, model: Any, learned: list[nn.Parameter]) -> None:
         constraints = {parameter: constraint for _, parameter, constraint in model.named_parameters_and_constraints()}
@@ -40,7 +41,7 @@ class Parameters:
         return (parameter.data if constraint is None else constraint.transform(parameter.data)).clone()
 
     def __setitem__(self, parameter: Tensor, value: Tensor) -> None:
-        """Values stay a little inside their bounds, where the gradient does not vanish."""
+        """Set a value, clamped to 1% inside its bounds, since on a bound the raw value's gradient vanishes."""
         if parameter not in self:
             return
         if (constraint := self.constraints[parameter]) is not None:
@@ -51,6 +52,7 @@ class Parameters:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """On leaving, put back the values from before."""
         state = state_of(self.learned)
         try:
             yield

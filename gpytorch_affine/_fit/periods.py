@@ -1,4 +1,4 @@
-"""The strongest cycles in some values. A likelihood has a peak near every period, so its start decides."""
+"""Starts for periods, from a periodogram. The likelihood has many local maxima in a period, so the start matters."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def strongest_frequencies(
         places: Where the values lie along one axis, (R,).
         values: Standardised residuals, (R, columns), with zeros for gaps.
         spacing: The usual distance between neighbouring places: half the shortest period, if they are even.
-        length: The range of the places, strays aside: the longest period.
+        length: The range of the places, without outliers: the longest period.
         count: How many frequencies to return, in cycles for each unit of length.
         at_points: Whether the values are at their places. Means over boxes hide the cycles shorter than those.
     """

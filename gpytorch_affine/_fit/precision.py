@@ -1,4 +1,4 @@
-"""A line search needs more digits than float32 has, so a model is lent float64 tensors while it is fitted."""
+"""Fitting in float64 whatever the model's dtype, since a line search needs more digits than float32 has."""
 
 from __future__ import annotations
 
@@ -17,27 +17,30 @@ _ROUNDED_MEAN = 1e-3  # The most that rounding may move the prior mean, in stand
 
 @contextmanager
 def in_double_precision(model: Any) -> Iterator[None]:
-    """Afterwards each tensor has its own dtype again, and whatever has not changed is the same object."""
+    """Within this, the model's parameters, buffers and data are float64.
+
+    Afterwards each has its own dtype again, and a tensor that was not changed is the same object as before.
+    """
     dtypes = {parameter: parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
-    lent = [
+    replaced = [
         (table, name, original, copy)
-        for table in _tables(model)
+        for table in _tensor_dicts(model)
         for name, original in table.items()
-        if (copy := _lent(original, is_targets=original is model.train_targets)) is not original
+        if (copy := _float64_copy(original, is_targets=original is model.train_targets)) is not original
     ]
     narrow = [(part, set(part._buffers)) for part in model.modules() if _dtype_of(part) != torch.float64]
-    wide_results = isinstance(model, AffineModel) and model.train_targets.dtype == torch.float64
+    float64_results = isinstance(model, AffineModel) and model.train_targets.dtype == torch.float64
     try:
         for parameter in dtypes:  # The parameters stay the same objects, since closures and optimisers hold them.
             if parameter.is_inference():
                 torch.utils.swap_tensors(parameter, nn.Parameter(parameter.data.clone(), parameter.requires_grad))
             parameter.data = parameter.data.double()
-        for table, name, _, copy in lent:
+        for table, name, _, copy in replaced:
             table[name] = copy
         yield
     finally:
-        _round(model, dtypes, wide_results)
-        for table, name, original, copy in lent:
+        _restore_dtypes(model, dtypes, float64_results)
+        for table, name, original, copy in replaced:
             now = table.get(name)
             if now is copy and not getattr(copy, "_version", 0):
                 table[name] = original
@@ -49,16 +52,18 @@ def in_double_precision(model: Any) -> Iterator[None]:
                     part._buffers[name] = buffer.to(_dtype_of(part))
 
 
-def _tables(model: nn.Module) -> Iterator[dict[str, Any]]:
+def _tensor_dicts(model: nn.Module) -> Iterator[dict[str, Any]]:
+    """The dicts in which a model holds tensors other than parameters."""
     for part in model.modules():
         yield part._buffers
         if isinstance(part, gpytorch.Module):  # These hold data, fixed noise and quadrature nodes as attributes.
             yield vars(part)
 
 
-def _lent(value: Any, is_targets: bool = False) -> Any:
+def _float64_copy(value: Any, is_targets: bool = False) -> Any:
+    """A tensor, or a tuple of them, in float64 and fit for autograd. A tensor that is so already is not copied."""
     if type(value) is tuple and any(isinstance(each, Tensor) for each in value):
-        return tuple(map(_lent, value))
+        return tuple(map(_float64_copy, value))
     if not isinstance(value, Tensor):
         return value
     if is_targets and value.requires_grad:  # They may have been simulated through a learned map.
@@ -72,10 +77,14 @@ def _dtype_of(part: nn.Module) -> torch.dtype:
 
 
 @torch.no_grad()
-def _round(model: Any, dtypes: dict[nn.Parameter, torch.dtype], wide_results: bool) -> None:
-    """Give the parameters their dtypes, except those whose learned values would be lost in a float64 model."""
+def _restore_dtypes(model: Any, dtypes: dict[nn.Parameter, torch.dtype], float64_results: bool) -> None:
+    """Round the parameters to their own dtypes.
+
+    One stays float64 if it would overflow. So do the mean's, if the model gives float64 results and rounding would
+    move the prior mean by more than ``_ROUNDED_MEAN``.
+    """
     wide = {parameter: parameter.data for parameter, dtype in dtypes.items() if dtype != torch.float64}
-    coefficients = [each for each in model.mean_module.parameters() if each in wide] if wide_results else []
+    coefficients = [each for each in model.mean_module.parameters() if each in wide] if float64_results else []
     before = _prior_mean(model) if coefficients else None
     for parameter, values in wide.items():
         rounded = values.to(dtypes[parameter])

@@ -24,7 +24,7 @@ class Residuals:
 
     Attributes:
         coefficients: Those parameters.
-        values: What they and any trend leave of the targets, (..., V), with the outputs interleaved. NaN is a gap.
+        values: The targets less the fitted mean and trend, (..., V), with outputs interleaved. NaN is a gap.
         outputs: Whether each value is of each output, (P, V), as ones and zeros.
         variances: The variance of each value's output, (..., V).
     """
@@ -37,21 +37,21 @@ class Residuals:
         self.solve()
 
     def variance_of(self, masks: Tensor) -> Tensor:
-        """That of the values in each of T sets, (..., T), given as (T, V) ones and zeros."""
+        """The residuals' mean square in each of T sets of values, (..., T), for (T, V) masks of ones and zeros."""
         counts = (self.values.isfinite().double() @ masks.mT).clamp_min(1)
-        squares = (each.nan_to_num().square() @ masks.mT / counts for each in (self.values, self._centred))
+        squares = (each.nan_to_num().square() @ masks.mT / counts for each in (self.values, self._before_regression))
         return variance_or_size(*squares)
 
     def solve(self) -> None:
-        """Find the coefficients, under the current values of the other parameters."""
+        """Estimate the coefficients at the present values of the other parameters. The model is not changed."""
         offset, design = self._design()
-        self.values = self._centred = self._problem.targets.flatten(-self._event_dims) - offset
+        self.values = self._before_regression = self._problem.targets.flatten(-self._event_dims) - offset
         present = self.values.isfinite()
         design = design.expand(*present.shape, -1)[present]
         # A column that is only rounding error, as a constant's is under differences, says nothing.
         parts = self._problem.parts
         design = design * (design.norm(dim=0) > 1e-9 * (gain(parts[0].left.rows) if parts else 0))
-        self._guess = self._regress_out(design, present)
+        self._estimates = self._regress_out(design, present)
         if getattr(self._problem.model, "trend", None) is not None and present.dim() == 1:
             trend = self._problem.prior().lazy_covariance_matrix.trend
             if trend is not None and trend.dim() == 2:
@@ -60,7 +60,8 @@ class Residuals:
         self._design_matrix, self._present = design, present
 
     def set_coefficients(self) -> None:
-        pieces = self._guess.split([each.numel() for each in self.coefficients])
+        """Write the estimates into the model."""
+        pieces = self._estimates.split([each.numel() for each in self.coefficients])
         for parameter, values in zip(self.coefficients, pieces, strict=False):
             parameter.data.copy_(values.view(parameter.shape))
 
@@ -81,7 +82,7 @@ class Residuals:
         return coefficients
 
     def _design(self) -> tuple[Tensor, Tensor]:
-        """The prior mean with the coefficients at zero, and its derivative by each of them."""
+        """m₀, (..., V), and X, (..., V, p), such that the prior mean is m₀ + X β for the coefficients β."""
 
         def mean() -> Tensor:
             return self._problem.prior().mean.flatten(-self._event_dims).clone()  # It may be a view of a parameter.
@@ -100,7 +101,7 @@ class Residuals:
 
 
 def _whitening(design: Tensor) -> tuple[Tensor, Tensor]:
-    """T, and the orthonormal columns X T that span those of X."""
+    """T, (p, r), and U = X T, (n, r), with orthonormal columns, for a design X, (n, p), of numerical rank r."""
     sizes = positive_or(design.norm(dim=0), torch.inf)
     left, singular, right = torch.linalg.svd(design / sizes, full_matrices=False)
     kept = singular > 1e-10
@@ -114,6 +115,7 @@ def _linear_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _outputs(problem: Problem, event_shape: torch.Size, inputs: dict[nn.Module, Inputs]) -> Tensor:
+    """A (P, V) mask of each output's values, from the event shape, the rows' outputs or an ``IndexKernel``'s tasks."""
     like = problem.targets
     if len(event_shape) == 2:
         return torch.eye(event_shape[1], dtype=like.dtype, device=like.device).repeat(1, event_shape[0])

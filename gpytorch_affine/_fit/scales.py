@@ -20,8 +20,8 @@ from .parameters import Parameters
 from .periods import strongest_frequencies
 from .residuals import Residuals
 
-RUNG = 3.3  # The ratio of neighbouring lengthscales in a ladder.
-_MOST_RUNGS = 12
+LENGTH_RATIO = 3.3  # Between one lengthscale that is tried and the next.
+_MOST_LENGTHS = 12
 _QUERIED_POINTS = 256
 _PERIODIC = (kernels.PeriodicKernel, kernels.CosineKernel)
 
@@ -30,13 +30,13 @@ class Spread(NamedTuple):
     """How some points are spread: (D,) tensors for each axis, or (1,) for all axes alike.
 
     Attributes:
-        gap: The usual step between the coordinates, which is the spacing if no other axis matters.
+        axis_spacing: The usual distance to a neighbour when only this axis's coordinate counts.
         spacing: The usual distance to a nearest neighbour.
-        core: The range, strays aside.
-        whole: The range.
+        core: The range without outliers: from the 10% to the 90% quantile, divided by 0.8.
+        whole: The full range.
     """
 
-    gap: Tensor
+    axis_spacing: Tensor
     spacing: Tensor
     core: Tensor
     whole: Tensor
@@ -51,12 +51,12 @@ class Spread(NamedTuple):
         whole, core = (whole, core) if each_axis else (whole.amax(0, True), core.amax(0, True))
         points = (points - points[0]) / as_numpy(core)
         spacing = core * _neighbour_distance(points)
-        gaps = [_neighbour_distance(axis[:, None]) for axis in points.T] if len(core) > 1 else None
-        return Spread(spacing if gaps is None else core * core.new_tensor(gaps), spacing, core, whole)
+        by_axis = [_neighbour_distance(axis[:, None]) for axis in points.T] if len(core) > 1 else None
+        return Spread(spacing if by_axis is None else core * core.new_tensor(by_axis), spacing, core, whole)
 
 
 def _neighbour_distance(points: np.ndarray) -> float:
-    """A low quantile, so that the densest cluster counts, among points in units of their range."""
+    """The lower quartile of the distances between neighbours, at most 0.2, for (N, D) points of range 1."""
     points = points.round(12)
     points = np.unique(points, axis=0) if points.shape[1] > 1 else np.unique(points)[:, None]
     if len(points) < 3:
@@ -84,19 +84,21 @@ class Scale(NamedTuple):
         return [(..., axis) for axis in axes]
 
     def converted(self, values: Tensor) -> Tensor:
-        """Distances from the parameter's values, or the reverse."""
-        return 1 / (2 * math.pi * values) if self.inverse else self.allowed(values)
+        """The parameter's values for these distances, or the reverse: the conversion is its own inverse."""
+        return 1 / (2 * math.pi * values) if self.inverse else self.clamped(values)
 
-    def allowed(self, values: Tensor) -> Tensor:
+    def clamped(self, values: Tensor) -> Tensor:
         return values if self.limits is None else values.maximum(self.limits.lower)
 
 
-def rung_count(lowest: Tensor, highest: Tensor) -> int:
-    return min(_MOST_RUNGS, 1 + max(2, round(math.log(float((highest / lowest).max()), RUNG))))
+def length_count(lowest: Tensor, highest: Tensor) -> int:
+    """How many lengths, about ``LENGTH_RATIO`` apart, span this range."""
+    return min(_MOST_LENGTHS, 1 + max(2, round(math.log(float((highest / lowest).max()), LENGTH_RATIO))))
 
 
-def ladder(lowest: Tensor, highest: Tensor, count: int) -> list[Tensor]:
-    return [lowest * (highest / lowest) ** (rung / (count - 1)) for rung in range(count)]
+def log_spaced(lowest: Tensor, highest: Tensor, count: int) -> list[Tensor]:
+    """A geometric sequence from ``lowest`` to ``highest``, elementwise."""
+    return [lowest * (highest / lowest) ** (index / (count - 1)) for index in range(count)]
 
 
 class Scales:
@@ -104,12 +106,12 @@ class Scales:
 
     def __init__(self, inputs: dict[Any, Inputs], parameters: Parameters) -> None:
         self._inputs, self._parameters = inputs, parameters
-        found = {scale.parameter: scale for kernel in inputs for scale in self._of_kernel(kernel)}
+        found = {scale.parameter: scale for kernel in inputs for scale in self._scale_of(kernel)}
         self.lengths = list(found.values())
         # GPyTorch's default period means nothing, and on an even lattice it may be an alias of the true one.
         self.unset = {each.raw_period_length for each in inputs if isinstance(each, _PERIODIC) and self._is_unset(each)}
 
-    def _of_kernel(self, kernel: Any) -> Iterator[Scale]:
+    def _scale_of(self, kernel: Any) -> Iterator[Scale]:
         inputs, inverse = self._inputs[kernel], isinstance(kernel, kernels.SpectralMixtureKernel)
         parameter: Any
         if isinstance(kernel, _PERIODIC):  # Its lengthscale has no unit. Periods in several dimensions are like one.
@@ -118,14 +120,14 @@ class Scales:
             parameter = kernel.raw_mixture_scales if inverse else getattr(kernel, "raw_lengthscale", None)
         if parameter in self._parameters and parameter.shape[-1:] in ((1,), inputs.centres.shape[-1:]):
             spread = Spread.of(inputs, each_axis=parameter.shape[-1] > 1)
-            lower = torch.minimum(1e-6 * spread.core, 1e-2 * spread.gap)
+            lower = torch.minimum(1e-6 * spread.core, 1e-2 * spread.axis_spacing)
             # Below their spacing, a lengthscale would fit the nodes and not the integrals.
             if inputs.nodes is not None:
                 lower = lower.maximum(inputs.nodes if len(lower) > 1 else inputs.nodes.max())
             yield Scale(parameter, spread, None if inverse else Limits(lower, 1e4 * spread.whole), inverse)
 
     def _is_unset(self, kernel: Any) -> bool:
-        """No guess beats a period that the user has set."""
+        """Whether the period is learned and still GPyTorch's default. One that the user has set is the only start."""
         return kernel.raw_period_length in self._parameters and not kernel.raw_period_length.any()
 
     def periods(self, residuals: Residuals) -> dict[nn.Parameter, list[Tensor]]:
@@ -150,15 +152,15 @@ class Scales:
         return found
 
     def _frequencies(self, kernel: Any, residuals: Residuals, count: int) -> Tensor:
-        """The strongest along each axis, (count, D)."""
+        """The ``count`` strongest frequencies of the residuals along each of the kernel's axes, (count, D)."""
         inputs = self._inputs[kernel]
         centres, spread = inputs.centres, Spread.of(inputs, each_axis=True)
         rows, values = centres.shape[-2], (residuals.values / residuals.variances.sqrt()).nan_to_num()
         if values.shape[-1] % rows:  # These are not the rows' own places.
-            return torch.stack(ladder(1 / spread.core, 0.25 / spread.gap, count + 1)[1:])
+            return torch.stack(log_spaced(1 / spread.core, 0.25 / spread.axis_spacing, count + 1)[1:])
         values = values.reshape(-1, rows, values.shape[-1] // rows)[: 1 if centres.dim() > 2 else None]
-        axes = zip(centres.flatten(0, -2)[:rows].mT, spread.gap.tolist(), spread.core.tolist(), strict=True)
+        axes = zip(centres.flatten(0, -2)[:rows].mT, spread.axis_spacing.tolist(), spread.core.tolist(), strict=True)
         columns = values.movedim(1, 0).flatten(1)
         at_points = inputs.nodes is None
-        found = [strongest_frequencies(places, columns, gap, core, count, at_points) for places, gap, core in axes]
+        found = [strongest_frequencies(places, columns, step, core, count, at_points) for places, step, core in axes]
         return torch.stack(found, -1)

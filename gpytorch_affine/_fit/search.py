@@ -1,4 +1,4 @@
-"""Which starts to descend from."""
+"""Multi-start optimisation: which starts to descend from."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from .starts import Starts
 # Few rows are cheap to fit, and their likelihood often has several peaks close together.
 FEW_ROWS = 150
 _MOST_RUNS = 5
-# A start that is this many nats short, beyond what the first run gained, is taken to end no higher.
+# A start is skipped if it is this many nats below the best start, beyond what the first run gained. The first margin
+# is for a peak, which has no better start in its basin. The second is for other starts, tried only if rows are few.
 _PEAK_MARGIN, _SLOPE_MARGIN = 12.0, 2.0
-_SAME_HILL, _SAME_PLACE = 1.5, 0.6  # Distances between lengthscales, in rungs.
+_SAME_BASIN, _SAME_PLACE = 1.5, 0.6  # Distances between `Starts.position`s.
 
 
 class _Start(NamedTuple):
@@ -33,7 +34,11 @@ class _Start(NamedTuple):
 def search(
     objective: Objective, learned: list[nn.Parameter], make_starts: Callable[[], Starts], max_steps: int, cheap: bool
 ) -> bool:
-    """Optimise ``learned`` from each promising start, and say whether the best run converged."""
+    """Optimise ``learned`` from each promising start, and say whether the best run converged.
+
+    The starts are the present parameters and the guesses of ``make_starts()``, tried in order of their loss. One near
+    where a run has begun or ended is skipped. ``cheap`` says that runs cost little, so that more are worth trying.
+    """
     loss = objective.without_gradients()
     if isinstance(objective.failure, ValueError) and not isinstance(objective.failure, ContradictionError):
         raise objective.failure
@@ -41,17 +46,17 @@ def search(
     if learned:
         first, starts = state_of(objective.parameters), make_starts()
 
-        def here(loss: float) -> _Start:
+        def current_start(loss: float) -> _Start:
             objective.team.follow_(position := starts.position())
             return _Start(loss, state_of(objective.parameters), position)
 
         restore(objective.parameters, first)
-        candidates.append(here(math.inf if starts.has_unset_periods else loss))
+        candidates.append(current_start(math.inf if starts.has_unset_periods else loss))
         guesses = starts.guesses()
         objective.team.follow_(count := candidates[0].position.new_tensor([len(guesses)]))
         for index in range(int(count)):  # The objective takes the first rank's values, whatever these are.
             restore(learned, guesses[index % len(guesses)])
-            candidates.append(here(objective.without_gradients()))
+            candidates.append(current_start(objective.without_gradients()))
     if not math.isfinite(objective.lowest):
         raise objective.failure or ValueError("The likelihood is not finite at any start. Check the kernel and mean.")
     if not learned:
@@ -64,19 +69,20 @@ def search(
     visited: list[Tensor] = []
     for place, start in enumerate(ranked):
         if outcomes and start is not users:
-            short = (start.loss - ranked[0].loss - (ranked[0].loss - outcomes[0][0])) * objective.count
-            is_peak = _distance(start, [each.position for each in ranked[:place]]) > _SAME_HILL
+            shortfall = (start.loss - ranked[0].loss - (ranked[0].loss - outcomes[0][0])) * objective.count
+            is_peak = _distance(start, [each.position for each in ranked[:place]]) > _SAME_BASIN
             is_new = _distance(start, visited) > _SAME_PLACE
             margin = _PEAK_MARGIN if is_peak else _SLOPE_MARGIN if cheap else -math.inf
-            if len(outcomes) >= _MOST_RUNS or not is_new or short > margin:
+            if len(outcomes) >= _MOST_RUNS or not is_new or shortfall > margin:
                 continue
         restore(objective.parameters, start.state)
         span = 1 - 0.5 ** len(outcomes), 0.5 ** (len(outcomes) + 1)
         outcomes.append(descend(objective, Coordinates(starts.groups()), start.loss, max_steps, span))
-        visited += start.position, here(0.0).position
+        visited += start.position, current_start(0.0).position
     best = min(loss for loss, _ in outcomes)
     return any(converged for loss, converged in outcomes if loss <= best + 1e-6)
 
 
 def _distance(start: _Start, positions: list[Tensor]) -> float:
+    """The distance in the maximum norm from a start to the nearest of these positions."""
     return float((torch.stack(positions) - start.position).abs().amax(-1).min())

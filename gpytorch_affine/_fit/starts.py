@@ -21,13 +21,13 @@ from .inputs import kernel_inputs
 from .parameters import Parameters, State, restore, state_of
 from .problem import Problem
 from .residuals import Residuals
-from .scales import RUNG, Scales, Spread, ladder, rung_count
-from .screen import Screen
+from .scales import LENGTH_RATIO, Scales, Spread, length_count, log_spaced
+from .subset import SubsetLikelihood
 from .weights import learned_weights, output_variances, scale_outputs, set_principal_components
 
 _NOISE_LIMITS = (1e-10, 1e4)
 _MOST_SWEPT_ENTRIES = 12
-_HOPELESS = 15.0  # In nats on the screen, below its best guess.
+_HOPELESS = 15.0  # A guess this many nats below the best, in the subset's likelihood, is dropped.
 _SAMPLED_ROWS = 64
 # A step of this share of a parameter shows how fast it changes the prior. A unit step may change it this many times.
 _PROBE, _LARGEST_CHANGE = 1e-7, 10.0
@@ -37,7 +37,7 @@ Setting = dict[nn.Parameter, Tensor]
 
 
 class Guess(NamedTuple):
-    """A setting, the parameters once the screen has tuned the rest to it, and its score for each of a batch."""
+    """A setting, the state once amplitudes and noises are tuned to it, and the subset's log likelihoods, (...)."""
 
     setting: Setting
     state: State
@@ -49,7 +49,13 @@ class Guess(NamedTuple):
 
 
 class Starts:
-    """What the data say about some parameters of a float64 model. No other parameter is changed."""
+    """Starts and coordinates for the ``learned`` parameters of a float64 model. No other parameter is changed.
+
+    Attributes:
+        is_simple: Whether the guesses set every learned parameter, with no weights and at most one lengthscale or
+            period, so that the user's values need no run of their own. It is known after ``guesses``.
+        has_unset_periods: Whether a learned period is still GPyTorch's default.
+    """
 
     @torch.no_grad()
     def __init__(self, problem: Problem, learned: list[nn.Parameter]) -> None:
@@ -68,34 +74,38 @@ class Starts:
         lengths = self._scales.lengths
         periods = self._scales.periods(self._residuals)
         users = {each: self._parameters[each] for each in periods}
-        users |= {scale.parameter: scale.allowed(self._parameters[scale.parameter]) for scale in lengths}
+        users |= {scale.parameter: scale.clamped(self._parameters[scale.parameter]) for scale in lengths}
         users = {each: value for each, value in users.items() if each not in self._scales.unset}
-        rungs = [{**{each: values[0] for each, values in periods.items()}, **rung} for rung in self._rungs()]
+        likeliest_periods = {each: values[0] for each, values in periods.items()}
+        settings = [likeliest_periods | setting for setting in self._joint_lengthscales()]
         with self._parameters.restored():
-            own, base = self._on_the_scale_of_the_data(rungs[len(rungs) // 2])
-            guesses = [self._tuned(rung, base) for rung in rungs]
+            own, base = self._base_states(settings[len(settings) // 2])
+            guesses = [self._tuned(setting, base) for setting in settings]
             for parameter, values in periods.items():
                 best = _best(guesses).setting
                 guesses += [self._tuned({**best, parameter: value}, base) for value in values[1:]]
-            guesses += self._by_entry(guesses, base)
+            guesses += self._lengthscale_sweeps(guesses, base)
             given = self._tuned({**_best(guesses).setting, **users}, own)
-            states = [*(guess.state for guess in (given, *guesses)), *self._by_element(guesses)]
+            states = [*(guess.state for guess in (given, *guesses)), *self._best_of_each_element(guesses)]
             if self._weights:
                 states.append(self._tuned(_best(guesses).setting, own).state)
-            return [self._with_its_mean(state) for state in states] if self._weights_move_the_mean else states
+            return [self._with_mean_refitted(state) for state in states] if self._weights_move_the_mean else states
 
-    def _on_the_scale_of_the_data(self, setting: Setting) -> tuple[State, State]:
-        """States with the user's pattern of weights and with the data's, in which every term has the data's size."""
-        parameters, screen = self._parameters, self._screen
+    def _base_states(self, setting: Setting) -> tuple[State, State]:
+        """The two states that guesses are tuned from: with the user's mixing weights, and with principal components.
+
+        In both the mean is the least-squares one, and each term has about the variance of the data.
+        """
+        parameters, subset = self._parameters, self._subset
         for parameter, value in setting.items():
             parameters[parameter] = value
         self._residuals.set_coefficients()
         own = self._with_matched_outputs()
         if self._weights:
-            set_principal_components(self._weights, parameters, screen.correlations())
+            set_principal_components(self._weights, parameters, subset.correlations())
             self._with_matched_outputs()
-        amplitudes, complete = find_amplitudes(self._problem.model, parameters, self._weights, screen.variances)
-        screen.use(amplitudes, complete, self._noises)
+        amplitudes, complete = find_amplitudes(self._problem.model, parameters, self._weights, subset.variances)
+        subset.set_free_parameters(amplitudes, complete, self._noises)
         covered = {*setting, *self._residuals.coefficients, *(noise.parameter for noise in self._noises)}
         covered.update(parameter for amplitude in amplitudes for parameter in amplitude.exponents)
         self.is_simple = len(setting) <= 1 and not self._weights and covered.issuperset(parameters.learned)
@@ -107,11 +117,11 @@ class Starts:
         """Scale the weights so that each output's prior variance is its targets'."""
         if self._weights:
             scale_outputs(self._weights, self._parameters, 1 / output_variances(self._weights, self._parameters))
-            scale_outputs(self._weights, self._parameters, 1 / positive_or(self._screen.variances_by_output(), 1.0))
+            scale_outputs(self._weights, self._parameters, 1 / positive_or(self._subset.variances_by_output(), 1.0))
         return state_of(self._parameters.learned)
 
     @cached_property
-    def _screen(self) -> Screen:
+    def _subset(self) -> SubsetLikelihood:
         count, like = self._residuals.values.shape[-1], self._residuals.values
         centres = torch.linspace(0, 1, count).to(like).unsqueeze(-1)  # Unless a kernel says where the rows are.
         for inputs in self._inputs.values():
@@ -119,27 +129,30 @@ class Starts:
                 places = inputs.centres.flatten(0, -2)[:rows] / Spread.of(inputs, each_axis=True).core
                 centres = places.repeat_interleave(count // rows, 0)
                 break
-        return Screen(self._problem, self._parameters, self._residuals, centres)
+        return SubsetLikelihood(self._problem, self._parameters, self._residuals, centres)
 
-    def _rungs(self) -> list[Setting]:
-        """All lengthscales together, from the spacing up. Each further one is a rung shorter, to tell terms apart."""
+    def _joint_lengthscales(self) -> list[Setting]:
+        """Settings in which all lengthscales grow together, from the rows' spacing to their range.
+
+        Successive parameters are divided by 1, r, r², 1, …, for r = ``LENGTH_RATIO``, so that a sum's terms differ.
+        """
         lengths = self._scales.lengths
         if not lengths:
             return [{}]
-        count = max(rung_count(scale.spread.spacing, scale.spread.core) for scale in lengths)
-        ladders = [ladder(scale.spread.spacing, scale.spread.core, count) for scale in lengths]
-        if any((scale.spread.whole > RUNG**2 * scale.spread.core).any() for scale in lengths):
-            ladders = [[*rungs, scale.spread.whole] for rungs, scale in zip(ladders, lengths, strict=True)]
+        count = max(length_count(scale.spread.spacing, scale.spread.core) for scale in lengths)
+        sequences = [log_spaced(scale.spread.spacing, scale.spread.core, count) for scale in lengths]
+        if any((scale.spread.whole > LENGTH_RATIO**2 * scale.spread.core).any() for scale in lengths):
+            sequences = [[*each, scale.spread.whole] for each, scale in zip(sequences, lengths, strict=True)]
         return [
             {
-                scale.parameter: scale.converted(length / RUNG ** (place % 3)).expand(scale.parameter.shape)
-                for place, (scale, length) in enumerate(zip(lengths, rung, strict=True))
+                scale.parameter: scale.converted(length / LENGTH_RATIO ** (place % 3)).expand(scale.parameter.shape)
+                for place, (scale, length) in enumerate(zip(lengths, together, strict=True))
             }
-            for rung in zip(*ladders, strict=True)
+            for together in zip(*sequences, strict=True)
         ]
 
-    def _by_entry(self, guesses: list[Guess], base: State) -> list[Guess]:
-        """The peaks along each lengthscale on its own, from the best guess so far.
+    def _lengthscale_sweeps(self, guesses: list[Guess], base: State) -> list[Guess]:
+        """The local maxima of the subset's likelihood along each entry of each lengthscale, from the best guess so far.
 
         The kernel's other axes are made long, which shows what varies along this one alone.
         """
@@ -147,11 +160,12 @@ class Starts:
         found: list[Guess] = []
         for scale, index in entries if 1 < len(entries) <= _MOST_SWEPT_ENTRIES else ():
             origin, spread = _best(guesses + found).setting, scale.spread
-            values, lowest, highest = origin[scale.parameter], spread.gap[index[-1]], spread.core[index[-1]]
+            values, lowest, highest = origin[scale.parameter], spread.axis_spacing[index[-1]], spread.core[index[-1]]
             if scale.parameter.shape[-1] > 1 and not scale.inverse:
-                values, lowest, highest = (RUNG * spread.core).expand(values.shape), 2 * lowest, highest / RUNG
+                values = (LENGTH_RATIO * spread.core).expand(values.shape)
+                lowest, highest = 2 * lowest, highest / LENGTH_RATIO
             line = []
-            for length in ladder(lowest, highest, rung_count(lowest, highest)):
+            for length in log_spaced(lowest, highest, length_count(lowest, highest)):
                 values = values.clone()
                 values[index] = scale.converted(length.expand(values.shape))[index]
                 line.append(self._tuned({**origin, scale.parameter: values}, base))
@@ -159,7 +173,7 @@ class Starts:
             found += [guess for at, guess in enumerate(line) if scores[at] < guess.score >= scores[at + 2]]
         return [guess for guess in found if guess.score > _best(guesses + found).score - _HOPELESS]
 
-    def _by_element(self, guesses: list[Guess]) -> Iterator[State]:
+    def _best_of_each_element(self, guesses: list[Guess]) -> Iterator[State]:
         """For a batch, the state in which each element has its own best guess."""
         choices = torch.stack([guess.scores for guess in guesses]).argmax(0)
         if choices.numel() > 1:
@@ -171,30 +185,32 @@ class Starts:
             yield state
 
     def _tuned(self, setting: Setting, base: State) -> Guess:
+        """The guess that ``base`` gives with this setting, and with the amplitudes and noises that suit it."""
         restore(self._parameters.learned, base)
         for parameter, value in setting.items():
             self._parameters[parameter] = value
-        scores = self._screen.tune()
+        scores = self._subset.tune()
         return Guess(setting, state_of(self._parameters.learned), scores)
 
     @property
     def _weights_move_the_mean(self) -> bool:
+        """Whether a mean has parameters besides the coefficients, on which the coefficients' estimates depend."""
         means = [part for part in self._problem.model.modules() if isinstance(part, Mean)]
         return any(each not in set(self._residuals.coefficients) for mean in means for each in mean.parameters())
 
-    def _with_its_mean(self, state: State) -> State:
+    def _with_mean_refitted(self, state: State) -> State:
         restore(self._parameters.learned, state)
         self._residuals.solve()
         self._residuals.set_coefficients()
         return state_of(self._parameters.learned)
 
     def position(self) -> Tensor:
-        """The current lengthscales in rungs, held to the range in which they make a difference."""
-        lengths = [
-            scale.converted(self._parameters[scale.parameter]).clamp(scale.spread.gap / 2, RUNG * scale.spread.whole)
-            for scale in self._scales.lengths
-        ]
-        return torch.cat([self._problem.targets.new_ones(1), *map(torch.flatten, lengths)]).log() / math.log(RUNG)
+        """The present lengthscales' logarithms to the base ``LENGTH_RATIO``, clamped to the range where they matter."""
+        lengths = [self._problem.targets.new_ones(1)]  # So that a model with no lengthscale has a position.
+        for scale in self._scales.lengths:
+            values = scale.converted(self._parameters[scale.parameter])
+            lengths.append(values.clamp(scale.spread.axis_spacing / 2, LENGTH_RATIO * scale.spread.whole).flatten())
+        return torch.cat(lengths).log() / math.log(LENGTH_RATIO)
 
     @torch.no_grad()
     @ranks.alone()
@@ -205,7 +221,7 @@ class Starts:
             limits[parameter] = Limits(*(variance * limit for limit in _NOISE_LIMITS))
         coefficients = set(self._residuals.coefficients)
         groups = [
-            group_of(parameter, constraint, limits.get(parameter), partial(self._step_of, parameter))
+            group_of(parameter, constraint, limits.get(parameter), partial(self._step_size, parameter))
             for parameter, constraint in self._parameters.constraints.items()
             if parameter not in coefficients
         ]
@@ -213,8 +229,11 @@ class Starts:
             self._residuals.solve()
         return [*groups, self._residuals.group()] if coefficients else groups
 
-    def _step_of(self, parameter: nn.Parameter) -> Tensor | float:
-        """A moderate step: the parameter's own size, or less if that would change the prior wholly, as for a year."""
+    def _step_size(self, parameter: nn.Parameter) -> Tensor | float:
+        """The change in an unconstrained parameter that one unit of its coordinate stands for.
+
+        It is the parameter's root mean square, or less where the prior is far more sensitive, as to a date in years.
+        """
         if any(parameter is weights.factor for weights in self._weights):  # Each output has its own unit.
             return output_variances(self._weights, self._parameters).sqrt().unsqueeze(-1)
         values = values_of(parameter)
@@ -229,6 +248,7 @@ class Starts:
         return size / max(1.0, max(mean_change, covariance_change) / _PROBE / _LARGEST_CHANGE)
 
     def _sampled_prior(self) -> tuple[Tensor, Tensor]:
+        """The prior mean, (..., n), and covariance, (..., n, n), of about 64 evenly spaced values."""
         prior = self._problem.prior()
         sample = slice(0, None, max(1, prior.loc.shape[-1] // _SAMPLED_ROWS))
         covariance = to_float64(prior.lazy_covariance_matrix[..., sample, sample]).to_dense()

@@ -1,4 +1,4 @@
-"""Maximising the evidence lower bound, with the inducing values' distribution kept at its optimum."""
+"""Maximising the evidence lower bound, with the inducing values' distribution q(u) kept at its optimum."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .._support import ranks
 from .._support.progress import Progress
 from .coordinates import Coordinates, located_group, values_of
 from .descent import descend
-from .natural import WhitenedGaussian, ascend, in_one_step
+from .natural import WhitenedGaussian, closed_form_optimum, natural_ascent
 from .objective import Objective
 from .parameters import restore, state_of
 from .problem import Problem
@@ -31,8 +31,8 @@ _POINTS_IN_A_BATCH = 6400
 _BATCHES_TAKEN_WHOLE = 16
 # Up to this many points are taken whole by default too, with each row counted as some more.
 _POINTS_TAKEN_WHOLE, _POINTS_FOR_A_ROW = 250_000, 12
-# Both for each row. Moving inducing points gains ever less, and ends when ten iterations gain this little.
-_BELIEF_TOLERANCE, _SMALL_GAIN = 1e-8, 1e-3
+# In nats for each row. The search for inducing points ends when ten iterations gain less than the second.
+_Q_TOLERANCE, _SMALL_GAIN = 1e-8, 1e-3
 _LEARNING_RATE, _NATURAL_RATE = 0.01, 0.05
 
 
@@ -51,10 +51,10 @@ class VariationalFit:
                 "fit expected the model's own variational distribution, frozen wholly or not at all. To train another, "
                 "step an optimiser on `model.elbo()`."
             )
-        self._belief = WhitenedGaussian(distribution.variational_mean, distribution.chol_variational_covar)
+        self._q = WhitenedGaussian(distribution.variational_mean, distribution.chol_variational_covar)
         self._learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._hyperparameters = [each for each in self._learned if each not in set(strategy.parameters())]
-        self._learns_belief, self._settled, self._evaluations = learned.pop(), True, 0
+        self._learns_q, self._q_converged, self._evaluations = learned.pop(), True, 0
         self._generator = torch.Generator().manual_seed(0)  # The same rows on every rank, and in every run.
 
     def run(self, max_steps: int, batch_size: int | None) -> tuple[bool, float, int]:
@@ -64,55 +64,59 @@ class VariationalFit:
         cheap = batch_size is None and len(rows) * (length + _POINTS_FOR_A_ROW) <= _POINTS_TAKEN_WHOLE
         batch_size = batch_size or min(256, max(64, int(_POINTS_IN_A_BATCH / length)))
         if cheap or len(rows) <= _BATCHES_TAKEN_WHOLE * batch_size:
-            converged, loss = self._on_rows(rows, max_steps)
-            return converged and self._settled, -loss * len(rows), self._evaluations
+            converged, loss = self._fit_rows(rows, max_steps)
+            return converged and self._q_converged, -loss * len(rows), self._evaluations
 
         keys = importance / -self._uniform(len(importance)).log()  # The largest are a weighted sample.
-        converged, _ = self._on_rows(keys.topk(_BATCHES_TAKEN_WHOLE * batch_size // 2).indices.sort().values, max_steps)
-        objective = self._at_the_optimum(rows)
+        sample = keys.topk(_BATCHES_TAKEN_WHOLE * batch_size // 2).indices.sort().values
+        converged, _ = self._fit_rows(sample, max_steps)
+        objective = self._with_optimal_q(rows)
         if self._hyperparameters or self._points.requires_grad:
             with objective.keeping_the_best():
                 points, before = self._points.detach().clone(), objective.lowest
-                self._on_minibatches(rows, batch_size, max_steps)
+                self._fit_minibatches(rows, batch_size, max_steps)
                 if objective.without_gradients() > before and self._points.requires_grad:
                     self._points.data.copy_(points)  # Minibatches jostle points that very precise rows have placed.
                     objective.without_gradients()
-            objective = objective if self._model._is_linear else self._at_the_optimum(rows)
-        return converged and self._settled, -objective.lowest * len(rows), self._evaluations
+            objective = objective if self._model._is_linear else self._with_optimal_q(rows)
+        return converged and self._q_converged, -objective.lowest * len(rows), self._evaluations
 
     def _uniform(self, count: int) -> Tensor:
         return torch.rand(count, generator=self._generator, dtype=torch.float64, device="cpu").to(self._points.device)
 
     def _objective(self, positions: Tensor) -> Objective:
-        """The negative bound for each row. At the belief's optimum, its gradient needs none through the belief."""
+        """The negative bound on these rows, divided by their number, with q(u) optimised at each evaluation.
+
+        The bound is stationary in q(u) there, so its gradient may treat q(u) as fixed (the envelope theorem).
+        """
         start, highest = WhitenedGaussian(*state_of(self._model._belief())), -math.inf
 
         def loss() -> Tensor:
             nonlocal start, highest
             self._evaluations += 1
-            bound, belief, settled = Bound(self._model, positions, reused=True), start, True
-            if self._learns_belief and self._model._has_closed_form:
-                belief = in_one_step(bound, start.mean)
-            elif self._learns_belief:
-                belief, settled = ascend(bound, start, _BELIEF_TOLERANCE * len(positions))
-            ranks.current().follow_(*belief)
-            restore(self._belief, belief)
-            value = bound.value(*belief) + self._model._log_prior()
+            bound, q, q_converged = Bound(self._model, positions, reused=True), start, True
+            if self._learns_q and self._model._has_closed_form:
+                q = closed_form_optimum(bound, start.mean)
+            elif self._learns_q:
+                q, q_converged = natural_ascent(bound, start, _Q_TOLERANCE * len(positions))
+            ranks.current().follow_(*q)
+            restore(self._q, q)
+            value = bound.value(*q) + self._model._log_prior()
             ranks.current().follow_(value.data)
             if value > highest:
-                start, highest, self._settled = belief, value.item(), settled
+                start, highest, self._q_converged = q, value.item(), q_converged
             return -value / len(positions)
 
         return Objective(loss, self._learned, len(positions), self._bar)
 
-    def _at_the_optimum(self, positions: Tensor) -> Objective:
-        """The objective for these rows, evaluated once, which leaves the belief at its best for them."""
+    def _with_optimal_q(self, positions: Tensor) -> Objective:
+        """The objective for these rows, evaluated once, which sets q(u) to its optimum for them."""
         objective = self._objective(positions)
         objective.without_gradients()
         return objective
 
-    def _on_rows(self, positions: Tensor, max_steps: int) -> tuple[bool, float]:
-        """Whether the search converged, and its loss."""
+    def _fit_rows(self, positions: Tensor, max_steps: int) -> tuple[bool, float]:
+        """Optimise the hyperparameters, then the inducing points too, on these rows. Return (converged, loss)."""
         objective = self._objective(positions)
         cheap = len(positions) <= FEW_ROWS and self._model._has_closed_form
         with objective.keeping_the_best():
@@ -124,14 +128,14 @@ class VariationalFit:
                 descend(objective, coordinates, objective.lowest, max_steps, (0.5, 0.5), small_gain)
         return converged, objective.lowest
 
-    def _on_minibatches(self, rows: Tensor, batch_size: int, steps: int) -> None:
-        """Adam for the parameters and natural gradients for the belief, both at rates that fall to zero."""
+    def _fit_minibatches(self, rows: Tensor, batch_size: int, steps: int) -> None:
+        """Adam for the parameters and natural gradients for q(u), at rates that fall to zero along a cosine."""
         model = self._model
         spacing = extent(model._rows(model.observed)) / len(self._points) ** (1 / self._points.shape[-1])
         coordinates = self._coordinates(spacing if self._points.requires_grad else None)
         point, lower, upper = map(torch.from_numpy, (coordinates.start, coordinates.lower, coordinates.upper))
         adam = torch.optim.Adam([point], _LEARNING_RATE, maximize=True)
-        belief = WhitenedGaussian(*state_of(model._belief()))
+        q = WhitenedGaussian(*state_of(model._belief()))
         batches: list[Tensor] = []
         for step in range(steps):
             self._bar.update(step / steps, f"minibatch {step}")
@@ -142,7 +146,7 @@ class VariationalFit:
             pull_back = coordinates.write(point.numpy())
             ranks.current().follow_(*map(values_of, coordinates.parameters))
             bound = Bound(model, batches.pop(), len(rows) / batch_size)
-            _, mean_slope, covariance_slope, *grads = bound.slopes(*belief, coordinates.parameters)
+            _, mean_gradient, covariance_gradient, *grads = bound.slopes(*q, coordinates.parameters)
             if isinstance(log_prior := model._log_prior(), Tensor) and log_prior.requires_grad:
                 priors = torch.autograd.grad(log_prior, coordinates.parameters, materialize_grads=True)
                 grads = list(map(torch.add, grads, priors))
@@ -152,8 +156,8 @@ class VariationalFit:
             adam.param_groups[0]["lr"] = _LEARNING_RATE * decay
             adam.step()
             point.clamp_(lower, upper)
-            if self._learns_belief:
-                belief = belief.stepped(mean_slope, covariance_slope, _NATURAL_RATE * math.sqrt(decay)) or belief
+            if self._learns_q:
+                q = q.natural_step(mean_gradient, covariance_gradient, _NATURAL_RATE * math.sqrt(decay)) or q
 
     @cached_property
     @torch.no_grad()
@@ -165,7 +169,7 @@ class VariationalFit:
 
     @torch.no_grad()
     def _coordinates(self, unit: Tensor | None = None) -> Coordinates:
-        """Those of the hyperparameters and, given a unit, of the inducing points, which stay among the observed."""
+        """Coordinates for the hyperparameters and, given a (D,) unit of length, for the inducing points too."""
         groups = self._starts.groups()
         if unit is not None:
             points = torch.cat([self._points, *(term.points for term in self._model._rows(self._model.observed).parts)])

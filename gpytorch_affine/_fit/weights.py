@@ -15,19 +15,20 @@ from .parameters import Parameters
 
 
 class Weights(NamedTuple):
-    """The outputs' covariance W Wᵀ + diag(v), for a ``factor`` W of shape (..., P, Q) and ``own`` variances v."""
+    """The outputs' covariance W Wᵀ + diag(v): a ``factor`` W, (..., P, Q), and any raw ``diagonal`` v, (..., P)."""
 
     module: Any
     factor: Any
-    own: nn.Parameter | None
+    diagonal: nn.Parameter | None
 
     def deviations(self, parameters: Parameters) -> Tensor:
         """√diag(W Wᵀ + diag(v)), (..., P)."""
-        own = 0 if self.own is None else parameters[self.own]
-        return (self.factor.data.square().sum(-1) + own).sqrt()
+        diagonal = 0 if self.diagonal is None else parameters[self.diagonal]
+        return (self.factor.data.square().sum(-1) + diagonal).sqrt()
 
 
 def learned_weights(model: nn.Module, parameters: Parameters, outputs: int) -> list[Weights]:
+    """The weights of each ``IndexKernel`` and ``Mixing`` that are learned and have a row for each output."""
     found = []
     for part in model.modules():
         if isinstance(part, IndexKernel):
@@ -43,13 +44,13 @@ def set_principal_components(weights: list[Weights], parameters: Parameters, cor
     shares, directions = torch.linalg.eigh(correlations)
     loadings, first = (directions * shares.clamp_min(0.05).sqrt()).flip(-1), 0
     loadings = loadings * loadings[:1].sign().add(0.5).sign()  # The signs from `eigh` are arbitrary.
-    for _, factor, own in weights:
+    for _, factor, diagonal in weights:
         outputs, latents = factor.shape[-2:]
         columns = loadings[:, (first + torch.arange(latents, device=factor.device)) % outputs]
         # Equal columns, or a column of zeros, would be a saddle point.
         factor.data.copy_(columns + 0.05 * generic_vector(columns.numel(), columns).view(columns.shape))
-        if own is not None:
-            parameters[own] = (1 - columns.square().sum(-1)).clamp_min(0.1) / len(weights)
+        if diagonal is not None:
+            parameters[diagonal] = (1 - columns.square().sum(-1)).clamp_min(0.1) / len(weights)
         first += latents
 
 
@@ -60,14 +61,14 @@ def output_variances(weights: list[Weights], parameters: Parameters) -> Tensor:
 
 def scale_outputs(weights: list[Weights], parameters: Parameters, ratios: Tensor) -> None:
     """Multiply each output's variance by these ratios, (..., P)."""
-    for _, factor, own in weights:
+    for _, factor, diagonal in weights:
         shared = mean_to(ratios.log(), factor.shape[:-1]).exp()
         factor.data.mul_(shared.sqrt().unsqueeze(-1))
-        if own is not None:
-            parameters[own] = parameters[own] * shared
+        if diagonal is not None:
+            parameters[diagonal] = parameters[diagonal] * shared
 
 
 def mean_to(values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The mean over the dimensions that this shape lacks or holds once."""
+    """``values`` reduced to ``shape`` by averaging over the dimensions along which that shape would broadcast."""
     values = values.expand(torch.broadcast_shapes(values.shape, shape))
     return values.sum_to_size(shape) * (torch.Size(shape).numel() / values.numel())

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 # A finer rule may move a posterior mean by this share of its deviation, and a variance by this share of itself.
 _TOLERANCE = 0.02
-# A row that the data determine is held to this share of its prior deviation: at first, and after many refinements.
+# A row with no posterior variance may move by this share of its prior deviation: at first, and at most.
 _FLOORS = (1e-6, 1e-4)
 _CHECKED_ROWS = 64
 _MOST_WORK, _MOST_GROWTH = 4e9, 32  # Kernel values in one posterior, or that many times those of the first rules.
@@ -51,6 +51,7 @@ class Moments(NamedTuple):
 
     @staticmethod
     def independent(mean: Tensor, variances: Tensor) -> Moments:
+        """Moments with given (..., R) variances, which also stand in for the prior's."""
         return Moments(mean, lambda rows: (variances[..., rows],) * 2)
 
 
@@ -94,9 +95,9 @@ def work(query: Functionals, observed: Functionals) -> float:
 def refined(
     prepare: Callable[[Levels], tuple[Callable[[], T], float]], sides: Sequence[str], moments: Callable[[T], Moments]
 ) -> T:
-    """The posterior at the first levels where a finer rule on any one of these sides leaves its moments as they are.
+    """The posterior under the first rules that refining on any one of ``sides`` leaves unchanged, to the tolerance.
 
-    ``prepare`` gives a function that computes the posterior at some levels, and its ``work``.
+    ``prepare(levels)`` gives a function that computes the posterior with those rules, and the ``work`` that it takes.
     """
     levels, settled = Levels(), 0
     compute, first_work = prepare(levels)
@@ -122,7 +123,10 @@ def refined(
 
 @torch.no_grad()
 def _agree(coarse: Moments, fine: Moments, floor: float) -> bool:
-    """Whether means and deviations agree, on evenly spaced rows and on those whose means moved most."""
+    """Whether max(|Δ mean|, 2 |Δ σ|) ≤ tolerance σ + ``floor`` σ_prior, with σ the finer rule's posterior deviation.
+
+    Only evenly spaced rows are checked, and those whose means moved most.
+    """
     moves = (fine.mean - coarse.mean).abs().nan_to_num()
     if not moves.numel():
         return True

@@ -27,6 +27,7 @@ Sampler = Callable[[int], Tensor]
 _FEW_ROWS = 4096
 # A dense root is preferred to a lattice this many times the size of the grid.
 _FAR_LARGER = 16
+# The tolerance is divided by each in turn, until the rows off the grid are drawn with their own variances.
 _TIGHTENINGS = (1, 10, 100, 10_000)
 
 
@@ -48,6 +49,7 @@ class JointDraws:
         return 0.0 if correlated is not None or noise is None else float(1 / (1 + (signal / noise).nansum()))
 
     def __call__(self, count: int) -> tuple[Tensor, Tensor]:
+        """Joint draws with zero mean: of the query, (..., Q, count), and the observations, (..., R, count)."""
         observed = self._noise.draw(count)
         query = observed.new_zeros(())
         for part, sampler in zip(self._parts, self._samplers, strict=True):
@@ -94,7 +96,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
 
 
 def _union(rows: Functionals) -> Functionals | None:
-    """These rows with their grids read from one that has the coordinates of all, unless that is far larger."""
+    """The rows on one grid that has the coordinates of all their grids, or None if that is too large or merges none."""
     grids = [term.support for term in rows.parts if isinstance(term.support, Grid)]
     axes = [torch.cat([a.double() for a in each]).unique() for each in zip(*(g.axes for g in grids), strict=True)]
     if len(grids) < 2 or max(map(len, axes)) > _FEW_ROWS or math.prod(map(len, axes)) > 4 * sum(map(len, grids)):
@@ -106,7 +108,10 @@ def _union(rows: Functionals) -> Functionals | None:
 def _lattice_draws(
     between: Between, grid: Grid, off: FunctionalPart, share: float, *, dense_fits: bool
 ) -> LatticeDraws | None:
-    """None if a dense root fits and is the better way, or the only one."""
+    """A sampler of an even grid with the rows ``off`` it, or None if a dense root fits and is cheaper or the only way.
+
+    ``share`` is a lower bound on any posterior variance over its prior variance.
+    """
     tolerance = settings.sampling_tolerance.value()
     for tightening in _TIGHTENINGS:
         windows = Windows(between, grid, off.points, tolerance / tightening, share)
@@ -114,7 +119,7 @@ def _lattice_draws(
         needed = 12 * 2 ** len(shape), *shape
         if dense_fits and (math.prod(shape) > _FAR_LARGER * len(grid) or not memory.fits(*needed)):
             return None
-        if not windows.suffice:
+        if not windows.are_large_enough:
             break
         what = f"Drawing {grid} together with the points around it"
         memory.require(*needed, what=what, advice="Leave out the farthest points, use a coarser grid")

@@ -1,4 +1,4 @@
-"""As many nodes in each box as a kernel needs for the prior of its mean."""
+"""Choosing the quadrature rule in each box, so that the box's mean is accurate under the prior."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _searching = ContextVar("searching", default=False)
 
 @contextmanager
 def searching(on: bool = True) -> Iterator[None]:
-    """For trying out hyperparameters, most of them absurd: rules stop at fewer nodes, and that is no error."""
+    """For ``fit``, which tries absurd hyperparameters: rules have a lower cap on nodes, and stop there silently."""
     token = _searching.set(on)
     try:
         yield
@@ -38,7 +38,13 @@ def searching(on: bool = True) -> Iterator[None]:
 
 
 class Nodes:
-    """Rows, with a mesh that suits a kernel for each term that has boxes. ``beside`` may share cells with them."""
+    """Quadrature rules for the boxes in some rows, of the orders that a kernel needs.
+
+    Args:
+        rows: Single-output functionals. Parts without boxes are left as they are.
+        variances: Gives diag(L K Lᵀ) for functionals L.
+        beside: The observed rows' rules, whose cells a query's boxes may share.
+    """
 
     def __init__(self, rows: Functionals, variances: Variances, beside: Nodes | None = None) -> None:
         other = None if beside is None else next(iter(beside._meshes.values()), None)
@@ -50,7 +56,7 @@ class Nodes:
         }
 
     def rows(self, level: int = 0, shared_level: int = 0) -> Functionals:
-        """The rows as sums over nodes."""
+        """The rows as weighted sums of f at nodes: own cells refined ``level`` times, shared ones ``shared_level``."""
         if not self._meshes:
             return self._rows
         terms = (
@@ -62,7 +68,7 @@ class Nodes:
 
 @torch.no_grad()
 def _orders(boxes: Boxes, variances: Variances) -> Tensor:
-    """The orders of each box's rule, found for boxes of like size together."""
+    """The orders of each box's rule, (boxes, axes). Boxes within a factor of 4 in size share those of a sample."""
     lower, upper = (corner.reshape(-1, *corner.shape[-2:]) for corner in (boxes.lower, boxes.upper))
     orders = lower.new_zeros(len(boxes), order_axes(lower.shape[-1]), dtype=torch.long)
     if not lower.numel():
@@ -104,7 +110,10 @@ def _sufficient_orders(boxes: Boxes, variances: Variances, most: int) -> Tensor:
 
 
 def _errors(boxes: Boxes, orders: Tensor, variances: Variances) -> Tensor:
-    """For each axis, the largest relative variance of the change from a finer rule along it."""
+    """For each axis, the largest Var(Q′ f − Q f) / min(Var Q f, Var(Q f − f(lower corner))) over the boxes.
+
+    Q is a box's rule of these orders, and Q′ the rule of one order more along that axis.
+    """
     axes, dimension = len(orders), boxes.lower.shape[-1]
     # Each box has its rule, one that is finer along each axis, and one on its lower corner alone.
     steps = torch.nn.functional.pad(torch.eye(axes, dtype=torch.long, device=orders.device), (0, 0, 1, 1))
@@ -122,5 +131,5 @@ def _errors(boxes: Boxes, orders: Tensor, variances: Variances) -> Tensor:
     with ranks.alone():
         found = variances(Functionals((term,), points.new_zeros(len(rows)))).reshape(-1, axes + 2)
     of_mean, changes, within = found[:, :1], found[:, 1:-1], found[:, -1:]
-    yardstick = of_mean.minimum(within) + 1e-10 * of_mean.maximum(within)  # The last is for rounding error.
-    return (changes / yardstick).nan_to_num(0, 0, 0).amax(0)
+    reference = of_mean.minimum(within) + 1e-10 * of_mean.maximum(within)  # The last is for rounding error.
+    return (changes / reference).nan_to_num(0, 0, 0).amax(0)
