@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._matrices.algebra import compacted, entry_count, is_sparse, product_seconds
 from .._matrices.base import BatchChange, Index, multiply
+from .._matrices.sparse import only_picks
 from .._support import memory
 from .._support.cost import Cost, rates_on
 from .algebra import Scaled, picked
@@ -62,6 +63,8 @@ class OnLattice(Covariance):
         second, columns = (first, rows) if right is left else compacted(right)
         if by_products < lookup_seconds(first, second):
             return self._sandwich_large(left, right)
+        if only_picks(first) and only_picks(second):  # Products would copy the entries twice.
+            return self._entries(rows[first.pattern.columns], columns[second.pattern.columns])
         return multiply(second, multiply(first, self._entries(rows, columns)).mT).mT
 
     def forms_rows_against(self, right: LinearOperator) -> bool:

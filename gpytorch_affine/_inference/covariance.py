@@ -25,6 +25,7 @@ JointDraws = Callable[[int], tuple[Tensor, Tensor]]
 # Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
 FEW_VALUES = 1024
 _LEADING_DIRECTIONS = 32
+_MOST_ROOTED_ROWS = 4096  # More observed rows are drawn through their grid.
 
 
 class PosteriorCovariance(Covariance):
@@ -54,8 +55,8 @@ class PosteriorCovariance(Covariance):
 
     def _rooted(self, count: int) -> int:
         """About how many rows a joint prior draw takes a dense root of: none, if the query is on the observed grid."""
-        cost = self.left.own_cost
-        return 0 if 10 * cost.setup < cost.dense else count + min(self.marginal.shape[-1], 4096)
+        cost, rows = self.left.own_cost, self.marginal.shape[-1]
+        return 0 if 10 * cost.setup < cost.dense else count + (rows if rows <= _MOST_ROOTED_ROWS else 0)
 
     def _size(self) -> torch.Size:
         return broadcast_batches(*[part.batch_shape for part in self._args]) + self.prior.shape[-2:]

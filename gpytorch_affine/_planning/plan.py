@@ -77,7 +77,7 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
 def _price(offer: Offer, spent: float) -> float:
     """An offer's seconds, marked up if it is not direct."""
     if offer.result == "estimated":
-        return max(_ESTIMATE_HANDICAP * offer.seconds, _LEAST_WORTH_ESTIMATING) + spent
+        return max(_ESTIMATE_HANDICAP * offer.seconds + spent, _LEAST_WORTH_ESTIMATING)
     return _ITERATIVE_HANDICAP * offer.seconds + spent if offer.result == "iterated" else offer.seconds
 
 

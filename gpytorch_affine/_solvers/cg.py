@@ -66,8 +66,10 @@ class ConjugateGradientSolver(Solver):
             seconds = solve.of_products(math.ceil(job.size / _BLOCK), min(job.size, _BLOCK))
         if is_sampled or job.kind == "draws":
             seconds += factorisation_seconds(job.rooted, Job("mean"), system.rates)
+        # Prior draws off a grid are kriged from it, to the sampling tolerance.
+        is_estimate = is_sampled or job.kind == "likelihood" or (job.kind == "draws" and job.rooted > 0)
         offer = Offer(preconditioner.setup + seconds, lambda _: ConjugateGradientSolver(system))
-        return offer._replace(result="estimated" if is_sampled or job.kind == "likelihood" else "iterated")
+        return offer._replace(result="estimated" if is_estimate else "iterated")
 
     def __init__(self, system: System) -> None:
         super().__init__(system)
