@@ -10,9 +10,9 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import compose, explicit, take_rows
+from .._matrices.algebra import compose, take_rows
 from .._matrices.base import BatchChange, Index, broadcast_batches, expanded, multiply, multiply_transposed
-from .._matrices.sparse import Identity, Sparse, has_no_entries
+from .._matrices.sparse import Identity, Sparse, explicit, has_no_entries
 from .._support import memory
 from .._support.cost import Cost, rates_on
 from .base import Covariance, S, WrappedOperator, with_sides

@@ -12,8 +12,18 @@ from linear_operator import LinearOperator
 from linear_operator import operators as stock
 from torch import Tensor
 
-from .._matrices.algebra import MatrixSum, Product, is_sparse, product_seconds
-from .._matrices.base import EVERYTHING, BatchChange, Index, Kept, Operator, is_everything, multiply
+from .._matrices.algebra import MatrixSum, Product
+from .._matrices.base import (
+    EVERYTHING,
+    BatchChange,
+    Index,
+    Kept,
+    Operator,
+    is_everything,
+    is_sparse,
+    multiply,
+    product_seconds,
+)
 from .._matrices.convert import cast, holds_a_kernel
 from .._matrices.sparse import Identity
 from .._support import memory, random

@@ -8,8 +8,8 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import compacted, entry_count, is_sparse, product_seconds
-from .._matrices.base import BatchChange, Index, multiply
+from .._matrices.algebra import compacted
+from .._matrices.base import BatchChange, Index, entry_count, is_sparse, multiply, product_seconds
 from .._matrices.sparse import only_picks
 from .._support import memory
 from .._support.cost import Cost, rates_on

@@ -9,9 +9,9 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import compose, explicit
+from .._matrices.algebra import compose
 from .._matrices.base import BatchChange, Index, broadcast_batches
-from .._matrices.sparse import Identity, Pattern, Sparse, is_selection
+from .._matrices.sparse import Identity, Pattern, Sparse, explicit, is_selection
 from .._support.cost import Cost
 from .algebra import picked
 from .base import Covariance, with_sides

@@ -8,9 +8,9 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import explicit, is_sparse, take_rows
-from .._matrices.base import multiply
-from .._matrices.sparse import Pattern, Sparse
+from .._matrices.algebra import take_rows
+from .._matrices.base import is_sparse, multiply
+from .._matrices.sparse import Pattern, Sparse, explicit
 from .._support import memory
 
 

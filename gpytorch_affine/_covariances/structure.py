@@ -14,8 +14,8 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import add, compose, explicit, take_rows
-from .._matrices.sparse import Identity, is_selection
+from .._matrices.algebra import add, compose, take_rows
+from .._matrices.sparse import Identity, explicit, is_selection
 from .base import Covariance
 
 

@@ -12,10 +12,19 @@ from torch import Tensor
 
 from .._support import memory
 from .._support.autograd import outside_inference_mode
-from .._support.cost import rates_on
-from .._support.parallel import exclusively
-from .base import Index, Matrix, as_positions, broadcast_batches, is_everything, multiply, multiply_transposed
-from .sparse import Identity, Pattern, Sparse, has_no_entries, only_picks
+from .base import (
+    Index,
+    Matrix,
+    as_positions,
+    broadcast_batches,
+    entry_count,
+    is_everything,
+    is_sparse,
+    multiply,
+    multiply_transposed,
+    product_seconds,
+)
+from .sparse import Identity, Pattern, Sparse, explicit, has_no_entries, only_picks
 
 # Up to this many entries, a dense product takes less time than starting a sparse one.
 _SMALL = 2**13
@@ -49,6 +58,23 @@ class Product(Matrix):
             return multiply(self.outer, self.inner.to_dense())
         return super().to_dense()
 
+    def has_sparse_form(self) -> bool:
+        return is_sparse(self.outer) and is_sparse(self.inner)
+
+    def to_sparse(self) -> Sparse:
+        outer = explicit(self.outer)
+        if 2 * outer.entry_count() > outer.shape[-1]:
+            return outer.times_sparse(explicit(self.inner))
+        narrow, used = compacted(outer)
+        return narrow.times_sparse(sparse_rows(self.inner, used))
+
+    def entry_count(self) -> float:
+        paths = entry_count(self.outer) * entry_count(self.inner) / max(1, self.inner.shape[-2])
+        return min(paths, super().entry_count())
+
+    def product_seconds(self) -> float:
+        return product_seconds(self.outer) + product_seconds(self.inner)
+
 
 class MatrixSum(Matrix):
     """The sum of matrices of one shape."""
@@ -65,6 +91,18 @@ class MatrixSum(Matrix):
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         return reduce(torch.add, (multiply_transposed(term, rhs) for term in self.terms))
+
+    def has_sparse_form(self) -> bool:
+        return all(map(is_sparse, self.terms))
+
+    def to_sparse(self) -> Sparse:
+        return reduce(add, map(explicit, self.terms))
+
+    def entry_count(self) -> float:
+        return min(sum(map(entry_count, self.terms)), super().entry_count())
+
+    def product_seconds(self) -> float:
+        return sum(map(product_seconds, self.terms))
 
 
 def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
@@ -134,7 +172,7 @@ def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
 
 def placed(matrix: LinearOperator, start: int, height: int) -> LinearOperator:
     """A matrix's rows among ``height``, from ``start`` on. The others are empty."""
-    if isinstance(matrix, (Sparse, Identity)) or (is_small(matrix.shape) and is_sparse(matrix)):
+    if isinstance(matrix, Sparse | Identity) or (is_small(matrix.shape) and is_sparse(matrix)):
         return _once_if_fixed(matrix, "_entries", explicit).placed(start, height)
     return compose(explicit(Identity.of(matrix.shape[-2], matrix)).placed(start, height), matrix)
 
@@ -179,44 +217,6 @@ def _used_part(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Te
 
 
 @singledispatch
-def explicit(matrix: LinearOperator) -> Sparse | DenseLinearOperator:
-    """The matrix written out entry by entry, sparse if it can be."""
-    with exclusively():  # It may be a user's operator.
-        return DenseLinearOperator(matrix.to_dense())
-
-
-@explicit.register
-def _(matrix: Sparse) -> Sparse:
-    return matrix
-
-
-@explicit.register
-def _(matrix: Identity) -> Sparse:
-    return Sparse.diagonal_of(torch.ones(matrix.length, dtype=matrix.dtype, device=matrix.device))
-
-
-@explicit.register(DiagLinearOperator)
-def _(matrix: DiagLinearOperator) -> Sparse:
-    return Sparse.diagonal_of(matrix.diagonal())
-
-
-@explicit.register
-def _(matrix: Product) -> Sparse | DenseLinearOperator:
-    if not is_sparse(matrix):
-        return DenseLinearOperator(matrix.to_dense())
-    outer = explicit(matrix.outer)
-    if 2 * len(outer.pattern.rows) > outer.shape[-1]:
-        return outer.times_sparse(explicit(matrix.inner))
-    narrow, used = compacted(outer)
-    return narrow.times_sparse(sparse_rows(matrix.inner, used))
-
-
-@explicit.register
-def _(matrix: MatrixSum) -> Sparse | DenseLinearOperator:
-    return reduce(add, map(explicit, matrix.terms)) if is_sparse(matrix) else DenseLinearOperator(matrix.to_dense())
-
-
-@singledispatch
 def sparse_rows(matrix: LinearOperator, rows: Tensor) -> Sparse:
     """Some rows of a sparse matrix, written out at a cost that the other rows do not add to."""
     return explicit(compose(Sparse.selection(rows, matrix.shape[-2], matrix.dtype), matrix))
@@ -225,44 +225,3 @@ def sparse_rows(matrix: LinearOperator, rows: Tensor) -> Sparse:
 @sparse_rows.register(DiagLinearOperator)
 def _(matrix: DiagLinearOperator, rows: Tensor) -> Sparse:
     return sparse_rows(explicit(matrix), rows)
-
-
-@singledispatch
-def is_sparse(matrix: LinearOperator) -> bool:
-    """Whether ``explicit`` gives a sparse matrix."""
-    if isinstance(matrix, Product | MatrixSum):
-        return all(map(is_sparse, matrix._args))
-    return isinstance(matrix, Sparse | Identity | DiagLinearOperator)
-
-
-@singledispatch
-def entry_count(matrix: LinearOperator) -> float:
-    """About how many entries ``explicit`` would hold, without writing them out."""
-    rows, columns = matrix.shape[-2:]
-    match matrix:
-        case Sparse():
-            return len(matrix.pattern.rows)
-        case Identity() | DiagLinearOperator():
-            return rows
-        case Product():
-            paths = entry_count(matrix.outer) * entry_count(matrix.inner) / max(1, matrix.inner.shape[-2])
-            return min(paths, rows * columns)
-        case MatrixSum():
-            return min(sum(map(entry_count, matrix.terms)), rows * columns)
-    return rows * columns
-
-
-@singledispatch
-def product_seconds(matrix: LinearOperator) -> float:
-    """The estimated time of a product with this matrix or its transpose, for each of many vectors."""
-    (rows, columns), rates = matrix.shape[-2:], rates_on(matrix.device)
-    match matrix:
-        case Identity():
-            return 0.0
-        case Sparse():
-            return rates.sparse * len(matrix.pattern.rows) + rates.entry * rows
-        case DenseLinearOperator():
-            return 2 * rates.flop * rows * columns + rates.entry * rows
-        case Product() | MatrixSum():
-            return sum(map(product_seconds, matrix._args))
-    return rates.fft * (rows + columns)  # A filter takes FFTs, and a user's operator is taken to be as fast.

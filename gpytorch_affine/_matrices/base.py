@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from .._support import memory
+from .._support.cost import rates_on
 from .._support.parallel import exclusively
 
 Index = slice | Tensor
 EVERYTHING = slice(None)
 
-_NO_BATCH = torch.Size()
-_REQUIRES_GRAD = attrgetter("requires_grad")
 _NOT_STORED = ("_memoize_cache", "_written_out", "_entries", "dense_root", "shape", "batch_shape", "dtype", "device")
 
 # Takes a tensor or operator and its number of non-batch dimensions, and returns it with other batch dimensions.
@@ -49,11 +47,10 @@ def batch_change(batch_shape: torch.Size, change: BatchChange) -> BatchChange:
 
 
 def broadcast_batches(*shapes: torch.Size) -> torch.Size:
-    # torch.broadcast_shapes takes longer than a small matrix product.
+    """``torch.broadcast_shapes``, whose first call would spend half a second importing SymPy."""
     if not any(shapes):
-        return _NO_BATCH
-    distinct = set(filter(None, shapes))
-    return torch.Size(distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*shapes))
+        return torch.Size()
+    return torch.Size(np.broadcast_shapes(*shapes))
 
 
 def expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
@@ -63,7 +60,7 @@ def expanded(tensor: Tensor, shape: torch.Size) -> Tensor:
 def joined_along(dim: int, parts: Sequence[Tensor]) -> Tensor:
     """``torch.cat`` along a negative ``dim``, with the dimensions before it broadcast."""
     batch_shape = broadcast_batches(*[part.shape[:dim] for part in parts])
-    return torch.cat([part.expand(*batch_shape, *part.shape[dim:]) if batch_shape else part for part in parts], dim)
+    return torch.cat([part.expand(*batch_shape, *part.shape[dim:]) for part in parts], dim)
 
 
 def generic_vector(length: int, like: Any) -> Tensor:
@@ -110,22 +107,18 @@ class Operator(LinearOperator):
         """This operator with ``change`` applied to the batch dimensions of its parts."""
         raise NotImplementedError
 
-    # A small problem spends most of its time in linear_operator's bookkeeping, so that is done once or not at all.
+    # linear_operator derives these anew at each use, through every level of nesting.
+    shape = Kept(lambda self: self._size())
+    batch_shape = Kept(lambda self: self.shape[:-2])
+    dtype = Kept(lambda self: self._args[0].dtype)
+    device = Kept(lambda self: self._args[0].device)
+
     _args: tuple[Any, ...] = ()
     _differentiable_kwargs: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, *parts: Any, **options: Any) -> None:
         """``parts`` are tensors and operators, and ``options`` are anything else."""
         self._args, self._nondifferentiable_kwargs = parts, options
-
-    shape = Kept(lambda self: self._size())
-    batch_shape = Kept(lambda self: self.shape[:-2])
-    dtype = Kept(lambda self: self._args[0].dtype)
-    device = Kept(lambda self: self._args[0].device)
-
-    @property
-    def is_square(self) -> bool:
-        return self.shape[-2] == self.shape[-1]
 
     @property
     def mT(self) -> LinearOperator:
@@ -136,7 +129,7 @@ class Operator(LinearOperator):
 
     def _any_part_requires_grad(self) -> bool:
         # linear_operator asks each part twice, which doubles the work with each level of nesting.
-        return any(map(_REQUIRES_GRAD, (*self._args, *self._differentiable_kwargs.values())))
+        return any(part.requires_grad for part in (*self._args, *self._differentiable_kwargs.values()))
 
     requires_grad = property(_any_part_requires_grad, LinearOperator.requires_grad.fset)
 
@@ -213,8 +206,6 @@ class Operator(LinearOperator):
         return self._rebatch(batch_change(self.batch_shape, change))
 
     def _require_dense(self) -> None:
-        if memory.fits(*self.shape):  # Spares writing the message.
-            return
         memory.require(
             *self.shape,
             what=f"A dense matrix of shape {tuple(self.shape)}",
@@ -248,6 +239,21 @@ def normal_index(index: Any, length: int) -> int | Index:
 
 class Matrix(Operator):
     """A rectangular matrix with structure. Subclasses give ``_matmul``, ``_t_matmul`` and ``_size``."""
+
+    def has_sparse_form(self) -> bool:
+        """Whether the matrix can be written out as a ``Sparse``, by ``to_sparse``."""
+        return False
+
+    def to_sparse(self) -> Matrix:
+        raise NotImplementedError
+
+    def entry_count(self) -> float:
+        """About how many entries the matrix has when it is written out."""
+        return self.shape[-2:].numel()
+
+    def product_seconds(self) -> float:
+        """The estimated time of a product, for each of many vectors. By default it is that of an FFT."""
+        return rates_on(self.device).fft * sum(self.shape[-2:])
 
     def _transpose_nonbatch(self) -> LinearOperator:
         return Transposed(self)
@@ -310,3 +316,25 @@ def multiply_transposed(operator: LinearOperator, rhs: Tensor) -> Tensor:
 def times_vector(operator: LinearOperator, vector: Tensor) -> Tensor:
     """``operator @ vector`` for a vector with batch dimensions."""
     return multiply(operator, vector.unsqueeze(-1)).squeeze(-1)
+
+
+def is_sparse(matrix: LinearOperator) -> bool:
+    """Whether ``explicit`` gives a ``Sparse`` for this operator."""
+    return matrix.has_sparse_form() if isinstance(matrix, Matrix) else isinstance(matrix, DiagLinearOperator)
+
+
+def entry_count(matrix: LinearOperator) -> float:
+    """About how many entries ``explicit`` would hold, without writing them out."""
+    if isinstance(matrix, Matrix):
+        return matrix.entry_count()
+    return matrix.shape[-1] if isinstance(matrix, DiagLinearOperator) else matrix.shape[-2:].numel()
+
+
+def product_seconds(matrix: LinearOperator) -> float:
+    """The estimated time of a product with this operator or its transpose, for each of many vectors."""
+    if isinstance(matrix, Matrix):
+        return matrix.product_seconds()
+    (rows, columns), rates = matrix.shape[-2:], rates_on(matrix.device)
+    if isinstance(matrix, DenseLinearOperator):
+        return 2 * rates.flop * rows * columns + rates.entry * rows
+    return rates.fft * (rows + columns)  # A user's operator is taken to be as fast as an FFT.

@@ -11,10 +11,9 @@ from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from .._support.arrays import as_finite, as_numpy, as_tensor, listing
-from .algebra import explicit
 from .base import Operator, generic_vector, multiply, multiply_transposed
 from .matrix_free import MatrixFree
-from .sparse import Sparse
+from .sparse import Sparse, explicit
 
 # Dense input that is mostly zeros is cheaper to treat as sparse, unless its zeros are learned.
 _SPARSE_DENSITY = 0.05

@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator
 from scipy.fft import next_fast_len
 from torch import Tensor
 
 from .._support import memory
 from .._support.autograd import outside_inference_mode
-from .algebra import Product, compose, entry_count, explicit, is_sparse, scale_rows, sparse_rows
-from .base import Matrix, fold_batch, multiply
-from .sparse import Identity, Sparse, ranges
+from .algebra import Product, compose, scale_rows, sparse_rows
+from .base import Matrix, entry_count, fold_batch, is_sparse, multiply
+from .sparse import Identity, Sparse, explicit, ranges
 
 Shape = tuple[int, ...]
 
@@ -37,6 +36,15 @@ class Kronecker(Matrix):
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
         return along_axes([factor.mT for factor in self.factors], rhs)
+
+    def has_sparse_form(self) -> bool:
+        return all(map(is_sparse, self.factors))
+
+    def to_sparse(self) -> Sparse:
+        return sparse_rows(self, torch.arange(self.shape[0], device=self.device))
+
+    def entry_count(self) -> float:
+        return math.prod(map(entry_count, self.factors))
 
 
 def along_axes(factors: Sequence[LinearOperator | Tensor], rhs: Tensor) -> Tensor:
@@ -74,10 +82,9 @@ class Filter(Matrix):
         profiles[1:] = [profile / self.taps[peak] for profile in profiles[1:]]
         if (outer_product(profiles) - self.taps).abs().max() > 1e-14 * self.taps[peak].abs():
             return None
-        sizes = zip(profiles, self.lattice, self.stride, strict=True)
+        sizes = list(zip(profiles, self.lattice, self.stride, strict=True))
         if any(length // step * len(taps) > _MOST_BANDED_ENTRIES for taps, length, step in sizes):
             return None
-        sizes = zip(profiles, self.lattice, self.stride, strict=True)
         return Kronecker(*(explicit(Filter(taps, lattice=(length,), stride=(step,))) for taps, length, step in sizes))
 
     def _window(self) -> tuple[slice, ...]:
@@ -106,6 +113,15 @@ class Filter(Matrix):
             return circular(fields, self.taps, self.lattice, transposed=True).flatten(1).mT
 
         return fold_batch(product, rhs)
+
+    def has_sparse_form(self) -> bool:
+        return True
+
+    def to_sparse(self) -> Sparse:
+        return sparse_rows(self, torch.arange(self.shape[0], device=self.device))
+
+    def entry_count(self) -> float:
+        return self.shape[0] * self.taps.numel()
 
     def after(self, inner: Filter) -> Filter:
         """The one filter that does ``inner`` and then this one."""
@@ -183,33 +199,6 @@ def uniform_scale(matrix: LinearOperator) -> Tensor | None:
     """c, if the matrix is c I by construction."""
     is_diagonal = isinstance(matrix, Sparse) and matrix.values.stride() == (0,) and matrix.pattern.is_diagonal
     return matrix.values[:1] if is_diagonal else None
-
-
-@is_sparse.register
-def _(matrix: Filter) -> bool:
-    return True
-
-
-@is_sparse.register
-def _(matrix: Kronecker) -> bool:
-    return all(map(is_sparse, matrix.factors))
-
-
-@entry_count.register
-def _(matrix: Filter) -> float:
-    return matrix.shape[0] * matrix.taps.numel()
-
-
-@entry_count.register
-def _(matrix: Kronecker) -> float:
-    return math.prod(map(entry_count, matrix.factors))
-
-
-@explicit.register(Filter | Kronecker)
-def _(matrix: Filter | Kronecker) -> Sparse | DenseLinearOperator:
-    if not is_sparse(matrix):
-        return DenseLinearOperator(matrix.to_dense())
-    return sparse_rows(matrix, torch.arange(matrix.shape[0], device=matrix.device))
 
 
 @sparse_rows.register

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from .._support import memory
 from .._support.autograd import outside_inference_mode
+from .._support.cost import rates_on
+from .._support.parallel import exclusively
 from .base import BatchChange, Matrix, broadcast_batches, fold_batch, joined_along
 
 _FEW_PRODUCTS = 2048  # Up to this many, adding them up takes less time than starting a sparse product.
@@ -116,14 +119,6 @@ class Sparse(Matrix):
         return Sparse(torch.ones_like(rows, dtype=dtype), pattern=Pattern(rows, positions, (len(rows), length)))
 
     @staticmethod
-    def full(dense: Tensor) -> Sparse:
-        """Every entry of a matrix, zeros included."""
-        height, width = dense.shape[-2:]
-        rows, columns = (torch.arange(length, device=dense.device) for length in (height, width))
-        pattern = Pattern(rows.repeat_interleave(width), columns.tile(height), (height, width))
-        return Sparse(dense.flatten(-2), pattern=pattern)
-
-    @staticmethod
     def diagonal_of(values: Tensor) -> Sparse:
         positions = torch.arange(values.shape[-1], device=values.device)
         pattern = Pattern(positions, positions, (values.shape[-1], values.shape[-1]))
@@ -157,6 +152,19 @@ class Sparse(Matrix):
         dense = self.values.new_zeros(self.shape)
         dense[..., self.pattern.rows, self.pattern.columns] = self.values
         return dense
+
+    def has_sparse_form(self) -> bool:
+        return True
+
+    def to_sparse(self) -> Sparse:
+        return self
+
+    def entry_count(self) -> float:
+        return len(self.pattern.rows)
+
+    def product_seconds(self) -> float:
+        rates = rates_on(self.device)
+        return rates.sparse * self.entry_count() + rates.entry * self.shape[-2]
 
     def between(self, start: int, stop: int) -> Sparse:
         """These adjacent rows."""
@@ -197,11 +205,10 @@ class Sparse(Matrix):
         return Sparse.from_entries(self.pattern.rows[mine], other.pattern.columns[theirs], values, shape)
 
     def plus_sparse(self, other: Sparse) -> Sparse:
-        batch_shape = broadcast_batches(self.batch_shape, other.batch_shape)
         return Sparse.from_entries(
             torch.cat([self.pattern.rows, other.pattern.rows]),
             torch.cat([self.pattern.columns, other.pattern.columns]),
-            torch.cat([part.values.expand(*batch_shape, -1) for part in (self, other)], -1),
+            joined_along(-1, [self.values, other.values]),
             self.pattern.shape,
         )
 
@@ -227,6 +234,28 @@ class Identity(Matrix):
 
     def _transpose_nonbatch(self) -> Identity:
         return self
+
+    def has_sparse_form(self) -> bool:
+        return True
+
+    def to_sparse(self) -> Sparse:
+        return Sparse.diagonal_of(torch.ones(self.length, dtype=self.dtype, device=self.device))
+
+    def entry_count(self) -> float:
+        return self.length
+
+    def product_seconds(self) -> float:
+        return 0.0
+
+
+def explicit(matrix: LinearOperator) -> Sparse | DenseLinearOperator:
+    """The matrix written out entry by entry, sparse if it can be."""
+    if isinstance(matrix, Matrix):
+        return matrix.to_sparse() if matrix.has_sparse_form() else DenseLinearOperator(matrix.to_dense())
+    if isinstance(matrix, DiagLinearOperator):
+        return Sparse.diagonal_of(matrix.diagonal())
+    with exclusively():  # It may be a user's operator.
+        return DenseLinearOperator(matrix.to_dense())
 
 
 def is_selection(matrix: LinearOperator) -> bool:

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from .._gpytorch.private import distribution_module
 from .._gpytorch.variational import AffineVariationalStrategy
-from .._matrices.algebra import explicit
-from .._matrices.sparse import Sparse
+from .._matrices.sparse import Sparse, explicit
 from .._support.modules import frozen
 from ..maps._functionals import Functionals, check_frames
 from ..maps._labels import row_positions

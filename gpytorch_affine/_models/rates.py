@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.distributions import LogNormal
 
 from .._covariances.base import Covariance
-from .._matrices.algebra import compacted, explicit
+from .._matrices.algebra import compacted
 from .._matrices.base import times_vector
-from .._matrices.sparse import Sparse, is_selection
+from .._matrices.sparse import Sparse, explicit, is_selection
 from .._support.arrays import as_tensor, has_finite_sum
 from ..maps._functionals import Functionals, joined, stacked
 from ..maps._labels import RowLabels, by_label_of

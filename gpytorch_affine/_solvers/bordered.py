@@ -10,10 +10,9 @@ from torch import Tensor
 
 from .._covariances.base import Covariance
 from .._covariances.structure import KroneckerForm, KroneckerTerm
-from .._matrices.algebra import explicit
 from .._matrices.base import generic_vector, multiply
 from .._matrices.lattice import along_axes
-from .._matrices.sparse import Identity, Sparse, is_selection
+from .._matrices.sparse import Identity, Sparse, explicit, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
 from .base import WITH_GRADIENT, Job, Offer, Solver, System

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from .._covariances.base import Covariance
 from .._covariances.structure import KroneckerForm
-from .._matrices.algebra import explicit
 from .._matrices.lattice import along_axes, outer_product
-from .._matrices.sparse import Identity, is_selection
+from .._matrices.sparse import Identity, explicit, is_selection
 from .._support.autograd import with_gradient_of
 from .._support.cost import Rates
 from .base import AGREEMENT, ContradictionError, Job, Offer, Solver, System

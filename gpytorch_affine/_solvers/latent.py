@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._covariances.base import Covariance
 from .._covariances.structure import LatentForm
-from .._matrices.algebra import Product, entry_count, explicit, is_sparse, scale_rows, take_rows
-from .._matrices.base import generic_vector, multiply, multiply_transposed
-from .._matrices.sparse import Identity
+from .._matrices.algebra import Product, scale_rows, take_rows
+from .._matrices.base import entry_count, generic_vector, is_sparse, multiply, multiply_transposed
+from .._matrices.sparse import Identity, explicit
 from .._support import memory
 from .._support.autograd import with_gradient_of
 from .._support.cholesky import cholesky_inverse, cholesky_or_none

@@ -11,9 +11,8 @@ from .._covariances.base import Covariance, WrappedOperator
 from .._covariances.kronecker import KroneckerCovariance
 from .._covariances.mixed import Mixed
 from .._covariances.structure import KroneckerForm, OutputForm
-from .._matrices.algebra import explicit
 from .._matrices.base import fold_batch
-from .._matrices.sparse import Identity, is_selection
+from .._matrices.sparse import Identity, explicit, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
 from .base import Job, Offer, Solver, System

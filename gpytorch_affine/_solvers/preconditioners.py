@@ -14,9 +14,9 @@ from torch import Tensor
 from .._covariances.base import Covariance
 from .._covariances.cosine import cosine_transform, inverse_cosine_transform
 from .._covariances.structure import KroneckerForm, LatticeForm
-from .._matrices.algebra import entry_count, explicit
+from .._matrices.base import entry_count
 from .._matrices.lattice import along_axes, unravel
-from .._matrices.sparse import Identity, Sparse, is_selection
+from .._matrices.sparse import Identity, Sparse, explicit, is_selection
 from .._support import memory
 from .._support.arrays import as_numpy
 from .base import System

@@ -18,8 +18,6 @@ def is_xarray(value: Any) -> bool:
 
 def decoded(values: Any, name: str) -> np.ndarray:
     """The array that ``values`` stands for, masked where it has no data. Every array from a user passes here once."""
-    if type(values) is np.ndarray:
-        return values
     if (unit := unit_of(values)) is not None:
         raise TypeError(
             f"{name} has the unit {unit}; expected plain numbers, since the unit of what it goes with is not known. "

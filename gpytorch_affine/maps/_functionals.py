@@ -5,11 +5,10 @@ Each of the R functionals is a row. Each Aᵢ f(Xᵢ) is a part, and the grid or
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from itertools import combinations
+from itertools import accumulate, combinations
 from typing import Any
 
 import torch
@@ -17,19 +16,8 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import (
-    MatrixSum,
-    Product,
-    add,
-    compacted,
-    compose,
-    explicit,
-    is_small,
-    is_sparse,
-    placed,
-    take_rows,
-)
-from .._matrices.base import joined_along, times_vector
+from .._matrices.algebra import MatrixSum, Product, add, compacted, compose, is_small, placed, take_rows
+from .._matrices.base import is_sparse, joined_along, times_vector
 from .._matrices.convert import cast
 from .._matrices.gaps import multiply_with_gaps
 from .._matrices.lattice import Kronecker, ravel, unravel
@@ -110,7 +98,7 @@ class FunctionalPart:
         if self.boxes is not None and self.boxes.steps:
             return self.applied_to(lambda points: torch.ones_like(points[..., :1])).squeeze(-1)
         ones = torch.ones(self.matrix.shape[-1], dtype=torch.float64, device=self.matrix.device)
-        return ones if isinstance(self.matrix, Identity) else times_vector(self.matrix, ones)
+        return times_vector(self.matrix, ones)
 
     @cached_property
     @outside_inference_mode
@@ -303,8 +291,8 @@ def points_of(support: Support) -> Tensor:
 def check_frames(*functionals: Functionals) -> None:
     """Raise if these rows read grids whose numbers stand for different places or times."""
     grids = [part.support for rows in functionals for part in rows.parts if isinstance(part.support, Grid)]
-    frames = dict.fromkeys(grid.frame for grid in grids if grid.frame is not None) if len(grids) > 1 else ()
-    for first, second in itertools.combinations(frames, 2):
+    frames = dict.fromkeys(grid.frame for grid in grids if grid.frame is not None)
+    for first, second in combinations(frames, 2):
         first.check_agrees(second)
 
 
@@ -325,10 +313,9 @@ def stacked(functionals: Sequence[Functionals]) -> Functionals:
     offset = joined_along(-1, [rows.offset for rows in functionals])
     if len(parts) == len(functionals) and _are_apart(parts):  # The usual case, in far fewer steps.
         points = joined_along(-2, [points_of(part.support) for part in parts])
-        return Functionals(
-            (FunctionalPart(points, _block_diagonal(parts), parts[0].output, finest_spacing(parts)),), offset
-        )
-    starts = itertools.accumulate(map(len, functionals), initial=0)
+        matrix = _block_diagonal([part.matrix for part in parts])
+        return Functionals((FunctionalPart(points, matrix, parts[0].output, finest_spacing(parts)),), offset)
+    starts = accumulate(map(len, functionals), initial=0)
     pieces = (
         replace(part, matrix=placed(part.matrix, start, offset.shape[-1]))
         for rows, start in zip(functionals, starts, strict=False)
@@ -338,24 +325,17 @@ def stacked(functionals: Sequence[Functionals]) -> Functionals:
 
 
 def _are_apart(parts: Sequence[FunctionalPart]) -> bool:
-    """Whether stacking is block diagonal: these are sparse or small, of one output, and on distinct point sets."""
+    """Whether stacking is block diagonal: the parts are sparse, read one output, and lie on distinct point sets."""
     if any(not _is_scattered(part) or part.output != parts[0].output for part in parts):
         return False
-    size = sum(part.matrix.shape[-2] for part in parts), sum(part.matrix.shape[-1] for part in parts)
-    small = is_small(size) and not any(part.matrix.batch_shape for part in parts)
-    kinds = (Sparse, Identity, DenseLinearOperator) if small else (Sparse, Identity)
-    alike = all(isinstance(part.matrix, kinds) for part in parts)
-    return alike and not any(same_support(a.support, b.support) for a, b in combinations(parts, 2))
+    are_sparse = all(isinstance(part.matrix, Sparse | Identity) for part in parts)
+    return are_sparse and not any(same_support(a.support, b.support) for a, b in combinations(parts, 2))
 
 
-def _block_diagonal(parts: Sequence[FunctionalPart]) -> LinearOperator:
-    matrices = [part.matrix for part in parts]
+def _block_diagonal(matrices: Sequence[Sparse | Identity]) -> Sparse | Identity:
     if all(isinstance(matrix, Identity) for matrix in matrices):
-        return Identity.of(sum(matrix.length for matrix in matrices), matrices[0])
-    blocks = (
-        Sparse.full(each.tensor) if isinstance(each, DenseLinearOperator) else explicit(each) for each in matrices
-    )
-    return Sparse.block_diagonal(list(blocks))
+        return Identity.of(sum(matrix.shape[-1] for matrix in matrices), matrices[0])
+    return Sparse.block_diagonal([matrix.to_sparse() for matrix in matrices])
 
 
 def merged(parts: Iterable[FunctionalPart]) -> tuple[FunctionalPart, ...]:

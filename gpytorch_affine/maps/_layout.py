@@ -24,8 +24,6 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(points: Any) -> Layout:
-        if isinstance(points, Tensor):
-            return UNKNOWN
         if isinstance(points, Grid):
             if points.frame is None and not points.units and not points.is_rounded:
                 return UNKNOWN

@@ -108,7 +108,7 @@ class AffineMap(nn.Module):
         nn.Module.__init__(result)
         result.definition = definition = _Computed(function, inputs)
         first = definition.built()
-        result._describe(first.rows(), first.labels, first.layout, fixed=False)
+        result._describe(first.rows(), first.labels, first.layout)
         result.grid, result.provenance = first.grid, first.provenance
         return result
 
@@ -123,7 +123,7 @@ class AffineMap(nn.Module):
     def _row_for_row(self, build: Callable[..., Functionals], **inputs: Any) -> AffineMap:
         """A map derived from this one that keeps its labels and its shape."""
         result = self._built_by(build, self.labels, source=self, **inputs)
-        result.__dict__.update(grid=self.grid, provenance=self.provenance)
+        result.grid, result.provenance = self.grid, self.provenance
         return result
 
     @outside_inference_mode
@@ -131,31 +131,25 @@ class AffineMap(nn.Module):
         indexes = {name: index_of(inputs[name]) for name in _COORDINATES if name in inputs}
         check_same_order(**indexes)
         layout = _in_one_layout(inputs)
-        definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
-        if definition is None:
-            rows = build(**_with_rows_for_maps(inputs))
-            self.__dict__["definition"] = None
-        else:
-            rows, self.definition = definition(), definition
-        self._describe(rows, labels, layout, fixed=definition is None)
+        self.definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
+        rows = build(**_with_rows_for_maps(inputs)) if self.definition is None else self.definition()
+        self._describe(rows, labels, layout)
         for name, index in indexes.items():  # Corners and ends come one for each row.
             if index is not None and (name == "points" or len(index) == len(rows)):
                 self.provenance = self.provenance._replace(**{"points" if name == "points" else "table": index})
 
-    def _describe(self, rows: Functionals, labels: Any, layout: Layout, fixed: bool) -> None:
+    def _describe(self, rows: Functionals, labels: Any, layout: Layout) -> None:
         name = secrets.token_hex(16)
-        self.__dict__.update(  # Setting a module's attributes one by one takes as long as building a small map.
-            labels=labels,
-            # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
-            origins={name: None},
-            provenance=Provenance(name),
-            layout=layout,
-            grid=None,
-            dimension=rows.dimension,
-            names_outputs=rows.names_outputs,
-            _length=len(rows),
-            _fixed=rows if fixed else None,
-        )
+        # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
+        self.origins = {name: None}
+        self.provenance = Provenance(name)
+        self.labels = labels
+        self.layout = layout
+        self.grid = None
+        self.dimension = rows.dimension
+        self.names_outputs = rows.names_outputs
+        self._length = len(rows)
+        self._fixed = rows if self.definition is None else None
 
     def rows(self, device: torch.device | None = None) -> Functionals:
         """The map's current value."""

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._matrices.algebra import explicit, is_sparse
-from .._matrices.base import multiply_transposed
-from .._matrices.sparse import Sparse
+from .._matrices.base import is_sparse, multiply_transposed
+from .._matrices.sparse import Sparse, explicit
 from .._support import memory
 from .._support.arrays import as_numpy
 from ._functionals import FunctionalPart, Functionals

@@ -15,8 +15,8 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ..._matrices.algebra import explicit, take_rows
-from ..._matrices.sparse import Sparse
+from ..._matrices.algebra import take_rows
+from ..._matrices.sparse import Sparse, explicit
 from ..._support import memory, parallel
 from ..._support.autograd import first_order, outside_inference_mode
 

@@ -16,10 +16,9 @@ from ..._covariances.base import Covariance
 from ..._covariances.cosine import cosine_diagonal
 from ..._covariances.lattice import OnLattice, lattice_cost
 from ..._covariances.structure import LatticeForm
-from ..._matrices.algebra import explicit, is_sparse
-from ..._matrices.base import fold_batch
+from ..._matrices.base import fold_batch, is_sparse
 from ..._matrices.lattice import Filter, circular, ravel, unravel
-from ..._matrices.sparse import Identity, Sparse, is_selection
+from ..._matrices.sparse import Identity, Sparse, explicit, is_selection
 from ..._support import memory
 from ..._support.autograd import outside_inference_mode
 from ..._support.cost import Cost, rates_on

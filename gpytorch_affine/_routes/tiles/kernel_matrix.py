@@ -12,9 +12,19 @@ from torch import Tensor
 
 from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
-from ..._matrices.algebra import Product, compacted, entry_count, explicit, is_sparse, product_seconds, written_out
-from ..._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, expanded, multiply
-from ..._matrices.sparse import Identity, Sparse, is_selection, only_picks
+from ..._matrices.algebra import Product, compacted, written_out
+from ..._matrices.base import (
+    EVERYTHING,
+    BatchChange,
+    Index,
+    broadcast_batches,
+    entry_count,
+    expanded,
+    is_sparse,
+    multiply,
+    product_seconds,
+)
+from ..._matrices.sparse import Identity, Sparse, explicit, is_selection, only_picks
 from ..._support import memory, ranks
 from ..._support.autograd import first_order
 from ..._support.cost import Cost, rates_on, require_time

@@ -9,9 +9,8 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ..._matrices.algebra import explicit
 from ..._matrices.base import broadcast_batches, fold_batch
-from ..._matrices.sparse import Identity, Pattern, Sparse, ranges, sparse_product
+from ..._matrices.sparse import Identity, Pattern, Sparse, explicit, ranges, sparse_product
 from ..._support import memory, parallel, ranks
 from ..._support.autograd import outside_inference_mode
 from ..._support.cost import shown
