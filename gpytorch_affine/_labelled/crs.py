@@ -9,7 +9,11 @@ _AS_TEXT = "crs_wkt", "spatial_ref", "esri_pe_string"
 
 
 def read_crs(data: Any) -> tuple[str | None, dict[str, Any], str | None]:
-    """The system as text, the attributes of the variable that holds it, and that variable's name if it is absent."""
+    """The ``crs``, ``grid_mapping`` and ``absent_mapping`` of an xarray object's ``Frame``.
+
+    These are its reference system as text, the attributes of the variable that states it, and that variable's name
+    if the object refers to it but lacks it.
+    """
     arrays = list(data.data_vars.values()) if hasattr(data, "data_vars") else []
     variables = {**data.coords, **{array.name: array for array in arrays}}
     names = (each.attrs.get("grid_mapping", each.encoding.get("grid_mapping")) for each in (data, *arrays))
@@ -23,6 +27,7 @@ def read_crs(data: Any) -> tuple[str | None, dict[str, Any], str | None]:
 
 
 def _stated_by(attributes: dict[str, Any], is_named: bool) -> str | None:
+    """The system in one variable's attributes, as text, or None. More keys count if ``grid_mapping`` names it."""
     keys = (*_AS_TEXT, "epsg_code", "proj4", "proj4_params") if is_named else _AS_TEXT
     if text := next((attributes[key] for key in keys if attributes.get(key)), None):
         return str(text)
@@ -50,7 +55,11 @@ def _from_cf(attributes: tuple[tuple[str, Any], ...]) -> str:
 
 @lru_cache(maxsize=32)
 def check_same_system(ours: str, theirs: str, corners: tuple[Any, ...], slack: float, name: str) -> None:
-    """Raise unless reprojecting moves no (x, y) corner by more than ``slack``. One system has many descriptions."""
+    """Raise if two reference systems differ.
+
+    One system has many descriptions, so they count as equal if reprojecting from one to the other moves none of the
+    grid's (x, y) ``corners`` by more than ``slack``.
+    """
     import pyproj
 
     first, second = (pyproj.CRS.from_user_input(each).to_2d() for each in (ours, theirs))

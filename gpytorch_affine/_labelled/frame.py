@@ -30,12 +30,13 @@ def axis_key(name: Hashable, *hints: Any) -> Hashable:
 
 
 def is_misordered(first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
-    """Whether some axis has one place among the first keys and another among the second."""
+    """Whether two equally long lists of axis keys have a key in common at different positions."""
     pairs = zip(first, second, strict=False)
     return len(first) == len(second) and any(a != b and (a in second or b in first) for a, b in pairs)
 
 
 def _look_up(word: Any, patterns: dict[str, str]) -> str | None:
+    """The key of the first regular expression that matches the whole word, ignoring case, or None."""
     return next((key for key, pattern in patterns.items() if re.fullmatch(pattern, str(word).lower())), None)
 
 
@@ -58,12 +59,13 @@ class Dimension:
 
     @cached_property
     def key(self) -> Hashable:
+        """The ``axis_key``, from the coordinate's type, its CF attributes and its name."""
         hints = (self.attributes.get(each) for each in ("axis", "standard_name", "units", "long_name"))
         return "time" if self.holds_dates else axis_key(self.name, *hints)
 
     @cached_property
     def unit(self) -> str | None:
-        """That of a coordinate in space, if it states a usual one."""
+        """ "metres", "kilometres", "feet" or "degrees", from the ``units`` attribute, or None for any other."""
         return _look_up(self.attributes.get("units"), _UNITS)
 
     def to_numbers(self, values: Any, name: str) -> Tensor:
@@ -116,6 +118,7 @@ class Frame:
 
     @property
     def keys(self) -> tuple[Hashable, ...]:
+        """Each dimension's ``key``, or the names if two keys coincide."""
         keys = tuple(dimension.key for dimension in self.dimensions)
         return keys if len(set(keys)) == len(keys) else self.names
 
@@ -125,7 +128,7 @@ class Frame:
         return self.dimensions[0].key == "x" or self.dimensions[-1].key == "y"
 
     def moved(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> Frame:
-        """This frame for other axes. Those that did not move keep their coordinates as they were given."""
+        """The frame of a grid whose axes went from ``before`` to ``after``. Unchanged ones keep their labels."""
         dimensions = (
             each if new.equal(old.to(new)) else replace(each, coordinates=each.from_numbers(new))
             for each, old, new in zip(self.dimensions, before, after, strict=True)
@@ -165,6 +168,7 @@ class Frame:
 
 
 def as_time_unit(unit: Any) -> np.timedelta64:
+    """A unit's name or a timedelta, checked, as a NumPy timedelta in microseconds."""
     import pandas as pd
 
     problem = (

@@ -18,6 +18,7 @@ _STALE = "bounds", "actual_range", "scale_factor", "add_offset", "_Unsigned"
 
 
 def read_frame(data: Any, dims: Any, time_unit: Any) -> Frame:
+    """The frame of a DataArray or Dataset. The arguments are those of ``Grid.from_xarray``."""
     if not is_xarray(data):
         raise TypeError(f"Got a {type(data).__name__}; expected an xarray DataArray or Dataset. Or use `Grid(y, x)`.")
     names = _default_names(data) if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
@@ -45,7 +46,7 @@ def frame_of_axes(axes: Sequence[Any]) -> Frame | None:
 
 
 def unnamed_frame(axes: Sequence[Tensor]) -> Frame:
-    """xarray's default names for a plain grid."""
+    """The frame of a plain grid, with xarray's default names dim_0, dim_1, …."""
     unit = as_time_unit("days")
     return Frame(tuple(Dimension(f"dim_{i}", as_numpy(axis), {}, unit) for i, axis in enumerate(axes)), None, {})
 
@@ -75,7 +76,7 @@ def aligned(data: Any, frame: Frame, axes: Sequence[Tensor], name: str, broadcas
 
 
 def frame_found_in(data: Any, axes: Sequence[Tensor]) -> Frame | None:
-    """For a plain grid, the dimensions of a DataArray that have its axes' coordinates in any order, or None."""
+    """A frame for a plain grid, named after the DataArray's dimensions that have its axes' coordinates, or None."""
     if _is_dataset(data) or not hasattr(data, "indexes"):
         return None
     unit, numbers = as_time_unit("days"), list(map(as_numpy, axes))
@@ -89,17 +90,19 @@ def frame_found_in(data: Any, axes: Sequence[Tensor]) -> Frame | None:
 
 
 def positions_on(axis: np.ndarray, given: np.ndarray) -> np.ndarray | None:
-    """Where in ``given`` each of the axis's coordinates is, or None unless they are the same ones."""
+    """The permutation p with given[p] = axis, up to rounding, or None if there is none."""
     order = np.argsort(given)[:: 1 if axis[-1] >= axis[0] else -1]
     return order if len(order) == len(axis) and not _differ(axis, given[order]).any() else None
 
 
 def _differ(axis: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Where the given coordinates differ from the axis's by more than rounding."""
     # Wide enough for coordinates that were stored as float32, or to a few decimals.
     return np.abs(given - axis) > (0.025 * np.abs(np.diff(axis)).min() if len(axis) > 1 else 2e-7 * np.abs(axis[0]))
 
 
 def to_dataset(variables: dict[str, np.ndarray], frame: Frame, names: Sequence[Hashable]) -> Any:
+    """A Dataset of arrays with the dimensions ``names``, with the frame's coordinates and reference system."""
     import xarray
 
     coordinates: dict[Hashable, Any] = {
@@ -119,6 +122,7 @@ def _is_dataset(data: Any) -> bool:
 
 
 def _default_names(data: Any) -> tuple[Hashable, ...]:
+    """A DataArray's dimensions, or those that a Dataset's variables of highest rank share."""
     if not _is_dataset(data) or not data.data_vars:
         return tuple(data.dims)
     most = max(variable.ndim for variable in data.data_vars.values())
@@ -149,6 +153,7 @@ def _read_dimension(data: Any, name: Hashable, time_unit: np.timedelta64) -> Dim
 
 
 def _coordinates(data: Any, name: Hashable) -> np.ndarray:
+    """A copy of one dimension's coordinates, unpacked, and with dates in UTC."""
     if data[name].dtype.kind in "iuf" and {"scale_factor", "add_offset", "_Unsigned"} & set(data[name].attrs):
         return np.array(decoded(data[name], f"The coordinate {name!r}"))
     index = data[name].to_index()
@@ -156,7 +161,7 @@ def _coordinates(data: Any, name: Hashable) -> np.ndarray:
 
 
 def _order(data: Any, dimension: Dimension, axis: np.ndarray, name: str) -> np.ndarray:
-    """The positions in the data of the axis's coordinates."""
+    """The permutation that puts the data in the axis's order along this dimension. Raises if there is none."""
     if dimension.name not in data.coords:
         raise ValueError(
             f"{name} has no coordinate along {dimension.name!r}; expected the grid's. Give it one with "

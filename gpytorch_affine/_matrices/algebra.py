@@ -49,7 +49,7 @@ class Product(Matrix):
         return multiply_transposed(self.inner, multiply_transposed(self.outer, rhs))
 
     def to_dense(self) -> Tensor:
-        """From a dense factor if there is one, which a product with the identity would only rebuild."""
+        """The entries, starting from a dense factor if there is one, and otherwise from the identity."""
         if isinstance(self.outer, DenseLinearOperator):
             self._require_dense()
             return multiply_transposed(self.inner, self.outer.tensor.mT).mT
@@ -140,7 +140,7 @@ def compose(outer: LinearOperator, inner: LinearOperator) -> LinearOperator:
 
 
 def add(first: LinearOperator, second: LinearOperator) -> LinearOperator:
-    """``first + second``."""
+    """``first + second``: added out if both are sparse or both dense, and otherwise a lazy ``MatrixSum``."""
     for empty, other in ((first, second), (second, first)):
         if has_no_entries(empty) and not empty.batch_shape:
             return other
@@ -171,34 +171,37 @@ def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
 
 
 def placed(matrix: LinearOperator, start: int, height: int) -> LinearOperator:
-    """A matrix's rows among ``height``, from ``start`` on. The others are empty."""
+    """The (``height``, N) matrix that has this matrix as its rows from ``start`` on, and zeros elsewhere."""
     if isinstance(matrix, Sparse | Identity) or (is_small(matrix.shape) and is_sparse(matrix)):
-        return _once_if_fixed(matrix, "_entries", explicit).placed(start, height)
+        return _cached_if_fixed(matrix, "_entries", explicit).placed(start, height)
     return compose(explicit(Identity.of(matrix.shape[-2], matrix)).placed(start, height), matrix)
 
 
 def is_small(shape: tuple[int, ...]) -> bool:
-    """Whether a matrix of this shape is used faster entry by entry than through any structure."""
+    """Whether a matrix of this shape is so small that using its entries is faster than using its structure."""
     return math.prod(shape) <= 4 * _SMALL and memory.fits(*shape)
 
 
 def compacted(matrix: LinearOperator) -> tuple[Sparse, Tensor]:
-    """A sparse matrix without its empty columns, and the columns that remain."""
+    """``(B, used)`` with B = A[:, used], where ``used`` lists the columns in which a sparse A has entries."""
     sparse = explicit(matrix)
     narrow, used = sparse.pattern.compacted
     return Sparse(sparse.values, pattern=narrow), used
 
 
 def written_out(matrix: LinearOperator) -> tuple[LinearOperator, Tensor | slice]:
-    """A matrix's used columns, in the form that is fastest to multiply by, and which they are."""
+    """``(B, used)`` with A x = B x[used], and B stored in the form that is fastest to multiply by.
+
+    B is dense if it is small or has no sparse form. Empty columns are dropped if A has fewer entries than columns.
+    """
     is_diagonal = isinstance(matrix, Sparse) and matrix.pattern.is_diagonal
     if is_diagonal or isinstance(matrix, (Identity, DenseLinearOperator)):
         return matrix, slice(None)
-    return _once_if_fixed(matrix, "_written_out", _used_part)
+    return _cached_if_fixed(matrix, "_written_out", _used_columns)
 
 
-def _once_if_fixed(matrix: LinearOperator, name: str, compute: Callable[[LinearOperator], Any]) -> Any:
-    """``compute(matrix)``, which a matrix that passes on no gradients keeps under this name."""
+def _cached_if_fixed(matrix: LinearOperator, name: str, compute: Callable[[LinearOperator], Any]) -> Any:
+    """``compute(matrix)``, cached on the matrix as the attribute ``name`` unless the matrix requires gradients."""
     if name in vars(matrix):
         return vars(matrix)[name]
     result = outside_inference_mode(compute)(matrix)
@@ -207,7 +210,8 @@ def _once_if_fixed(matrix: LinearOperator, name: str, compute: Callable[[LinearO
     return result
 
 
-def _used_part(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Tensor | slice]:
+def _used_columns(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Tensor | slice]:
+    """The uncached body of ``written_out``."""
     entries = explicit(matrix)
     used: Tensor | slice = slice(None)
     if isinstance(entries, Sparse) and len(entries.pattern.rows) < entries.shape[-1]:
@@ -218,7 +222,7 @@ def _used_part(matrix: LinearOperator) -> tuple[Sparse | DenseLinearOperator, Te
 
 @singledispatch
 def sparse_rows(matrix: LinearOperator, rows: Tensor) -> Sparse:
-    """Some rows of a sparse matrix, written out at a cost that the other rows do not add to."""
+    """A[rows] as a ``Sparse``, for an A that ``is_sparse``, without writing out its other rows."""
     return explicit(compose(Sparse.selection(rows, matrix.shape[-2], matrix.dtype), matrix))
 
 

@@ -30,6 +30,7 @@ def is_everything(index: Index, length: int) -> bool:
 
 
 def as_positions(index: Index, length: int, device: torch.device) -> Tensor:
+    """An index along an axis of this length, as a vector of positions."""
     if isinstance(index, Tensor):
         return index.to(device)
     positions = range(length)[index]
@@ -37,7 +38,7 @@ def as_positions(index: Index, length: int, device: torch.device) -> Tensor:
 
 
 def batch_change(batch_shape: torch.Size, change: BatchChange) -> BatchChange:
-    """``change`` for parts that only broadcast to ``batch_shape``."""
+    """Wrap ``change`` so that each part is first expanded to ``batch_shape``, to which it may only broadcast."""
 
     def apply(part: Any, event_dims: int) -> Any:
         full_shape = (*batch_shape, *part.shape[part.dim() - event_dims :])
@@ -64,12 +65,12 @@ def joined_along(dim: int, parts: Sequence[Tensor]) -> Tensor:
 
 
 def generic_vector(length: int, like: Any) -> Tensor:
-    """Values of unit size with no pattern that a matrix could cancel, and that use up no random numbers."""
+    """The probe vector cos(i²): deterministic, of unit size, and with no pattern that a matrix could cancel."""
     return torch.arange(length, dtype=torch.float64, device=like.device).square().cos()
 
 
 def fold_batch(multiply: Callable[[Tensor], Tensor], rhs: Tensor) -> Tensor:
-    """Apply an unbatched matrix to a batch of right-hand sides by treating them all as columns."""
+    """A rhs for an unbatched A and ``rhs`` of shape (..., N, k), in one product: the batch is folded into columns."""
     if rhs.dim() == 2:
         return multiply(rhs)
     columns = rhs.movedim(-2, 0)
@@ -167,7 +168,7 @@ class Operator(LinearOperator):
     def _getitem(self, row_index: Index, col_index: Index, *batch_indices: Any) -> LinearOperator:
         result = self
         if not all(isinstance(part, slice) and part == EVERYTHING for part in batch_indices):
-            result = self._changed(lambda part, event_dims: part[(*batch_indices, *[EVERYTHING] * event_dims)])
+            result = self._map_batches(lambda part, event_dims: part[(*batch_indices, *[EVERYTHING] * event_dims)])
         if is_everything(row_index, self.shape[-2]) and is_everything(col_index, self.shape[-1]):
             return result
         if isinstance(row_index, slice) and isinstance(col_index, slice):
@@ -178,6 +179,7 @@ class Operator(LinearOperator):
         return result._select(row_index, row_index if same and self.is_square else col_index)
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        """The entries at these indices, read from dense blocks of the distinct rows and columns among them."""
         indices = torch.broadcast_tensors(*batch_indices, row_index, col_index)
         *batch, rows, columns = (index.flatten() for index in indices)
 
@@ -197,15 +199,17 @@ class Operator(LinearOperator):
         return self._rebatch(batch_change(torch.Size(batch_shape), lambda part, event_dims: part))
 
     def _unsqueeze_batch(self, dim: int) -> LinearOperator:
-        return self._changed(lambda part, event_dims: part.unsqueeze(dim))
+        return self._map_batches(lambda part, event_dims: part.unsqueeze(dim))
 
     def _permute_batch(self, *dims: int) -> LinearOperator:
-        return self._changed(lambda part, event_dims: part.permute(*dims, *range(len(dims), part.dim())))
+        return self._map_batches(lambda part, event_dims: part.permute(*dims, *range(len(dims), part.dim())))
 
-    def _changed(self, change: BatchChange) -> Operator:
+    def _map_batches(self, change: BatchChange) -> Operator:
+        """This operator with ``change`` applied to its parts, once they are expanded to its batch shape."""
         return self._rebatch(batch_change(self.batch_shape, change))
 
     def _require_dense(self) -> None:
+        """Raise if the dense matrix would pass the memory limit."""
         memory.require(
             *self.shape,
             what=f"A dense matrix of shape {tuple(self.shape)}",
@@ -238,7 +242,12 @@ def normal_index(index: Any, length: int) -> int | Index:
 
 
 class Matrix(Operator):
-    """A rectangular matrix with structure. Subclasses give ``_matmul``, ``_t_matmul`` and ``_size``."""
+    """A structured matrix A of shape (..., R, N), such as a map's.
+
+    Subclasses give ``_matmul`` (A x), ``_t_matmul`` (Aᵀ y) and ``_size``. Those that are sparse, or whose cost is
+    known, also override the four methods below. Callers use the functions ``is_sparse``, ``explicit``, ``entry_count``
+    and ``product_seconds``, which take any ``LinearOperator``.
+    """
 
     def has_sparse_form(self) -> bool:
         """Whether the matrix can be written out as a ``Sparse``, by ``to_sparse``."""
@@ -314,7 +323,7 @@ def multiply_transposed(operator: LinearOperator, rhs: Tensor) -> Tensor:
 
 
 def times_vector(operator: LinearOperator, vector: Tensor) -> Tensor:
-    """``operator @ vector`` for a vector with batch dimensions."""
+    """A v, of shape (..., R), for vectors v of shape (..., N)."""
     return multiply(operator, vector.unsqueeze(-1)).squeeze(-1)
 
 

@@ -125,12 +125,12 @@ def _from_products(matrix: Any, name: str) -> MatrixFree:
         MatrixFree, torch.empty(0, dtype=torch.float64), products=(matrix.matvec, matrix.rmatvec), size=size
     )
     try:
-        return build(rounds=_rounds(build()) or _rounds(build().mT))
+        return build(rounds=_computes_in_float32(build()) or _computes_in_float32(build().mT))
     except NotImplementedError as error:
         raise TypeError(f"{name} has no working `rmatvec`; expected products with the transpose. Add it.") from error
 
 
-def _rounds(operator: LinearOperator) -> bool:
+def _computes_in_float32(operator: LinearOperator) -> bool:
     """Whether A (3 x) and 3 A x differ by far more than float64's rounding error."""
     probe = generic_vector(operator.shape[-1], operator)
     once, thrice = multiply(operator, torch.stack([probe, 3 * probe], -1)).unbind(-1)

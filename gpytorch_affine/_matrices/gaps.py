@@ -24,7 +24,7 @@ def multiply_with_gaps(matrix: LinearOperator, rhs: Tensor) -> Tensor:
 
 
 def scale_columns_with_gaps(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
-    """``matrix @ diag(scale)``, likewise."""
+    """A diag(scale), where a row of A that gives weight to a scale that is not finite becomes NaN."""
     if has_finite_sum(scale):
         return compose(matrix, Sparse.diagonal_of(scale))
     gaps = ~scale.isfinite()
@@ -34,7 +34,10 @@ def scale_columns_with_gaps(matrix: LinearOperator, scale: Tensor) -> LinearOper
 
 
 def evaluated_with_gaps(function: Callable[[Tensor], Tensor], points: Tensor, columns: bool = False) -> Tensor:
-    """``function(points)``, of shape (..., N) or with ``columns`` (..., N, p), whose NaNs spoil no gradient."""
+    """``function(points)``, such that NaN at some points does not reach the gradient from the others.
+
+    The result has shape (..., N), or (..., N, p) if ``columns``.
+    """
     values = function(points)
     if not values.requires_grad or points.dim() > 2 or has_finite_sum(values):
         return values
@@ -47,38 +50,41 @@ def evaluated_with_gaps(function: Callable[[Tensor], Tensor], points: Tensor, co
 
 @torch.no_grad()
 def reads(matrix: LinearOperator, marked: Tensor) -> Tensor:
-    """Which rows give weight to a marked value, for each column of marks."""
-    return _count(matrix, marked.to(matrix.dtype)) > 0.5
+    """For a boolean (..., N, k) array, the (..., R, k) one that says whether A[i, j] ≠ 0 for any marked j."""
+    return _count_marked(matrix, marked.to(matrix.dtype)) > 0.5
 
 
 @singledispatch
-def _count(matrix: LinearOperator, marks: Tensor) -> Tensor:
-    """At least 1 in the rows that read a mark, and about 0 in others. An opaque matrix is probed."""
+def _count_marked(matrix: LinearOperator, marks: Tensor) -> Tensor:
+    """(A ≠ 0) marks, or anything else that is at least 1 where that is positive and about 0 elsewhere.
+
+    A matrix whose entries are not known is probed with generic weights.
+    """
     weights = 2 + generic_vector(marks.shape[-2], marks).unsqueeze(-1)
     size = multiply(matrix, weights * generic_vector(marks.shape[-2] + 1, marks)[1:, None]).abs().max()
     return (multiply(matrix, marks * weights).abs() > 1e-13 * size).to(marks)
 
 
-@_count.register
+@_count_marked.register
 def _(matrix: Sparse, marks: Tensor) -> Tensor:
     return multiply(Sparse((matrix.values != 0).to(marks), pattern=matrix.pattern), marks)
 
 
-@_count.register(DenseLinearOperator)
+@_count_marked.register(DenseLinearOperator)
 def _(matrix: DenseLinearOperator, marks: Tensor) -> Tensor:
     return (matrix.tensor != 0).to(marks) @ marks
 
 
-@_count.register
+@_count_marked.register
 def _(matrix: Filter, marks: Tensor) -> Tensor:
     return multiply(Filter((matrix.taps != 0).to(marks), lattice=matrix.lattice, stride=matrix.stride), marks)
 
 
-@_count.register
+@_count_marked.register
 def _(matrix: Product, marks: Tensor) -> Tensor:
-    return _count(matrix.outer, reads(matrix.inner, marks).to(marks))
+    return _count_marked(matrix.outer, reads(matrix.inner, marks).to(marks))
 
 
-@_count.register
+@_count_marked.register
 def _(matrix: MatrixSum, marks: Tensor) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(*(_count(term, marks) for term in matrix.terms))).sum(0)
+    return torch.stack(torch.broadcast_tensors(*(_count_marked(term, marks) for term in matrix.terms))).sum(0)

@@ -61,7 +61,10 @@ def along_axes(factors: Sequence[LinearOperator | Tensor], rhs: Tensor) -> Tenso
 
 
 class Filter(Matrix):
-    """Convolution of values of shape ``lattice`` with ``taps``, wherever they lie wholly inside, every ``stride``."""
+    """A strided "valid" convolution, y[i] = Σⱼ taps[j] x[stride i + p − 1 − j], with p the shape of ``taps``.
+
+    x has the shape ``lattice`` and y the shape ``outputs``. Both are flattened in row-major order.
+    """
 
     def __init__(self, taps: Tensor, *, lattice: Shape, stride: Shape) -> None:
         super().__init__(taps, lattice=lattice, stride=stride)
@@ -74,7 +77,7 @@ class Filter(Matrix):
     @cached_property
     @outside_inference_mode
     def separated(self) -> Kronecker | None:
-        """This filter as one for each axis, if its taps are fixed and an outer product."""
+        """The Kronecker product of one banded matrix for each axis, if the taps are fixed and separable, or None."""
         if self.taps.requires_grad or not self.taps.any():
             return None
         peak: tuple[Any, ...] = tuple(unravel(self.taps.abs().argmax(), self.taps.shape))
@@ -88,7 +91,7 @@ class Filter(Matrix):
         return Kronecker(*(explicit(Filter(taps, lattice=(length,), stride=(step,))) for taps, length, step in sizes))
 
     def _window(self) -> tuple[slice, ...]:
-        """Where the outputs lie in a circular convolution."""
+        """The index that takes this filter's outputs from a circular convolution of shape (k, *lattice)."""
         sizes = zip(self.lattice, self.taps.shape, self.stride, strict=True)
         return slice(None), *(slice(taps - 1, length, step) for length, taps, step in sizes)
 
@@ -124,7 +127,7 @@ class Filter(Matrix):
         return self.shape[0] * self.taps.numel()
 
     def after(self, inner: Filter) -> Filter:
-        """The one filter that does ``inner`` and then this one."""
+        """The single filter that equals ``self @ inner``."""
         sizes = list(zip(self.taps.shape, inner.taps.shape, inner.stride, strict=True))
         spread = self.taps.new_zeros([step * (mine - 1) + theirs for mine, theirs, step in sizes])
         spread[tuple(slice(0, step * (mine - 1) + 1, step) for mine, _, step in sizes)] = self.taps
@@ -137,21 +140,25 @@ _MOST_BANDED_ENTRIES = 2**22
 
 
 def outer_product(vectors: Sequence[Tensor]) -> Tensor:
+    """v₁ ⊗ v₂ ⊗ …, with one axis for each vector."""
     return reduce(lambda total, vector: total.unsqueeze(-1) * vector, vectors)
 
 
 def unravel(cells: Tensor, shape: Sequence[int]) -> list[Tensor]:
-    """Each cell's index along each axis."""
+    """``torch.unravel_index`` in row-major order: for flat indices, the index along each axis."""
     return [cells // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape)]
 
 
 def ravel(indices: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    """The cells with these indices along each axis."""
+    """The inverse of ``unravel``."""
     return reduce(torch.add, (index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices)))
 
 
 def circular(fields: Tensor, taps: Tensor, shape: Shape, transposed: bool = False) -> Tensor:
-    """The first ``shape`` values of a convolution that wraps around no sooner than that."""
+    """Convolve fields (..., *shape) with ``taps`` by FFT, or correlate them if ``transposed``.
+
+    The period is at least ``shape``, so along each axis only the first len(taps) − 1 convolved values may wrap.
+    """
     if not fields.numel():
         return fields
     size = [next_fast_len(length, real=True) for length in shape]

@@ -45,6 +45,7 @@ class Pattern:
     @cached_property
     @outside_inference_mode
     def row_starts(self) -> Tensor:
+        """The R + 1 row pointers of the CSR format: row i has the entries from ``[i]`` up to ``[i + 1]``."""
         return torch.searchsorted(self.rows, torch.arange(self.shape[0] + 1, device=self.rows.device))
 
     @cached_property
@@ -78,6 +79,7 @@ class Pattern:
         return self.row_starts.to(dtype), self.columns.to(dtype)
 
     def csr(self, values: Tensor) -> Tensor:
+        """torch's CSR tensor with these values on this pattern."""
         starts, columns = self._compressed_indices
         return torch.sparse_csr_tensor(
             starts, columns, values.contiguous(), self.shape, device=values.device, check_invariants=False
@@ -114,12 +116,13 @@ class Sparse(Matrix):
 
     @staticmethod
     def selection(positions: Tensor, length: int, dtype: torch.dtype = torch.float64) -> Sparse:
-        """The matrix that picks these positions from a vector."""
+        """The matrix S with S x = x[positions], for x of this length."""
         rows = torch.arange(len(positions), device=positions.device)
         return Sparse(torch.ones_like(rows, dtype=dtype), pattern=Pattern(rows, positions, (len(rows), length)))
 
     @staticmethod
     def diagonal_of(values: Tensor) -> Sparse:
+        """diag(values), for values of shape (..., N)."""
         positions = torch.arange(values.shape[-1], device=values.device)
         pattern = Pattern(positions, positions, (values.shape[-1], values.shape[-1]))
         pattern.is_diagonal = pattern.is_selection = True
@@ -167,14 +170,14 @@ class Sparse(Matrix):
         return rates.sparse * self.entry_count() + rates.entry * self.shape[-2]
 
     def between(self, start: int, stop: int) -> Sparse:
-        """These adjacent rows."""
+        """A[start:stop]."""
         stop, pattern = max(start, stop), self.pattern
         entries = slice(int(pattern.row_starts[start]), int(pattern.row_starts[stop]))
         part = Pattern(pattern.rows[entries] - start, pattern.columns[entries], (stop - start, pattern.shape[1]))
         return Sparse(self.values[..., entries], pattern=part)
 
     def placed(self, start: int, height: int) -> Sparse:
-        """These rows among ``height``, from ``start`` on. The others are empty."""
+        """The (``height``, N) matrix that has A as its rows from ``start`` on, and zeros elsewhere."""
         pattern = Pattern(self.pattern.rows + start, self.pattern.columns, (height, self.shape[-1]))
         return Sparse(self.values, pattern=pattern)
 
@@ -189,7 +192,7 @@ class Sparse(Matrix):
         return Sparse(values, pattern=Pattern(torch.cat(rows), torch.cat(columns), (height, width)))
 
     def squared(self) -> Sparse:
-        """Each entry squared."""
+        """The entrywise square A ∘ A."""
         return Sparse(self.values.square(), pattern=self.pattern)
 
     def times_sparse(self, other: Sparse) -> Sparse:
@@ -259,12 +262,12 @@ def explicit(matrix: LinearOperator) -> Sparse | DenseLinearOperator:
 
 
 def is_selection(matrix: LinearOperator) -> bool:
-    """Whether each row is a multiple of at most one column."""
+    """Whether A has at most one entry in each row, so that each (A x)ᵢ is a multiple of one xⱼ."""
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.is_selection)
 
 
 def only_picks(matrix: LinearOperator) -> bool:
-    """Whether this is a fixed sparse matrix with a single 1 in each row."""
+    """Whether A x = x[positions]: A is unbatched, needs no gradients, and has a single 1 in each row."""
     fixed = isinstance(matrix, Sparse) and not matrix.requires_grad and matrix.values.shape == matrix.shape[-2:-1]
     return fixed and matrix.pattern.is_selection and bool((matrix.values == 1).all())
 
@@ -280,7 +283,10 @@ def sparse_product(csr: Tensor, rhs: Tensor) -> Tensor:
 
 
 def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """All of ``range(starts[i], starts[i] + counts[i])`` end to end, as (i, position)."""
+    """Concatenate ``range(starts[i], starts[i] + counts[i])`` over i, and return each element's i and value.
+
+    For starts (5, 0) and counts (2, 1), these are (0, 0, 1) and (5, 6, 0).
+    """
     owners = torch.repeat_interleave(counts)
     shifts = starts - (counts.cumsum(0) - counts)
     return owners, torch.arange(len(owners), device=starts.device) + shifts[owners]

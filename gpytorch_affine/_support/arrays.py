@@ -39,12 +39,12 @@ def as_targets(values: Any, name: str) -> Tensor:
 
 
 def has_finite_sum(tensor: Tensor) -> bool:
-    """If so, every entry is finite, which takes five passes to ask directly."""
+    """A one-pass test that all entries are finite. It may also be False because their sum overflows."""
     return math.isfinite(tensor.sum().item())
 
 
 def concatenated(parts: Sequence[Any]) -> Tensor:
-    """Several data sets' targets, one after another."""
+    """The targets of several data sets, checked and joined into one vector."""
     return torch.cat([as_targets(part, "targets").flatten() for part in parts])
 
 
@@ -70,7 +70,7 @@ def as_numpy(values: Any) -> np.ndarray:
 
 
 def common_device(*parts: Any) -> torch.device:
-    """Where to combine these: on the first accelerator among them, since NumPy input lands on the CPU unasked."""
+    """The first accelerator that holds one of these parts, or else the CPU, where NumPy input always starts."""
     return next((part.device for part in parts if part.device.type != "cpu"), torch.device("cpu"))
 
 
@@ -94,6 +94,7 @@ def is_missing(value: Any) -> bool:
 
 
 def _as_floats(values: Any, name: str) -> np.ndarray:
+    """A float32 or float64 copy of anything but a tensor, with NaN for masked and missing values."""
     array = decoded(values, name)
     if array.dtype.kind in "mM":
         raise TypeError(

@@ -17,7 +17,10 @@ def is_xarray(value: Any) -> bool:
 
 
 def decoded(values: Any, name: str) -> np.ndarray:
-    """The array that ``values`` stands for, masked where it has no data. Every array from a user passes here once."""
+    """A user's array as a NumPy array, unpacked by the CF conventions and masked where it has no data.
+
+    A quantity with a physical unit is refused. Every array from a user passes through here once.
+    """
     if (unit := unit_of(values)) is not None:
         raise TypeError(
             f"{name} has the unit {unit}; expected plain numbers, since the unit of what it goes with is not known. "
@@ -30,14 +33,14 @@ def decoded(values: Any, name: str) -> np.ndarray:
     if isinstance(values, list | tuple) and _holds_wrapped(values):
         parts = [decoded(part, name) for part in values]
         if len({part.shape for part in parts}) > 1:
-            raise _ragged(name)
+            raise _ragged_error(name)
         return np.ma.stack(parts)
     if hasattr(values, "ncattrs"):  # A netCDF4 variable decodes itself when it is read.
         return np.asanyarray(values[...])
     try:
         return np.asanyarray(values)
     except ValueError as error:
-        raise _ragged(name) from error
+        raise _ragged_error(name) from error
 
 
 def unit_of(values: Any) -> Any:
@@ -67,6 +70,7 @@ def in_unit(values: Any, unit: Any, name: str) -> Any:
 
 
 def is_convertible(values: Any, unit: Any) -> bool:
+    """Whether a quantity's unit converts to this one."""
     own = unit_of(values)
     return own.is_equivalent(unit) if hasattr(own, "is_equivalent") else own.is_compatible_with(unit)
 
@@ -83,19 +87,23 @@ def _is_quantity(values: Any) -> bool:
 
 
 def _holds_wrapped(values: list | tuple) -> bool:
-    """Whether NumPy would drop a mask, a unit or an attribute of some item."""
+    """Whether a nested list holds an item with a mask, a unit or attributes, which ``np.asarray`` would drop."""
     kinds = set(map(type, values))
     if kinds and kinds <= {list, tuple}:
         return _holds_wrapped(list(chain.from_iterable(values)))
     return any(hasattr(kind, name) for kind in kinds for name in ("filled", "attrs", "m_as", "to_value", "ncattrs"))
 
 
-def _ragged(name: str) -> ValueError:
+def _ragged_error(name: str) -> ValueError:
     return ValueError(f"{name} has rows of unequal length; expected a rectangular array of numbers.")
 
 
 def _by_cf_conventions(data: Any, name: str) -> np.ndarray:
-    """xarray unpacks. Gaps are masked here, since it knows only some of their marks, and would make labels floats."""
+    """An xarray object's values as stored × scale_factor + add_offset, masked at fill values and invalid ones.
+
+    xarray does the unpacking. The masking is done here, since xarray knows only some of the attributes that mark
+    missing values, and would turn integer labels into floats.
+    """
     if _is_quantity(data.data):
         return decoded(data.data, name)
     raw, attributes = data.values, dict(data.attrs)
@@ -109,8 +117,8 @@ def _by_cf_conventions(data: Any, name: str) -> np.ndarray:
     packing, signs = _packing(attributes), {}
     if raw.dtype.kind in "iu" and "_Unsigned" in attributes:
         signs = {"_Unsigned": str(attributes["_Unsigned"]).lower()}
-    stored = _by_xarray(raw, signs)
-    values = _by_xarray(stored, packing)
+    stored = _decode_cf(raw, signs)
+    values = _decode_cf(stored, packing)
     if not packing and (undone := _packing(data.encoding)):  # xarray unpacked it, and left these marks as stored.
         stored = np.round((values.astype(float) - undone.get("add_offset", 0)) / undone.get("scale_factor", 1))
     gaps = np.zeros(raw.shape, dtype=bool)
@@ -132,7 +140,8 @@ def _by_cf_conventions(data: Any, name: str) -> np.ndarray:
     return np.ma.masked_array(values, gaps | invalid) if gaps.any() or invalid.any() else values
 
 
-def _by_xarray(values: np.ndarray, attributes: dict[str, Any]) -> np.ndarray:
+def _decode_cf(values: np.ndarray, attributes: dict[str, Any]) -> np.ndarray:
+    """The values as ``xarray.decode_cf`` decodes a variable with these attributes."""
     if not attributes:
         return values
     xarray = sys.modules["xarray"]
@@ -158,7 +167,7 @@ def _is_rounded_mark(values: np.ndarray, mark: Any) -> Any:
 
 
 def _check_no_rescaled_mark(values: np.ndarray, mark: Any, name: str) -> None:
-    """Raise if the most extreme value on the mark's side stands far apart from all others, as a mark would."""
+    """Raise if the extreme value on the fill value's side is an outlier: it may be a rescaled fill value."""
     distinct = np.unique(values[np.isfinite(values)]).astype(float)
     if len(distinct) < 4 or distinct[1] <= mark <= distinct[-2]:
         return
@@ -173,7 +182,7 @@ def _check_no_rescaled_mark(values: np.ndarray, mark: Any, name: str) -> None:
 
 
 def _of_band(data: Any) -> dict[str, Any]:
-    """This band's own entries in rasterio's lists, whose bands count from 1."""
+    """One band's scale, offset and fill value, from rasterio's lists for all bands, which count from 1."""
     lists = {key: data.attrs[key] for key in ("scales", "offsets", "nodatavals") if key in data.attrs}
     if "band" not in getattr(data, "coords", ()):
         raise ValueError(f"An array has {lists} for several bands; expected its `band` coordinate, to say which it is.")
@@ -181,7 +190,7 @@ def _of_band(data: Any) -> dict[str, Any]:
 
 
 def _packing(attributes: Mapping[Any, Any]) -> dict[str, Any]:
-    """The scale and offset, unless they change nothing, as those that rioxarray gives every raster."""
+    """``scale_factor`` and ``add_offset``, or nothing if they are 1 and 0, as rioxarray sets for every raster."""
     names = {"scale_factor": "scales", "add_offset": "offsets"}
     found = {key: _numbers(attributes.get(key, attributes.get(other))) for key, other in names.items()}
     packing = {key: each[0] * 1.0 for key, each in found.items() if each}
@@ -189,7 +198,11 @@ def _packing(attributes: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _outside_valid_range(data: Any, stored: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """CF states the range in stored numbers. Many files state it, as floats, in unpacked ones."""
+    """Where the values lie outside ``valid_range``, or ``valid_min`` and ``valid_max``.
+
+    CF states the range in stored numbers, but many files state it in unpacked ones. It is read that way if an end is
+    fractional, or if that keeps over twice as many values.
+    """
     both = _numbers(data.attrs.get("valid_range"))
     ends = (both[:1], both[1:]) if both else (_numbers(data.attrs.get(key)) for key in ("valid_min", "valid_max"))
     low, high = ends

@@ -13,7 +13,10 @@ _BY_POSITION = "To pair rows as they stand, use `.by_position()` on either map"
 
 
 def order_of_lattice(ours: Grid, theirs: Grid, action: str) -> np.ndarray | None:
-    """The order that puts rows on ``theirs`` in that of ``ours``, or None if they are in it. It must exist."""
+    """The permutation that takes rows on ``theirs`` to the order of ``ours``, or None if it is the identity.
+
+    Raises unless the two grids have the same cells. ``action`` is the verb for that message.
+    """
     if ours is theirs:
         return None
     if ours.frame is not None and theirs.frame is not None:
@@ -36,9 +39,10 @@ def have_same_labels(first: Any, second: Any) -> bool:
 
 
 def order_of_labels(first: Any, second: Any) -> np.ndarray | None:
-    """The order that gives the second map's rows the first's labels, or None if they are meant to differ.
+    """The permutation that gives the second map's rows the first's labels, or None to pair them by position.
 
-    They are in single rows, and in rows that were picked from one map, as for ``months[1:] - months[:-1]``.
+    Labels may differ between maps of one row, and between selections from one map, as in ``months[1:] - months[:-1]``.
+    Any other difference raises.
     """
     ours, theirs = as_objects(first.labels).tolist(), as_objects(second.labels).tolist()
     places = {label: place for place, label in enumerate(theirs)}

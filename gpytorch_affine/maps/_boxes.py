@@ -10,7 +10,7 @@ from ._functionals import Boxes, FunctionalPart, Functionals
 from ._map import AffineMap
 from ._quadrature import node_counts, order_axes, rule
 
-_STAND_IN_ORDER = 3
+_COARSE_ORDER = 3
 # To rows that are all boxes, a lengthscale under this fraction of the smallest looks like white noise.
 _FINEST_DETAIL = 8
 
@@ -43,11 +43,11 @@ def _box_means(lower: Any, upper: Any, nodes: Any) -> Functionals:
     refuse_entries(high < low, "upper", "below lower", "Expected lower <= upper on every axis: swap them")
     rows, dimension = low.shape[-2:]
     if nodes is None:
-        counts = node_counts(low.new_full((order_axes(dimension),), _STAND_IN_ORDER, dtype=torch.long), dimension)
+        counts = node_counts(low.new_full((order_axes(dimension),), _COARSE_ORDER, dtype=torch.long), dimension)
         resolution: Tensor | int = _FINEST_DETAIL
     else:
         counts = resolution = low.new_tensor(whole_numbers(nodes, "nodes", dimension), dtype=torch.long)
     points, weights = rule(low, high, counts.expand(rows, -1))
     spacing = tuple(((high - low).detach().flatten(0, -2).amin(0) / resolution).tolist()) if low.numel() else None
-    term = FunctionalPart(points, weights, spacing=spacing, boxes=Boxes(low, high) if nodes is None else None)
-    return Functionals((term,), points.new_zeros(rows))
+    part = FunctionalPart(points, weights, spacing=spacing, boxes=Boxes(low, high) if nodes is None else None)
+    return Functionals((part,), points.new_zeros(rows))

@@ -166,7 +166,7 @@ class Functionals:
     @cached_property
     @outside_inference_mode
     def single_part(self) -> FunctionalPart | None:
-        """The only part, or one dense part for all of them if that is small."""
+        """All parts as one, with a dense [A₁ A₂ …] if there are several. None if that would not be small."""
         if len(self.parts) == 1:
             return self.parts[0]
         matrices = [part.matrix for part in self.parts]
@@ -241,11 +241,12 @@ def _on_dimensions(part: FunctionalPart, dimensions: list[int]) -> FunctionalPar
         return replace(part, support=part.points[..., dimensions], spacing=spacing, boxes=boxes)
     smaller = Grid(*(grid.axes[d] for d in dimensions))
     places = unravel(torch.arange(len(grid), device=grid.device), grid.shape)
-    matrix = compose(part.matrix, _cells([places[d] for d in dimensions], smaller))
+    matrix = compose(part.matrix, _cell_selection([places[d] for d in dimensions], smaller))
     return replace(part, support=smaller, matrix=matrix, spacing=spacing)
 
 
 def _trimmed(part: FunctionalPart) -> FunctionalPart:
+    """The part restricted to the points that A reads, if A is sparse and reads at most half of them."""
     # Only a selection of rows is written out, since a whole filter could be far larger than its grid.
     selected = isinstance(part.matrix, Sparse) or 2 * part.matrix.shape[-2] <= _inner_rows(part.matrix)
     if not selected or not is_sparse(part.matrix):
@@ -261,6 +262,7 @@ def _trimmed(part: FunctionalPart) -> FunctionalPart:
 
 
 def _inner_rows(matrix: LinearOperator) -> int:
+    """The inner dimension of a product, the largest such in a sum, and 0 for any other matrix."""
     if isinstance(matrix, MatrixSum):
         return max(map(_inner_rows, matrix.terms))
     return matrix.inner.shape[-2] if isinstance(matrix, Product) else 0
@@ -274,11 +276,12 @@ def _on_grid(part: FunctionalPart, grid: Grid) -> FunctionalPart | None:
         picks = places and Kronecker(*map(Sparse.selection, places, grid.shape))
     else:
         places = grid.locate(part.points.unbind(-1)) if support.dim() == 2 and not support.requires_grad else None
-        picks = places and _cells(places, grid)
+        picks = places and _cell_selection(places, grid)
     return None if picks is None else replace(part, support=grid, matrix=compose(part.matrix, picks))
 
 
-def _cells(places: list[Tensor], grid: Grid) -> LinearOperator:
+def _cell_selection(places: list[Tensor], grid: Grid) -> LinearOperator:
+    """The matrix that selects from a grid the cells with these indices along each axis."""
     cells = ravel(places, grid.shape)
     whole = len(cells) == len(grid) and bool((cells.diff() == 1).all())
     return Identity.of(len(grid), cells.double()) if whole else Sparse.selection(cells, len(grid))
@@ -366,7 +369,7 @@ def _read_the_same(first: FunctionalPart, second: FunctionalPart) -> bool:
 
 
 def _kind_of_boxes(part: FunctionalPart) -> tuple[Any, ...] | None:
-    """Boxes can be joined if they have the same steps, and as many nodes in each."""
+    """A key that is equal for parts whose boxes can be joined: their steps and the number of nodes in a box."""
     return None if part.boxes is None else (part.boxes.steps, part.matrix.shape[-1] // max(1, len(part.boxes)))
 
 
@@ -388,12 +391,16 @@ def joined(parts: Sequence[FunctionalPart]) -> FunctionalPart:
 
 
 def finest_spacing(parts: Sequence[FunctionalPart]) -> tuple[float, ...] | None:
+    """The least ``spacing`` along each axis, or None unless every part has one."""
     spacings = [part.spacing for part in parts if part.spacing is not None]
     return tuple(map(min, zip(*spacings, strict=True))) if len(spacings) == len(parts) else None
 
 
 def same_support(first: Support, second: Support) -> bool:
-    if first is second or isinstance(first, Grid) or isinstance(second, Grid):
-        return first is second or (isinstance(first, Grid) and first == second)
+    """Whether these are one object, equal grids, or equal points that need no gradients."""
+    if first is second:
+        return True
+    if isinstance(first, Grid) or isinstance(second, Grid):
+        return isinstance(first, Grid) and first == second
     fixed = not first.requires_grad and not second.requires_grad
     return fixed and first.shape == second.shape and torch.equal(first, second)

@@ -8,7 +8,15 @@ from .._support.arrays import is_missing, listing
 
 
 class Outlines(NamedTuple):
-    """``edges`` is (edge, x or y, end), with the inside on the left, and ``owners`` says whose each edge is."""
+    """The edges of some polygons, each directed so that its polygon lies on the left.
+
+    Attributes:
+        edges: (E, 2, 2) coordinates, indexed by edge, x or y, and start or end.
+        owners: (E,), the polygon of each edge.
+        names: Each polygon's label in the table's index, or else its position.
+        has_labels: Whether the polygons came from a table.
+        crs: Their coordinate reference system, or None.
+    """
 
     edges: np.ndarray
     owners: np.ndarray

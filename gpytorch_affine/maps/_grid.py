@@ -44,7 +44,7 @@ class Grid:
         self.frame = _xarray.frame_of_axes(axes)
         checked = [_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes)]
         self.given = tuple(axis.to(common_device(*checked)) for axis in checked)
-        self.axes = tuple(map(_exact, self.given))
+        self.axes = tuple(map(_unrounded, self.given))
         self.is_rounded = any(axis is not given for axis, given in zip(self.axes, self.given, strict=True))
         units = tuple(map(unit_of, axes))
         self.units = units if any(unit is not None for unit in units) else ()
@@ -136,7 +136,7 @@ class Grid:
     @cached_property
     @outside_inference_mode
     def rounding(self) -> tuple[float, ...]:
-        """Along each axis, how far from a face a coordinate may be that was meant to lie on it."""
+        """For each axis, the distance within which a coordinate counts as lying on a cell's face."""
         moved = (float((axis - given).abs().max()) for axis, given in zip(self.axes, self.given, strict=True))
         sizes = (float(faces.abs().max()) for faces in self.faces)
         return tuple(2 * shift + 4 * math.ulp(1) * size for shift, size in zip(moved, sizes, strict=True))
@@ -149,7 +149,7 @@ class Grid:
     @cached_property
     @outside_inference_mode
     def exact_points(self) -> Tensor:
-        """The points that every route computes with. ``points`` has the precision that the axes were given in."""
+        """The (N, D) points of the unrounded axes, which routes use. ``points`` casts them to the given dtype."""
         memory.require(len(self), len(self.axes), what=f"A grid of shape {tuple(self.shape)}", advice="Coarsen it")
         dtype = reduce(torch.promote_types, (axis.dtype for axis in self.axes))
         coordinates = torch.meshgrid(*(axis.to(dtype) for axis in self.axes), indexing="ij")
@@ -172,14 +172,10 @@ class Grid:
 
     def nearest(self, coordinates: Sequence[Tensor]) -> list[Tensor]:
         """For some coordinates along each axis, the indices of the nearest ones on that axis."""
-        indices = []
-        for axis, values in zip(self.axes, coordinates, strict=True):
-            sign = 1 if axis[-1] > axis[0] else -1
-            indices.append(torch.bucketize(sign * values.detach().double(), sign * (axis[1:].double() + axis[:-1]) / 2))
-        return indices
+        return [nearest_index(axis, values) for axis, values in zip(self.axes, coordinates, strict=True)]
 
     def locate(self, coordinates: Sequence[Tensor]) -> list[Tensor] | None:
-        """The same, or None unless every coordinate is on its axis, to float64 rounding error."""
+        """The indices of ``nearest``, or None unless every coordinate is on its axis, to float64 rounding error."""
         indices = self.nearest(coordinates)
         for axis, index, values in zip(self.axes, indices, coordinates, strict=True):
             if ((axis[index].double() - values).abs() > 4 * torch.finfo(torch.float64).eps * axis.abs().max()).any():
@@ -220,6 +216,13 @@ class Grid:
         return f"Grid({', '.join(parts)})"
 
 
+def nearest_index(axis: Tensor, values: Tensor) -> Tensor:
+    """For each value, the index of the nearest coordinate on an ascending or descending axis."""
+    sign = 1 if axis[-1] > axis[0] else -1
+    midpoints = (axis[1:].double() + axis[:-1]) / 2
+    return torch.bucketize(sign * values.detach().double(), sign * midpoints)
+
+
 def by_coordinate(values: Any, support: Any, name: str, *, broadcast: bool = False) -> Any:
     """A DataArray as an array that ends in a grid's shape, if it can be matched. Anything else is returned as it is.
 
@@ -234,7 +237,7 @@ def by_coordinate(values: Any, support: Any, name: str, *, broadcast: bool = Fal
 
 
 def values_shape(distribution: Any) -> torch.Size:
-    """(rows,) or (rows, outputs), also for rates, which are separate distributions."""
+    """The shape (rows,) or (rows, outputs) of a distribution's values. A ``Rate`` has it as its batch shape."""
     return distribution.event_shape or distribution.batch_shape
 
 
@@ -258,7 +261,8 @@ def _framed(axes: Sequence[Tensor], frame: Frame | None, units: tuple[Any, ...] 
     return grid
 
 
-def _exact(axis: Tensor) -> Tensor:
+def _unrounded(axis: Tensor) -> Tensor:
+    """The evenly spaced float64 axis of which this one is a rounded copy, or else the axis itself."""
     even = even_axis(as_numpy(axis))
     return axis if even is None else torch.from_numpy(even).to(axis.device)
 

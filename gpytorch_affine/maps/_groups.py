@@ -79,7 +79,7 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
 
 
 def _as_labels(groups: Any) -> np.ndarray:
-    """An array, masked at any gaps. NumPy would make room for those by turning labels into floats or text."""
+    """Group labels as an array of their own type, masked where missing. NaN would turn them into floats or text."""
     dtype: Any = getattr(groups, "dtype", None)
     if isinstance(groups, Tensor):
         return as_numpy(groups)

@@ -35,7 +35,7 @@ class Provenance(NamedTuple):
 
 
 class RowLabels(NamedTuple):
-    """What matching data to a map's rows needs, to keep without the map itself. The fields are the map's own."""
+    """The attributes of an ``AffineMap`` that matching data to its rows needs, without its matrices and points."""
 
     length: int
     labels: Any
@@ -53,7 +53,10 @@ def is_labelled(values: Any) -> bool:
 
 
 def by_label(values: Any, observed: Any, name: str) -> Any:
-    """A pandas or xarray object in the order of the map's labels or grid, if it has either. Anything else as it is."""
+    """A pandas or xarray object reordered to the rows of the map ``observed``, by its grid or its labels.
+
+    Other values, and values for a map with neither, are returned as they are.
+    """
     if not is_labelled(values):
         return values
     if observed.grid is not None:
@@ -62,7 +65,7 @@ def by_label(values: Any, observed: Any, name: str) -> Any:
         check_same_order(rows=observed.provenance.table, **{name: index_of(values)})
         return values
     if is_pandas(values):
-        places = _places(values, values.index, observed, name)
+        places = _label_positions(values, values.index, observed, name)
         is_covariance = values.ndim == 2 and len(values) > 1 and set(values.columns) == set(values.index)
         values = values.iloc[places]
         return values.loc[:, values.index] if is_covariance and name == "noise" else values
@@ -74,11 +77,11 @@ def by_label(values: Any, observed: Any, name: str) -> Any:
     if dim != values.dims[0] and not values.indexes[dim].isin(labels).any():
         return values
     values = values.transpose(dim, ...)
-    return values.isel({dim: _places(values, values.indexes[dim], observed, name)})
+    return values.isel({dim: _label_positions(values, values.indexes[dim], observed, name)})
 
 
 def by_parts(values: Any, stack: Any) -> Any:
-    """Targets for each of the maps in a stack, each in the order of its own."""
+    """A list of targets, one item for each map in a stack, with each item reordered to its map's rows."""
     parts = stack.provenance.parts
     if len(parts) != len(values):
         return values
@@ -86,7 +89,7 @@ def by_parts(values: Any, stack: Any) -> Any:
 
 
 def by_column(matrix: Any, source: Any) -> Any:
-    """A DataFrame whose columns are a map's labels, with them in the order of its rows. Anything else as it is."""
+    """A DataFrame or Series with its last axis reordered to the map's labels, if it holds just those."""
     if not is_pandas(matrix) or getattr(source, "labels", None) is None:
         return matrix
     index, labels = matrix.axes[-1], as_numpy(source.labels)
@@ -96,17 +99,18 @@ def by_column(matrix: Any, source: Any) -> Any:
 
 
 def by_cell(values: Any, support: Any, name: str, *, broadcast: bool = False) -> Any:
-    """``by_coordinate``, and a Series or DataFrame in the order of a grid whose coordinates are its index."""
+    """Labelled values reordered to a grid's cells: a DataArray by its coordinates, and a table by its index."""
     if isinstance(support, Grid) and is_pandas(values):
         shape = support.shape
         if values.ndim == 1 and values.index.nlevels > 1 and set(values.index.names) == set(support.dims or ()):
             values = values.to_xarray()
         elif values.shape[: len(shape)] == shape:
-            return values.iloc[tuple(_along(support, axis, values.axes[axis]) for axis in range(len(shape)))]
+            return values.iloc[tuple(_order_along_axis(support, axis, values.axes[axis]) for axis in range(len(shape)))]
     return by_coordinate(values, support, name, broadcast=broadcast)
 
 
 def _on_grid(values: Any, grid: Grid, name: str) -> Any:
+    """``by_label`` for a map whose rows lie on a grid. A matched DataArray becomes a (cells, ...) array."""
     # One variance may serve a whole row or column of a raster, but one target may not.
     raster = by_cell(values, grid, name, broadcast=name != "targets")
     if is_pandas(raster):
@@ -117,12 +121,15 @@ def _on_grid(values: Any, grid: Grid, name: str) -> Any:
     return np.moveaxis(flat, -1, 0)
 
 
-def _along(grid: Grid, axis: int, index: Any) -> Any:
-    """Where a pandas index has an axis's coordinates, if it holds just those, and not mere row numbers."""
+def _order_along_axis(grid: Grid, axis: int, index: Any) -> Any:
+    """The index that puts a pandas axis in the order of one of the grid's.
+
+    It changes nothing unless the labels are exactly that axis's coordinates, and not just the row numbers 0, 1, ….
+    """
     dimension = grid.frame and grid.frame.dimensions[axis]
     if dimension and dimension.holds_times and index.dtype.kind == dimension.coordinates.dtype.kind:
         numbers = as_numpy(dimension.to_numbers(index, "The index"))
-    elif index.dtype.kind == "f" or (index.dtype.kind in "iu" and not _is_default(index.sort_values())):
+    elif index.dtype.kind == "f" or (index.dtype.kind in "iu" and not _is_row_numbers(index.sort_values())):
         numbers = index.to_numpy(dtype=float)
     else:
         return slice(None)
@@ -130,8 +137,8 @@ def _along(grid: Grid, axis: int, index: Any) -> Any:
     return slice(None) if places is None else places
 
 
-def _places(values: Any, index: Any, observed: Any, name: str) -> Any:
-    """Where in the index each of the map's labels is."""
+def _label_positions(values: Any, index: Any, observed: Any, name: str) -> Any:
+    """The position in ``index`` of each of the map's labels. Raises if one is missing or ambiguous."""
     labels, provenance = as_numpy(observed.labels), observed.provenance
     if provenance.negative and name == "targets" and (lost := index.isin(provenance.negative)).any():
         given = as_tensor(values.iloc[lost] if is_pandas(values) else values[lost], name)
@@ -141,7 +148,7 @@ def _places(values: Any, index: Any, observed: Any, name: str) -> Any:
                 f'{negative_advice(provenance)}; if it does mean "no group", drop its target.'
             )
     if provenance.parts:
-        is_numbered = _is_default(index) and set(labels.tolist()) != set(index)
+        is_numbered = _is_row_numbers(index) and set(labels.tolist()) != set(index)
         if len(index) == len(labels) and (is_numbered or index.tolist() == as_objects(labels).tolist()):
             return slice(None)
         if name == "targets" and len(set(labels.tolist())) < len(labels):
@@ -168,7 +175,8 @@ def negative_advice(provenance: Provenance) -> str:
     )
 
 
-def _is_default(index: Any) -> bool:
+def _is_row_numbers(index: Any) -> bool:
+    """Whether a pandas index is just the row numbers 0, 1, …."""
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
@@ -236,6 +244,7 @@ def row_positions(index: Any, observed: Any) -> Tensor:
 
 
 def _from_where(indices: tuple[Any, ...], shape: torch.Size) -> Any:
+    """The flat positions for a tuple of index vectors, one for each axis, as ``np.where`` returns."""
     if len(indices) == 1:
         return indices[0]
     if len(indices) != len(shape) or not all(getattr(each, "ndim", 0) == 1 for each in indices):
@@ -244,7 +253,7 @@ def _from_where(indices: tuple[Any, ...], shape: torch.Size) -> Any:
 
 
 def by_label_of(values: Any, distribution: Any, name: str) -> Any:
-    """``by_label``, for the map that a distribution is of, if that is known."""
+    """``by_label`` for the map whose rows a distribution describes, if the distribution records it."""
     query = map_of(distribution) if is_labelled(values) else None
     return values if query is None else by_label(values, query, name)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from .._matrices.convert import cast
 from .._matrices.lattice import Filter, Kronecker, Shape
 from .._matrices.sparse import Identity, Sparse
 from .._support import memory
@@ -13,7 +12,7 @@ from .._support.arrays import as_finite, whole_numbers
 from .._support.decode import is_xarray
 from ._functionals import Functionals
 from ._grid import Grid
-from ._map import AffineMap, as_map
+from ._map import AffineMap, as_map, multiplied
 
 
 def pool(grid: Grid | AffineMap, factor: Any, *, output: int | None = None) -> AffineMap:
@@ -79,11 +78,11 @@ def difference(grid: Grid | AffineMap, axis: int = 0, *, output: int | None = No
     rises = _filter(source, lattice, taps, (1,) * dimension)
     factors = [Identity.of(length, steps) for length in rises.shape]
     factors[axis] = Sparse.diagonal_of(1 / steps)
-    return rises._row_for_row(_multiplied, matrix=Kronecker(*factors))
+    return rises._row_for_row(multiplied, matrix=Kronecker(*factors))
 
 
 def _along_axes(psf: Any, lattice: Grid) -> Any:
-    """A DataArray with the lattice's dimensions in their order. Anything else as it is."""
+    """A DataArray PSF transposed to the order of the lattice's dimensions. Any other PSF is returned as it is."""
     if not is_xarray(psf) or lattice.dims is None or set(psf.dims) != set(lattice.dims):
         return psf
     for dim, axis in zip(lattice.dims, lattice.axes, strict=True):
@@ -97,11 +96,8 @@ def _along_axes(psf: Any, lattice: Grid) -> Any:
     return psf.transpose(*lattice.dims)
 
 
-def _multiplied(source: Functionals, matrix: Kronecker) -> Functionals:
-    return source.after(cast(matrix, torch.float64, source.offset.device))
-
-
 def _filter(source: AffineMap, lattice: Grid, psf: Any, stride: Shape) -> AffineMap:
+    """The map that filters the rows of ``source``. Its ``grid`` holds the centres of the filter's windows."""
     result = AffineMap._built_by(_filtered, source=source, psf=psf, lattice=tuple(lattice.shape), stride=stride)
     sizes = zip(lattice.axes, as_finite(psf, "psf").shape, stride, strict=True)
     result.grid = lattice.with_axes([axis.double().unfold(0, taps, step).mean(-1) for axis, taps, step in sizes])
@@ -115,6 +111,7 @@ def _filtered(source: Functionals, psf: Any, lattice: Shape, stride: Shape) -> F
 
 
 def _on_a_lattice(grid: Any, name: str, output: int | None) -> tuple[AffineMap, Grid]:
+    """A builder's first argument as a map, and the grid that its rows lie on."""
     source = as_map(grid) if isinstance(grid, Grid | AffineMap) else None
     if source is None or source.grid is None:
         raise TypeError(

@@ -15,7 +15,14 @@ from ._grid import Grid
 
 
 class Layout(NamedTuple):
-    """Each coordinate's name, ``axis_key`` and unit, as far as known, and a grid whose axes were given rounded."""
+    """What is known about the D coordinates of some points. A field is empty if nothing is.
+
+    Attributes:
+        names: The name of each coordinate, from a table's columns or a grid's dimensions.
+        keys: The ``axis_key`` of each, by which "lon" and "x" count as one.
+        units: The astropy or pint unit of each.
+        rounded: A grid whose axes were given rounded, so that points at its given coordinates can be snapped to it.
+    """
 
     names: tuple[Hashable, ...] = ()
     keys: tuple[Hashable, ...] = ()
@@ -39,7 +46,7 @@ class Layout(NamedTuple):
         return Layout(names, keys if len(set(keys)) == len(keys) else names, units) if names or units else UNKNOWN
 
     def joined(self, other: Layout) -> Layout:
-        """What is known of points that stand beside each other. Raises if their numbers mean different things."""
+        """The layout of two sets of points that are used together. Raises if their orders or units conflict."""
         if other is self or other is UNKNOWN or self is UNKNOWN:
             return other if self is UNKNOWN else self
         if is_misordered(self.keys, other.keys):
@@ -54,7 +61,7 @@ class Layout(NamedTuple):
         return Layout(named.names, named.keys, self.units or other.units, self.rounded or other.rounded)
 
     def adopt(self, points: Any, name: str = "points") -> tuple[Any, Layout]:
-        """Points in this order and these units, and what is then known of both."""
+        """The points with their columns in this layout's order and units, and the joined layout of both."""
         own = Layout.of(points)
         if isinstance(points, Grid) or own is UNKNOWN:
             return points, self.joined(own)

@@ -84,7 +84,7 @@ class AffineMap(nn.Module):
         if is_labelled(offset):
             check_same_order(matrix=index_of(matrix), offset=index_of(offset))
             offset = by_label(offset, AffineMap(points), "offset") if matrix is None else offset
-        self._define(_given, None, points=points, matrix=matrix, offset=offset, output=output)
+        self._define(_from_arguments, None, points=points, matrix=matrix, offset=offset, output=output)
         if isinstance(points, Grid) and matrix is None:
             self.grid = points
         if matrix is None and (index := index_of(points)) is not None:
@@ -121,13 +121,14 @@ class AffineMap(nn.Module):
         return result
 
     def _row_for_row(self, build: Callable[..., Functionals], **inputs: Any) -> AffineMap:
-        """A map derived from this one that keeps its labels and its shape."""
+        """The map ``build(source=self, **inputs)``, whose rows keep this map's labels and grid."""
         result = self._built_by(build, self.labels, source=self, **inputs)
         result.grid, result.provenance = self.grid, self.provenance
         return result
 
     @outside_inference_mode
     def _define(self, build: Callable[..., Functionals], labels: Any, /, **inputs: Any) -> None:
+        """Evaluate ``build(**inputs)``. If an input is learned, keep the call as ``definition``, to repeat it."""
         indexes = {name: index_of(inputs[name]) for name in _COORDINATES if name in inputs}
         check_same_order(**indexes)
         layout = _in_one_layout(inputs)
@@ -139,6 +140,7 @@ class AffineMap(nn.Module):
                 self.provenance = self.provenance._replace(**{"points" if name == "points" else "table": index})
 
     def _describe(self, rows: Functionals, labels: Any, layout: Layout) -> None:
+        """Set the attributes that follow from the map's first value, ``rows``."""
         name = secrets.token_hex(16)
         # By a name that survives copying, which rows these are of this map, and of any that it was selected from.
         self.origins = {name: None}
@@ -152,7 +154,7 @@ class AffineMap(nn.Module):
         self._fixed = rows if self.definition is None else None
 
     def rows(self, device: torch.device | None = None) -> Functionals:
-        """The map's current value."""
+        """The map's functionals on this device: stored ones if it is fixed, and otherwise computed anew."""
         if self._fixed is None:
             assert self.definition is not None
             return self.definition() if device is None else self.definition().to(device)
@@ -190,17 +192,17 @@ class AffineMap(nn.Module):
         if callable(values):
             return super().apply(values)  # What `model.apply(function)` expects of its submodules.
         rows = self.rows()
-        term = joined(rows.parts)
+        part = joined(rows.parts)
         if getattr(values, "ndim", None) == 1:
             check_same_order(points=self.provenance.points, values=index_of(values))
-        values = by_cell(without_unit(values, "values"), term.support, "values")
+        values = by_cell(without_unit(values, "values"), part.support, "values")
         values = as_tensor(values, "values").to(rows.offset.device)
-        shape = term.support.shape if isinstance(term.support, Grid) else term.matrix.shape[-1:]
+        shape = part.support.shape if isinstance(part.support, Grid) else part.matrix.shape[-1:]
         if values.shape[-len(shape) :] == shape:
             values = values.flatten(-len(shape))
-        if values.shape[-1:] != term.matrix.shape[-1:]:
+        if values.shape[-1:] != part.matrix.shape[-1:]:
             raise ValueError(f"values has shape {tuple(values.shape)}; expected it to end in {tuple(shape)}.")
-        products = multiply_with_gaps(term.matrix, values.double().unsqueeze(-1)).squeeze(-1)
+        products = multiply_with_gaps(part.matrix, values.double().unsqueeze(-1)).squeeze(-1)
         return (products + rows.offset).to(values.dtype)
 
     def by_position(self) -> AffineMap:
@@ -217,7 +219,7 @@ class AffineMap(nn.Module):
 
     def then(self, matrix: Any) -> AffineMap:
         """``matrix @ self``, also for the operators whose own ``@`` rejects a map."""
-        return self._built_by(_multiplied, source=self, matrix=by_column(matrix, self))
+        return self._built_by(multiplied, source=self, matrix=by_column(matrix, self))
 
     __rmatmul__ = then
 
@@ -225,7 +227,7 @@ class AffineMap(nn.Module):
         """This map applied to another's rows, which stand for f at this one's points."""
         if not isinstance(inner, AffineMap):
             raise TypeError(f"Got map @ {type(inner).__name__}; for A values + b, use `map.apply(values)`.")
-        support, *others = (term.support for term in self.rows().parts)
+        support, *others = (part.support for part in self.rows().parts)
         if inner.grid is not None and isinstance(support, Grid) and not others:
             order = order_of_lattice(support, inner.grid, "chain")
             inner = inner if order is None else inner[order]
@@ -321,7 +323,10 @@ def stack(maps: Iterable[Any]) -> AffineMap:
 
 
 def as_map(query: Any, layout: Layout = UNKNOWN) -> AffineMap:
-    """A map as it is, and a grid or points as f there. ``layout`` is that of the points that they will stand beside."""
+    """A map as it is, or the map that reads f at a grid or points.
+
+    ``layout`` is that of the model's other points. New points are put in its order and units, and a map is checked.
+    """
     if isinstance(query, AffineMap):
         layout.joined(query.layout)
         return query
@@ -344,7 +349,7 @@ def row_labels_of(query: Any) -> RowLabels | None:
 
 
 def as_maps(queries: Iterable[Any], layout: Layout = UNKNOWN) -> list[AffineMap]:
-    """The same for several, whose points follow the layout of the maps among them, or else of the first."""
+    """``as_map`` for several queries. Points take the layout of the maps and grids among them, or of the first."""
     queries, maps = list(queries), []
     for each in (query for query in queries if isinstance(query, AffineMap | Grid)):
         layout = layout.joined(each.layout if isinstance(each, AffineMap) else Layout.of(each))
@@ -371,7 +376,10 @@ def per_row(values: Any, name: str, rows: int, device: torch.device) -> Tensor:
 
 
 class _Definition(nn.Module):
-    """How a learned map follows from its inputs. Parameters and maps among them are registered under their names."""
+    """The call ``build(**inputs)`` that gives a learned map's functionals, repeated by each ``forward``.
+
+    Parameters and learned maps among the inputs are registered under their names, and so are in the ``state_dict``.
+    """
 
     def __init__(self, build: Callable[..., Any], inputs: dict[str, Any]) -> None:
         super().__init__()
@@ -396,7 +404,7 @@ class _Definition(nn.Module):
 
     @outside_inference_mode
     def _follow_parameters(self) -> torch.device | None:
-        """Keep the fixed inputs on the parameters' device, and return it. As buffers they would be cast too."""
+        """Move the fixed inputs to the parameters' device, and return it. Buffers would also follow their dtype."""
         device = next((parameter.device for parameter in self.parameters()), None)
         if device is None:
             return None
@@ -422,7 +430,7 @@ class _Definition(nn.Module):
 
 
 class _Computed(_Definition):
-    """The same for a user's function, which takes its inputs in the form that they were given, and returns a map."""
+    """The definition of ``AffineMap.computed``: a user's function that takes unconverted inputs and returns a map."""
 
     _size: tuple[int, int] | None = None
 
@@ -443,6 +451,7 @@ class _Computed(_Definition):
         return copy.deepcopy(value) if isinstance(value, Tensor | list | dict) or hasattr(value, "ndim") else value
 
     def built(self) -> AffineMap:
+        """Call the function, and check that it returns a map of the same size as at its first call."""
         self._follow_parameters()
         result = self._build(**{name: getattr(self, name) for name in self._names})
         if not isinstance(result, AffineMap):
@@ -462,7 +471,7 @@ class _Computed(_Definition):
 
 
 def _in_one_layout(inputs: dict[str, Any]) -> Layout:
-    """Put a builder's coordinates in one order and unit, in place, and return what is known of the map's points."""
+    """Put the coordinates among a builder's inputs in one order and unit, in place, and return their layout."""
     layout = UNKNOWN
     for name, value in inputs.items():  # A chained map reads only the inner one's points.
         if isinstance(value, AffineMap) and not (name == "source" and "inner" in inputs):
@@ -482,10 +491,10 @@ def _is_learned(value: Any) -> bool:
     return isinstance(value, nn.Parameter) or (isinstance(value, Tensor | LinearOperator) and value.requires_grad)
 
 
-def _given(points: Any, matrix: Any, offset: Any, output: Any) -> Functionals:
+def _from_arguments(points: Any, matrix: Any, offset: Any, output: Any) -> Functionals:
     rows = _of_output(Functionals.at(as_support(points)), output)
     if matrix is not None:
-        rows = _multiplied(rows, matrix, "point")
+        rows = multiplied(rows, matrix, "point")
     return rows if offset is None else _shifted(rows, offset, "offset")
 
 
@@ -497,7 +506,8 @@ def _of_output(source: Functionals, output: Any) -> Functionals:
     return source.of_output(None if output is None else int(output))
 
 
-def _multiplied(source: Functionals, matrix: Any, unit: str = "row of the map") -> Functionals:
+def multiplied(source: Functionals, matrix: Any, unit: str = "row of the map") -> Functionals:
+    """M (A f + b) for a user's matrix M, checked. ``unit`` is what the message calls each of M's columns."""
     if not is_operator(matrix):
         matrix = as_tensor(matrix, "matrix")
         matrix = (matrix.unsqueeze(0) if matrix.dim() == 1 else matrix).to(torch.float64, copy=True)
@@ -511,7 +521,8 @@ def _multiplied(source: Functionals, matrix: Any, unit: str = "row of the map") 
 
 
 def _chained(source: Functionals, inner: Functionals) -> Functionals:
-    return _multiplied(inner, joined(source.parts).matrix).shifted(source.offset.to(inner.offset.device))
+    """B (A f + b) + c, where B and c are the matrix and offset of ``source``, and A f + b is ``inner``."""
+    return multiplied(inner, joined(source.parts).matrix).shifted(source.offset.to(inner.offset.device))
 
 
 def _shifted(source: Functionals, shift: Any, name: str = "The shift") -> Functionals:
@@ -536,6 +547,7 @@ def _stacked(**parts: Functionals) -> Functionals:
 
 
 def _of_one_dimension(*parts: Functionals) -> list[Functionals]:
+    """These functionals on one device, after checking that their points have the same coordinates."""
     dimensions = sorted({part.dimension for part in parts})
     if len(dimensions) > 1:
         raise ValueError(f"Cannot combine maps whose points have {dimensions} coordinates; expected one number.")

@@ -9,7 +9,7 @@ from .._support import memory
 from .._support.arrays import as_numpy, listing
 from ._coverage import covered_areas
 from ._geometries import Outlines, read_outlines
-from ._grid import Grid
+from ._grid import Grid, nearest_index
 from ._map import AffineMap
 from ._weights import RowNames, as_weights, weighted
 
@@ -71,6 +71,7 @@ def polygons(
 
 
 def _check_inside(grid: Grid, edges: Tensor, outlines: Outlines) -> None:
+    """Raise if a vertex lies outside the grid's cells, naming the likeliest cause."""
     order = (0, 1) if grid.has_x_first else (1, 0)
     extent = torch.stack([torch.stack(grid.faces[axis].aminmax()) for axis in order])
     slack = torch.stack([_slack(grid.given[axis]).clamp_min(grid.rounding[axis]) for axis in order])
@@ -108,10 +109,10 @@ def _described(extent: Tensor) -> str:
 
 
 def _from_first_face(values: Tensor, faces: Tensor, rounding: float) -> tuple[Tensor, Tensor]:
-    """Both as distances from the first face, which ascend, and lose no digits to a large offset."""
+    """Vertices and faces on one axis as distances from its first face, so that they ascend and lose no digits."""
     sign = (faces[-1] - faces[0]).sign()
     values, faces = sign * (values - faces[0]), sign * (faces - faces[0])
     values = values.clamp(faces[0], faces[-1])
     # An edge that was drawn along a face must not reach into the next cell, where f or a weight may be missing.
-    nearest = faces[torch.bucketize(values, (faces[1:] + faces[:-1]) / 2)]
+    nearest = faces[nearest_index(faces, values)]
     return torch.where((values - nearest).abs() <= rounding, nearest, values), faces

@@ -47,9 +47,8 @@ def rule(lower: Tensor, upper: Tensor, counts: Tensor) -> tuple[Tensor, Sparse]:
         entries = (distinct.cumsum(0) - distinct)[which][owners] + index[:, None] // strides[owners] % counts[owners]
         places, weights = table[0, entries], table[1, entries].prod(-1)
     nodes = lower[..., owners, :] + places * (upper - lower)[..., owners, :]
-    return nodes, Sparse(
-        weights, pattern=Pattern(owners, torch.arange(total, device=lower.device), (len(sizes), total))
-    )
+    pattern = Pattern(owners, torch.arange(total, device=lower.device), (len(sizes), total))
+    return nodes, Sparse(weights, pattern=pattern)
 
 
 @functools.cache
@@ -135,7 +134,10 @@ class Mesh:
         return mesh if beside is None else mesh._matched_with(beside)
 
     def rule(self, level: int = 0, shared_level: int = 0) -> tuple[Tensor, Sparse]:
-        """Nodes, and their weights in the cells. Each level has about twice the nodes of the last, or more."""
+        """Nodes (..., N, D) and weights (P, N), with shared cells refined ``shared_level`` times and others ``level``.
+
+        Each refinement has about twice the nodes of the last, or more.
+        """
         dimension = self.lower.shape[-1]
         levels = level if self.shared is None else torch.where(self.shared, shared_level, level).unsqueeze(-1)
         return rule(self.lower, self.upper, node_counts(self.orders + (2 if dimension == 1 else 1) * levels, dimension))
@@ -144,7 +146,11 @@ class Mesh:
         return self.lower.dim() == 2 and self.lower.shape[-1] == other.lower.shape[-1] and len(self.lower) > 0
 
     def _cut(self, beside: Mesh | None) -> Mesh | None:
-        """None for bounds that are learned, since faces that meet would pass gradients to the wrong box."""
+        """The mesh of the cells that result from cutting the boxes at all faces, its own and those of ``beside``.
+
+        None if nothing is cut, if there would be too many cells, or if the bounds are learned, since faces that meet
+        would pass gradients to the wrong box.
+        """
         corners = torch.cat([c for mesh in (self, beside) if mesh is not None for c in (mesh.lower, mesh.upper)])
         if corners.requires_grad or self.orders.shape != self.lower.shape:
             return None
@@ -177,8 +183,7 @@ class Mesh:
         """This mesh, with the other's orders in the cells that they have in common."""
         corners = torch.cat([torch.cat([mesh.lower, mesh.upper], -1) for mesh in (self, other)]).detach()
         mine, theirs = corners.unique(dim=0, return_inverse=True)[1].tensor_split([len(self.lower)])
-        orders = self.orders.new_full((len(corners), self.orders.shape[1]), -1).index_copy(0, theirs, other.orders)[
-            mine
-        ]
+        unmatched = self.orders.new_full((len(corners), self.orders.shape[1]), -1)
+        orders = unmatched.index_copy(0, theirs, other.orders)[mine]
         shared = orders[:, 0] >= 0
         return replace(self, orders=torch.where(shared.unsqueeze(-1), orders, self.orders), shared=shared)

@@ -10,7 +10,7 @@ from .._matrices.sparse import Sparse
 from .._support import memory
 from .._support.arrays import as_points
 from ._functionals import Functionals
-from ._grid import Grid
+from ._grid import Grid, nearest_index
 from ._map import AffineMap
 
 
@@ -58,7 +58,10 @@ def _as_ends(values: Any, name: str, grid: Grid) -> Tensor:
 
 
 def _trace(grid: Grid, start: Tensor, end: Tensor, first_row: int, precision: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Siddon's method: cut each segment wherever it crosses a cell's face, and find the cell of each piece."""
+    """The row, cell and length of each piece of these segments, with rows counted from ``first_row``.
+
+    Siddon's method: cut each segment wherever it crosses a cell's face, and find each piece's cell from its middle.
+    """
     direction = end - start
     along = [_face_along(grid, axis, start[:, axis], end[:, axis], precision) for axis in range(len(grid.shape))]
     cuts = [start.new_tensor([0.0, 1.0]).expand(len(start), 2)]
@@ -88,10 +91,10 @@ def _trace(grid: Grid, start: Tensor, end: Tensor, first_row: int, precision: fl
 
 
 def _face_along(grid: Grid, axis: int, start: Tensor, end: Tensor, precision: float) -> Tensor:
-    """The face across this axis that each segment lies on, to within rounding error, or -1."""
+    """For each segment, the index of the face normal to this axis that it lies in, up to rounding, or -1."""
     planes = grid.faces[axis]
-    step, sign = planes.diff().abs().min(), (planes[-1] - planes[0]).sign()
+    step = planes.diff().abs().min()
     slack = (2 * precision * planes.abs().max()).clamp(1e-9 * step, 1e-2 * step) + grid.rounding[axis]
-    nearest = torch.bucketize(sign * start.detach(), sign * (planes[1:] + planes[:-1]) / 2)
+    nearest = nearest_index(planes, start)
     apart = torch.maximum((start - planes[nearest]).abs(), (end - planes[nearest]).abs())
     return torch.where(apart <= slack, nearest, -1)

@@ -16,7 +16,7 @@ from ._map import as_support
 
 
 class RowNames(NamedTuple):
-    """The words that messages use for rows."""
+    """How error messages refer to rows: their labels, a noun such as "group", and how to leave one out."""
 
     labels: np.ndarray
     kind: str
@@ -24,14 +24,17 @@ class RowNames(NamedTuple):
 
 
 def as_weights(weights: Any, support: Support, normalise: bool) -> Any:
-    """Weights in the order of the points. Their unit cancels in a mean."""
+    """The user's weights in the order of the points. Their unit is dropped if it cancels, as in a mean."""
     return by_cell(without_unit(weights, "weights") if normalise else weights, support, "weights", broadcast=True)
 
 
 def weighted(
     points: Any, weights: Any, pattern: Pattern, shares: Tensor, names: RowNames, normalise: bool
 ) -> Functionals:
-    """``pattern`` says which points each row holds, and ``shares`` how much of each."""
+    """The rows Σⱼ sᵢⱼ wⱼ f(xⱼ), each divided by Σⱼ sᵢⱼ wⱼ if ``normalise``.
+
+    The share sᵢⱼ of point j in row i is a sparse matrix, with the values ``shares`` on ``pattern``.
+    """
     support = as_support(points)
     source = Functionals.at(support)
     pattern, values = pattern.on(support.device), shares.to(support.device)
@@ -54,6 +57,7 @@ def weighted(
 
 
 def one_for_each_point(values: Any, name: str, support: Support) -> Any:
+    """The values as a flat vector, after checking that their shape is that of the grid or points."""
     shape = tuple(support.shape if isinstance(support, Grid) else support.shape[-2:-1])
     count = int(np.prod(shape))
     if tuple(values.shape) not in (shape, (1, *shape), (count,), (count, 1)):
