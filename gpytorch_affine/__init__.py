@@ -15,7 +15,7 @@ from ._priors.mean import AffineMean
 from ._priors.mixing import Mixing
 from ._priors.transform import Pointwise
 from ._solvers.cg import NotConvergedError
-from ._support.ranks import share_work
+from ._support.parallel import share_work
 from ._vectors import condition, transform
 from .maps._grid import Grid
 from .maps._map import AffineMap, stack

@@ -9,7 +9,7 @@
 Routes(covariance=('tiles',), solver='cg')
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Real
@@ -27,13 +27,11 @@ class _Setting(Generic[T]):
         self._name = name
         self._listed: Sequence[Any] = ()
         self._value = ContextVar(name, default=default)
+        self.value: Callable[[], T] = self._value.get
 
     def choose_among(self, listed: Sequence[Any]) -> None:
         """For the planner, which lists its routes or solvers."""
         self._listed = listed
-
-    def value(self) -> T:
-        return self._value.get()
 
     @contextmanager
     def __call__(self, value: T) -> Iterator[None]:

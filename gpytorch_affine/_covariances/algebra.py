@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from .._matrices.algebra import compose, take_rows
@@ -15,7 +15,7 @@ from .._matrices.base import BatchChange, Index, broadcast_batches, expanded, mu
 from .._matrices.sparse import Identity, Sparse, explicit, has_no_entries
 from .._support import memory
 from .._support.cost import Cost, rates_on
-from .base import Covariance, S, WrappedOperator, with_sides
+from .base import Covariance, S, WrappedOperator, to_float64, with_sides
 from .passes import PlusDiagonal, TimesNumber
 
 _LARGE = 2**16  # Below this many entries, autograd's passes cost less than a custom function's call.
@@ -72,6 +72,11 @@ class Diagonal(Covariance):
 
     def split_noise(self) -> tuple[None, Tensor]:
         return None, self.variances
+
+
+@to_float64.register(DiagLinearOperator)
+def _(noise: DiagLinearOperator) -> Covariance:
+    return Diagonal(noise.diagonal(dim1=-2, dim2=-1).double())
 
 
 class Scaled(Covariance):

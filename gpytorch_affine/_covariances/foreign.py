@@ -12,11 +12,6 @@ from .algebra import Diagonal, Sandwich, Scaled, Sum, low_rank
 from .base import Covariance, to_float64
 
 
-@to_float64.register(stock.DiagLinearOperator)
-def _(operator: stock.DiagLinearOperator) -> Covariance:
-    return Diagonal(operator.diagonal(dim1=-2, dim2=-1).double())
-
-
 @to_float64.register(stock.SumLinearOperator)
 def _(operator: stock.SumLinearOperator) -> Covariance:
     return Sum.of(*map(to_float64, operator.linear_ops))

@@ -13,7 +13,7 @@ from gpytorch.models import ExactGP
 from .._models.counts import PoissonAffineGP
 from .._models.induced import InducedModel
 from .._priors.integrals import searching
-from .._support import ranks
+from .._support import parallel
 from .._support.cost import TimeLimitError, repeated
 from .._support.progress import Progress
 from .counts import CountFit
@@ -78,7 +78,7 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
             raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1.")
     if batch_size is not None and isinstance(model, ExactGP):
         raise ValueError("Got batch_size for an exact model, which takes all rows at once. Use a VariationalAffineGP.")
-    team = ranks.current()
+    team = parallel.current_team()
     team.check_same(model.train_targets, *model.parameters())
     if model.train_targets.isnan().all():
         model.eval()

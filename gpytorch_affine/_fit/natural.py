@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._models.bound import Bound
-from .._support import ranks
+from .._support import parallel
 
 _MOST_STEPS = 60
 _LEAST_RATE = 1e-12
@@ -65,7 +65,7 @@ def natural_ascent(bound: Bound, start: WhitenedGaussian, tolerance: float) -> t
     for _ in range(_MOST_STEPS):
         trial = q.natural_step(gradients[0], gradients[1], rate)
         new_value, *new_gradients = [value - torch.inf] if trial is None else bound.slopes(*trial)
-        ranks.current().follow_(gains := new_value - value)  # All ranks must take the same number of steps.
+        parallel.current_team().follow_(gains := new_value - value)  # All ranks must take the same number of steps.
         gain = float(gains)
         if trial is not None and gain > 0:
             q, value, gradients = trial, new_value, new_gradients

@@ -12,7 +12,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
 from .._solvers.cg import NotConvergedError
-from .._support import ranks
+from .._support import parallel
 from .._support.arrays import as_numpy
 from .._support.cost import TimeLimitError
 from .._support.progress import Progress
@@ -37,7 +37,7 @@ class Objective:
         self._loss, self.parameters, self.count, self.bar = loss, parameters, count, bar
         self.best, self.lowest, self.evaluations = state_of(parameters), math.inf, 0
         self.failure: Exception | None = None
-        self.fraction, self.team = 0.0, ranks.current()
+        self.fraction, self.team = 0.0, parallel.current_team()
 
     @contextmanager
     def keeping_the_best(self) -> Iterator[None]:
@@ -64,7 +64,7 @@ class Objective:
         self.team.follow_(*map(values_of, self.parameters))
         try:
             loss = self._loss().nan_to_num(math.inf, math.inf, math.inf)
-        except (ranks.MismatchError, TimeLimitError):
+        except (parallel.MismatchError, TimeLimitError):
             raise
         except _IMPOSSIBLE as error:  # As outside a prior's support.
             self.failure = self.failure or error

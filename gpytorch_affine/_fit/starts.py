@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._covariances.base import to_float64
 from .._matrices.base import generic_vector
 from .._models.defaults import positive_or
-from .._support import ranks
+from .._support import parallel
 from .amplitudes import find_amplitudes, find_noises
 from .coordinates import Group, Limits, group_of, values_of
 from .inputs import kernel_inputs
@@ -68,7 +68,7 @@ class Starts:
         self.is_simple, self.has_unset_periods = True, bool(self._scales.unset)
 
     @torch.no_grad()
-    @ranks.alone()
+    @parallel.alone()
     def guesses(self) -> list[State]:
         """States worth evaluating. The first has the user's lengthscales, periods and pattern of weights."""
         lengths = self._scales.lengths
@@ -213,7 +213,7 @@ class Starts:
         return torch.cat(lengths).log() / math.log(LENGTH_RATIO)
 
     @torch.no_grad()
-    @ranks.alone()
+    @parallel.alone()
     def groups(self) -> list[Group]:
         """Coordinates around the model's current parameters."""
         limits = {scale.parameter: scale.limits for scale in self._scales.lengths}

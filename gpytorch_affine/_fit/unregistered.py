@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._covariances.base import to_float64
 from .._models.base import AffineModel
-from .._support import ranks
+from .._support import parallel
 from .._support.autograd import graph_of, leaves_of
 from .._support.modules import is_stock
 
@@ -28,7 +28,7 @@ class UnregisteredError(ValueError):
     """A model was refused before anything was changed."""
 
 
-@ranks.alone()
+@parallel.alone()
 def check_registered(model: Any) -> None:
     """Raise if the prior or the noise depends on a parameter through a closure, or through a tensor computed once."""
     graphs = [graph_of(_last_steps(model)) for _ in range(2)]

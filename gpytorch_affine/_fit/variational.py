@@ -16,7 +16,7 @@ from .._models.expectations import is_gaussian
 from .._models.induced import InducedModel
 from .._models.likelihood import noise_of
 from .._priors.terms import covariance_terms, flatten_kernel
-from .._support import ranks
+from .._support import parallel
 from .._support.progress import Progress
 from .coordinates import Coordinates, located_group, values_of
 from .descent import descend
@@ -99,10 +99,10 @@ class VariationalFit:
                 q = closed_form_optimum(bound, start.mean)
             elif self._learns_q:
                 q, q_converged = natural_ascent(bound, start, _Q_TOLERANCE * len(positions))
-            ranks.current().follow_(*q)
+            parallel.current_team().follow_(*q)
             restore(self._q, q)
             value = bound.value(*q) + self._model._log_prior()
-            ranks.current().follow_(value.data)
+            parallel.current_team().follow_(value.data)
             if value > highest:
                 start, highest, self._q_converged = q, value.item(), q_converged
             return -value / len(positions)
@@ -144,7 +144,7 @@ class VariationalFit:
             if not batches:
                 batches = list(rows[self._uniform(len(rows)).argsort()[len(rows) % batch_size :]].split(batch_size))
             pull_back = coordinates.write(point.numpy())
-            ranks.current().follow_(*map(values_of, coordinates.parameters))
+            parallel.current_team().follow_(*map(values_of, coordinates.parameters))
             bound = Bound(model, batches.pop(), len(rows) / batch_size)
             _, mean_gradient, covariance_gradient, *grads = bound.slopes(*q, coordinates.parameters)
             if isinstance(log_prior := model._log_prior(), Tensor) and log_prior.requires_grad:

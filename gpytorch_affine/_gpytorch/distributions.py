@@ -99,13 +99,19 @@ def _variances(distribution: MultivariateNormal) -> Tensor:
     return distribution.__dict__[key].clamp_min(0).expand(*distribution.batch_shape, -1)
 
 
-def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
-    event_shape = distribution.event_shape
-    value = value if isinstance(value, Tensor) else by_label_of(value, distribution, "targets")
-    several = isinstance(value, list | tuple) and len(event_shape) == 1
+def _as_values_of(distribution: MultivariateNormal, value: Any) -> Tensor:
+    """Targets as users hold them, or a list of several data sets' targets, in the order of the distribution's rows."""
+    value = by_label_of(value, distribution, "targets")
+    several = isinstance(value, list | tuple) and len(distribution.event_shape) == 1
     if several and any(map(is_labelled, value)) and map_of(distribution) is not None:
         value = by_parts(value, map_of(distribution))
-    value = concatenated(value) if several else as_targets(value, "The target")
+    return concatenated(value) if several else as_targets(value, "The target")
+
+
+def _checked_value(distribution: MultivariateNormal, value: Any) -> Tensor:
+    event_shape = distribution.event_shape
+    if not (isinstance(value, Tensor) and value.dtype == distribution.loc.dtype and value.isfinite().all()):
+        value = _as_values_of(distribution, value)
     if value.shape[-len(event_shape) :] != event_shape:
         raise ValueError(
             f"The target has shape {tuple(value.shape)}; expected it to end in {tuple(event_shape)}, one value for "

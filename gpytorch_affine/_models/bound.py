@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._gpytorch.variational import divergence
-from .._support import memory, ranks
+from .._support import memory, parallel
 from .._support.autograd import KnownGradients
 
 # Takes the mean and covariance of the whitened inducing values, and returns some rows' expected log likelihood.
@@ -27,9 +27,9 @@ class Bound:
 
     def __init__(self, model: Any, positions: Tensor, weight: float = 1.0, reused: bool = False) -> None:
         self._model, self._weight = model, weight
-        self._team, self._tracked = ranks.current(), torch.is_grad_enabled()
+        self._team, self._tracked = parallel.current_team(), torch.is_grad_enabled()
         self._team.check_same(positions, model.train_targets[positions], *model.parameters())
-        with ranks.alone():
+        with parallel.alone():
             self._posterior = model._conditioned(detached=False)
         width = model._features_for_each_row() * self._posterior.conditioned.factor.shape[-1]
         # Gaps add nothing, and may read cells where the prior is not defined.
@@ -70,7 +70,7 @@ class Bound:
         """The weighted expectation and its gradients. Each chunk's are taken at once, so that one is held at a time."""
         sums, failure = [mean.new_zeros(()), *map(torch.zeros_like, inputs)], None
         try:
-            with ranks.alone():
+            with parallel.alone():
                 for index in range(len(self._chunks)):
                     part = self._weight * self._expectation(index)(mean, covariance)
                     wanted = inputs and part.requires_grad

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._matrices.sparse import Sparse
-from .._support import ranks
+from .._support import parallel
 from ..maps._functionals import Boxes, FunctionalPart, Functionals, merged
 from ..maps._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
 
@@ -128,7 +128,7 @@ def _errors(boxes: Boxes, orders: Tensor, variances: Variances) -> Tensor:
     signs = torch.cat([torch.ones_like(rows), -torch.ones_like(others)]).double()
     differences = Sparse.from_entries(torch.cat([rows, others]), torch.cat([own, others]), signs, (len(rows),) * 2)
     term = boxes.part_on(points, differences.times_sparse(weights))
-    with ranks.alone():
+    with parallel.alone():
         found = variances(Functionals((term,), points.new_zeros(len(rows)))).reshape(-1, axes + 2)
     of_mean, changes, within = found[:, :1], found[:, 1:-1], found[:, -1:]
     reference = of_mean.minimum(within) + 1e-10 * of_mean.maximum(within)  # The last is for rounding error.

@@ -29,7 +29,7 @@ from .._covariances.base import Covariance
 from .._covariances.mixed import Mixed
 from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
-from .._planning.routes import route_covariance
+from .._planning.plan import route_covariance
 from .._routes.native import set_trace_term
 from .._routes.traits import Leaf, lacks_weights
 from .._support.autograd import Promoting

@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
 
 class Route(ABC):
-    """A way to compute a ``Block``. It is considered once it is listed in ``_planning/routes.py``.
+    """A way to compute a ``Block``. It is considered once it is listed in ``_planning/plan.py``.
 
     Attributes:
         name: What ``settings.covariance_route`` calls it.

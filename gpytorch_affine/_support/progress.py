@@ -7,7 +7,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-from . import ranks
+from . import parallel
 
 _QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
@@ -35,7 +35,7 @@ class Progress:
 
     def __enter__(self) -> Self:
         self._start = time.monotonic()
-        if self._enabled and not _is_nested.get() and not ranks.current().rank:
+        if self._enabled and not _is_nested.get() and not parallel.current_team().rank:
             self._thread.start()
         self._token = _is_nested.set(True)
         return self

@@ -25,7 +25,7 @@ from ..._matrices.base import (
     product_seconds,
 )
 from ..._matrices.sparse import Identity, Sparse, explicit, is_selection, only_picks
-from ..._support import memory, ranks
+from ..._support import memory, parallel
 from ..._support.autograd import first_order
 from ..._support.cost import Cost, rates_on, require_time
 from ...maps._functionals import FunctionalPart
@@ -196,7 +196,7 @@ class KernelMatrix(Covariance):
             return self.first.new_zeros(*batch_shape, first.rows, second.rows)
         points = self.first[..., first.order, :], self.second[..., second.order, :]
         if first.columns * second.columns >= _FEWEST_SHARED_TILES * memory.tile_size(self.device) ** 2:
-            first.team = second.team = ranks.current()
+            first.team = second.team = parallel.current_team()
             first.team.check_same(*points, *self.tensors, first.values, second.values)
         first.seconds = second.seconds = self.cost(left, right).dense / first.team.size
         what = f"Evaluating the kernel between {first.columns:,} and {second.columns:,} points"

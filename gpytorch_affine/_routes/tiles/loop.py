@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._matrices.base import broadcast_batches, fold_batch
 from ..._matrices.sparse import Identity, Pattern, Sparse, explicit, ranges, sparse_product
-from ..._support import memory, parallel, ranks
+from ..._support import memory, parallel
 from ..._support.autograd import outside_inference_mode
 from ..._support.cost import shown
 
@@ -82,7 +82,7 @@ class TiledMatrix:
         self.batch_shape = matrix.batch_shape
         self.order: slice | Tensor = slice(None)
         self.values: Tensor | None = None
-        self.work, self.team, self.seconds = matrix.shape[-1], ranks.ALONE, 0.0
+        self.work, self.team, self.seconds = matrix.shape[-1], parallel.ALONE, 0.0
         if isinstance(matrix, Identity):
             self.blocks = [Block(span, span, span.stop, None) for span in memory.spans(self.rows, size)]
         elif isinstance(matrix := explicit(matrix), Sparse):
