@@ -23,7 +23,7 @@ def test_work_on_two_threads_leaves_a_fresh_process_as_it_was():
     done = subprocess.run(
         [sys.executable, "-m", "tests.process_program"],
         cwd=Path(__file__).parent.parent,
-        env=os.environ | {"OMP_NUM_THREADS": "2"},
+        env=os.environ | {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"},
         capture_output=True,
         text=True,
         timeout=250,

@@ -252,6 +252,8 @@ class Sandwich(Covariance):
         return self.is_symmetric and self.inner.is_psd
 
     def _composed(self, left: LinearOperator, right: LinearOperator) -> tuple[LinearOperator, LinearOperator]:
+        if isinstance(left, Identity) and isinstance(right, Identity):
+            return self.left, self.right
         first = compose(left, self.left)
         return first, first if right is left and self.is_symmetric else compose(right, self.right)
 

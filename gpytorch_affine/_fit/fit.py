@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -111,7 +111,8 @@ def _fitted(model: Any, max_steps: int, batch_size: int | None, bar: Progress) -
 def _training(model: Any) -> Iterator[None]:
     """Training mode with gradients, and then eval mode, unless the model was refused."""
     was_training, refused = model.training, False
-    with torch.inference_mode(False), torch.enable_grad():
+    # Leaving inference mode also resets other settings of autograd, so it is left only if it is on.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.enable_grad():
         try:
             model.train()
             yield
