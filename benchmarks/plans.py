@@ -9,6 +9,7 @@ import math
 import signal
 import sys
 import time
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import gpytorch
@@ -168,22 +169,30 @@ def stop(*_):
     raise Late
 
 
+@contextmanager
+def stopped_after(cpu_seconds):
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGPROF, lambda *_: None)  # A signal may be on its way.
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def timed(problem, route, solver, limit, clock):
     """The best time of a few runs, and the answer. None if the pair is not valid, and infinity if it was stopped."""
     times = []
-    signal.signal(signal.SIGPROF, stop)
     with ga.settings.covariance_route(route), ga.settings.solver_route(solver), torch.enable_grad():
         while len(times) < 3 and sum(times) < 0.15:
             model, start = problem.model(), clock()
             try:
-                signal.setitimer(signal.ITIMER_PROF, limit * torch.get_num_threads())
-                answer = problem.run(model)
-                times.append(clock() - start)
-                signal.setitimer(signal.ITIMER_PROF, 0)
+                with stopped_after(limit * torch.get_num_threads()):
+                    answer = problem.run(model)
+                    times.append(clock() - start)
             except Late:
                 return (min(times), answer) if times else (math.inf, None)
             except (ValueError, ga.NotConvergedError):
-                signal.setitimer(signal.ITIMER_PROF, 0)
                 return None, None
     return min(times), answer
 
@@ -198,6 +207,7 @@ def forced_pairs(problem):
 
 def main(first=1000, count=200, clock=time.perf_counter):
     torch.set_default_dtype(torch.float64)
+    timed(Problem.of(8), "fft", "cg", 60, clock)  # torch imports its checkpointing on first use.
     ratios = []
     print("| Problem | Default | Best forced | Ratio | Best exact | Ratio | Difference |\n|" + " --- |" * 7)
     for seed in range(first, first + count):
