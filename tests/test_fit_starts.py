@@ -49,6 +49,27 @@ def test_the_true_period_is_found(points, period):
     assert kernel.base_kernel.period_length.item() == pytest.approx(period, rel=0.01)
 
 
+class OwnMultitask(StockGP):
+    def forward(self, inputs):
+        return gpytorch.distributions.MultitaskMultivariateNormal(self.mean_module(inputs), self.covar_module(inputs))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda: kernels.MultitaskKernel(kernels.RBFKernel(), 2),
+        lambda: ga.AffineKernel(kernels.RBFKernel(), ga.Mixing(torch.nn.Parameter(torch.ones(2, 1)))),
+    ],
+)
+def test_an_own_model_with_several_outputs_fits_as_the_ready_one(kernel):
+    points, signal = wave(noise=0)
+    targets = signal[:, None] * torch.tensor([1.0, -3.0]) + 0.1 * torch.randn(60, 2)
+    mean = gpytorch.means.MultitaskMean(gpytorch.means.ZeroMean(), 2)
+    own = OwnMultitask(points, targets, mean, kernel())
+    own.likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(2)
+    assert ga.fit(own).log_likelihood == pytest.approx(best(points, targets, kernel=kernel(), mean=mean), abs=0.01)
+
+
 class Wrapper(kernels.Kernel):
     def __init__(self, inner, unit):
         super().__init__()

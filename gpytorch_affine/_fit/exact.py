@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._gpytorch.private import noise_covariance_of
 from .._models.likelihood import noise_of
 from .._priors.integrals import searching
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
@@ -49,7 +49,8 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
     def noise() -> Tensor:
         if not (inputs := _likelihood_inputs(model)):
             return noise_of(model.likelihood, current.event_shape).diagonal()
-        return noise_covariance_of(model.likelihood, current.mean.shape, *inputs).diagonal(dim1=-2, dim2=-1)
+        known = type(current)(current.mean, DiagLinearOperator(torch.zeros_like(current.loc)))
+        return model.likelihood(known, *inputs).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
 
     def starts() -> Starts:
         return Starts(Problem(model, prior, _covariance_terms(model), targets, noise), learned)

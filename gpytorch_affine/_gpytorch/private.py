@@ -31,8 +31,8 @@ def fit_as_botorch_would(mll: Any, **options: Any) -> Any:
     return _fit_fallback(mll, **options)
 
 
-def noise_covariance_of(likelihood: Any, shape: torch.Size, *inputs: Any) -> Any:
-    return likelihood._shaped_noise_covar(shape, *inputs)
+def noise_covariance_of(likelihood: Any, shape: torch.Size) -> Any:
+    return likelihood._shaped_noise_covar(shape)
 
 
 def has_predicted(grid_kernel: nn.Module) -> bool:
