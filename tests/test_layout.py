@@ -76,7 +76,7 @@ def test_the_hosts_private_names_are_in_one_file():
     found = []
     for path in set(ROOT.rglob("*.py")) - {home}:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and not node.level:
+            if isinstance(node, ast.ImportFrom) and not node.level and not node.module.startswith(ROOT.name):
                 found += [(path.name, alias.name) for alias in node.names if "._" in f"{node.module}.{alias.name}"]
             elif isinstance(node, ast.Attribute) and node.attr in barred:
                 found.append((path.name, ast.unparse(node)))

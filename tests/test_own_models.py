@@ -314,3 +314,43 @@ def test_shallow_copies_and_chained_fantasies_outlive_their_origins(factorised):
     for each in (pickle.loads(pickle.dumps(model)), model):
         each.likelihood.noise = 0.5
         assert_posterior(each(points[26:]), *posterior_of(covariance, mean, targets, 0.5))
+
+
+@pytest.mark.parametrize("wrapped_first", [True, False])
+@pytest.mark.parametrize("nested", [True, False])
+def test_replacing_a_kernel_in_eval_mode_solves_again(wrapped_first, nested):
+    points, targets = torch.rand(25, 1), torch.randn(20)
+    both = [ga.AffineKernel(matern(), ga.Pointwise(2.0)), kernels.RBFKernel()]
+    first, second = both if wrapped_first else both[::-1]
+    model = StockGP(points[:20], targets, constant(0), kernels.AdditiveKernel(first) if nested else first).eval()
+    model(points[20:])
+    if nested:
+        model.covar_module.kernels[0] = second
+    else:
+        model.covar_module = second
+    covariance = gram(second, points) if wrapped_first else 4 * gram(matern(), points)
+    assert_posterior(model(points[20:]), *posterior_of(covariance, torch.zeros(25), targets, 0.05), 1e-6)
+
+
+class Computing(StockGP):
+    def forward(self, inputs):
+        return MultivariateNormal(self.mean_module(inputs), self.operation(self.covar_module(inputs), inputs))
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda matrix, inputs: matrix * 2,
+        lambda matrix, inputs: matrix.add_jitter(1e-6),
+        lambda matrix, inputs: matrix.mul(kernels.ConstantKernel().requires_grad_(False)(inputs)),
+    ],
+)
+def test_fit_finds_the_scale_of_a_kernel_that_forward_computes_with(operation):
+    points = 1e5 * torch.rand(40, 1)
+    targets = (points[:, 0] / 1e4).sin() + 0.1 * torch.randn(40)
+    own, plain = (
+        kind(points, targets, constant(0), ga.AffineKernel(kernels.ScaleKernel(kernels.RBFKernel()), ga.Pointwise(2.0)))
+        for kind in (Computing, StockGP)
+    )
+    own.operation = operation
+    assert ga.fit(own).log_likelihood == pytest.approx(ga.fit(plain).log_likelihood, abs=0.01)

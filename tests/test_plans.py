@@ -2,6 +2,7 @@
 
 import threading
 
+import gpytorch
 import pytest
 import torch
 from gpytorch import kernels
@@ -130,6 +131,13 @@ def test_a_listed_route_and_solver_are_chosen_and_can_be_forced():
         pass
 
 
+def test_the_kronecker_solver_can_be_forced_on_a_small_grid():
+    observed = ga.maps.pool(ga.Grid(torch.arange(8), torch.arange(10)), 2)
+    with ga.settings.solver_route("kronecker"):
+        model = check_model(observed, observed.matrix.to_dense(), gpytorch.kernels.RBFKernel())
+        assert model.routes() == (("kronecker",), "kronecker")
+
+
 def groups(points):
     return ga.maps.average(torch.rand(points, 2), torch.arange(points) % 10)
 
@@ -171,7 +179,7 @@ def test_long_work_shows_one_bar_at_a_time(monkeypatch, capsys):
     monkeypatch.setattr("gpytorch_affine._support.cost._LONG", 0)
     log_likelihood(model)
     shown = capsys.readouterr().err
-    assert "Factorising [" in shown
+    assert "Solving [" in shown
     assert " left" in shown
     assert shown.count("\n") == 1
     assert model.eval()(torch.rand(3000, 2)).variance.isfinite().all()

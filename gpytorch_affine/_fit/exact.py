@@ -83,7 +83,7 @@ def _covariance_terms(model: ExactGP) -> list[CovarianceTerm]:
         rows = inputs.rows(model.train_targets.device)
         return covariance_terms(flatten_kernel(model.covar_module), rows, rows)
     lazy = model(*model.train_inputs).lazy_covariance_matrix
-    if not hasattr(lazy, "kernel"):
+    if not hasattr(lazy, "x1"):
         return []
     rows = Functionals.at(lazy.x1)
     return covariance_terms(flatten_kernel(lazy.kernel, selected=True), rows, rows)

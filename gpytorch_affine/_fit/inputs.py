@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
-from linear_operator import to_dense
+from linear_operator import LinearOperator, to_dense
 from torch import Tensor, nn
 
+from .._covariances.base import to_float64
 from .._gpytorch.kernel import AffineKernel
+from .._gpytorch.lazy import leaves
 from .._matrices.base import multiply
 from .._matrices.sparse import Identity
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
@@ -42,7 +44,7 @@ def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
     if problem.parts:
         return dict(_inputs_of_terms(problem.parts))
     inputs = problem.model.train_inputs
-    calls = _record_inputs(problem.model, lambda copy: copy.forward(*inputs).lazy_covariance_matrix.evaluate_kernel())
+    calls = _record_inputs(problem.model, lambda copy: _evaluate(copy.forward(*inputs).lazy_covariance_matrix))
     return dict(_with_affine_bases({kernel: Inputs(points, _corners([points])) for kernel, points in calls.items()}))
 
 
@@ -87,6 +89,13 @@ def row_centres(rows: Functionals) -> Tensor:
     products = (moments * moments[..., :1, :]).sum(-1)
     # A row that is zero, or NaN because it reads where a scale function is, has no centre. It is put at the origin.
     return (origin + (products[..., 1:] / products[..., :1]).nan_to_num(0, 0, 0)).detach()
+
+
+def _evaluate(covariance: LinearOperator) -> None:
+    """Call the ``forward`` of each kernel that a lazy matrix is made of."""
+    for leaf in leaves(covariance):
+        if isinstance(leaf, LinearOperator):
+            to_float64(leaf.evaluate_kernel())
 
 
 def _corners(points: list[Tensor]) -> Tensor:

@@ -93,6 +93,9 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> A
         parent._modules.clear()
         parent._modules.update(before)
         raise
+    for each in changed:
+        if isinstance(each, ExactGP) and _holds(child, Kernel):  # The new kernel may call for another strategy.
+            each.prediction_strategy = None
     return parent._modules[name]
 
 

@@ -40,7 +40,7 @@ class ExactKernel(Kernel):
     @property
     def is_flattened(self) -> bool:
         """Whether its terms alone define it, with no ``forward`` of the user's."""
-        return type(self).forward in _FLATTENED
+        return type(self).forward in _FLATTENED and "forward" not in vars(self)
 
     def _selected(self, inputs: Tensor) -> Tensor:
         inputs = inputs if self.active_dims is None else inputs.index_select(-1, self.active_dims)

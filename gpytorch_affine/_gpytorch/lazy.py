@@ -9,7 +9,7 @@ import torch
 from gpytorch.kernels import LCMKernel, MultitaskKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from linear_operator import LinearOperator
-from linear_operator.operators import DiagLinearOperator
+from linear_operator.operators import DiagLinearOperator, KroneckerProductLinearOperator
 from linear_operator.utils.memoize import cached
 from torch import Tensor
 
@@ -70,7 +70,14 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
         return self.evaluated().representation_tree()
 
     def detach(self) -> LinearOperator:
+        if type(self) is LazyKernel and isinstance(self.kernel, MultitaskKernel):
+            return KroneckerProductLinearOperator(*self.linear_ops).detach()
         return self.evaluated().detach()
+
+    @property
+    def linear_ops(self) -> tuple[LinearOperator, ...]:
+        """A ``MultitaskKernel``'s Kronecker factors. BoTorch's ``KroneckerMultiTaskGP`` reads them, also detached."""
+        return self.kernel.forward(self.x1, self.x2).linear_ops
 
     repeat = LinearOperator.repeat
 

@@ -75,7 +75,8 @@ def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covar
         whole = joined(left.parts)
         return _routed(Block(leaf, whole, whole if right is left else joined(right.parts)), "native")
     grids = [part.support for part in (*left.parts, *right.parts) if isinstance(part.support, Grid)]
-    if wanted == "auto" and (first := left.single_part) and (second := right.single_part):
+    is_free = wanted == "auto" and settings.solver_route.value() != KroneckerSolver.name  # That needs its own route.
+    if is_free and (first := left.single_part) and (second := right.single_part):
         if rates_on(first.matrix.device).kernel * first.matrix.shape[-1] * second.matrix.shape[-1] < _PLANNING:
             return (RadialRoute() if leaf.radial else TilesRoute()).build(Block(leaf, first, second))
         if not grids:
@@ -199,12 +200,12 @@ class Solvers:
         with torch.set_grad_enabled(self._with_gradients):
             solver, offer = plan(self.system, job, self._wanted, self._spent)
             seconds = offer.seconds if offer.seconds < math.inf else 0.0
-            require_time(seconds, f"Solving {self.system.rows:,} rows for the {job.kind}", _ADVICE)
+            require_time(seconds, f"Evaluating the kernel for {self.system.rows:,} rows and solving", _ADVICE)
             self._spent += seconds
             # A direct solver that turned out to iterate has parts that were planned for the last job.
             if solver not in self._built or (offer.result == "direct" and job != self._last_job):
                 self._last_job = job
-                with shown(seconds, "Factorising"):
+                with shown(seconds, "Solving"):
                     self._built[solver] = offer.build(lambda part: Solvers(part, wanted="auto").for_job(job))
         return self._built[solver]
 

@@ -12,7 +12,7 @@ from . import parallel
 _QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
 _FORMAT = "{desc} [{bar:24}] {elapsed}, {remaining} left{postfix}"
-_is_nested = ContextVar("is_nested", default=False)
+_outermost: ContextVar["Progress | None"] = ContextVar("outermost", default=None)
 
 
 class _Bar(tqdm):
@@ -34,14 +34,14 @@ class Progress:
         self._thread = threading.Thread(target=self._draw, daemon=True)
 
     def __enter__(self) -> Self:
-        self._start = time.monotonic()
-        if self._enabled and not _is_nested.get() and not parallel.current_team().rank:
+        self._start, self._outer = time.monotonic(), _outermost.get()
+        if self._enabled and self._outer is None and not parallel.current_team().rank:
             self._thread.start()
-        self._token = _is_nested.set(True)
+        self._token = _outermost.set(self._outer or self)
         return self
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
-        _is_nested.reset(self._token)
+        _outermost.reset(self._token)
         self._succeeded = error_type is None
         self._finished.set()
         if self._thread.is_alive():
@@ -51,6 +51,8 @@ class Progress:
         self._fraction, self._note = fraction, note
         if fraction > 0:
             self._total = (time.monotonic() - self._start) / fraction
+            if (outer := self._outer) is not None:  # The whole cannot end before this part does.
+                outer._total = max(outer._total, self._start + self._total - outer._start)
 
     def advance(self, share: float) -> None:
         self.update(self._fraction + share)

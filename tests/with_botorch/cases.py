@@ -10,7 +10,7 @@ import torch
 from botorch import acquisition, fit_gpytorch_mll
 from botorch.acquisition.multi_objective import qLogNoisyExpectedHypervolumeImprovement
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
-from botorch.models import MultiTaskGP, SingleTaskGP, SingleTaskVariationalGP
+from botorch.models import KroneckerMultiTaskGP, MultiTaskGP, SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.transforms import Log, Normalize, Standardize
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
@@ -350,3 +350,15 @@ def test_fit_is_as_good_as_botorchs_on_several_outputs(kind):
     result = ga.fit(model)
     assert_close(result.log_likelihood, total(model))
     assert result.log_likelihood > total(theirs) - 0.01
+
+
+def test_a_kronecker_multitask_model_takes_an_affine_kernel():
+    inputs, posteriors = torch.rand(12, 1), []
+    scaled = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(0.5))
+    scaled.outputscale = 4.0
+    for kernel in (ga.AffineKernel(gpytorch.kernels.MaternKernel(0.5), ga.Pointwise(2.0)), scaled):
+        torch.manual_seed(0)
+        model = KroneckerMultiTaskGP(inputs, torch.cat([inputs, inputs.sin()], -1), data_covar_module=kernel)
+        posteriors.append(model.posterior(inputs[:3] + 0.01))
+    assert_close(posteriors[0].mean, posteriors[1].mean, 1e-6)
+    assert_close(posteriors[0].variance, posteriors[1].variance, 1e-6)
