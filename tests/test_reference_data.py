@@ -65,8 +65,9 @@ def test_measured_tomography(reference_data):
     bump = np.exp(-(data["X_mm"] ** 2).sum(-1) / (2 * 12**2))
     assert_close(observed.apply(bump), projector @ bump, 3e-3)
 
-    model = ga.ExactAffineGP(observed, data["y"])
+    model = ga.ExactAffineGP(observed[::3], data["y"][::3])  # A fit of all the rays takes over a minute.
     assert ga.fit(model, progress=False).converged
+    model.set_train_data(observed, data["y"], strict=False)
     truth = data["acrylic_fraction"].ravel()
     projected = projector @ truth
     threshold = projected @ data["y"] / (projected @ projected) / 2

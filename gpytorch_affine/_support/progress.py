@@ -64,9 +64,11 @@ class Progress:
         with _Bar(desc=self._title, total=1, bar_format=_FORMAT, smoothing=0, ascii=" #") as bar:
             bar.start_t -= time.monotonic() - self._start
             while True:
-                bar.n = time.monotonic() - self._start
-                bar.total = max(self._total, 1.05 * bar.n)
+                if self._total:  # Until there is an estimate, the time left shows as unknown.
+                    bar.n = time.monotonic() - self._start
+                    bar.total = max(self._total, 1.05 * bar.n)
                 bar.set_postfix_str(self._note)
                 if self._finished.wait(_REDRAW_SECONDS):
                     break
-            bar.total = bar.n if self._succeeded else bar.total
+            if self._succeeded:
+                bar.n = bar.total
