@@ -30,11 +30,8 @@ _searching = ContextVar("searching", default=False)
 @contextmanager
 def searching(on: bool = True) -> Iterator[None]:
     """For ``fit``, which tries absurd hyperparameters: rules have a lower cap on nodes, and stop there silently."""
-    token = _searching.set(on)
-    try:
+    with parallel.assigned(_searching, on):
         yield
-    finally:
-        _searching.reset(token)
 
 
 class Nodes:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .. import settings
+from .parallel import assigned
 from .progress import Progress
 
 _LONG = 10.0  # Work that is expected to take longer shows a bar.
@@ -83,11 +84,8 @@ def _duration(seconds: float) -> str:
 
 @contextmanager
 def repeated(times: int) -> Iterator[None]:
-    token = _repeats.set(times)
-    try:
+    with assigned(_repeats, times):
         yield
-    finally:
-        _repeats.reset(token)
 
 
 @contextmanager

@@ -25,6 +25,16 @@ _may_start_workers = contextvars.ContextVar("may_start_workers", default=True)
 _exclusive, _blas_limit = threading.RLock(), threading.Lock()
 
 
+@contextmanager
+def assigned(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Sets a context variable for the length of a block, in this thread and in the workers that it starts."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 class MismatchError(ValueError):
     """The ranks hold different data or parameters."""
 
@@ -92,18 +102,9 @@ _team = ContextVar("team", default=ALONE)
 current_team = _team.get
 
 
-@contextmanager
-def _working_as(team: Team) -> Iterator[None]:
-    token = _team.set(team)
-    try:
-        yield
-    finally:
-        _team.reset(token)
-
-
 def alone() -> Any:
     """For work that differs from rank to rank."""
-    return _working_as(ALONE)
+    return assigned(_team, ALONE)
 
 
 def share_work(group: Any = None) -> AbstractContextManager[None]:
@@ -128,7 +129,7 @@ def share_work(group: Any = None) -> AbstractContextManager[None]:
             "share_work found no process group. Start the program with `torchrun`, and call "
             "`torch.distributed.init_process_group()` first."
         )
-    return _working_as(Team(group, distributed.get_rank(group), distributed.get_world_size(group)))
+    return assigned(_team, Team(group, distributed.get_rank(group), distributed.get_world_size(group)))
 
 
 def each(work: Callable[[T], U], pieces: Sequence[T], device: torch.device, threaded: bool = True) -> Iterator[U]:
@@ -159,12 +160,8 @@ def _limit_this_thread(threads: int) -> None:
 @contextmanager
 def exclusively() -> Iterator[None]:
     """For code that is not safe in two threads at once, such as a user's operator with buffers of its own."""
-    token = _may_start_workers.set(False)  # They could wait for the lock that this thread holds.
-    try:
-        with _exclusive:
-            yield
-    finally:
-        _may_start_workers.reset(token)
+    with assigned(_may_start_workers, False), _exclusive:  # Workers could wait for the lock that this thread holds.
+        yield
 
 
 @functools.cache

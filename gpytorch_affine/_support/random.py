@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from .parallel import assigned
+
 _generator: ContextVar[Generator | None] = ContextVar("generator", default=None)
 
 
@@ -19,8 +21,5 @@ def normal(shape: Sequence[int], like: Any) -> Tensor:
 @contextmanager
 def private_stream(device: torch.device, seed: int) -> Iterator[None]:
     """Within this, ``normal`` repeats from run to run, and torch's global generator is neither read nor changed."""
-    token = _generator.set(Generator(device).manual_seed(seed))
-    try:
+    with assigned(_generator, Generator(device).manual_seed(seed)):
         yield
-    finally:
-        _generator.reset(token)
