@@ -67,6 +67,31 @@ def test_a_change_inside_a_closure_is_solved_again(use, rows, factorised):
     assert_posterior(model(query), expected.mean, expected.covariance_matrix)
 
 
+@pytest.mark.parametrize("changed", ["amplitude", "place"])
+def test_a_change_at_one_point_of_a_short_kernel_is_solved_again(changed):
+    state, times = {"amplitude": 0.0, "place": 0.0}, torch.arange(1280.0) * 20
+    times[150] = times[149] + 1
+
+    class Local(gpytorch.kernels.Kernel):
+        def forward(self, first, second, diag=False, **options):
+            marks = [each[..., 0] == times[150] for each in (first, second)]
+            x, y = (each[..., 0] + state["place"] * mark for each, mark in zip((first, second), marks, strict=True))
+            a, b = (1 + state["amplitude"] * mark for mark in marks)
+            values = a.unsqueeze(-1) * b.unsqueeze(-2) * torch.exp(-(x.unsqueeze(-1) - y.unsqueeze(-2)).abs())
+            return values.diagonal(dim1=-2, dim2=-1) if diag else values
+
+    def build():
+        observed = ga.maps.total(times, torch.arange(1280) // 80)
+        return ga.ExactAffineGP(observed, torch.ones(16), kernel=Local(), mean=constant(0), noise=0.05).eval()
+
+    model = build()
+    before = model(times[149:151]).mean
+    state[changed] = 3.0
+    expected = build()(times[149:151])
+    assert (expected.mean - before).abs().max() > 1e-4
+    assert_posterior(model(times[149:151]), expected.mean, expected.covariance_matrix)
+
+
 def test_a_variational_model_follows_a_closure():
     (_, _, observed, targets), query, gain = grouped(), torch.rand(4, 2), torch.tensor(1.0)
     kernel = ga.AffineKernel(matern(), ga.Pointwise(lambda x: gain * (1 + x[..., 0])))

@@ -6,15 +6,18 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from .._covariances.base import Covariance
 from .._matrices.base import generic_vector
 from .._matrices.gaps import multiply_with_gaps
+from .._matrices.sparse import Sparse
 from .._planning.plan import Solvers
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, KernelTerm, check_comparable, pull_back, query_covariances, total_covariance
 from .._solvers.base import System
+from .._support.arrays import as_numpy
 from .._support.autograd import outside_inference_mode
 from .._support.modules import holds_user_code
 from ..maps._functionals import FunctionalPart, Functionals
@@ -82,16 +85,28 @@ class Conditioned:
 
 @torch.no_grad()
 def signature(terms: list[KernelTerm], pulled: list[Functionals]) -> list[Tensor]:
-    """What a user's code gives now: a random projection of each pulled-back matrix, and each leaf at a few points."""
+    """What a user's code gives now: a random projection of each pulled-back matrix, and ``_probed`` of each leaf."""
     values: list[Tensor] = []
     for term, rows in zip(terms, pulled, strict=True):
         if any(map(holds_user_code, term.transforms)):
             values += map(_projected, rows.parts)
         if holds_user_code(term.leaf.kernel) and not term.leaf.stateful:
-            for part in rows.parts:
-                few = Functionals.at(part.points[..., :: part.points.shape[-2] // _SIGNATURE_POINTS + 1, :])
-                values.append(term.between(few, few).to_dense())
+            values += (each for part in rows.parts if part.points.numel() for each in _probed(term, part.points))
     return values
+
+
+def _probed(term: KernelTerm, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The covariance of every point with a few others, and the variance of f(x) + 2 f(x′) for x′ nearest to x.
+
+    A change at any one point shows in them, however short the kernel's range, at a cost linear in the points.
+    """
+    count, first = points.shape[-2], as_numpy(points.reshape(-1, *points.shape[-2:])[0])
+    nearest = KDTree(first).query(first, [min(2, count)])[1]
+    own, others = torch.arange(count, device=points.device), torch.as_tensor(nearest[:, 0], device=points.device)
+    weights = torch.cat([points.new_ones(count), points.new_full((count,), 2)])
+    pairs = Sparse.from_entries(own.repeat(2), torch.cat([own, others]), weights, (count, count))
+    every, few = Functionals.at(points), Functionals.at(points[..., :: count // _SIGNATURE_POINTS + 1, :])
+    return term.between(every, few).to_dense().sum(-1), term.variances(every.after(pairs))
 
 
 def _projected(part: FunctionalPart) -> Tensor:
