@@ -5,6 +5,7 @@ from ._fit.fit import ConvergenceWarning, FitResult, fit
 from ._gpytorch.hook import make_exact
 from ._gpytorch.kernel import AffineKernel
 from ._gpytorch.operator import AffineCovariance
+from ._kernels.anisotropic import AnisotropicKernel
 from ._matrices.convert import check_adjoint
 from ._models.counts import PoissonAffineGP
 from ._models.exact import ExactAffineGP, LeaveOneOut, Routes
@@ -28,6 +29,7 @@ __all__ = [
     "AffineKernel",
     "AffineMap",
     "AffineMean",
+    "AnisotropicKernel",
     "Block",
     "ConvergenceWarning",
     "ExactAffineGP",

@@ -23,6 +23,11 @@ def gram(kernel, first, second=None):
     if kind in (kernels.AdditiveKernel, kernels.ProductKernel):
         parts = [gram(part, first, second) for part in kernel.kernels]
         return sum(parts) if kind is kernels.AdditiveKernel else math.prod(parts)
+    if kind.__name__ == "AnisotropicKernel":  # Its M has tests of its own.
+        first, second = (x if kernel.active_dims is None else x[..., kernel.active_dims] for x in (first, second))
+        matrix = kernel.stretch(first.shape[-1]).mT
+        order = slice(None) if kernel.base_kernel.active_dims is None else kernel.base_kernel.active_dims.argsort()
+        return gram(kernel.base_kernel, (first @ matrix)[..., order], (second @ matrix)[..., order])
     if kind is not kernels.MaternKernel:
         return kernel(first, second).to_dense()
     differences = first[..., :, None, :] - second[..., None, :, :]

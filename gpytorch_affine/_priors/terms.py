@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from .._covariances.algebra import Scaled, Sum, transformed
 from .._covariances.base import Covariance
 from .._covariances.mixed import Mixed
+from .._kernels.anisotropic import AnisotropicKernel
 from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
 from .._planning.plan import route_covariance
@@ -114,6 +115,20 @@ def kernel_terms(kernel: Kernel) -> list[KernelTerm]:
         weights = torch.cat([tasks.covar_factor.double(), torch.diag_embed(hyperparameter(tasks, "var").sqrt())], -1)
         return mixture([(kernel.data_covar_module, weights, ())], selected=True)
     return as_leaf(kernel)
+
+
+@kernel_terms.register(AnisotropicKernel)
+def _(kernel: AnisotropicKernel) -> list[KernelTerm]:
+    """The map goes around each leaf of the base, unless the base works on the mapped points before its leaves do."""
+    terms = kernel_terms(kernel.base_kernel)
+    if type(kernel) is not AnisotropicKernel or not all(_commutes_with_maps(term) for term in terms):
+        return as_leaf(kernel)
+    return [replace(term, leaf=Leaf.of(kernel._around(term.leaf.original))) for term in terms]
+
+
+def _commutes_with_maps(term: KernelTerm) -> bool:
+    selects_outputs = all(getattr(step, "func", None) is _select_outputs for step in term.steps)
+    return selects_outputs and not term.leaf.stateful
 
 
 def as_leaf(kernel: Kernel) -> list[KernelTerm]:
@@ -268,7 +283,7 @@ def kernel_outputs(kernel: Kernel) -> int | None:
         return kernel.num_tasks
     if isinstance(kernel, LCMKernel):
         return kernel.covar_module_list[0].num_tasks
-    if isinstance(kernel, ScaleKernel):
+    if isinstance(kernel, ScaleKernel | AnisotropicKernel):
         return kernel_outputs(kernel.base_kernel)
     if type(kernel).num_outputs_per_input is Kernel.num_outputs_per_input:
         return None

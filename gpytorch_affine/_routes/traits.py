@@ -12,16 +12,10 @@ import torch
 from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
+from .._kernels.anisotropic import AnisotropicKernel, is_stationary, unstretched
+from .._kernels.stock import COMBINERS, SEPARABLE
 from .._support.modules import twin
 
-_SEPARABLE = (kernels.RBFKernel, kernels.PeriodicKernel, kernels.SpectralMixtureKernel, kernels.ConstantKernel)
-STATIONARY = (
-    *_SEPARABLE,
-    kernels.MaternKernel,
-    kernels.RQKernel,
-    kernels.CosineKernel,
-    kernels.PiecewisePolynomialKernel,
-)
 _LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
 _STATEFUL = (kernels.InducingPointKernel, kernels.GridKernel)
 
@@ -33,9 +27,10 @@ class Leaf:
     Attributes:
         kernel: A float64 snapshot with no ``active_dims``, since the points have been selected. Gradients flow back.
         original: The module that it was taken from.
-        stationary: k(x, y) depends only on |x − y| along each axis.
+        stationary: k(x, y) depends only on x − y.
+        even: It is stationary, and depends only on |x − y| along each axis. An ``AnisotropicKernel`` is not.
         separable: It is stationary, and a product of one function for each axis.
-        smoothness: ν of a Matérn, infinity for an RBF, and None for a kernel with no fused radial formula.
+        smoothness: ν of a Matérn, infinity for an RBF, anisotropic or not. None if there is no fused radial formula.
         stateful: Its values depend on all the points of a call (SGPR, KISS-GP), so it cannot be cut into tiles.
         structured: It returns a structured operator of its own: it is stateful or of low rank.
     """
@@ -43,6 +38,7 @@ class Leaf:
     kernel: Kernel
     original: Kernel
     stationary: bool
+    even: bool
     separable: bool
     smoothness: float | None
     stateful: bool
@@ -53,8 +49,9 @@ class Leaf:
         snapshot = twin(kernel, lambda tensor: tensor.to(torch.float64, copy=True))
         snapshot.active_dims = None
         stateful = any(isinstance(part, _STATEFUL) for part in kernel.modules())
-        structured = stateful or isinstance(kernel, _LOW_RANK)
-        return Leaf(snapshot, kernel, *_shape(kernel), smoothness(kernel), stateful, structured)
+        structured = stateful or isinstance(unstretched(kernel), _LOW_RANK)
+        symmetries = is_stationary(kernel), _is_even(kernel), _is_separable(kernel)
+        return Leaf(snapshot, kernel, *symmetries, smoothness(unstretched(kernel)), stateful, structured)
 
     @property
     def radial(self) -> bool:
@@ -91,17 +88,17 @@ def smoothness(kernel: Kernel) -> float | None:
     return kernel.nu if type(kernel) is kernels.MaternKernel else None
 
 
-def _shape(kernel: Kernel) -> tuple[bool, bool]:
-    """Whether a kernel is stationary, and whether it is separable too."""
-    if type(kernel) not in (kernels.ScaleKernel, kernels.ProductKernel, kernels.AdditiveKernel):
-        return type(kernel) in STATIONARY, type(kernel) in _SEPARABLE
-    stationary, separable = True, type(kernel) is not kernels.AdditiveKernel
-    for part in getattr(kernel, "kernels", None) or [kernel.base_kernel]:
-        part_stationary, part_separable = _shape(part)
-        on_one_axis = part.active_dims is not None and len(part.active_dims) == 1
-        stationary &= part_stationary
-        separable &= part_separable or (part_stationary and on_one_axis)
-    return stationary, separable
+def _is_even(kernel: Kernel) -> bool:
+    return is_stationary(kernel) and not any(isinstance(part, AnisotropicKernel) for part in kernel.modules())
+
+
+def _is_separable(kernel: Kernel) -> bool:
+    if type(kernel) not in COMBINERS or type(kernel) is kernels.AdditiveKernel:
+        return type(kernel) in SEPARABLE
+    return all(
+        _is_separable(part) or (part.active_dims is not None and len(part.active_dims) == 1 and _is_even(part))
+        for part in getattr(kernel, "kernels", None) or [kernel.base_kernel]
+    )
 
 
 def _check_cosines(kernel: Kernel, dimension: int) -> None:
@@ -110,7 +107,7 @@ def _check_cosines(kernel: Kernel, dimension: int) -> None:
             f"Got a CosineKernel on {dimension} coordinates, where cos |x − y| is not a covariance; expected one. Give "
             "it `active_dims`, multiply one for each axis, or use a PeriodicKernel or SpectralMixtureKernel."
         )
-    if type(kernel) is kernels.ScaleKernel:
+    if type(kernel) in (kernels.ScaleKernel, AnisotropicKernel):
         _check_cosines(kernel.base_kernel, dimension)
     for part in kernel.kernels if isinstance(kernel, kernels.ProductKernel | kernels.AdditiveKernel) else ():
         _check_cosines(part, dimension if part.active_dims is None else part.active_dims.numel())

@@ -1,8 +1,11 @@
 """A C Bᵀ for a stationary C and rows that each cover few lines of a lattice, as zones do.
 
 Each line (one index of the first axis) is Fourier transformed along the other axes. At each frequency, C is then a
-real Toeplitz matrix between lines, and a row touches only a few of them. So the work is small matrix products, where
-transforming the whole lattice for each row would spend nearly all of its time on zeros.
+Hermitian Toeplitz matrix between lines, and a row touches only a few of them. So the work is small matrix products,
+where transforming the whole lattice for each row would spend nearly all of its time on zeros.
+
+A ``table`` here holds those matrices' entries, (parts, frequencies, lags), by the source line less the target line.
+The parts are the real and the imaginary one, or the real one alone if C is the same when any one axis is reversed.
 """
 
 from __future__ import annotations
@@ -107,20 +110,26 @@ def of(matrix: LinearOperator, lattice: tuple[int, ...], periods: list[int]) -> 
 def _lags(table_lines: int, target: slice, source: slice, device: torch.device) -> Tensor:
     """Where in the table each pair of a target and a source line lies."""
     targets, sources = (torch.arange(lines.start, lines.stop, device=device) for lines in (target, source))
-    return (table_lines // 2 + targets.unsqueeze(-1) - sources).flatten()
+    return (table_lines // 2 + sources - targets.unsqueeze(-1)).flatten()
 
 
-def _spread(table: Tensor, group: Patch, lines: slice) -> Tensor:
-    """C times a group's rows, on some lines: (frequencies, lines, 2 × rows)."""
-    frequencies, sources = group.spectra.shape[:2]
-    # The table is even, so its windows read backwards are the Toeplitz matrix: target lines come out reversed.
-    start = table.shape[1] // 2 + group.lines.start - (lines.stop - 1)
-    windows = table[:, start : start + lines.stop - lines.start + sources - 1].unfold(1, sources, 1)
-    return windows.flip(1) @ group.spectra.view(frequencies, sources, -1)
+def _sources(group: Patch, parts: int) -> list[Tensor]:
+    """What each part of the table multiplies: a group's spectra s, and then i s, each (frequencies, lines, 2 × rows)."""
+    real, imaginary = group.spectra.unbind(2)
+    return [torch.cat([-imaginary, real], -1) if part else group.spectra.flatten(2) for part in range(parts)]
+
+
+def _spread(table: Tensor, sources: list[Tensor], covered: slice, lines: slice) -> Tensor:
+    """C times ``_sources`` that lie on the lines ``covered``, on some lines: (frequencies, lines, 2 × rows)."""
+    start, count = table.shape[-1] // 2 + covered.start - (lines.stop - 1), covered.stop - covered.start
+    # The table's windows are the Toeplitz matrix's rows, from the last to the first.
+    real, *imaginary = table[..., start : start + lines.stop - lines.start + count - 1].unfold(-1, count, 1).flip(-2)
+    product = real @ sources[0]
+    return product.baddbmm_(imaginary[0], sources[1]) if imaginary else product
 
 
 def between_rows(table: Tensor, left: Lines, right: Lines) -> Tensor:
-    """A C Bᵀ, from the table's spectra (frequencies, lags). The inner products are taken between spectra."""
+    """A C Bᵀ, from the table's spectra. The inner products are taken between spectra."""
     result = _BetweenRows.apply(table * left.parseval_weights().unsqueeze(-1), left, right)
     if left is right:
         result = result.tril() + result.tril(-1).mT
@@ -139,8 +148,9 @@ class _BetweenRows(torch.autograd.Function):
 
         def columns(group: Patch) -> Tensor:
             result = table.new_zeros(left.count, group.spectra.shape[-1])
+            sources = _sources(group, len(table))
             for band in _bands_for(group, left, right):
-                spread = _spread(table, group, band.lines).view(-1, result.shape[1])
+                spread = _spread(table, sources, group.lines, band.lines).view(-1, result.shape[1])
                 result.index_add_(0, band.rows, band.spectra.flatten(0, 2).mT @ spread)
             return result
 
@@ -152,12 +162,12 @@ class _BetweenRows(torch.autograd.Function):
         left, right, shape = ctx.plan
 
         def share(group: Patch) -> Tensor:
-            result, sources = grad.new_zeros(shape), group.spectra.flatten(2).mT
+            result, sources = grad.new_zeros(shape), _sources(group, shape[0])
             for band in _bands_for(group, left, right):
                 weighted = band.spectra.flatten(0, 2) @ grad[band.rows, group.rows]
-                pairs = weighted.view(*band.spectra.shape[:2], -1) @ sources
-                lags = _lags(shape[1], band.lines, group.lines, grad.device)
-                result.scatter_add_(1, lags.expand(shape[0], -1), pairs.flatten(1))
+                lags = _lags(shape[-1], band.lines, group.lines, grad.device).expand(shape[1], -1)
+                for part, source in zip(result, sources, strict=True):
+                    part.scatter_add_(1, lags, (weighted.view(*band.spectra.shape[:2], -1) @ source.mT).flatten(1))
             return result
 
         return sum(parallel.each(share, right.groups, grad.device), grad.new_zeros(shape)), None, None
@@ -172,7 +182,8 @@ def through_fields(table: Tensor, left: Sparse, right: Lines) -> Tensor:
         lines = slice(first + span.start, first + span.stop)
         fields = memory.empty((right.count, lines.stop - lines.start, *right.lattice[1:]), table)
         for group in right.groups:
-            parts = _spread(table, group, lines).unflatten(-1, (2, -1)).permute(3, 1, 0, 2)
+            spread = _spread(table, _sources(group, len(table)), group.lines, lines)
+            parts = spread.unflatten(-1, (2, -1)).permute(3, 1, 0, 2)
             spectra = torch.complex(*parts.unbind(-1)).contiguous().unflatten(-1, (*right.periods[:-1], -1))
             values = torch.fft.irfftn(spectra, right.periods)[(..., *map(slice, right.lattice[1:]))]
             fields.index_copy_(0, right.order[group.rows], values)

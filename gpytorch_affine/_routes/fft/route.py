@@ -1,7 +1,6 @@
 """A stationary kernel on one even grid: a table of lags."""
 
 import torch
-from torch import Tensor
 
 from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
@@ -10,7 +9,8 @@ from ..._support import memory
 from ..._support.cost import Cost
 from ...maps._grid import Grid
 from ..base import Block, Route
-from .circulant import CirculantSampler, tabulate
+from .circulant import CirculantSampler
+from .lags import Lags
 from .toeplitz import Toeplitz, toeplitz_cost
 
 
@@ -34,15 +34,10 @@ class FFTRoute(Route):
         assert isinstance(grid, Grid)
         copies = 14 if torch.is_grad_enabled() and any(each.requires_grad for each in kernel.parameters()) else 12
         memory.require(*(2 * n for n in grid.shape), copies, what=f"The FFTs on {grid}", advice="Coarsen the grid")
-        table = _mirrored(tabulate(kernel, grid.steps, grid.shape))
-        covariance = Toeplitz(table, even=True, sampler=CirculantSampler(kernel, grid.steps, grid.shape))
+        lags = Lags(grid.steps, [length - 1 for length in grid.shape], leaf.even)
+        sampler = CirculantSampler(leaf, grid.steps, grid.shape)
+        covariance = Toeplitz(lags.mirrored(lags.tabulate(kernel)), even=leaf.even, sampler=sampler)
         outer, window = split_filter(left.matrix, tuple(grid.shape))
         if right is left and window is not None:
             return transformed(outer, covariance.filtered(window), outer)
         return transformed(left.matrix, covariance, right.matrix)
-
-
-def _mirrored(table: Tensor) -> Tensor:
-    for axis, length in enumerate(table.shape):
-        table = torch.cat([table.narrow(axis, 1, length - 1).flip(axis), table], axis)
-    return table

@@ -78,20 +78,20 @@ class Toeplitz(OnLattice):
         return self.table[tuple(length - 1 for length in self.lattice)].expand(self.shape[0])
 
     def _spectrum(self, first_axis: int) -> Tensor:
-        """The real spectrum of the table, wrapped around with lag 0 first, from this axis on."""
+        """The spectrum of the table, wrapped around with lag 0 first, from this axis on."""
         axes, periods = list(range(first_axis, self.table.dim())), self._periods[first_axis:]
         padding = [pad for axis in reversed(axes) for pad in (0, self._periods[axis] - self.table.shape[axis])]
         wrapped = torch.nn.functional.pad(self.table, padding).roll([1 - self.lattice[axis] for axis in axes], axes)
-        return torch.fft.rfftn(wrapped, periods).real.contiguous()
+        return torch.fft.rfftn(wrapped, periods)
 
     @cached_property
     @outside_inference_mode
     def _fixed_spectrum(self) -> Tensor:
-        return self._spectrum(0).detach()
+        return self._spectrum(0).real.detach().contiguous()
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         tracked = self.table.requires_grad and torch.is_grad_enabled()
-        spectrum = self._spectrum(0) if tracked else self._fixed_spectrum
+        spectrum = self._spectrum(0).real.contiguous() if tracked else self._fixed_spectrum
 
         def convolve(fields: Tensor) -> Tensor:
             # One axis at a time, so that lines of padding are neither transformed nor transformed back.
@@ -122,14 +122,15 @@ class Toeplitz(OnLattice):
 
     def _has_lines(self, matrix: LinearOperator) -> bool:
         """Whether this matrix's rows are short enough along the first axis for ``lines`` to beat whole FFTs."""
-        return self._even and _share_by_lines(self.lattice, matrix) < 1
+        return _share_by_lines(self.lattice, matrix) < 1
 
     def _sandwich_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if left.shape[-2] < right.shape[-2]:
             return self._sandwich_large(right, left).mT
         if not self._has_lines(right):
             return super()._sandwich_large(left, right)
-        spectra = self._spectrum(1).flatten(1).mT.contiguous()
+        spectrum = self._spectrum(1).flatten(1).mT
+        spectra = torch.stack([spectrum.real] if self._even else [spectrum.real, -spectrum.imag])
         sources = lines.of(right, self.lattice, self._periods)
         if left.shape[-2] <= 2 * right.shape[-2] and self._has_lines(left):
             return lines.between_rows(spectra, lines.of(left, self.lattice, self._periods), sources)

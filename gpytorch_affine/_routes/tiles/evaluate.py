@@ -8,12 +8,14 @@ from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, RQKernel, Sc
 from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
+from ..._kernels.anisotropic import AnisotropicKernel
+from ..._kernels.stock import STATIONARY
 from ..._support import parallel
 from ..._support.autograd import Promoting
-from ..traits import STATIONARY, smoothness
+from ..traits import smoothness
 from .radial import Radial
 
-_COMBINERS = (ScaleKernel.forward, ProductKernel.forward, AdditiveKernel.forward)
+_COMBINERS = (ScaleKernel.forward, ProductKernel.forward, AdditiveKernel.forward, AnisotropicKernel.forward)
 
 
 def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = False) -> Tensor:
@@ -25,6 +27,8 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
         return Radial(nu, kernel.batch_shape).block(first, second, kernel.lengthscale)
     if forward is ScaleKernel.forward:
         return kernel.outputscale[..., None, None] * evaluate(kernel.base_kernel, first, second, selected=True)
+    if forward is AnisotropicKernel.forward:
+        return evaluate(kernel.base_kernel, *kernel.mapped(first, second), selected=True)
     if forward in _COMBINERS:  # GPyTorch would multiply two structured factors through approximate roots.
         combine = torch.mul if forward is ProductKernel.forward else torch.add
         return reduce(combine, (evaluate(part, first, second) for part in kernel.kernels))

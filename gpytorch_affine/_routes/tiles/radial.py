@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._kernels.anisotropic import AnisotropicKernel
 from ..._matrices.base import BatchChange
 from ..._support import memory
 from ..._support.autograd import first_order
@@ -39,7 +40,10 @@ class RadialRoute(TiledRoute):
 
     def evaluator(self, block: Block) -> tuple[KernelEvaluator, Sequence[Tensor]]:
         assert block.leaf.smoothness is not None
-        lengthscale = block.leaf.kernel.lengthscale
+        if isinstance(kernel := block.leaf.kernel, AnisotropicKernel):
+            matrix = kernel.stretch(block.left.points.shape[-1]).mT / kernel.base_kernel.lengthscale
+            return StretchedRadial(block.leaf.smoothness, matrix.shape[:-2]), [matrix]
+        lengthscale = kernel.lengthscale
         return Radial(block.leaf.smoothness, lengthscale.shape[:-2]), [lengthscale]
 
 
@@ -145,7 +149,42 @@ class Radial(KernelEvaluator):
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[KernelEvaluator, Sequence[Tensor]]:
         lengthscale = change(tensors[0], 2)
-        return Radial(self.nu, lengthscale.shape[:-2]), [lengthscale]
+        return type(self)(self.nu, lengthscale.shape[:-2]), [lengthscale]
+
+
+class StretchedRadial(Radial):
+    """k as a function of |(x − y)ᵀ B|. Its one tensor is the (..., D, D) matrix B, in place of 1 / lengthscale."""
+
+    def prepare(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return _mapped(first, second, self._unit * tensors[0])
+
+    def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
+        return Radial(self.nu, self.batch_shape).block(*_mapped(first, second, tensors[0]), first.new_ones(1, 1))
+
+    def sandwich(self, left: loop.TiledMatrix, right: loop.TiledMatrix, symmetric: bool, *arguments: Tensor) -> Tensor:
+        points, _, matrix = arguments
+        result = None
+        if symmetric and points.shape[-1] == 2 and not points.requires_grad:
+            result = in_one_pass([(Radial(self.nu, self.batch_shape), *_on_three_axes(points, matrix))], left)
+        return KernelEvaluator.sandwich(self, left, right, symmetric, *arguments) if result is None else result
+
+
+def _mapped(first: Tensor, second: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    centre = first.detach().mean(-2, keepdim=True)
+    mapped = (first - centre) @ matrix
+    return mapped, mapped if second is first else (second - centre) @ matrix
+
+
+def _on_three_axes(points: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Three fixed coordinates for points in 2-D, and lengthscales that give the distances |xᵀB| and B's gradient.
+
+    With u = xᵀB₀ at the present B₀, and unit vectors eₖ 60° apart, a quadratic form u G uᵀ is Σ wₖ (u · eₖ)², where
+    wₖ = (4 eₖᵀ G eₖ − tr G) / 3. Here G = B₀⁻¹ B Bᵀ B₀⁻ᵀ, which is the identity but for its gradient.
+    """
+    turns = torch.arange(3, dtype=matrix.dtype, device=matrix.device) * (math.pi / 3)
+    axes, root = torch.stack([turns.cos(), turns.sin()]), torch.linalg.solve_ex(matrix.detach(), matrix).result
+    weights = (4 * (root.mT @ axes).square().sum(-2, keepdim=True) - root.square().sum((-2, -1), keepdim=True)) / 3
+    return _mapped(points, points, matrix.detach() @ axes)[0], weights.rsqrt()
 
 
 def in_one_pass(factors: list[tuple[Radial, Tensor, Tensor]], side: loop.TiledMatrix) -> Tensor | None:

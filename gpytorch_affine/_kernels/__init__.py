@@ -1,0 +1,1 @@
+"""Kernels that the routes know by their type."""

@@ -1,0 +1,11 @@
+"""What is known of GPyTorch's own kernels. It holds for these exact types, since a subclass may compute anything."""
+
+from gpytorch import kernels
+
+COMBINERS = (kernels.ScaleKernel, kernels.ProductKernel, kernels.AdditiveKernel)
+# Functions of the one distance |(x − y) / lengthscale|.
+OF_DISTANCE = (kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel, kernels.PiecewisePolynomialKernel)
+# Products of one function of x − y for each axis.
+SEPARABLE = (kernels.RBFKernel, kernels.PeriodicKernel, kernels.SpectralMixtureKernel, kernels.ConstantKernel)
+# Functions of |x − y| along each axis.
+STATIONARY = (*SEPARABLE, *OF_DISTANCE, kernels.CosineKernel)
