@@ -22,6 +22,7 @@ from .parameters import Parameters, State, restore, state_of
 from .problem import Problem
 from .residuals import Residuals
 from .scales import LENGTH_RATIO, Scales, Spread, length_count, log_spaced
+from .stretches import find_stretches
 from .subset import SubsetLikelihood
 from .weights import learned_weights, output_variances, scale_outputs, set_principal_components
 
@@ -29,6 +30,7 @@ _NOISE_LIMITS = (1e-10, 1e4)
 _MOST_SWEPT_ENTRIES = 12
 _HOPELESS = 15.0  # A guess this many nats below the best, in the subset's likelihood, is dropped.
 _SAMPLED_ROWS = 64
+_KEPT_DIRECTIONS = 2
 # A step of this share of a parameter shows how fast it changes the prior. A unit step may change it this many times.
 _PROBE, _LARGEST_CHANGE = 1e-7, 10.0
 
@@ -61,6 +63,12 @@ class Starts:
     def __init__(self, problem: Problem, learned: list[nn.Parameter]) -> None:
         self._problem, self._parameters = problem, Parameters(problem.model, learned)
         self._inputs = kernel_inputs(problem)
+        self._stretches = find_stretches(self._inputs, self._parameters)
+        self._neutral: Setting = {each: stretch.neutral for each, stretch in self._stretches.items()}
+        if self._neutral:  # Their bases' lengthscales are sought on inputs with these maps.
+            with self._parameters.restored():
+                restore(list(self._neutral), list(self._neutral.values()))
+                self._inputs = kernel_inputs(problem)
         self._scales = Scales(self._inputs, self._parameters)
         self._residuals = Residuals(problem, self._parameters, self._inputs)
         self._weights = learned_weights(problem.model, self._parameters, len(self._residuals.outputs))
@@ -73,11 +81,11 @@ class Starts:
         """States worth evaluating. The first has the user's lengthscales, periods and pattern of weights."""
         lengths = self._scales.lengths
         periods = self._scales.periods(self._residuals)
-        users = {each: self._parameters[each] for each in periods}
+        users = {each: self._parameters[each] for each in (*periods, *self._stretches)}
         users |= {scale.parameter: scale.clamped(self._parameters[scale.parameter]) for scale in lengths}
         users = {each: value for each, value in users.items() if each not in self._scales.unset}
         likeliest_periods = {each: values[0] for each, values in periods.items()}
-        settings = [likeliest_periods | setting for setting in self._joint_lengthscales()]
+        settings = [likeliest_periods | self._neutral | setting for setting in self._joint_lengthscales()]
         with self._parameters.restored():
             own, base = self._base_states(settings[len(settings) // 2])
             guesses = [self._tuned(setting, base) for setting in settings]
@@ -85,6 +93,7 @@ class Starts:
                 best = _best(guesses).setting
                 guesses += [self._tuned({**best, parameter: value}, base) for value in values[1:]]
             guesses += self._lengthscale_sweeps(guesses, base)
+            guesses += self._direction_sweeps(guesses, base)
             given = self._tuned({**_best(guesses).setting, **users}, own)
             states = [*(guess.state for guess in (given, *guesses)), *self._best_of_each_element(guesses)]
             if self._weights:
@@ -173,6 +182,20 @@ class Starts:
             found += [guess for at, guess in enumerate(line) if scores[at] < guess.score >= scores[at + 2]]
         return [guess for guess in found if guess.score > _best(guesses + found).score - _HOPELESS]
 
+    def _direction_sweeps(self, guesses: list[Guess], base: State) -> list[Guess]:
+        """The best shapes for each learned stretch: among directions all round, and then sharper ones near the best."""
+        found: list[Guess] = []
+        for parameter, stretch in self._stretches.items():
+            shapes = stretch.coarse_shapes()
+            for _ in range(2):
+                origin = _best(found or guesses).setting
+                turned = [self._tuned({**origin, parameter: stretch.value_of(shape)}, base) for shape in shapes]
+                order = sorted(range(len(shapes)), key=lambda place: -turned[place].score)
+                resized = [self._tuned(turned[order[0]].setting | each, base) for each in self._joint_lengthscales()]
+                found += _best(resized), *(turned[place] for place in order[:_KEPT_DIRECTIONS])
+                shapes = shapes[order[0]].sharper()
+        return found
+
     def _best_of_each_element(self, guesses: list[Guess]) -> Iterator[State]:
         """For a batch, the state in which each element has its own best guess."""
         choices = torch.stack([guess.scores for guess in guesses]).argmax(0)
@@ -210,7 +233,8 @@ class Starts:
         for scale in self._scales.lengths:
             values = scale.converted(self._parameters[scale.parameter])
             lengths.append(values.clamp(scale.spread.axis_spacing / 2, LENGTH_RATIO * scale.spread.whole).flatten())
-        return torch.cat(lengths).log() / math.log(LENGTH_RATIO)
+        stretches = [stretch.position() for stretch in self._stretches.values()]
+        return torch.cat([torch.cat(lengths).log(), *stretches]) / math.log(LENGTH_RATIO)
 
     @torch.no_grad()
     @parallel.alone()
@@ -223,8 +247,9 @@ class Starts:
         groups = [
             group_of(parameter, constraint, limits.get(parameter), partial(self._step_size, parameter))
             for parameter, constraint in self._parameters.constraints.items()
-            if parameter not in coefficients
+            if parameter not in coefficients and parameter not in self._stretches
         ]
+        groups += [stretch.group() for stretch in self._stretches.values()]
         if coefficients and self._weights_move_the_mean:
             self._residuals.solve()
         return [*groups, self._residuals.group()] if coefficients else groups

@@ -70,7 +70,7 @@ def plan_preconditioner(system: System) -> PreconditionerPlan:
         setup = system.cost().of_products(3, rank) + 25 * rates.flop * (count + rank) * rank**2
         return PreconditionerPlan(max(20, count**0.5), setup, 8 * rates.flop * count * rank, partial(LowRank, system))
     build, steps = partial(_on_lattice, system, form), 28 + (count - picked) ** 0.5
-    if picked == form.outer.shape[-1]:
+    if picked == form.outer.shape[-1] and form.is_even:
         return PreconditionerPlan(steps, 100 * rates.call + rates.fft * 10 * count, 4 * rates.fft * count, build)
     setup = 200 * rates.call + 3 * rates.lookup * count * _NEIGHBOURS**2
     return PreconditionerPlan(0.6 * steps, setup, 2 * rates.entry * count * _NEIGHBOURS, build)
@@ -78,7 +78,8 @@ def plan_preconditioner(system: System) -> PreconditionerPlan:
 
 def _on_lattice(system: System, form: LatticeForm) -> Preconditioner:
     """For a whole lattice with even noise, the eigenbasis of a Kronecker product, or else the cosine basis. For part
-    of one, or uneven noise, a regression of each row on its neighbours. Other rows are scaled by their deviations.
+    of one, uneven noise or oblique correlations, a regression of each row on its neighbours. Other rows are scaled by
+    their deviations.
     """
     (signal, noise), picks = system, explicit(form.outer)
     rows, cells, gains = (part[picks.values != 0] for part in (picks.pattern.rows, picks.pattern.columns, picks.values))
@@ -88,7 +89,7 @@ def _on_lattice(system: System, form: LatticeForm) -> Preconditioner:
     variances, noise = form.cosine_variances(), noise[rows] / gains.square()
     is_whole = len(cells) == variances.numel() and bool((cells.diff() == 1).all())
     inner: Preconditioner
-    if not is_whole or noise.max() > _EVEN_NOISE * noise.min():
+    if not is_whole or not form.is_even or noise.max() > _EVEN_NOISE * noise.min():
         inner = Neighbours(form, cells, noise)
     elif (kronecker := signal.structure(KroneckerForm)) is not None:
         vectors, variances = eigenbasis(kronecker.factors)

@@ -147,6 +147,11 @@ class Toeplitz(OnLattice):
         sampler = self._sampler and partial(_transformed_draws, factor.detach().sqrt().mul, self._sampler)
         return Toeplitz(factor * self.table, even=self._even, sampler=sampler)
 
+    def plus(self, other: Toeplitz) -> Toeplitz:
+        """The sum with another on the same lattice. Their draws add."""
+        sampler = self._sampler and other._sampler and partial(_added_draws, self._sampler, other._sampler)
+        return Toeplitz(self.table + other.table, even=self._even and other._even, sampler=sampler)
+
     def filtered(self, window: Filter) -> Toeplitz:
         """F C Fᵀ, which is stationary on the filter's outputs."""
         blurred = circular(self.table, window.taps, self.table.shape)
@@ -155,12 +160,13 @@ class Toeplitz(OnLattice):
         sizes = zip(self.lattice, window.outputs, window.stride, strict=True)
         kept = tuple(slice(n - 1 - (m - 1) * step, n + (m - 1) * step, step) for n, m, step in sizes)
         sampler = self._sampler and partial(_transformed_draws, window._matmul, self._sampler)
-        return Toeplitz(table[kept].contiguous(), even=self._even and window.separated is not None, sampler=sampler)
+        return Toeplitz(table[kept].contiguous(), even=self._even and _keeps_even(window), sampler=sampler)
 
     def structure(self, kind: Any) -> Any:
         if kind is not LatticeForm:
             return None
-        return kind(Identity.of(self.shape[0], self), self.lattice, partial(cosine_diagonal, self.table), self._entries)
+        cells = Identity.of(self.shape[0], self)
+        return kind(cells, self.lattice, partial(cosine_diagonal, self.table), self._entries, self._even)
 
     def draw(self, count: int) -> Tensor:
         small = self.shape[0] <= (4096 if self.requires_grad and torch.is_grad_enabled() else 256)
@@ -168,9 +174,23 @@ class Toeplitz(OnLattice):
         return super().draw(count) if draws is None else _WithoutGradient.apply(draws, self.table)
 
 
+def _keeps_even(window: Filter) -> bool:
+    """Whether the filter's autocorrelation is the same when any one axis is reversed, and stays so if it is learned."""
+    if window.taps.dim() == 1 or window.separated is not None:
+        return True
+    taps = window.taps
+    mirrors = (taps - taps.flip(axis) for axis in range(taps.dim()))
+    return not taps.requires_grad and all(each.abs().max() <= 1e-14 * taps.abs().max() for each in mirrors)
+
+
 def _transformed_draws(transform: Callable[[Tensor], Tensor], sampler: Sampler, count: int) -> Tensor | None:
     draws = sampler(count)
     return None if draws is None else transform(draws)
+
+
+def _added_draws(first: Sampler, second: Sampler, count: int) -> Tensor | None:
+    draws = first(count)
+    return None if draws is None else _transformed_draws(draws.add, second, count)
 
 
 class _WithoutGradient(torch.autograd.Function):
