@@ -9,8 +9,11 @@ import torch
 from gpytorch import kernels
 
 import gpytorch_affine as ga
+from gpytorch_affine._priors.terms import prior_covariance
 from gpytorch_affine._routes.fft.circulant import CirculantSampler
+from gpytorch_affine._routes.fft.toeplitz import Toeplitz
 from gpytorch_affine._routes.traits import Leaf
+from gpytorch_affine.maps._functionals import Functionals
 
 from .oracle import (
     StockGP,
@@ -115,7 +118,9 @@ def test_draws_of_a_grid_have_its_covariance(shape, base, monkeypatch):
     amplitudes, periods, gaussians = CirculantSampler(leaf, grid.steps, grid.shape)._plan
     lags = (grid.points[:, None] - grid.points) / grid.steps
     covariance = torch.fft.irfftn(amplitudes.square(), periods)[tuple(lags.round().long().unbind(-1))]
-    monkeypatch.setattr(torch, "randn", lambda size, **_: whites.append(torch.zeros(size).requires_grad_()) or whites[-1])
+    monkeypatch.setattr(
+        torch, "randn", lambda size, **_: whites.append(torch.zeros(size).requires_grad_()) or whites[-1]
+    )
     probes, expected = torch.rand(2, len(grid)) - 0.4, gram(kernel, grid.points)
     found = probes @ covariance @ probes.T
     for gaussian in gaussians:
@@ -207,3 +212,44 @@ def test_bad_input_changes_nothing(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse(kernel)
     assert kernel.extra_repr() == "lengthscales=[3, 1], angle=20°"
+
+
+@pytest.mark.parametrize(("angle", "units"), [(-4, [1e5, 1e5]), (50, [1e4, 1e-2])])
+def test_fit_finds_a_sharp_ridge_in_any_units(angle, units):
+    points, truth, units = torch.rand(90, 2), ridges([2.0, 0.1], angle), torch.tensor(units)
+    targets = torch.linalg.cholesky(gram(truth, points).detach() + 1e-4 * torch.eye(90)) @ torch.randn(90)
+    kernel = ga.AnisotropicKernel(kernels.MaternKernel(1.5)).double()
+    assert ga.fit(ga.ExactAffineGP(points * units, targets, kernel=kernels.ScaleKernel(kernel))).converged
+    _, rates, directions = torch.linalg.svd(kernel.stretch().detach() * units)
+    assert 12 < rates[0] / rates[1] < 35
+    assert abs(directions[0] @ truth.directions[0]) < math.radians(1.5)
+
+
+def count_products(monkeypatch):
+    calls, product = [], Toeplitz._matmul
+    monkeypatch.setattr(Toeplitz, "_matmul", lambda self, rhs: calls.append(self) or product(self, rhs))
+    return calls
+
+
+def test_an_oblique_lattice_is_solved_in_few_steps(monkeypatch):
+    grid, calls = lattice(30, 30), count_products(monkeypatch)
+    with ga.settings.solver_route("cg"):
+        ga.ExactAffineGP(grid, torch.randn(900), kernel=ridges([20.0, 2.0], 35), noise=1e-3).eval()(grid)
+    assert 0 < len(calls) < 60  # The cosine basis takes hundreds.
+
+
+@pytest.mark.parametrize("kind", ["pool", "zones"])
+def test_terms_on_one_grid_share_a_table(kind, monkeypatch):
+    grid, calls = lattice(20, 18), count_products(monkeypatch)
+    observed = ga.maps.pool(grid, 2) if kind == "pool" else ga.maps.total(grid, torch.arange(360) // 7)
+    kernel = ridges([9.0, 2.0], 60) + matern(0.5, 2.0) + matern(2.5, 30.0, 0.4)
+    with ga.settings.covariance_route("fft"):
+        model = check_model(observed, observed.matrix.to_dense(), kernel, ga.AffineMap(grid))
+        with torch.no_grad():
+            cells = Functionals.at(grid)
+            draws = prior_covariance(kernel, cells, cells).draw(400)
+            calls.clear()
+            model.train()(observed).lazy_covariance_matrix @ torch.ones(len(observed), 1)
+    assert len(calls) == 1
+    white = torch.linalg.solve_triangular(torch.linalg.cholesky(gram(kernel, grid.points)), draws, upper=False)
+    assert abs(white.square().mean() - 1) < 0.02

@@ -116,6 +116,16 @@ def scenario(function):
     return function
 
 
+@scenario
+def anisotropy(at):
+    kernel = ga.AnisotropicKernel(kernels.MaternKernel()).set_axes([0.9, 0.3], angle=25)
+    with ga.settings.covariance_route("fft"):
+        model = at.model(at.zones(grid := at.grid(20, 14)), kernel=kernel)
+        found = results(at, model)
+        assert model(grid).sample().device == at.device
+    return [*found, *results(at, at.model(at.zones(at.rand(30, 2)), kernel=kernel)), kernel.lengthscales]
+
+
 def sparse(rows, columns):
     return scipy.sparse.random(rows, columns, 0.4, "csr", random_state=0)
 

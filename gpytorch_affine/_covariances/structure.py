@@ -84,7 +84,9 @@ class LatticeForm(Structure):
 
     def scaled(self, factor: Tensor) -> Self | None:
         return replace(
-            self, cosine_variances=lambda: factor * self.cosine_variances(), entries=lambda *at: factor * self.entries(*at)
+            self,
+            cosine_variances=lambda: factor * self.cosine_variances(),
+            entries=lambda *at: factor * self.entries(*at),
         )
 
     @classmethod

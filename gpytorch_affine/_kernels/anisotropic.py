@@ -21,7 +21,7 @@ class AnisotropicKernel(Kernel):
     M starts as the identity and keeps det M = 1, so the base's lengthscale is the geometric mean of ``lengthscales``.
     It is Q U D: D scales each axis, U is a unit upper triangle that shears them, and Q rotates. So a change of an
     axis's unit only changes D, and the likelihood has a gradient to every direction at isotropy. ``raw_stretch`` holds
-    log D on its diagonal, asinh U above it, and Q's Cayley parameters below it. In 2-D, its last row and column are idle.
+    log D on its diagonal, asinh U above it, and Q's Cayley parameters below it. 2-D uses only its 2 × 2 corner.
 
     Args:
         base: Any kernel. If it has ``active_dims``, only those coordinates are mapped.
@@ -236,7 +236,9 @@ def _checked_axes(lengthscales: Any, angle: Any, directions: Any, batch_shape: t
     size = lengths.shape[-1]
     axes = identity = torch.eye(size).to(lengths)
     if angle is not None and (directions is not None or size == 3):
-        raise ValueError("Got an angle with directions or with 3 lengthscales; expected it alone, in 2-D. Leave it out.")
+        raise ValueError(
+            "Got an angle with directions or with 3 lengthscales; expected it alone, in 2-D. Leave it out."
+        )
     if angle is not None:
         turn = as_finite(angle, "angle").to(lengths) * (math.pi / 180)
         axes = torch.stack([turn.cos(), turn.sin(), -turn.sin(), turn.cos()], -1).unflatten(-1, (2, 2))
@@ -244,7 +246,9 @@ def _checked_axes(lengthscales: Any, angle: Any, directions: Any, batch_shape: t
         given = as_finite(directions, "directions").to(lengths)
         axes = nn.functional.normalize(given, dim=-1) if given.dim() > 1 else given
         if axes.shape[-2:] != (size, size) or (axes @ axes.mT - identity).abs().max() > 0.02:
-            raise ValueError(f"Got directions {given.tolist()}; expected {size} perpendicular vectors, one in each row.")
+            raise ValueError(
+                f"Got directions {given.tolist()}; expected {size} perpendicular vectors, one in each row."
+            )
     for shape in (lengths.shape[:-1], axes.shape[:-2]):
         if shape not in ((), batch_shape):
             raise ValueError(f"Got axes of batch shape {tuple(shape)}; expected none, or {tuple(batch_shape)}.")

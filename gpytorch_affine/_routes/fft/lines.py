@@ -114,7 +114,7 @@ def _lags(table_lines: int, target: slice, source: slice, device: torch.device) 
 
 
 def _sources(group: Patch, parts: int) -> list[Tensor]:
-    """What each part of the table multiplies: a group's spectra s, and then i s, each (frequencies, lines, 2 × rows)."""
+    """What each part of the table multiplies: a group's spectra s, then i s, each (frequencies, lines, 2 × rows)."""
     real, imaginary = group.spectra.unbind(2)
     return [torch.cat([-imaginary, real], -1) if part else group.spectra.flatten(2) for part in range(parts)]
 

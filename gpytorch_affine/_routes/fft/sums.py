@@ -29,11 +29,12 @@ def _merged(first: Covariance, second: Covariance) -> Covariance | None:
     if type(first) is Toeplitz and type(second) is Toeplitz and first.lattice == second.lattice:
         return first.plus(second)
     if type(first) is Sandwich and type(second) is Sandwich:
-        if _are_one(first.left, second.left) and _are_one(first.right, second.right):
-            inner = _merged(first.inner, second.inner)
-            return None if inner is None else Sandwich(first.left, inner, first.right)
+        same_sides = _are_one(first.left, second.left) and _are_one(first.right, second.right)
+        if same_sides and (inner := _merged(first.inner, second.inner)) is not None:
+            return Sandwich(first.left, inner, first.right)
     if type(first) is Alternatives and type(second) is Alternatives:
-        if (for_products := _merged(first.for_products, second.for_products)) is not None:
+        for_products = _merged(first.for_products, second.for_products)
+        if for_products is not None:
             return Alternatives(with_merged_tables(Sum.of(first.for_dense, second.for_dense)), for_products)
     return None
 
