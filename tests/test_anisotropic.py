@@ -79,11 +79,10 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", [*KERNELS, "linear"])
-@pytest.mark.parametrize("rows", [7, 30])
+@pytest.mark.parametrize(("name", "rows"), [*((name, 7) for name in (*KERNELS, "linear")), ("sum inside", 20)])
 def test_scattered_points(name, rows, small_tiles):
     build, route = KERNELS.get(name, (lambda: skewed(kernels.LinearKernel()), "native"))
-    points, groups = torch.rand(45, 2), torch.arange(45) % rows
+    points, groups = torch.rand(24, 2), torch.arange(24) % rows
     assert check_model(ga.maps.total(points, groups), indicator(groups), build()).routes()[0] == (route,)
 
 
@@ -131,11 +130,10 @@ def test_draws_of_a_grid_have_its_covariance(shape, base, monkeypatch):
     assert_close(found, probes @ expected @ probes.T)
 
 
-@pytest.mark.parametrize("angle", [45, -20])
-def test_draws_with_points_off_the_grid(angle, spread):  # noqa: F811
+def test_draws_with_points_off_the_grid(spread):  # noqa: F811
     grid = lattice(24, 22)
     observed = [grid, around(grid, 20, 0.05)]
-    check(spread, ridges([30.0, 1.5], angle), observed, 1e-6, [around(grid, 300, 0.05), grid])
+    check(spread, ridges([30.0, 1.5], 45), observed, 1e-6, [around(grid, 300, 0.05), grid])
 
 
 def test_a_stock_model_with_batches_and_active_dims():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from types import SimpleNamespace
 from typing import Any
@@ -32,6 +31,9 @@ class AnisotropicKernel(Kernel):
     >>> print(kernel.extra_repr())
     lengthscales=[8, 2], angle=30°
     """
+
+    active_dims: Tensor | None
+    batch_shape: torch.Size
 
     def __init__(self, base: Kernel, **kwargs: Any) -> None:
         if not isinstance(base, Kernel):
@@ -119,8 +121,8 @@ class AnisotropicKernel(Kernel):
     def _around(self, base: Kernel) -> AnisotropicKernel:
         """A kernel with this very M and another base."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _modules=copy.copy(self._modules), ard_num_dims=base.ard_num_dims)
-        other._modules["base_kernel"] = base
+        other.__dict__ = {**vars(self), "_modules": {**self._modules, "base_kernel": base}}
+        other.ard_num_dims = base.ard_num_dims
         return other
 
     @property

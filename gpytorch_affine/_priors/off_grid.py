@@ -122,14 +122,10 @@ class Windows:
                 gains.append(left - kriging_variance([*self._widths[:axis], wider, *self._widths[axis + 1 :]]))
             by_axis = torch.stack(gains).clamp_min(0)
             excess = by_axis.sum(0) - negligible * (left + least_share) - _rounding(cells)
-            if excess.max() > 0:
-                worst = by_axis[:, excess > 0].amax(1)
-                short = (3 * worst >= worst.max()).tolist()
-            else:  # Under an oblique kernel, the cells that matter lie beyond the window's corners.
-                short = [width > 1 for width in self._widths]
-                gain = left - kriging_variance(_wider_all_round(self._widths)) if sum(short) > 1 else 0 * left
-                if (gain <= negligible * (left + least_share) + _rounding(4 * cells)).all():
-                    return True
+            if excess.max() <= 0:
+                return True
+            worst = by_axis[:, excess > 0].amax(1)
+            short = (3 * worst >= worst.max()).tolist()
             self._widths = [_wider(width) if grow else width for width, grow in zip(self._widths, short, strict=True)]
         return False
 
@@ -245,12 +241,6 @@ def _whiten(root: Tensor, rhs: Tensor) -> Tensor:
 
 def _wider(width: int) -> int:
     return width + 2 * math.ceil(width / 6)
-
-
-def _wider_all_round(widths: Sequence[int]) -> list[int]:
-    """A window that is wider along every axis that it extends along, and has at least about ``_TRIAL_CELLS`` cells."""
-    factor = (_TRIAL_CELLS / math.prod(widths)) ** (1 / sum(width > 1 for width in widths))
-    return [max(width + 2, int(factor * width) // 2 * 2) if width > 1 else 1 for width in widths]
 
 
 def _all_indices(shape: Sequence[int], device: torch.device) -> Tensor:

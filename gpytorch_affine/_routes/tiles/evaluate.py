@@ -28,7 +28,8 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
     if forward is ScaleKernel.forward:
         return kernel.outputscale[..., None, None] * evaluate(kernel.base_kernel, first, second, selected=True)
     if forward is AnisotropicKernel.forward:
-        return evaluate(kernel.base_kernel, *kernel.mapped(first, second), selected=True)
+        first, second = kernel.mapped(first, second)
+        return evaluate(kernel.base_kernel, first, second, selected=True)
     if forward in _COMBINERS:  # GPyTorch would multiply two structured factors through approximate roots.
         combine = torch.mul if forward is ProductKernel.forward else torch.add
         return reduce(combine, (evaluate(part, first, second) for part in kernel.kernels))
