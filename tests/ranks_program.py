@@ -50,6 +50,9 @@ def results():
             found[f"{type(model).__name__} {rows}"] = with_gradients(model.elbo(rows), model)
     model = ga.VariationalAffineGP(points, points.sum(-1).sin() + 0.1 * torch.randn(60), inducing=4)
     found["fit"] = [torch.tensor(ga.fit(model, batch_size=3, max_steps=8).log_likelihood), model(points).mean]
+    model = ga.VariationalAffineGP(points, (6 * points).sin().sum(-1), noise=0.01, inducing=16)
+    model.variational_strategy.is_automatic = True
+    found["grown fit"] = [torch.tensor(ga.fit(model, max_steps=2).log_likelihood), model(points).mean]
     found["exact fit"] = fit_with_other_rounding()
     return found
 

@@ -405,6 +405,15 @@ def variational(at):
 
 
 @scenario
+def added_inducing_points(at):
+    kernel = gpytorch.kernels.MaternKernel().to(at.dtype).requires_grad_(False)
+    model = ga.VariationalAffineGP(3 * at.rand(8, 2), at.rand(8), kernel=kernel, noise=0.01, inducing=4)
+    model.variational_strategy.is_automatic = True
+    ga.fit(at.moved(model))
+    return moments(model(at.grid()))
+
+
+@scenario
 def counts(at):
     model = at.moved(ga.PoissonAffineGP(at.zones(at.grid()), at.given([1.0, 0, 3, 2, 2]), inducing=3))
     return [model.elbo(), *model.rate(at.zones(at.grid(), 2)).interval(), model.rate(np.eye(2)).mean]

@@ -32,7 +32,7 @@ def test_two_ranks_match_one_process_and_notice_trouble(tmp_path):
             continue
         for mine, theirs, alone in zip(first, second, expected, strict=True):
             assert torch.equal(mine, theirs), name
-            assert_close(mine, alone, 1e-6 if name in ("fit", "exact fit", "cg") else 1e-10)
+            assert_close(mine, alone, 1e-6 if name in ("fit", "grown fit", "exact fit", "cg") else 1e-10)
     for case in ("different data", "different points"):
         assert all("different data or parameters" in saved[case] for saved in ranks)
     assert "lost contact" in torch.load(tmp_path / "after_death.pt")

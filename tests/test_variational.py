@@ -66,6 +66,7 @@ def dense_divergence(model):
     return (torch.trace(root @ root.mT) + mean @ mean - len(mean) - torch.logdet(root @ root.mT)) / 2
 
 
+_FEW_ON_PURPOSE = pytest.mark.filterwarnings("ignore:.*inducing points are too few")
 LIKELIHOODS = {
     "gaussian": likelihoods.GaussianLikelihood,
     "student": likelihoods.StudentTLikelihood,
@@ -115,6 +116,7 @@ def test_with_every_point_inducing_fit_is_the_exact_fit(scale):
 
 
 @pytest.mark.parametrize("inducing", [1, 5, 20, 60])
+@_FEW_ON_PURPOSE
 def test_the_bound_is_the_collapsed_one_and_below_the_likelihood(inducing):
     points, matrix, observed, targets = grouped()
     noise, kernel = 0.01 + 0.01 * torch.rand(15), frozen(matern())
@@ -131,6 +133,7 @@ def test_the_bound_is_the_collapsed_one_and_below_the_likelihood(inducing):
     assert result.log_likelihood <= regression(kernel, 0, points, matrix, targets, noise, points)[0]
 
 
+@_FEW_ON_PURPOSE
 def test_learning_locations_raises_the_bound():
     _, _, observed, targets = grouped(200, 60, 0.02)
     start = 0.3 * torch.rand(6, 2) + 0.1
@@ -246,6 +249,7 @@ def test_lattice_maps_whole_and_in_minibatches(build):
 
 @pytest.mark.parametrize("window", [(0.0, 1.0), (0.3, 0.6)])
 @pytest.mark.parametrize("nu", [0.5, 2.5])
+@_FEW_ON_PURPOSE
 def test_draws_of_a_whole_field(window, nu):
     _, _, observed, targets = grouped(300, 100)
     model = ga.VariationalAffineGP(observed, targets, kernel=frozen(matern(nu)), noise=0.01, inducing=30)
@@ -269,6 +273,7 @@ def test_the_integral_of_a_fitted_model():
     assert_posterior(model(ga.maps.boxes([0], [1], 32)), *expected, 1e-6)
 
 
+@_FEW_ON_PURPOSE
 def test_float32_and_numpy():
     points, _, observed, targets = grouped()
     single, double = (
@@ -355,6 +360,7 @@ def test_a_few_precise_rows_among_many_are_not_missed():
     assert_close(batched(few).stddev, whole(few).stddev, 0.1)
 
 
+@_FEW_ON_PURPOSE
 def test_inducing_points_keep_their_digits_in_float32():
     points = 2020 + torch.linspace(0, 0.02, 40)
     model = ga.VariationalAffineGP(points, (600 * (points - 2020)).sin() + 0.01 * torch.randn(40), inducing=15)

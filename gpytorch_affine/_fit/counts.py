@@ -17,6 +17,7 @@ from .variational import VariationalFit
 _MOST_ROUNDS, _MOST_LINEARISATIONS = 20, 100
 _SMALL_MOVE = 0.01  # Of q(u), in posterior standard deviations.
 _SMALL_GAIN = 0.01  # Of the bound, from a round of optimising the hyperparameters.
+_SMALL_BLOCK_GAIN = 0.05
 
 
 class CountFit(VariationalFit):
@@ -33,6 +34,18 @@ class CountFit(VariationalFit):
             return super().run(max_steps, batch_size)
         finally:
             self._model._linearised = None
+
+    def _fit_blocks(self, max_steps: int) -> bool:
+        converged = super()._fit_blocks(max_steps)
+        for _ in range(_MOST_ROUNDS if self._hyperparameters else 0):
+            self._with_optimal_q(self._blocks.rows)
+            objective = self._block_objective()
+            with objective.keeping_the_best():
+                before = objective.without_gradients()
+                _, converged = descend(objective, self._coordinates(), before, max_steps, (0.9, 0.1))
+            if (before - objective.lowest) * objective.count < _SMALL_BLOCK_GAIN:
+                return converged
+        return not self._hyperparameters
 
     def _fit_rows(self, positions: Tensor, max_steps: int) -> tuple[bool, float]:
         converged, _ = super()._fit_rows(positions, max_steps)

@@ -18,11 +18,13 @@ from .._support.cost import TimeLimitError, repeated
 from .._support.progress import Progress
 from .counts import CountFit
 from .exact import fit_exact
+from .growth import too_few_advice
 from .precision import in_double_precision
 from .unregistered import UnregisteredError, check_registered
 from .variational import VariationalFit
 
 _USUAL_EVALUATIONS = 50
+_MORE_STEPS = "Raise `max_steps`, or, if the rows are noise-free and the kernel very smooth, allow some noise."
 
 
 class ConvergenceWarning(UserWarning):
@@ -86,11 +88,11 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 
     # A BoTorch model swaps its inputs with each mode, so the change of precision goes inside that of the mode.
     with _training(model), in_double_precision(model), Progress("Fitting", progress) as bar:
-        result = _fitted(model, max_steps, batch_size, bar)
+        result, advice = _fitted(model, max_steps, batch_size, bar)
     if not result.converged:
         warnings.warn(
             f"fit did not converge in {result.evaluations} evaluations; the model has the best parameters found. "
-            "Raise `max_steps`, or, if the rows are noise-free and the kernel very smooth, allow some noise.",
+            + advice,
             ConvergenceWarning,
             stacklevel=2,
         )
@@ -98,13 +100,15 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 
 
 @searching()
-def _fitted(model: Any, max_steps: int, batch_size: int | None, bar: Progress) -> FitResult:
+def _fitted(model: Any, max_steps: int, batch_size: int | None, bar: Progress) -> tuple[FitResult, str]:
+    """The result, and what to do if it has not converged."""
     check_registered(model)
     if isinstance(model, ExactGP):
         with repeated(min(max_steps + 10, _USUAL_EVALUATIONS)):
-            return FitResult(*fit_exact(model, max_steps, bar))
-    method = CountFit if isinstance(model, PoissonAffineGP) else VariationalFit
-    return FitResult(*method(model, bar).run(max_steps, batch_size))
+            return FitResult(*fit_exact(model, max_steps, bar)), _MORE_STEPS
+    method = (CountFit if isinstance(model, PoissonAffineGP) else VariationalFit)(model, bar)
+    result = FitResult(*method.run(max_steps, batch_size))
+    return result, too_few_advice(model) if method.has_too_few else _MORE_STEPS
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,8 +10,14 @@ from torch import Tensor
 from .._models.bound import Bound
 from .._support import parallel
 
+TOLERANCE = 1e-8  # In nats for each row.
 _MOST_STEPS = 60
 _LEAST_RATE = 1e-12
+
+
+class HasSlopes(Protocol):
+    def slopes(self, mean: Tensor, root: Tensor) -> list[Tensor]:
+        """As ``Bound.slopes``."""
 
 
 class WhitenedGaussian(NamedTuple):
@@ -52,7 +58,7 @@ def closed_form_optimum(bound: Bound, like: Tensor) -> WhitenedGaussian:
     return best
 
 
-def natural_ascent(bound: Bound, start: WhitenedGaussian, tolerance: float) -> tuple[WhitenedGaussian, bool]:
+def natural_ascent(bound: HasSlopes, start: WhitenedGaussian, tolerance: float) -> tuple[WhitenedGaussian, bool]:
     """The optimal q(u) under any likelihood, and whether the ascent converged.
 
     The step shrinks whenever it lowers the bound. The ascent ends when a step of size 1 would gain under ``tolerance``.

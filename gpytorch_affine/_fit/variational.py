@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -14,13 +15,16 @@ from .._models.bound import Bound
 from .._models.defaults import extent
 from .._models.expectations import is_gaussian
 from .._models.induced import InducedModel
+from .._models.inducing import FIRST_POINTS, reads_only
 from .._models.likelihood import noise_of
 from .._priors.terms import covariance_terms, flatten_kernel
 from .._support import parallel
 from .._support.progress import Progress
+from .blocks import BlockLikelihood
 from .coordinates import Coordinates, located_group, values_of
 from .descent import descend
-from .natural import WhitenedGaussian, closed_form_optimum, natural_ascent
+from .growth import Growth, Shortfall
+from .natural import TOLERANCE, WhitenedGaussian, closed_form_optimum, natural_ascent
 from .objective import Objective
 from .parameters import restore, state_of
 from .problem import Problem
@@ -31,15 +35,20 @@ _POINTS_IN_A_BATCH = 6400
 _BATCHES_TAKEN_WHOLE = 16
 # Up to this many points are taken whole by default too, with each row counted as some more.
 _POINTS_TAKEN_WHOLE, _POINTS_FOR_A_ROW = 250_000, 12
-# In nats for each row. The search for inducing points ends when ten iterations gain less than the second.
-_Q_TOLERANCE, _SMALL_GAIN = 1e-8, 1e-3
+# In nats for each row. The search for inducing points ends when ten iterations gain less than this.
+_SMALL_GAIN = 1e-3
+_CLEAR_GAIN = 2.0  # In nats.
 _LEARNING_RATE, _NATURAL_RATE = 0.01, 0.05
 
 
 class VariationalFit:
     """L-BFGS-B finds the hyperparameters, and then the inducing points too, on all rows or on a sample of very many.
 
-    Minibatches of all rows then refine what the sample gave.
+    Minibatches of all rows then refine what the sample gave. That needs ample inducing points. By default, where the
+    first ones are not, the hyperparameters maximise a ``BlockLikelihood`` instead, and points are added to suit them.
+
+    Attributes:
+        has_too_few: Whether the fit ended with too few inducing points for the data.
     """
 
     def __init__(self, model: InducedModel, bar: Progress) -> None:
@@ -56,19 +65,118 @@ class VariationalFit:
         self._hyperparameters = [each for each in self._learned if each not in set(strategy.parameters())]
         self._learns_q, self._q_converged, self._evaluations = learned.pop(), True, 0
         self._generator = torch.Generator().manual_seed(0)  # The same rows on every rank, and in every run.
+        importance = model._importance()
+        self._rows, keys = importance.nonzero().squeeze(-1), importance / -self._uniform(len(importance)).log()
+        self._order = keys.argsort(descending=True)[: len(self._rows)]  # The first few are a weighted sample.
+        self._growth, self.has_too_few = Growth(model, self._order), False
 
     def run(self, max_steps: int, batch_size: int | None) -> tuple[bool, float, int]:
         """Whether the fit converged, the bound, and the number of evaluations."""
-        importance, length = self._model._importance(), self._model._points_in_each_row()
-        rows = importance.nonzero().squeeze(-1)
+        model = self._model
+        if not self._learns_q or reads_only(model._batch(self._rows), self._points):
+            converged, bound = self._maximise_bound(max_steps, batch_size)
+        elif model.variational_strategy.is_automatic:
+            converged, bound = self._fit_growing(max_steps, batch_size)
+        else:
+            converged, bound = self._maximise_bound(max_steps, batch_size)
+            self.has_too_few = self._are_too_few(bound, max_steps)
+        return converged and self._q_converged and not self.has_too_few, bound, self._evaluations
+
+    def _fit_growing(self, max_steps: int, batch_size: int | None) -> tuple[bool, float]:
+        """Find hyperparameters without inducing points, and add the points that they call for."""
+        growth, converged = self._growth, self._fit_blocks(max_steps)
+        bound, shortfall = self._optimal_bound(), growth.shortfall()
+        # The bound learns from all rows at once, so it is preferred to several blocks wherever it may be trusted.
+        may_do = shortfall.is_enough if self._blocks.is_partial else shortfall.is_ample
+        if not may_do or len(self._points) > FIRST_POINTS:
+            return converged, self._grown(bound)[0]
+        return_to_blocks, outcome = self._saved(), self._maximise_bound(max_steps, batch_size)
+        if (own := growth.shortfall()).understates(shortfall.missed):
+            return_to_bound = self._saved()
+            return_to_blocks()
+            bound, shortfall = self._grown(bound)
+            if shortfall.evidence(bound) > own.evidence(outcome[1]) + _CLEAR_GAIN:
+                return converged, bound
+            return_to_bound()
+        return outcome if own.is_enough else (outcome[0], self._grown(outcome[1])[0])
+
+    def _grown(self, bound: float, thrifty: bool = False) -> tuple[float, Shortfall]:
+        """Add points until they are ample or too costly. q(u) is optimal before, with this bound, and after."""
+        while self._growth.add_points(shortfall := self._growth.shortfall(), thrifty):
+            bound = self._optimal_bound()
+        self.has_too_few = shortfall.is_too_few
+        return bound, shortfall
+
+    def _are_too_few(self, bound: float, max_steps: int) -> bool:
+        """Judge a user's points, also by the blocks' hyperparameters, since the bound's hide what the points miss."""
+        return_to_bound, own = self._saved(), self._growth.shortfall()
+        if own.is_too_few or not self._hyperparameters:
+            return own.is_too_few
+        try:
+            self._search_blocks(max_steps)
+            understates = own.understates(self._growth.shortfall().missed)
+            if not understates or not self._blocks.is_partial or len(self._rows) <= len(self._points):
+                return understates
+            # Small blocks can make a smooth field look rough. Rows that outnumber the points can confirm the error.
+            rival, shortfall = self._grown(self._optimal_bound(), thrifty=True)
+            is_better = shortfall.evidence(rival) > own.evidence(bound) + _CLEAR_GAIN
+            return shortfall.is_too_few or (is_better and own.understates(own.errors_under(shortfall)))
+        finally:
+            return_to_bound()
+
+    def _saved(self) -> Callable[[], None]:
+        """A function that brings back the present hyperparameters, inducing points and q(u)."""
+        state, inducing = state_of(self._hyperparameters), state_of([self._points, *self._q])
+        verdicts = self._q_converged, self.has_too_few
+
+        def bring_back() -> None:
+            restore(self._hyperparameters, state)
+            self._model.variational_strategy.assign(*inducing)
+            self._q_converged, self.has_too_few = verdicts
+
+        return bring_back
+
+    def _optimal_bound(self) -> float:
+        """Set q(u) to its optimum for all rows, and return the bound."""
+        objective = self._with_optimal_q(self._rows)
+        if objective.failure is not None:
+            raise objective.failure
+        return -objective.lowest * len(self._rows)
+
+    @cached_property
+    def _blocks(self) -> BlockLikelihood:
+        return BlockLikelihood(self._model, self._order, sum(each.numel() for each in self._hyperparameters))
+
+    def _block_objective(self) -> Objective:
+        """The negative ``BlockLikelihood`` for each row: an objective of the hyperparameters that leaves q(u) alone."""
+
+        def loss() -> Tensor:
+            self._evaluations += 1
+            return self._blocks.loss()
+
+        return Objective(loss, self._hyperparameters, self._blocks.count, self._bar)
+
+    def _search_blocks(self, max_steps: int) -> bool:
+        objective = self._block_objective()
+        with objective.keeping_the_best():
+            return search(
+                objective, self._hyperparameters, lambda: self._starts, max_steps, objective.count <= FEW_ROWS
+            )
+
+    def _fit_blocks(self, max_steps: int) -> bool:
+        """Set the hyperparameters to the blocks' optimum, and say whether that converged."""
+        return not self._hyperparameters or self._search_blocks(max_steps)
+
+    def _maximise_bound(self, max_steps: int, batch_size: int | None) -> tuple[bool, float]:
+        """Optimise everything for the present number of inducing points. Return (converged, bound)."""
+        rows, length = self._rows, self._model._points_in_each_row()
         cheap = batch_size is None and len(rows) * (length + _POINTS_FOR_A_ROW) <= _POINTS_TAKEN_WHOLE
         batch_size = batch_size or min(256, max(64, int(_POINTS_IN_A_BATCH / length)))
         if cheap or len(rows) <= _BATCHES_TAKEN_WHOLE * batch_size:
             converged, loss = self._fit_rows(rows, max_steps)
-            return converged and self._q_converged, -loss * len(rows), self._evaluations
+            return converged, -loss * len(rows)
 
-        keys = importance / -self._uniform(len(importance)).log()  # The largest are a weighted sample.
-        sample = keys.topk(_BATCHES_TAKEN_WHOLE * batch_size // 2).indices.sort().values
+        sample = self._order[: _BATCHES_TAKEN_WHOLE * batch_size // 2].sort().values
         converged, _ = self._fit_rows(sample, max_steps)
         objective = self._with_optimal_q(rows)
         if self._hyperparameters or self._points.requires_grad:
@@ -79,7 +187,7 @@ class VariationalFit:
                     self._points.data.copy_(points)  # Minibatches jostle points that very precise rows have placed.
                     objective.without_gradients()
             objective = objective if self._model._is_linear else self._with_optimal_q(rows)
-        return converged and self._q_converged, -objective.lowest * len(rows), self._evaluations
+        return converged, -objective.lowest * len(rows)
 
     def _uniform(self, count: int) -> Tensor:
         return torch.rand(count, generator=self._generator, dtype=torch.float64, device="cpu").to(self._points.device)
@@ -98,7 +206,7 @@ class VariationalFit:
             if self._learns_q and self._model._has_closed_form:
                 q = closed_form_optimum(bound, start.mean)
             elif self._learns_q:
-                q, q_converged = natural_ascent(bound, start, _Q_TOLERANCE * len(positions))
+                q, q_converged = natural_ascent(bound, start, TOLERANCE * len(positions))
             parallel.current_team().follow_(*q)
             restore(self._q, q)
             value = bound.value(*q) + self._model._log_prior()

@@ -25,6 +25,7 @@ JointDraws = Callable[[int], tuple[Tensor, Tensor]]
 # Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
 FEW_VALUES = 1024
 _LEADING_DIRECTIONS = 32
+_ROUNDING = 4 * torch.finfo(torch.float64).eps
 _MOST_ROOTED_ROWS = 4096  # More observed rows are drawn through their grid.
 
 
@@ -95,8 +96,7 @@ class PosteriorCovariance(Covariance):
         whole = isinstance(left, Identity) and isinstance(right, Identity)
         prior = self.prior.diagonal() if whole else self.prior.sandwich_diagonal(left, right)
         diagonal = prior - solver.cross_inv_quad_diagonal(*self._crosses(left, right))
-        # Where the data leave no variance, rounding error has either sign.
-        return diagonal.clamp_min_(0) if are_variances else diagonal
+        return above_rounding(diagonal, prior) if are_variances else diagonal
 
     def _sampled_variances(self, matrix: LinearOperator, joint: JointDraws, solver: Solver) -> Tensor:
         """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""
@@ -163,6 +163,14 @@ class PosteriorCovariance(Covariance):
         """Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data."""
         query, observed = draws(count)
         return query - multiply(self.left, solver.solve(observed))
+
+
+def above_rounding(variances: Tensor, prior: Tensor) -> Tensor:
+    """Variances that were found by subtraction from ``prior``, raised to the rounding error of that if they are less.
+
+    Zero would claim that a value is known exactly. The error is a few ε of the prior, or what a negative result shows.
+    """
+    return variances.clamp_min(torch.maximum(_ROUNDING * prior.abs(), -variances).detach())
 
 
 def selected_draws(draws: JointDraws | None, query_rows: Index, observed_rows: Index) -> JointDraws | None:

@@ -14,7 +14,7 @@ from .._covariances.base import Covariance, WrappedOperator, in_memory
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, times_vector
 from .._matrices.sparse import Identity
 from .._support import memory
-from .covariance import FEW_VALUES, JointDraws, selected_draws
+from .covariance import FEW_VALUES, JointDraws, above_rounding, selected_draws
 
 # A cross-covariance up to this size is evaluated once, for both the mean and the variances.
 _HELD_ENTRIES = 2**23
@@ -101,7 +101,7 @@ class VariationalCovariance(Covariance):
         requires_grad = self.requires_grad or left.requires_grad
         update = memory.in_chunks(updates, cross.row_chunks(), dim=-1, requires_grad=requires_grad)
         prior = self.prior._diagonal() if isinstance(left, Identity) else self.prior.sandwich_diagonal(left, left)
-        return (prior + update).clamp_min(0)
+        return above_rounding(prior + update, prior)
 
     def _diagonal(self) -> Tensor:
         everything = Identity.of(self.shape[-1], self)

@@ -51,7 +51,8 @@ class PoissonAffineGP(InducedModel):
         counts: One for each row, or (rows, outputs). NaN is a gap.
         kernel: The covariance of f. The default is a scaled Matérn-3/2 with a lengthscale for each coordinate.
         mean: The mean of f. The default is a learned constant for each output.
-        inducing: Points of f, or how many to spread over the observed ones.
+        inducing: Points of f, or how many to spread over the observed ones. With None, ``fit`` takes as many as
+            the data need.
         learn_inducing_locations: Whether the inducing points are parameters.
 
     >>> from gpytorch_affine import fit
@@ -72,7 +73,7 @@ class PoissonAffineGP(InducedModel):
         *,
         kernel: Kernel | None = None,
         mean: Mean | None = None,
-        inducing: Any = 256,
+        inducing: Any = None,
         learn_inducing_locations: bool = True,
     ) -> None:
         outputs = checked_outputs(kernel, mean)
@@ -137,9 +138,9 @@ class PoissonAffineGP(InducedModel):
         # Of a row's points only a share counts, since rows that have them in common evaluate them once.
         return super()._features_for_each_row() * max(1, self._points_in_each_row() / 8)
 
-    def _linear_rows(self, posterior: ModelPosterior, positions: Tensor) -> Functionals:
+    def _linear_rows(self, posterior: ModelPosterior | None, positions: Tensor) -> Functionals:
         if self._linearised is None:
-            return self._log_rates(self._batch(positions), posterior).rows
+            return self._log_rates(self._batch(positions), posterior or self._posterior()).rows
         (posterior, known), key = self._linearised, as_numpy(positions).tobytes()
         if key not in known:
             if len(known) >= _HELD_CHUNKS:

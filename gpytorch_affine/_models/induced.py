@@ -11,6 +11,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import InducingPointKernel, Kernel
 from gpytorch.means import Mean
 from gpytorch.models import ApproximateGP
+from gpytorch.utils.memoize import clear_cache_hook
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
@@ -30,6 +31,27 @@ _SAMPLED_ROWS = 32
 
 
 class _Strategy(AffineVariationalStrategy):
+    is_automatic = False  # Whether the number of inducing points is left to `fit`, or to a `state_dict`.
+
+    def assign(self, points: Tensor, mean: Tensor, root: Tensor) -> None:
+        """Take any number of inducing points, and their q(u). The parameters stay the objects that optimisers hold."""
+        distribution = distribution_module(self)
+        parameters = self.inducing_points, distribution.variational_mean, distribution.chol_variational_covar
+        for parameter, values in zip(parameters, (points, mean, root), strict=True):
+            values = values.detach().to(parameter, copy=True)
+            parameter.data = values.new_empty(0, dtype=torch.cfloat)  # A new dtype makes autograd forget the shape.
+            parameter.data, parameter.grad = values, None
+        distribution.num_inducing_points = len(mean)
+        clear_cache_hook(self)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        own = distribution_module(self).variational_mean
+        points, (count, dimension) = state_dict.get(f"{prefix}inducing_points"), self.inducing_points.shape
+        if self.is_automatic and points is not None and points.shape[1:] == (dimension,) and len(points) != count:
+            ones = own.new_ones(len(own) // count * len(points))
+            self.assign(points, 0 * ones, ones.diag())
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Strategy:
         """Inducing points stay float64, as a map's points do: rounding coordinates would move the posterior."""
         points = self.inducing_points.data
@@ -75,6 +97,7 @@ class InducedModel(AffineModel, ApproximateGP):
             count = Inducing(self._prior(), Functionals.at(points)).factor.shape[-1]
         distribution = CholeskyVariationalDistribution(count).to(targets)
         self.variational_strategy = _Strategy(self, points, distribution, learn_inducing_locations)
+        self.variational_strategy.is_automatic = inducing is None
         self.variational_strategy.to(targets.device).variational_params_initialized.fill_(1)  # It starts as the prior.
 
     def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
@@ -118,9 +141,7 @@ class InducedModel(AffineModel, ApproximateGP):
 
         With Φ the features, the rows have mean μ + Φ m and variances diag(K − Φ Φᵀ + Φ S Φᵀ).
         """
-        rows = self._linear_rows(posterior, positions)
-        level, features = posterior.prior.mean_of(rows), posterior.conditioned.features(rows)
-        unexplained = (posterior.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)).clamp_min(0)
+        level, features, unexplained = self._projected(posterior, positions)
 
         def expectation(mean: Tensor, covariance: Tensor) -> Tensor:
             variances = unexplained + (features @ covariance * features).sum(-1)
@@ -128,8 +149,18 @@ class InducedModel(AffineModel, ApproximateGP):
 
         return expectation
 
-    def _linear_rows(self, posterior: ModelPosterior, positions: Tensor) -> Functionals:
-        """The linear functionals of f that the likelihood of these rows depends on."""
+    def _projected(self, posterior: ModelPosterior, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """μ, Φ and diag(K − Φ Φᵀ) for these rows."""
+        rows = self._linear_rows(posterior, positions)
+        level, features = posterior.prior.mean_of(rows), posterior.conditioned.features(rows)
+        return (
+            level,
+            features,
+            (posterior.prior.covariance_of(rows)._diagonal() - features.square().sum(-1)).clamp_min(0),
+        )
+
+    def _linear_rows(self, posterior: ModelPosterior | None, positions: Tensor) -> Functionals:
+        """The linear functionals of f that the likelihood of these rows depends on. Within ``fit``, of no posterior."""
         return self._batch(positions)
 
     def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

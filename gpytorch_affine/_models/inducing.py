@@ -16,13 +16,17 @@ from .._matrices.sparse import Sparse
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, Prior, count_latents, query_covariances, total_covariance
 from .._support import memory
+from .._support.cholesky import pivoted_cholesky
 from ..maps._functionals import Functionals, points_of
 from ..maps._layout import Layout
 from ..maps._map import as_support
-from .defaults import extent
+from .defaults import extent, positive_or
+from .posterior import ModelPosterior
 
-_JITTER = 1e-9  # As a share of each inducing value's prior variance.
-_CANDIDATES_FOR_EACH = 32
+FIRST_POINTS = 256  # By default a model starts with this many, and `fit` adds those that the data need.
+JITTER = 1e-9  # As a share of each inducing value's prior variance.
+MATRICES_HELD = 32  # Each of the size of the inducing values' covariance.
+_CANDIDATES_FOR_EACH, _CANDIDATES_FOR_EACH_ADDED = 32, 3
 _LLOYD_STEPS = 5
 
 
@@ -40,8 +44,8 @@ class Inducing(Conditioned):
         self._units = torch.eye(latents, dtype=torch.float64, device=rows.offset.device) if fewer else None
         covariance = total_covariance(part._replace(left=part.right) for part in map(self._on_inducing, self._parts))
         what = f"A model with {covariance.shape[-1]:,} inducing values"
-        memory.require(32, *covariance.shape, what=what, advice="Use fewer inducing points")
-        self.factor, self._jitter = jittered_factor(covariance.to_dense(), _JITTER)
+        memory.require(MATRICES_HELD, *covariance.shape, what=what, advice="Use fewer inducing points")
+        self.factor, self._jitter = jittered_factor(covariance.to_dense(), JITTER)
 
     def _on_inducing(self, part: CovarianceTerm) -> CovarianceTerm:
         if self._units is None:
@@ -61,10 +65,11 @@ class Inducing(Conditioned):
 
 def inducing_points(inducing: Any, rows: Functionals, layout: Layout) -> Tensor:
     """The user's points, or that many spread evenly over the points that the rows read."""
+    inducing = FIRST_POINTS if inducing is None else inducing
     if isinstance(inducing, Integral) and not isinstance(inducing, bool) and int(inducing) > 0:
         return _spread_over(rows, int(inducing))
-    if isinstance(inducing, Integral | float) or inducing is None:
-        raise ValueError(f"inducing is {inducing!r}; expected a whole number of at least 1, or points.")
+    if isinstance(inducing, Integral | float):
+        raise ValueError(f"inducing is {inducing!r}; expected a whole number of at least 1, points, or None.")
     points = points_of(as_support(inducing, layout)).detach()
     if points.shape[1:] != (rows.dimension,) or not len(points):
         raise ValueError(
@@ -75,17 +80,56 @@ def inducing_points(inducing: Any, rows: Functionals, layout: Layout) -> Tensor:
 
 
 @torch.no_grad()
-def _spread_over(rows: Functionals, count: int) -> Tensor:
-    """Farthest points from a sample, then a few steps of k-means. If there are no more points than that, all."""
+def least_explained(posterior: ModelPosterior[Inducing], rows: Functionals, count: int) -> Tensor:
+    """Up to ``count`` of the points that the rows read, each the one that the points before it explain least.
+
+    That is a pivoted Cholesky factorisation of K − Φ Φᵀ on a sample, so the points are dense along the coordinates in
+    which f varies fast. Points that are explained already are left out.
+    """
+    known = posterior.conditioned.rows.parts[0].points
+    read = _shuffled_points(rows)[: _CANDIDATES_FOR_EACH * count]
+    distinct, places = torch.cat([known, read]).unique(dim=0, return_inverse=True)
+    order = torch.arange(len(places), device=places.device)
+    first = order.new_empty(len(distinct)).scatter_reduce(0, places, order, "amin", include_self=False).sort().values
+    candidates = read[first[first >= len(known)][: _CANDIDATES_FOR_EACH_ADDED * count] - len(known)]
+    if not len(candidates):
+        return candidates
+    query = Functionals.at(candidates)
+    prior, features = posterior.prior.covariance_of(query).to_dense(), posterior.conditioned.features(query)
+    outputs = len(prior) // len(candidates)
+    variances = positive_or(prior.diagonal().view(-1, outputs).nanmean(0), 1.0)
+    residual = prior.addmm(features, features.mT, alpha=-1).nan_to_num_(0).view(-1, outputs, len(candidates), outputs)
+    shares = (residual.diagonal(dim1=1, dim2=3) / variances).mean(-1)
+    shares.diagonal().add_(JITTER)
+    factor, order, kept = pivoted_cholesky(shares, torch.ones_like(shares[0]))
+    return candidates[order[kept & (factor.diagonal().square() > 4 * JITTER)][:count]]
+
+
+@torch.no_grad()
+def reads_only(rows: Functionals, points: Tensor) -> bool:
+    """Whether every point that the rows read is one of these."""
+    read = _shuffled_points(rows)
+    samples = read[: 2 * len(points)], read  # The first spares sorting very many.
+    return all(len(torch.cat([points, each]).unique(dim=0)) == len(points.unique(dim=0)) for each in samples)
+
+
+def _shuffled_points(rows: Functionals) -> Tensor:
+    """The points that the rows read, in an order that is random and the same in every run."""
     read = [
         points_of(term.support)[compacted(term.matrix)[1] if isinstance(term.matrix, Sparse) else slice(None)]
         for term in rows.parts
     ]
     points, generator = torch.cat(read), torch.Generator().manual_seed(0)
+    return points[torch.randperm(len(points), generator=generator, device="cpu").to(points.device)]
+
+
+@torch.no_grad()
+def _spread_over(rows: Functionals, count: int) -> Tensor:
+    """Farthest points from a sample, then a few steps of k-means. If there are no more points than that, all."""
+    points = _shuffled_points(rows)
     if not len(points):
         return points.new_zeros(1, rows.dimension)
-    order = torch.randperm(len(points), generator=generator, device="cpu").to(points.device)
-    sample = points[order[: _CANDIDATES_FOR_EACH * count]].unique(dim=0)
+    sample = points[: _CANDIDATES_FOR_EACH * count].unique(dim=0)
     if len(sample) <= count:
         return sample
     memory.require(len(sample), count, what=f"Placing {count:,} inducing points", advice="Use fewer")

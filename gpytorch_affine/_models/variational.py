@@ -32,7 +32,8 @@ class VariationalAffineGP(InducedModel):
         mean: The mean of f. The default is a learned constant for each output.
         noise: None learns one variance for each output. A number or a vector is known, and must be positive.
         likelihood: A GPyTorch likelihood, such as Student-t or Bernoulli, in place of ``noise``.
-        inducing: Points of f, or how many to spread over the observed ones.
+        inducing: Points of f, or how many to spread over the observed ones. With None, ``fit`` takes as many as
+            the data need.
         learn_inducing_locations: Whether the inducing points are parameters.
 
     >>> from gpytorch_affine import fit
@@ -51,7 +52,7 @@ class VariationalAffineGP(InducedModel):
         mean: Mean | None = None,
         noise: Any = None,
         likelihood: Any = None,
-        inducing: Any = 256,
+        inducing: Any = None,
         learn_inducing_locations: bool = True,
     ) -> None:
         self._columns = output_columns(targets)
