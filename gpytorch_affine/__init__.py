@@ -2,6 +2,7 @@
 
 from . import design, maps, plot, settings
 from ._fit.fit import ConvergenceWarning, FitResult, fit
+from ._fit.merging import recover_merged
 from ._gpytorch.hook import make_exact
 from ._gpytorch.kernel import AffineKernel
 from ._gpytorch.operator import AffineCovariance
@@ -51,6 +52,7 @@ __all__ = [
     "make_exact",
     "maps",
     "plot",
+    "recover_merged",
     "settings",
     "share_work",
     "stack",

@@ -19,7 +19,7 @@ from ._fit.fit import fit
 from ._gpytorch.distributions import LikelihoodWithGaps, gaussian
 from ._gpytorch.private import fit_as_botorch_would
 from ._models.exact import ExactAffineGP
-from ._models.likelihood import KnownNoiseLikelihood, Part, noise_of
+from ._models.likelihood import AveragedNoise, KnownNoiseLikelihood, Part, noise_of
 from ._priors.terms import kernel_outputs
 from ._support.arrays import as_finite
 from .maps._map import AffineMap
@@ -143,7 +143,9 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
 
     def _added_noise(self, query: AffineMap, noise: bool | Tensor) -> Covariance:
         if not isinstance(noise, Tensor):
-            return noise_of(*(self._noise_for(query, None) or self._own_noise(query))).detach()
+            likelihood, own_shape = self._noise_for(query, None) or self._own_noise(query)
+            averaged = self._posterior().likelihoods if isinstance(likelihood, AveragedNoise) else {}
+            return noise_of(averaged.get(likelihood, likelihood), own_shape).detach()
         shape = len(query), self._shape_of(query)[1:].numel()
         if noise.dim() < 2 or any(
             given not in (1, wanted) for given, wanted in zip(noise.shape[-2:], shape, strict=True)

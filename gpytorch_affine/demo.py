@@ -4,7 +4,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-from gpytorch.kernels import MaternKernel, ScaleKernel
 from matplotlib import cbook
 from matplotlib.figure import Figure
 from scipy.spatial import KDTree
@@ -56,9 +55,7 @@ def main() -> None:
     observed = ga.maps.average(grid, zones)
     zone_means = observed.apply(truth).numpy()
 
-    # Terrain is rougher than the default kernel, and a Matérn-1/2 has the higher likelihood here.
-    kernel = ScaleKernel(MaternKernel(nu=0.5))
-    model = ga.ExactAffineGP(observed, zone_means, kernel=kernel, noise=0)
+    model = ga.ExactAffineGP(observed, zone_means, noise=0)
     ga.fit(model)
     field = model(grid)
     mean, deviation = (part.reshape(grid.shape).numpy() for part in (field.mean, field.stddev))

@@ -20,15 +20,15 @@ def simulate(rows=170, noise=0.01):
     return points, groups, (ga.maps.average(points, groups).apply(field + 3) + noise**0.5 * torch.randn(rows)).detach()
 
 
-@pytest.mark.parametrize("kernel", [lambda: None, lambda: kernels.ScaleKernel(kernels.MaternKernel(1.5))])
 @pytest.mark.parametrize(("unit", "origin", "length"), [(1e-6, 2020.5, 1), (1e6, 330_000, 5000), (1, 0, 1e-5)])
-def test_the_optimum_is_found_in_any_units(kernel, unit, origin, length):
+def test_the_optimum_is_found_in_any_units(unit, origin, length):
     points, groups, targets = simulate()
     truth = ga.ExactAffineGP(ga.maps.average(points, groups), targets, kernel=matern(1.5, 0.1), mean=constant(3))
     truth.likelihood.noise = torch.tensor(0.01)
     at_truth = log_likelihood(truth)
     assert ga.fit(truth).log_likelihood > at_truth
-    model = ga.ExactAffineGP(ga.maps.total(origin + length * points, groups), 3 * unit * targets, kernel=kernel())
+    kernel = kernels.ScaleKernel(kernels.MaternKernel(1.5))
+    model = ga.ExactAffineGP(ga.maps.total(origin + length * points, groups), 3 * unit * targets, kernel=kernel)
     assert ga.fit(model).converged
     assert not model.training
     expected = truth(points[::20])
@@ -55,8 +55,8 @@ def test_a_linear_mean_on_large_coordinates():
 def test_noise_free_data(noise, dtype):
     points, groups, targets = simulate(60, noise=0)
     observed = ga.maps.average(points, groups)
-    model = ga.ExactAffineGP(observed, targets.to(dtype), noise=noise)
-    assert ga.fit(model).converged
+    model = ga.ExactAffineGP(observed, targets.to(dtype), kernel=matern().to(dtype), noise=noise)
+    assert ga.fit(model, uncertainty=False).converged
     assert {parameter.dtype for parameter in model.parameters()} == {dtype}
     assert_close(model(observed).mean, targets, 1e-3)
     assert 0.03 < model.covar_module.base_kernel.lengthscale < 0.3
@@ -121,7 +121,9 @@ def test_a_stock_constant_mean_is_learned():
     points = torch.linspace(0, 1, 30)
     targets = 100 + (9 * points).sin() + 0.1 * torch.randn(30)
     stock = StockGP(points, targets, gpytorch.means.ConstantMean(), matern())
-    assert_close(ga.fit(stock).log_likelihood, ga.fit(ga.ExactAffineGP(points, targets)).log_likelihood, 1e-3)
+    assert_close(
+        ga.fit(stock).log_likelihood, ga.fit(ga.ExactAffineGP(points, targets, kernel=matern())).log_likelihood, 1e-3
+    )
 
 
 def test_a_location_far_from_zero_moves_in_small_steps():

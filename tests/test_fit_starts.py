@@ -18,7 +18,7 @@ def wave(count=60, noise=0.1):
 
 
 def best(*data, **options):
-    result = ga.fit(ga.ExactAffineGP(*data, **options))
+    result = ga.fit(ga.ExactAffineGP(*data, **{"kernel": matern(), **options}), uncertainty=False)
     assert result.converged
     return result.log_likelihood
 

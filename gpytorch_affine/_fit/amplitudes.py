@@ -41,6 +41,12 @@ class Amplitude(NamedTuple):
     batch_shape: tuple[int, ...] = ()
     logarithmic: bool = False
 
+    @property
+    def is_one_variance(self) -> bool:
+        """Whether it is one parameter, to which the term is proportional."""
+        exponent, *others = self.exponents.values()
+        return not (others or self.logarithmic) and isinstance(exponent, float) and exponent == 1
+
     def multiply(self, parameters: Parameters, ratio: Tensor | float) -> None:
         """Multiply the term by ``ratio``, or by its geometric mean over batch elements that share the parameters."""
         for parameter, exponent in self.exponents.items():

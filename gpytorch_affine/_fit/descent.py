@@ -30,15 +30,16 @@ def descend(
     max_steps: int,
     span: tuple[float, float],
     small_gain: float = -math.inf,
+    useless: float = math.inf,
 ) -> tuple[float, bool]:
     """Minimise the objective from the present parameters. Return the final loss, and whether the run converged.
 
     ``span`` is the start and the length of its part of the progress bar. The run ends early once ten iterations gain
-    less than ``small_gain``.
+    less than ``small_gain``, or if fifteen more like the last three would leave the loss above ``useless``.
     """
     if not len(coordinates.start):
         return start_loss, True
-    evaluate = _LossAndGradient(objective, coordinates)
+    evaluate = LossAndGradient(objective, coordinates)
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         loss, gradient = evaluate(point)
@@ -48,12 +49,19 @@ def descend(
         objective.fraction = max(objective.fraction, span[0] + span[1] * done)
         return loss - start_loss, gradient  # Units shift the loss, and SciPy's tolerance is relative.
 
+    def is_over(losses: list[float]) -> bool:
+        is_slow = len(losses) > _RECENT_ITERATIONS and losses[-1 - _RECENT_ITERATIONS] - losses[-1] < small_gain
+        return is_slow or (len(losses) > 3 and start_loss + losses[-1] - 5 * (losses[-4] - losses[-1]) > useless)
+
     # The first rank runs the optimiser, and sends the others each point and then the outcome.
     def send(point: np.ndarray, gain: float = math.nan, converged: bool = False) -> np.ndarray:
         return objective.from_first_rank(np.append(point, [gain, converged]))
 
     if objective.team.rank == 0:
-        outcome = _minimise(lambda point: loss_and_gradient(send(point)[:-2]), coordinates, max_steps, small_gain)
+        tolerance = np.clip(objective.precision / objective.count, _GRADIENT_TOLERANCE, _STALLED_GRADIENT / 20)
+        outcome = _minimise(
+            lambda point: loss_and_gradient(send(point)[:-2]), coordinates, max_steps, tolerance, is_over
+        )
         message = send(coordinates.start, *outcome)
     else:
         while math.isnan((message := send(coordinates.start))[-2]):
@@ -61,19 +69,25 @@ def descend(
     return start_loss + message[-2], bool(message[-1]) and evaluate.has_succeeded
 
 
-def _minimise(function: Callable, coordinates: Coordinates, max_steps: int, small_gain: float) -> tuple[float, bool]:
+def _minimise(
+    function: Callable,
+    coordinates: Coordinates,
+    max_steps: int,
+    tolerance: float,
+    is_over: Callable[[list[float]], bool],
+) -> tuple[float, bool]:
     """SciPy's L-BFGS-B on a function that gives a value and a gradient. Return (lowest value, converged)."""
     losses: list[float] = []
 
     def watch(intermediate_result: scipy.optimize.OptimizeResult) -> None:
         losses.append(intermediate_result.fun)
-        if len(losses) > _RECENT_ITERATIONS and losses[-1 - _RECENT_ITERATIONS] - losses[-1] < small_gain:
+        if is_over(losses):
             raise StopIteration
 
     point, bounds = coordinates.start, scipy.optimize.Bounds(coordinates.lower, coordinates.upper)
     # Slow progress usually means the end. Where a stiff direction caused it, the gradient says so, and the run goes on.
     for value_tolerance in (_VALUE_TOLERANCE, 0.0):
-        options = {"maxiter": max_steps, "gtol": _GRADIENT_TOLERANCE, "ftol": value_tolerance, "maxcor": 20}
+        options = {"maxiter": max_steps, "gtol": tolerance, "ftol": value_tolerance, "maxcor": 20}
         with scipy_on_one_thread():
             result = scipy.optimize.minimize(
                 function, point, jac=True, method="L-BFGS-B", bounds=bounds, callback=watch, options=options
@@ -84,7 +98,7 @@ def _minimise(function: Callable, coordinates: Coordinates, max_steps: int, smal
     return min([result.fun, *losses]), bool(result.status != 1 and steepest < _STALLED_GRADIENT)
 
 
-class _LossAndGradient:
+class LossAndGradient:
     """The loss and its gradient at a point in ``Coordinates``, or (∞, None) where either is not finite.
 
     Central differences stand in along the coordinates for which autograd gives NaN or nothing.

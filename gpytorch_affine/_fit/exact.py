@@ -1,7 +1,6 @@
 """Maximum marginal likelihood."""
 
-import math
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
+from .._models.base import AffineModel
 from .._models.likelihood import noise_of
 from .._priors.integrals import searching
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
@@ -18,10 +18,12 @@ from ..maps._functionals import Functionals
 from ..maps._map import AffineMap
 from .coordinates import Coordinates
 from .descent import descend
+from .modes import begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
 from .search import FEW_ROWS, search
 from .starts import Starts
+from .uncertainty import settle
 
 _SAME_LIKELIHOOD = 0.01  # In nats.
 
@@ -35,7 +37,7 @@ class _BatchLikelihood(ExactMarginalLogLikelihood):
         return res + priors / res.numel() + sum(term.loss(*params) for term in self.model.added_loss_terms())
 
 
-def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, float, int]:
+def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) -> tuple[bool, float, int]:
     """Whether the search converged, the log likelihood, and the number of evaluations."""
     likelihood, targets = _BatchLikelihood(model.likelihood, model), model.train_targets
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -52,20 +54,25 @@ def fit_exact(model: ExactGP, max_steps: int, bar: Progress) -> tuple[bool, floa
         known = type(current)(current.mean, DiagLinearOperator(torch.zeros_like(current.loc)))
         return model.likelihood(known, *inputs).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
 
+    @cache
     def starts() -> Starts:
         return Starts(Problem(model, prior, _covariance_terms(model), targets, noise), learned)
 
     objective = Objective(loss, learned, count, bar)
+    if has_forms := learns_form(model):
+        begin_with_plain_form(model, objective)
     with objective.keeping_the_best():
         converged = search(objective, learned, starts, max_steps, cheap=current.event_shape.numel() <= FEW_ROWS)
-    if any(part.has_boxes for part in _covariance_terms(model)):  # The search may have spared nodes that they need.
-        final = Objective(loss, learned, count, bar)
-        with searching(False), final.keeping_the_best():
-            if not math.isfinite(final.without_gradients()):
-                raise final.failure or ValueError("The likelihood is not finite with true integrals over the boxes.")
-            if abs(final.lowest - objective.lowest) * count > _SAME_LIKELIHOOD:
-                converged = descend(final, Coordinates(starts().groups()), final.lowest, max_steps, (0.9, 0.1))[1]
-        return converged, -final.lowest * count, objective.evaluations + final.evaluations
+    if not has_forms and any(part.has_boxes for part in _covariance_terms(model)):
+        searched = objective.lowest  # The search may have spared nodes that the boxes need.
+        with searching(False), objective.keeping_the_best():
+            if abs(objective.anew() - searched) * count > _SAME_LIKELIHOOD:
+                converged = descend(objective, Coordinates(starts().groups()), objective.lowest, max_steps, (0.9, 0.1))[
+                    1
+                ]
+    if isinstance(model, AffineModel) and learned and (uncertainty or has_forms):
+        settled = settle(model, objective, starts(), max_steps, uncertainty)
+        converged = converged if settled is None else settled
     return converged, -objective.lowest * count, objective.evaluations
 
 

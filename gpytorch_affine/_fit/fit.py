@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from gpytorch.models import ExactGP
 
+from .._models.base import AffineModel
 from .._models.counts import PoissonAffineGP
 from .._models.induced import InducedModel
 from .._priors.integrals import searching
@@ -41,7 +42,8 @@ class ConvergenceWarning(UserWarning):
 class FitResult(NamedTuple):
     """The outcome of ``fit``.
 
-    ``log_likelihood`` is the total over all rows, or a variational model's bound on it, with the priors' log densities.
+    ``log_likelihood`` is the total over all rows, or a variational model's bound on it, with the log densities of any
+    priors that you registered.
 
     >>> from gpytorch_affine import ExactAffineGP
     >>> result = fit(ExactAffineGP([0.0, 1.0], [1.0, 1.0], noise=1.0))
@@ -54,8 +56,13 @@ class FitResult(NamedTuple):
     evaluations: int
 
 
-def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, progress: bool = True) -> FitResult:
+def fit(
+    model: Any, *, uncertainty: bool = True, max_steps: int = 500, batch_size: int | None = None, progress: bool = True
+) -> FitResult:
     """Learn a model's parameters by maximising its marginal likelihood or its bound, and leave it in eval mode.
+
+    With the default kernel it also learns the smoothness and the variation within rows, under weak priors. A model of
+    this package then predicts by an average over the hyperparameters that the data leave open.
 
     Frozen parameters, priors and constraints are honoured. The search starts from the current values and from guesses
     at every scale of the data. If it does not converge, a ``ConvergenceWarning`` says so. If it is interrupted, the
@@ -64,6 +71,7 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 
     Args:
         model: One of this package's models, or any ``ExactGP``.
+        uncertainty: False keeps only the best set of hyperparameters, as your own ``ExactGP`` always does.
         max_steps: The most L-BFGS-B iterations from each start, and the number of minibatch steps.
         batch_size: Rows in each minibatch of a variational model. Up to 16 times as many are taken whole instead.
             The default is 256, or as few as 64 if rows are long, with up to about 200,000 points taken whole.
@@ -78,6 +86,8 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
     for name, value in (("max_steps", max_steps), ("batch_size", 1 if batch_size is None else batch_size)):
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1.")
+    if not isinstance(uncertainty, bool):
+        raise TypeError(f"uncertainty is {uncertainty!r}; expected True or False.")
     if batch_size is not None and isinstance(model, ExactGP):
         raise ValueError("Got batch_size for an exact model, which takes all rows at once. Use a VariationalAffineGP.")
     team = parallel.current_team()
@@ -88,7 +98,9 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 
     # A BoTorch model swaps its inputs with each mode, so the change of precision goes inside that of the mode.
     with _training(model), in_double_precision(model), Progress("Fitting", progress) as bar:
-        result, advice = _fitted(model, max_steps, batch_size, bar)
+        result, advice = _fitted(model, uncertainty, max_steps, batch_size, bar)
+    if isinstance(model, AffineModel) and not uncertainty:
+        model.ensemble.store()
     if not result.converged:
         warnings.warn(
             f"fit did not converge in {result.evaluations} evaluations; the model has the best parameters found. "
@@ -100,12 +112,12 @@ def fit(model: Any, *, max_steps: int = 500, batch_size: int | None = None, prog
 
 
 @searching()
-def _fitted(model: Any, max_steps: int, batch_size: int | None, bar: Progress) -> tuple[FitResult, str]:
+def _fitted(model: Any, uncertainty: bool, max_steps: int, batch_size: int | None, bar: Progress) -> tuple[FitResult, str]:
     """The result, and what to do if it has not converged."""
     check_registered(model)
     if isinstance(model, ExactGP):
         with repeated(min(max_steps + 10, _USUAL_EVALUATIONS)):
-            return FitResult(*fit_exact(model, max_steps, bar)), _MORE_STEPS
+            return FitResult(*fit_exact(model, max_steps, uncertainty, bar)), _MORE_STEPS
     method = (CountFit if isinstance(model, PoissonAffineGP) else VariationalFit)(model, bar)
     result = FitResult(*method.run(max_steps, batch_size))
     return result, too_few_advice(model) if method.has_too_few else _MORE_STEPS

@@ -30,14 +30,16 @@ class Objective:
     Attributes:
         best, lowest: The best state of ``parameters`` so far, and its loss.
         failure: The first error that made a loss infinite.
-        fraction: How much of the progress bar is full.
+        fraction: How much of its ``portion`` of the progress bar, a start and a length, is full.
+        precision: A descent may end once no coordinate's slope is over this many nats. With 0 it runs to the end.
     """
 
     def __init__(self, loss: Callable[[], Tensor], parameters: list[nn.Parameter], count: int, bar: Progress) -> None:
-        self._loss, self.parameters, self.count, self.bar = loss, parameters, count, bar
+        self.loss, self.parameters, self.count, self.bar = loss, parameters, count, bar
         self.best, self.lowest, self.evaluations = state_of(parameters), math.inf, 0
         self.failure: Exception | None = None
-        self.fraction, self.team = 0.0, parallel.current_team()
+        self.fraction, self.portion = 0.0, (0.0, 1.0)
+        self.precision, self.team = 0.0, parallel.current_team()
 
     @contextmanager
     def keeping_the_best(self) -> Iterator[None]:
@@ -51,6 +53,13 @@ class Objective:
     def without_gradients(self) -> float:
         return self().item()
 
+    def anew(self) -> float:
+        """The loss at the present parameters, which become the best so far, after the loss itself has changed."""
+        self.lowest, self.failure = math.inf, None
+        if not math.isfinite(self.without_gradients()):
+            raise self.failure or ValueError("The likelihood is not finite at the best parameters that were found.")
+        return self.lowest
+
     def from_first_rank(self, values: np.ndarray) -> np.ndarray:
         """The first rank's values, sent through the parameters' device."""
         message = torch.from_numpy(values).to(self.parameters[0].device)
@@ -60,10 +69,10 @@ class Objective:
     def __call__(self) -> Tensor:
         """The loss at the model's parameters; infinite where they make the data impossible."""
         self.evaluations += 1
-        self.bar.update(self.fraction, f"evaluation {self.evaluations}")
+        self.bar.update(self.portion[0] + self.portion[1] * self.fraction, f"evaluation {self.evaluations}")
         self.team.follow_(*map(values_of, self.parameters))
         try:
-            loss = self._loss().nan_to_num(math.inf, math.inf, math.inf)
+            loss = self.loss().nan_to_num(math.inf, math.inf, math.inf)
         except (parallel.MismatchError, TimeLimitError):
             raise
         except _IMPOSSIBLE as error:  # As outside a prior's support.

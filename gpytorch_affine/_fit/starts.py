@@ -57,36 +57,38 @@ class Starts:
         is_simple: Whether the guesses set every learned parameter, with no weights and at most one lengthscale or
             period, so that the user's values need no run of their own. It is known after ``guesses``.
         has_unset_periods: Whether a learned period is still GPyTorch's default.
+        natural_amplitudes: For each output scale, the value that gives its term the data's variance, after ``guesses``.
     """
 
     @torch.no_grad()
     def __init__(self, problem: Problem, learned: list[nn.Parameter]) -> None:
-        self._problem, self._parameters = problem, Parameters(problem.model, learned)
+        self._problem, self.parameters = problem, Parameters(problem.model, learned)
         self._inputs = kernel_inputs(problem)
-        self._stretches = find_stretches(self._inputs, self._parameters)
+        self._stretches = find_stretches(self._inputs, self.parameters)
         self._neutral: Setting = {each: stretch.neutral for each, stretch in self._stretches.items()}
         if self._neutral:  # Their bases' lengthscales are sought on inputs with these maps.
-            with self._parameters.restored():
+            with self.parameters.restored():
                 restore(list(self._neutral), list(self._neutral.values()))
                 self._inputs = kernel_inputs(problem)
-        self._scales = Scales(self._inputs, self._parameters)
-        self._residuals = Residuals(problem, self._parameters, self._inputs)
-        self._weights = learned_weights(problem.model, self._parameters, len(self._residuals.outputs))
-        self._noises = list(find_noises(problem.model.likelihood, self._parameters, self._residuals))
-        self.is_simple, self.has_unset_periods = True, bool(self._scales.unset)
+        self.scales = Scales(self._inputs, self.parameters)
+        self.residuals = Residuals(problem, self.parameters, self._inputs)
+        self._weights = learned_weights(problem.model, self.parameters, len(self.residuals.outputs))
+        self.noises = list(find_noises(problem.model.likelihood, self.parameters, self.residuals))
+        self.is_simple, self.has_unset_periods = True, bool(self.scales.unset)
+        self.natural_amplitudes: Setting = {}
 
     @torch.no_grad()
     @parallel.alone()
     def guesses(self) -> list[State]:
         """States worth evaluating. The first has the user's lengthscales, periods and pattern of weights."""
-        lengths = self._scales.lengths
-        periods = self._scales.periods(self._residuals)
-        users = {each: self._parameters[each] for each in (*periods, *self._stretches)}
-        users |= {scale.parameter: scale.clamped(self._parameters[scale.parameter]) for scale in lengths}
-        users = {each: value for each, value in users.items() if each not in self._scales.unset}
+        lengths = self.scales.lengths
+        periods = self.scales.periods(self.residuals)
+        users = {each: self.parameters[each] for each in (*periods, *self._stretches)}
+        users |= {scale.parameter: scale.clamped(self.parameters[scale.parameter]) for scale in lengths}
+        users = {each: value for each, value in users.items() if each not in self.scales.unset}
         likeliest_periods = {each: values[0] for each, values in periods.items()}
         settings = [likeliest_periods | self._neutral | setting for setting in self._joint_lengthscales()]
-        with self._parameters.restored():
+        with self.parameters.restored():
             own, base = self._base_states(settings[len(settings) // 2])
             guesses = [self._tuned(setting, base) for setting in settings]
             for parameter, values in periods.items():
@@ -105,17 +107,19 @@ class Starts:
 
         In both the mean is the least-squares one, and each term has about the variance of the data.
         """
-        parameters, subset = self._parameters, self._subset
+        parameters, subset = self.parameters, self._subset
         for parameter, value in setting.items():
             parameters[parameter] = value
-        self._residuals.set_coefficients()
+        self.residuals.set_coefficients()
         own = self._with_matched_outputs()
         if self._weights:
             set_principal_components(self._weights, parameters, subset.correlations())
             self._with_matched_outputs()
         amplitudes, complete = find_amplitudes(self._problem.model, parameters, self._weights, subset.variances)
-        subset.set_free_parameters(amplitudes, complete, self._noises)
-        covered = {*setting, *self._residuals.coefficients, *(noise.parameter for noise in self._noises)}
+        plain = [each.exponents for each in amplitudes if each.is_one_variance]
+        self.natural_amplitudes = {parameter: parameters[parameter] for (parameter,) in plain}
+        subset.set_free_parameters(amplitudes, complete, self.noises)
+        covered = {*setting, *self.residuals.coefficients, *(noise.parameter for noise in self.noises)}
         covered.update(parameter for amplitude in amplitudes for parameter in amplitude.exponents)
         self.is_simple = len(setting) <= 1 and not self._weights and covered.issuperset(parameters.learned)
         base, mixed = state_of(parameters.learned), {each for _, *both in self._weights for each in both}
@@ -125,27 +129,27 @@ class Starts:
     def _with_matched_outputs(self) -> State:
         """Scale the weights so that each output's prior variance is its targets'."""
         if self._weights:
-            scale_outputs(self._weights, self._parameters, 1 / output_variances(self._weights, self._parameters))
-            scale_outputs(self._weights, self._parameters, 1 / positive_or(self._subset.variances_by_output(), 1.0))
-        return state_of(self._parameters.learned)
+            scale_outputs(self._weights, self.parameters, 1 / output_variances(self._weights, self.parameters))
+            scale_outputs(self._weights, self.parameters, 1 / positive_or(self._subset.variances_by_output(), 1.0))
+        return state_of(self.parameters.learned)
 
     @cached_property
     def _subset(self) -> SubsetLikelihood:
-        count, like = self._residuals.values.shape[-1], self._residuals.values
+        count, like = self.residuals.values.shape[-1], self.residuals.values
         centres = torch.linspace(0, 1, count).to(like).unsqueeze(-1)  # Unless a kernel says where the rows are.
         for inputs in self._inputs.values():
-            if (rows := inputs.centres.shape[-2]) in (count, count / len(self._residuals.outputs)):
+            if (rows := inputs.centres.shape[-2]) in (count, count / len(self.residuals.outputs)):
                 places = inputs.centres.flatten(0, -2)[:rows] / Spread.of(inputs, each_axis=True).core
                 centres = places.repeat_interleave(count // rows, 0)
                 break
-        return SubsetLikelihood(self._problem, self._parameters, self._residuals, centres)
+        return SubsetLikelihood(self._problem, self.parameters, self.residuals, centres)
 
     def _joint_lengthscales(self) -> list[Setting]:
         """Settings in which all lengthscales grow together, from the rows' spacing to their range.
 
         Successive parameters are divided by 1, r, r², 1, …, for r = ``LENGTH_RATIO``, so that a sum's terms differ.
         """
-        lengths = self._scales.lengths
+        lengths = self.scales.lengths
         if not lengths:
             return [{}]
         count = max(length_count(scale.spread.spacing, scale.spread.core) for scale in lengths)
@@ -165,7 +169,7 @@ class Starts:
 
         The kernel's other axes are made long, which shows what varies along this one alone.
         """
-        entries = [(scale, index) for scale in self._scales.lengths for index in scale.entries]
+        entries = [(scale, index) for scale in self.scales.lengths for index in scale.entries]
         found: list[Guess] = []
         for scale, index in entries if 1 < len(entries) <= _MOST_SWEPT_ENTRIES else ():
             origin, spread = _best(guesses + found).setting, scale.spread
@@ -209,29 +213,29 @@ class Starts:
 
     def _tuned(self, setting: Setting, base: State) -> Guess:
         """The guess that ``base`` gives with this setting, and with the amplitudes and noises that suit it."""
-        restore(self._parameters.learned, base)
+        restore(self.parameters.learned, base)
         for parameter, value in setting.items():
-            self._parameters[parameter] = value
+            self.parameters[parameter] = value
         scores = self._subset.tune()
-        return Guess(setting, state_of(self._parameters.learned), scores)
+        return Guess(setting, state_of(self.parameters.learned), scores)
 
     @property
     def _weights_move_the_mean(self) -> bool:
         """Whether a mean has parameters besides the coefficients, on which the coefficients' estimates depend."""
         means = [part for part in self._problem.model.modules() if isinstance(part, Mean)]
-        return any(each not in set(self._residuals.coefficients) for mean in means for each in mean.parameters())
+        return any(each not in set(self.residuals.coefficients) for mean in means for each in mean.parameters())
 
     def _with_mean_refitted(self, state: State) -> State:
-        restore(self._parameters.learned, state)
-        self._residuals.solve()
-        self._residuals.set_coefficients()
-        return state_of(self._parameters.learned)
+        restore(self.parameters.learned, state)
+        self.residuals.solve()
+        self.residuals.set_coefficients()
+        return state_of(self.parameters.learned)
 
     def position(self) -> Tensor:
         """The present lengthscales' logarithms to the base ``LENGTH_RATIO``, clamped to the range where they matter."""
         lengths = [self._problem.targets.new_ones(1)]  # So that a model with no lengthscale has a position.
-        for scale in self._scales.lengths:
-            values = scale.converted(self._parameters[scale.parameter])
+        for scale in self.scales.lengths:
+            values = scale.converted(self.parameters[scale.parameter])
             lengths.append(values.clamp(scale.spread.axis_spacing / 2, LENGTH_RATIO * scale.spread.whole).flatten())
         stretches = [stretch.position() for stretch in self._stretches.values()]
         return torch.cat([torch.cat(lengths).log(), *stretches]) / math.log(LENGTH_RATIO)
@@ -240,19 +244,19 @@ class Starts:
     @parallel.alone()
     def groups(self) -> list[Group]:
         """Coordinates around the model's current parameters."""
-        limits = {scale.parameter: scale.limits for scale in self._scales.lengths}
-        for parameter, _, variance in self._noises:
+        limits = {scale.parameter: scale.limits for scale in self.scales.lengths}
+        for parameter, _, variance in self.noises:
             limits[parameter] = Limits(*(variance * limit for limit in _NOISE_LIMITS))
-        coefficients = set(self._residuals.coefficients)
+        coefficients = set(self.residuals.coefficients)
         groups = [
             group_of(parameter, constraint, limits.get(parameter), partial(self._step_size, parameter))
-            for parameter, constraint in self._parameters.constraints.items()
+            for parameter, constraint in self.parameters.constraints.items()
             if parameter not in coefficients and parameter not in self._stretches
         ]
         groups += [stretch.group() for stretch in self._stretches.values()]
         if coefficients and self._weights_move_the_mean:
-            self._residuals.solve()
-        return [*groups, self._residuals.group()] if coefficients else groups
+            self.residuals.solve()
+        return [*groups, self.residuals.group()] if coefficients else groups
 
     def _step_size(self, parameter: nn.Parameter) -> Tensor | float:
         """The change in an unconstrained parameter that one unit of its coordinate stands for.
@@ -260,11 +264,11 @@ class Starts:
         It is the parameter's root mean square, or less where the prior is far more sensitive, as to a date in years.
         """
         if any(parameter is weights.factor for weights in self._weights):  # Each output has its own unit.
-            return output_variances(self._weights, self._parameters).sqrt().unsqueeze(-1)
+            return output_variances(self._weights, self.parameters).sqrt().unsqueeze(-1)
         values = values_of(parameter)
         size = float(values.square().mean().sqrt()) or 1.0
         mean, covariance = self._sampled_prior()
-        with self._parameters.restored():
+        with self.parameters.restored():
             values += _PROBE * size * generic_vector(values.numel(), values).view(values.shape)
             new_mean, new_covariance = self._sampled_prior()
         variance = positive_or(covariance.diagonal(dim1=-2, dim2=-1).mean(), 1.0)

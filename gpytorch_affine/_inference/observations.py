@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Literal
 
@@ -10,17 +11,18 @@ import torch
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._covariances.algebra import Sum, low_rank
+from .._covariances.algebra import Diagonal, Sum, low_rank
 from .._covariances.base import Covariance, WrappedOperator
 from .._matrices.base import EVERYTHING, joined_along, multiply
 from .._planning.plan import Solvers
 from .._solvers.base import Job, Solver, System
 from .._solvers.cholesky import PivotedSolver
-from .._support import random
+from .._support import memory, random
 from .covariance import JointDraws, PosteriorCovariance, selected_draws
 from .extended import ExtendedSolver, extended
 
 _HELD_ENTRIES = 2**20
+_NEGLIGIBLE_NOISE = 1e-10  # As a share of each row's variance.
 
 
 class Observations:
@@ -128,6 +130,46 @@ class Observations:
             remaining = precisions - self._trend.solved.square().sum(-1)
             precisions = torch.where(remaining > 1e-12 * precisions.nan_to_num(posinf=0), remaining, 0.0)
         return torch.where(precisions > 0, self._weights.squeeze(-1) / precisions, torch.nan), 1 / precisions
+
+    def leave_groups_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """The same with each group left out together, for one number for each row, gaps included.
+
+        With P the precision of the rows and α = P y, a group's residuals are P_gg⁻¹ α_g, of covariance P_gg⁻¹.
+        """
+        groups, count = groups[self.present], self._weights.shape[-2]
+        solver = self._solvers.for_job(Job("mean", count))
+        if isinstance(solver, PivotedSolver):  # P exists only if rows that determine each other have some noise.
+            solvers = Solvers(System.of(solver.operator, Diagonal(_NEGLIGIBLE_NOISE * solver.operator.diagonal())))
+            residuals = self._residuals.squeeze(-1)
+            return Observations(solvers, residuals, 0 * residuals, self._basis).leave_groups_out(groups)
+        residuals, variances = (torch.empty_like(self._weights.squeeze(-1)) for _ in range(2))
+        for rows in _of_equal_sizes(groups):
+            memory.require(
+                4, count, rows.numel(), what=f"Leaving out {rows.shape[1]:,} rows", advice="Use smaller groups"
+            )
+            units = (torch.arange(count, device=rows.device).unsqueeze(-1) == rows.flatten()).double()
+            columns = torch.arange(rows.numel(), device=rows.device).view_as(rows.unsqueeze(-2))
+            blocks = solver.solve(units)[..., rows.unsqueeze(-1), columns]
+            scale = blocks.diagonal(dim1=-2, dim2=-1).rsqrt().unsqueeze(-1)
+            if self._basis is not None:
+                blocks = blocks - self._trend.solved[..., rows, :] @ self._trend.solved[..., rows, :].mT
+            values, vectors = torch.linalg.eigh(scale * blocks * scale.mT)
+            lost = (values < 1e-12).unsqueeze(-2)  # The other groups do not identify the trend along these.
+            roots = (scale * vectors * values.rsqrt().unsqueeze(-2)).masked_fill(lost, 0)
+            unknown = (lost & (vectors.abs() > 1e-6)).any(-1)
+            errors = (roots @ (roots.mT @ self._weights[..., rows, :])).squeeze(-1)
+            residuals[..., rows] = errors.masked_fill(unknown, torch.nan)
+            variances[..., rows] = roots.square().sum(-1).masked_fill(unknown, torch.inf)
+        return residuals, variances
+
+
+def _of_equal_sizes(groups: Tensor) -> Iterator[Tensor]:
+    """The positions of each group's members, as (some groups, size) tensors."""
+    _, numbers, sizes = groups.unique(return_inverse=True, return_counts=True)
+    order = numbers.argsort(stable=True)
+    for size in sizes.unique().tolist():
+        rows = order[sizes[numbers[order]] == size].view(-1, size)
+        yield from rows.split(memory.chunk_length(size * len(groups), groups.device))
 
 
 def _orthonormalising(basis: Tensor) -> Tensor:

@@ -171,9 +171,13 @@ class Posterior(Conditioned):
     def given(self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
         return self._at_level(level).posterior(mean, *query_covariances(parts), JointDraws(parts, self.noise), basis)
 
-    def leave_one_out(self) -> tuple[Tensor, Tensor]:
-        """Each present target less its prediction from the others, and the variance of that."""
-        return self._refined(Observations.leave_one_out, lambda result: Moments.independent(*result))
+    def leave_one_out(self, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each present target less its prediction from the others, or from other groups, and the variance of that."""
+
+        def left_out(observations: Observations) -> tuple[Tensor, Tensor]:
+            return observations.leave_one_out() if groups is None else observations.leave_groups_out(groups)
+
+        return self._refined(left_out, lambda result: Moments.independent(*result))
 
     def coefficients(self) -> MeanAndCovariance:
         """The posterior of β."""

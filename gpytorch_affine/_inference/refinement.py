@@ -71,6 +71,7 @@ def with_true_integrals(
     """
     if not any(part.has_boxes for part in parts):
         return condition(parts, 0)
+    exact, parts = [part for part in parts if not part.has_boxes], [part for part in parts if part.has_boxes]
     observed = [Nodes(part.right.rows, part.term.variances) for part in parts]
     asked = [Nodes(part.left.rows, part.term.variances, beside) for part, beside in zip(parts, observed, strict=True)]
     has_boxes = {
@@ -81,7 +82,7 @@ def with_true_integrals(
     def on_nodes(levels: Levels) -> tuple[Callable[[], T], float]:
         pairs = [(left.rows(*levels), right.rows(levels.observed)) for left, right in zip(asked, observed, strict=True)]
         resolved = [part.with_rows(*pair) for part, pair in zip(parts, pairs, strict=True)]
-        return lambda: condition(resolved, levels.observed), max(work(*pair) for pair in pairs)
+        return lambda: condition(resolved + exact, levels.observed), max(work(*pair) for pair in pairs)
 
     return refined(on_nodes, [side for side in sides if has_boxes[side]], moments)
 

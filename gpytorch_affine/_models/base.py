@@ -26,20 +26,21 @@ from ..maps._labels import is_labelled
 from ..maps._map import AffineMap, as_map, as_maps, as_support, row_labels_of
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
+from .ensemble import Ensemble
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
-from .posterior import ModelPosterior
-
-_SHOWN_VALUES = 6
+from .posterior import AveragedPosterior, ModelPosterior
+from .summary import summary
 
 
 class _Cached(NamedTuple):
-    posterior: ModelPosterior
+    posterior: AveragedPosterior
     fingerprint: Fingerprint
     settings: tuple[object, ...]
 
     def is_of(self, model: AffineModel) -> bool:
         """Whether neither the model, the settings nor what the user's own code gives has changed since."""
-        return self.settings == settings.snapshot() and self.fingerprint.matches(model) and self.posterior.is_current()
+        unchanged = self.settings == settings.snapshot() and self.fingerprint.matches(model)
+        return unchanged and self.posterior.members[0].is_current()  # The members share the user's code.
 
 
 class AffineModel(gpytorch.Module):
@@ -61,6 +62,7 @@ class AffineModel(gpytorch.Module):
             mean = default_mean(rows, values, outputs).to(targets) if self.trend is None else ZeroMean()
         self.mean_module = mean
         self.covar_module = default_kernel(rows, values).to(targets) if kernel is None else kernel
+        self.ensemble = Ensemble()
         for module in (self.mean_module, self.covar_module, self.likelihood):
             module.to(targets.device)  # The user's keep their dtype, since another model may share them.
 
@@ -75,6 +77,12 @@ class AffineModel(gpytorch.Module):
     def _conditioned(self, detached: bool) -> ModelPosterior:
         """The posterior at the present parameters: of frozen copies of the model's parts, or with gradients to them."""
         raise NotImplementedError
+
+    def _averaged(self, condition: Callable[[Self, int], ModelPosterior]) -> AveragedPosterior:
+        """The posteriors under the sets of hyperparameters that ``fit`` left open, from each member and its number."""
+        weights, members = zip(*self.ensemble.of(self), strict=True)
+        posteriors = [condition(member, number) for number, member in enumerate(members)]
+        return AveragedPosterior(weights, posteriors, self.ensemble.averaged_likelihoods(self))
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the observed map, the targets or both. With ``strict``, the number of rows must not change."""
@@ -109,8 +117,9 @@ class AffineModel(gpytorch.Module):
         >>> model.components([0.0]).mean.round(decimals=6).tolist()
         [[2.0, 2.0]]
         """
-        mean, covariance, count = self._posterior().of_components(self._rows(query))
-        return gaussian(mean, covariance, self.train_targets.dtype, count)
+        posterior, rows = self._posterior(), self._rows(query)
+        mean, covariance = posterior.moments(lambda member: member.of_components(rows))
+        return gaussian(mean, covariance, self.train_targets.dtype, posterior.members[0].component_count)
 
     def _prior_of(self, rows: Functionals, query: Any = None) -> MultivariateNormal:
         prior = self._prior()
@@ -120,10 +129,11 @@ class AffineModel(gpytorch.Module):
         )
 
     def _posterior_of(self, rows: Functionals, query: Any) -> MultivariateNormal:
-        mean, covariance = self._posterior().at(rows)
-        return gaussian(
-            mean, covariance, self.train_targets.dtype, self._outputs(rows), row_labels=row_labels_of(query)
-        )
+        posterior, dtype = self._posterior(), self.train_targets.dtype
+        mean, covariance = posterior.at(rows)
+        result = gaussian(mean, covariance, dtype, self._outputs(rows), row_labels=row_labels_of(query))
+        result.averaged_likelihoods = posterior.likelihoods
+        return result
 
     def _rows(self, query: Any) -> Functionals:
         device, layout = self.train_targets.device, self.observed.layout
@@ -156,15 +166,15 @@ class AffineModel(gpytorch.Module):
         return gpytorch.settings.detach_test_caches.off() and torch.is_grad_enabled() and not self.training
 
     @outside_inference_mode
-    def _posterior(self) -> ModelPosterior:
+    def _posterior(self) -> AveragedPosterior:
         if self._predicts_with_gradients:
-            return self._conditioned(detached=False)
+            return self._averaged(lambda member, _: member._conditioned(detached=False))
         if self.prediction_strategy is None or not self.prediction_strategy.is_of(self):
             with torch.set_grad_enabled(self._keeps_graph):
-                self._keep(self._conditioned(detached=True))
+                self._keep(self._averaged(lambda member, _: member._conditioned(detached=True)))
         return self.prediction_strategy.posterior
 
-    def _keep(self, posterior: ModelPosterior) -> None:
+    def _keep(self, posterior: AveragedPosterior) -> None:
         self.prediction_strategy = _Cached(posterior, Fingerprint(self, lambda part: True), settings.snapshot())
 
     def _clear_cache(self) -> None:
@@ -175,14 +185,7 @@ class AffineModel(gpytorch.Module):
         return nn.Module._apply(self, fn, recurse)
 
     def __repr__(self) -> str:
-        lines = [f"observed={self.observed!r}", *([] if self.trend is None else [f"trend={self.trend!r}"])]
-        for name, parameter, constraint in self.named_parameters_and_constraints():
-            value = parameter.detach() if constraint is None else constraint.transform(parameter.detach())
-            numbers = ", ".join(f"{each:.4g}" for each in value.to_dense().flatten()[:_SHOWN_VALUES].tolist())
-            shown = numbers if value.numel() == 1 else f"[{numbers}]"
-            shown = shown if value.numel() <= _SHOWN_VALUES else f"<{' × '.join(map(str, value.shape))}>"
-            lines.append(f"{name.replace('raw_', '')}={shown}{'' if parameter.requires_grad else ' (frozen)'}")
-        return f"{type(self).__name__}(\n" + "".join(f"  {line},\n" for line in lines) + ")"
+        return summary(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # A shallow copy needs its own table of parts, or `set_train_data` on it would replace this model's map.

@@ -89,7 +89,7 @@ class PoissonAffineGP(InducedModel):
         """
         rows = self._rows(query).trimmed()
         shape, dtype = (len(rows), *filter(None, [self._outputs(rows)])), self.train_targets.dtype
-        posterior = self._posterior()
+        posterior = self._posterior().members[0]
         nodes = self._nodes(rows, posterior)
 
         def on_nodes(levels: Levels) -> tuple[Callable[[], tuple[Tensor, Tensor]], float]:

@@ -1,18 +1,12 @@
 """The default prior, started on the scale of the data."""
 
 import torch
-from gpytorch.constraints import Positive
-from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
 from .._matrices.base import generic_vector
 from ..maps._functionals import Functionals
-
-
-def log_scale() -> Positive:
-    """A positive constraint that treats all units alike, which softplus does not."""
-    return Positive(transform=torch.exp, inv_transform=torch.log)
+from .field_kernel import FieldKernel
 
 
 def extent(rows: Functionals) -> Tensor:
@@ -71,12 +65,11 @@ def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mea
     return MultitaskMean(list(map(constant, levels)), outputs)
 
 
-def default_kernel(rows: Functionals, targets: Tensor) -> Kernel:
-    """A scaled Matérn-3/2 with a lengthscale for each coordinate, so that each may have its own unit."""
+def default_kernel(rows: Functionals, targets: Tensor) -> FieldKernel:
+    """The default kernel has a lengthscale for each coordinate, so that each may have its own unit."""
     variance = level_and_variance(rows, targets)[1]
-    matern = MaternKernel(nu=1.5, ard_num_dims=rows.dimension, lengthscale_constraint=log_scale())
-    kernel = ScaleKernel(matern, outputscale_constraint=log_scale()).to(variance)
-    matern.lengthscale = 0.2 * extent(rows)
+    kernel = FieldKernel(rows.dimension).to(variance)
+    kernel.base_kernel.lengthscale = 0.2 * extent(rows)
     smooth = rows.evaluate(lambda term: _wave(term.points, extent(rows))) - rows.offset
     kernel.outputscale = variance / positive_or(smooth.detach().square().mean(), 1.0)
     return kernel

@@ -14,8 +14,11 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from .. import settings
+from .._covariances.algebra import Diagonal
+from .._covariances.base import Covariance
 from .._gpytorch.distributions import gaussian
-from .._inference.posterior import Posterior
+from .._inference.posterior import MeanAndCovariance, Posterior
+from .._matrices.base import Index
 from .._planning.plan import Solvers, plan
 from .._priors.terms import kernel_outputs, prior_covariance
 from .._priors.trend import TrendLike, check_defined, check_identified, check_trend, trend_basis
@@ -23,6 +26,7 @@ from .._solvers.base import Job, System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen
+from ..maps._groups import group_numbers
 from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data
 from .data import as_data_sets, output_columns
@@ -62,8 +66,8 @@ class ExactAffineGP(AffineModel, ExactGP):
             and as ``targets`` and ``noise``.
         targets: One value for each row, or (rows, outputs). NaN is a gap. A pandas object is matched to a labelled
             map by label.
-        kernel: The covariance of f, in the data's units. The default is a scaled Matérn-3/2 with a lengthscale for
-            each coordinate.
+        kernel: The covariance of f, in the data's units. The default is a Matérn with a lengthscale for each
+            coordinate, whose smoothness ``fit`` learns, and to which it may add variation finer than the rows.
         mean: The mean of f. The default is a learned constant for each output, or zero if there is a trend.
         noise: None learns one variance for each output. A number, a vector or a matrix is the known (co)variance;
             0 is exact.
@@ -119,29 +123,48 @@ class ExactAffineGP(AffineModel, ExactGP):
         """
         if self.trend is None:
             raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or a function.")
-        mean, covariance = self._posterior().conditioned.coefficients()
+        mean, covariance = self._posterior().moments(lambda member: member.conditioned.coefficients())
         return gaussian(mean, covariance, self.train_targets.dtype, kernel_outputs(self.covar_module))
 
     @torch.no_grad()
-    def leave_one_out(self) -> LeaveOneOut:
-        """Each observed value's prediction from all the others, at the current hyperparameters.
+    def leave_one_out(self, groups: Any = None) -> LeaveOneOut:
+        """Each observed value's prediction from all the others, without fitting again.
 
-        It is exact, except on the ``cg`` route, where each row's variance and residual has a sampling error of about
-        twice ``settings.sampling_tolerance``.
+        It is exact, except for single values on the ``cg`` route, where each variance and residual has a sampling error
+        of about twice ``settings.sampling_tolerance``.
+
+        Args:
+            groups: A label for each observed row. Rows with the same label are left out together, with all outputs.
 
         >>> model = ExactAffineGP([0.0, 1.0], [3.0, 5.0], trend="constant")
         >>> model.leave_one_out().mean.round(decimals=6).tolist()
         [5.0, 3.0]
+        >>> model = ExactAffineGP([0.0, 0.0, 1.0], [3.0, 3.0, 5.0], trend="constant")
+        >>> model.leave_one_out(groups=["a", "a", "b"]).mean.round(decimals=6).tolist()
+        [5.0, 5.0, 3.0]
         """
-        posterior, targets, shape = self._posterior().conditioned, self.train_targets, self._shape_of(self.observed)
+        posterior, shape = self._posterior(), self._shape_of(self.observed)
+        if groups is not None:
+            groups = group_numbers(groups, self.observed).to(self.train_targets.device)
+            groups = groups.repeat_interleave(shape[1:].numel())
+
+        def left_out(member: ModelPosterior) -> MeanAndCovariance:
+            residuals, variances = member.conditioned.leave_one_out(groups)
+            return residuals, Diagonal(variances)
+
+        residuals, covariance = posterior.moments(left_out)
+        return self._compared(residuals, covariance, posterior.members[0].conditioned.observations.present)
+
+    def _compared(self, residuals: Tensor, covariance: Covariance, present: Index) -> LeaveOneOut:
+        """Predictions in the targets' shape, from the flat residuals of the ``present`` ones."""
+        targets, shape = self.train_targets, self._shape_of(self.observed)
 
         def in_place(values: Tensor) -> Tensor:
             result = targets.new_full((*values.shape[:-1], shape.numel()), torch.nan)
-            result[..., posterior.observations.present] = values.to(result)
+            result[..., present] = values.to(result)
             return result.unflatten(-1, shape)
 
-        residuals, variances = map(in_place, posterior.leave_one_out())
-        return LeaveOneOut(targets - residuals, variances, residuals)
+        return LeaveOneOut(targets - in_place(residuals), in_place(covariance.diagonal()), in_place(residuals))
 
     @torch.no_grad()
     def routes(self, query: Any = None) -> Routes:
@@ -195,7 +218,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         )
         model.eval()._keeps_graph = self._keeps_graph or targets.requires_grad or new.definition is not None
         with torch.set_grad_enabled(model._keeps_graph and torch.is_grad_enabled()):
-            model._keep(model._conditioned(True, earlier))
+            model._keep(model._averaged(lambda member, number: member._conditioned(True, earlier.members[number])))
         return model
 
     def _own_noise(self, new: AffineMap) -> Part:

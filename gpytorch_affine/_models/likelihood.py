@@ -21,7 +21,8 @@ from .._support.modules import in_float64, is_stock
 from ..maps._labels import by_label_of, map_of
 from ..maps._map import AffineMap
 from .data import DataSet
-from .defaults import level_and_variance, log_scale
+from .defaults import level_and_variance
+from .field_kernel import log_scale
 
 # A likelihood, and the shape of the targets that it covers.
 Part = tuple[Any, torch.Size]
@@ -43,13 +44,29 @@ def _likelihood_of(data: DataSet, dtype: torch.dtype) -> Any:
         return known if isinstance(data.noise, nn.Parameter) else known.to(dtype)
     variance = 0.1 * level_and_variance(data.observed.rows(), data.targets)[1]
     if data.targets.dim() == 1:
-        likelihood = likelihoods.GaussianLikelihood(noise_constraint=log_scale()).to(variance)
+        likelihood = LearnedNoise(noise_constraint=log_scale()).to(variance)
         likelihood.noise = variance
         return likelihood.to(dtype)
     options = {"noise_constraint": log_scale(), "has_global_noise": False}
-    likelihood = likelihoods.MultitaskGaussianLikelihood(data.targets.shape[1], **options).to(variance)
+    likelihood = LearnedNoises(data.targets.shape[1], **options).to(variance)
     likelihood.task_noises = variance
     return likelihood.to(dtype)
+
+
+class AveragedNoise:
+    """Adds to a fitted model's posterior the noise that the members of its ensemble have on average."""
+
+    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
+        averaged = getattr(function_dist, "averaged_likelihoods", {}).get(self, self)
+        return super(AveragedNoise, averaged).marginal(function_dist, *params, **kwargs)  # type: ignore[misc]
+
+
+class LearnedNoise(AveragedNoise, likelihoods.GaussianLikelihood):
+    """One learned variance."""
+
+
+class LearnedNoises(AveragedNoise, likelihoods.MultitaskGaussianLikelihood):
+    """One learned variance for each output."""
 
 
 def check_noise(likelihood: GaussianLikelihoodBase, shape: torch.Size) -> None:
@@ -157,7 +174,7 @@ class KnownNoiseLikelihood(ByRow):
         )
 
 
-class DataSetsLikelihood(ByRow):
+class DataSetsLikelihood(AveragedNoise, ByRow):
     """Independent noise for several data sets, one after another. ``likelihood[i]`` is that of one data set."""
 
     def __init__(self, parts: list[GaussianLikelihoodBase], shapes: list[torch.Size]) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from gpytorch.means import Mean
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._covariances.base import Covariance
+from .._inference.mixture import mixture_moments
 from .._inference.posterior import Conditioned, MeanAndCovariance, Posterior, agree
 from .._matrices.algebra import compose
 from .._matrices.base import multiply, times_vector
@@ -45,8 +46,12 @@ class ModelPosterior(NamedTuple, Generic[Known]):
                 return False
         return known.is_current()
 
-    def of_components(self, query: Functionals) -> tuple[Tensor, Covariance, int]:
-        """The joint posterior of a sum's terms or a mixture's latents, interleaved, and how many there are."""
+    @property
+    def component_count(self) -> int:
+        return count_latents(self.prior.terms) or len({term.summand for term in self.prior.terms})
+
+    def of_components(self, query: Functionals) -> MeanAndCovariance:
+        """The joint posterior of a sum's terms or a mixture's latents, interleaved."""
         parts, level = self.conditioned.cross_terms(query), 0
         mean, basis = self.prior.mean_of(query), self.prior.basis_of(query)
         if any(part.has_boxes for part in parts):  # The terms take the nodes of their sum, so that they add up to it.
@@ -54,14 +59,14 @@ class ModelPosterior(NamedTuple, Generic[Known]):
         if count := count_latents(self.prior.terms):
             parts, mean = self._latents(query, parts, count)
             basis = None if basis is None else basis.new_zeros(mean.shape[-1], basis.shape[-1])
-            return *self.conditioned.given(parts, level, mean, basis), count
+            return self.conditioned.given(parts, level, mean, basis)
         if self.prior.outputs is not None and not query.names_outputs:
             raise ValueError("The terms of a multi-output sum need a query of one output; give its map `output=`.")
         summands = [list(own) for _, own in groupby(parts, lambda part: part.term.summand)]
         places = [embedding(len(query), len(summands), index, query.offset.device) for index in range(len(summands))]
         parts = [_placed(part, place) for place, own in zip(places, summands, strict=True) for part in own]
         basis = None if basis is None else multiply(places[0], basis)
-        return *self.conditioned.given(parts, level, times_vector(places[0], mean), basis), len(summands)
+        return self.conditioned.given(parts, level, times_vector(places[0], mean), basis)
 
     def _latents(
         self, query: Functionals, parts: list[CovarianceTerm], count: int
@@ -73,6 +78,20 @@ class ModelPosterior(NamedTuple, Generic[Known]):
         parts = [part._replace(left=OutputSelection(part.left.rows, units[:, part.term.latents])) for part in parts]
         mean = _latent_means(self.prior.mean, replace(query, offset=torch.zeros_like(query.offset)))
         return parts, (mean + query.offset.unsqueeze(-1)).expand(*mean.shape[:-1], count).flatten(-2)
+
+
+class AveragedPosterior(NamedTuple):
+    """The posteriors under several sets of hyperparameters, their weights, and ``averaged_likelihoods``."""
+
+    weights: tuple[float, ...]
+    members: list[ModelPosterior]
+    likelihoods: dict[nn.Module, nn.Module]
+
+    def moments(self, of_member: Callable[[ModelPosterior], MeanAndCovariance]) -> MeanAndCovariance:
+        return mixture_moments(self.weights, list(map(of_member, self.members)))
+
+    def at(self, query: Functionals) -> MeanAndCovariance:
+        return self.moments(lambda member: member.at(query))
 
 
 def _placed(part: CovarianceTerm, place: Sparse) -> CovarianceTerm:

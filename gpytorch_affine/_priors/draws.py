@@ -17,6 +17,7 @@ from .._matrices.base import generic_vector, multiply, times_vector
 from .._support import memory
 from ..maps._functionals import FunctionalPart, Functionals, joined, stacked
 from ..maps._grid import Grid
+from .integrals import Nodes, searching
 from .off_grid import Between, LatticeDraws, SeparableDraws, Windows
 from .terms import CovarianceTerm
 
@@ -40,7 +41,7 @@ class JointDraws:
     @cached_property
     def _samplers(self) -> list[Sampler]:
         least_share = cache(self._least_share)
-        return [_sampler(p.term.between, stacked([p.left.rows, p.right.rows]), least_share) for p in self._parts]
+        return [_sampler(part.term.between, _joint_rows(part), least_share) for part in self._parts]
 
     def _least_share(self) -> float:
         """A lower bound on any posterior variance over its prior variance: 1 / (1 + Σ signal / noise)."""
@@ -57,6 +58,13 @@ class JointDraws:
             query = query + part.left.mix(draws[: len(part.left.rows)])
             observed = observed + part.right.mix(draws[len(part.left.rows) :])
         return query, observed
+
+
+def _joint_rows(part: CovarianceTerm) -> Functionals:
+    """The query's rows and then the observed. Boxes whose means are in closed form get nodes, where f is drawn."""
+    rows = stacked([part.left.rows, part.right.rows])
+    with searching():
+        return Nodes(rows, part.term.variances).rows()
 
 
 def _sampler(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:

@@ -14,6 +14,7 @@ from .._matrices.sparse import Sparse
 from .._support import parallel
 from ..maps._functionals import Boxes, FunctionalPart, Functionals, merged
 from ..maps._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
+from .remembered import remembering
 
 # Gives the prior variance of each of some single-output rows.
 Variances = Callable[[Functionals], Tensor]
@@ -29,8 +30,8 @@ _searching = ContextVar("searching", default=False)
 
 @contextmanager
 def searching(on: bool = True) -> Iterator[None]:
-    """For ``fit``, which tries absurd hyperparameters: rules have a lower cap on nodes, and stop there silently."""
-    with parallel.assigned(_searching, on):
+    """For ``fit``, which tries many hyperparameters, some absurd: rules are reused, and stop silently at a low cap."""
+    with parallel.assigned(_searching, on), remembering(on):
         yield
 
 

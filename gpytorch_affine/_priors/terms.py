@@ -37,8 +37,10 @@ from .._routes.traits import Leaf, lacks_weights
 from .._support.autograd import Promoting
 from .._support.modules import frozen, hyperparameter, in_float64
 from ..maps._functionals import Functionals, check_frames
+from .box_means import covariance_of_box_means
 from .integrals import Nodes
 from .outputs import OutputSelection
+from .remembered import remembered_covariance, remembered_nodes
 from .trend import TrendLike, trend_basis
 
 # One step of a pull-back, from what a kernel is asked for to what it asks of a kernel that it holds.
@@ -57,6 +59,7 @@ class KernelTerm:
         summand: Which term of the outermost sum it is in, or None if there is no sum outside a mixture.
         steps: What pulls functionals back to the leaf, outermost first.
         transforms: The transforms among those steps.
+        has_box_means: Whether the leaf is an RBF whose means over boxes are taken in closed form, and not on nodes.
     """
 
     leaf: Leaf
@@ -66,17 +69,19 @@ class KernelTerm:
     summand: int | None = None
     steps: tuple[Step, ...] = ()
     transforms: tuple[nn.Module, ...] = ()
+    has_box_means: bool = False
 
     def between(self, left: Functionals, right: Functionals) -> Covariance:
         """scale · L K Rᵀ, for single-output functionals of the leaf."""
-        return self.scaled(route_covariance(self.leaf, left, right))
+        in_closed_form = self.has_box_means and (left.has_boxes or right.has_boxes)
+        return self.scaled((covariance_of_box_means if in_closed_form else route_covariance)(self.leaf, left, right))
 
     def scaled(self, covariance: Covariance) -> Covariance:
         return covariance if self.scale is None else Scaled.of(covariance, self.scale)
 
     def variances(self, rows: Functionals) -> Tensor:
         """diag(L K Lᵀ), without the scale."""
-        return route_covariance(self.leaf, rows, rows).diagonal()
+        return replace(self, scale=None).between(rows, rows).diagonal()
 
 
 def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm]:
@@ -145,7 +150,7 @@ def as_leaf(kernel: Kernel) -> list[KernelTerm]:
 def behind(change: Callable[[Functionals], Functionals], terms: list[KernelTerm]) -> list[KernelTerm]:
     """The terms, for functionals that first go through ``change``."""
     step = partial(_change_rows, change)
-    return [replace(term, steps=(step, *term.steps)) for term in terms]
+    return [replace(term, steps=(step, *term.steps), has_box_means=False) for term in terms]
 
 
 def mixture(latents: list[tuple[Kernel, Tensor, tuple[int, ...]]], *, selected: bool = False) -> list[KernelTerm]:
@@ -198,7 +203,8 @@ class CovarianceTerm(NamedTuple):
     def covariance(self) -> Covariance:
         part, leaf = self.on_nodes(), self.term.leaf
         rows = part.left.rows, part.right.rows
-        covariance = part._read(self.term.between(*rows))
+        unscaled = partial(replace(self.term, scale=None).between, *rows)
+        covariance = part._read(self.term.scaled(remembered_covariance(leaf, *rows, unscaled)))
         if isinstance(leaf.kernel, InducingPointKernel) and leaf.kernel.training:
             exact = part._read(self.term.scaled(prior_covariance(leaf.kernel.base_kernel, *rows)))
             set_trace_term(leaf.original, exact.diagonal(), covariance.diagonal())
@@ -206,14 +212,18 @@ class CovarianceTerm(NamedTuple):
 
     @property
     def has_boxes(self) -> bool:
-        return self.left.rows.has_boxes or self.right.rows.has_boxes
+        """Whether it needs quadrature rules."""
+        return (self.left.rows.has_boxes or self.right.rows.has_boxes) and not self.term.has_box_means
 
     def on_nodes(self, level: int = 0) -> CovarianceTerm:
         """This term with a quadrature rule in each box that is fine enough for the prior, refined ``level`` times."""
         if not self.has_boxes:
             return self
-        left, right = self.left.rows, self.right.rows
-        return self.with_rows(*both(lambda rows: Nodes(rows, self.term.variances).rows(level), left, right))
+
+        def with_nodes(rows: Functionals) -> Functionals:
+            return remembered_nodes(self.term.leaf, rows, level, lambda: Nodes(rows, self.term.variances).rows(level))
+
+        return self.with_rows(*both(with_nodes, self.left.rows, self.right.rows))
 
     def with_rows(self, left: Functionals, right: Functionals) -> CovarianceTerm:
         first = self.left._replace(rows=left)

@@ -102,7 +102,7 @@ class FunctionalPart:
 
     @cached_property
     @outside_inference_mode
-    def _over_boxes(self) -> LinearOperator:
+    def over_boxes(self) -> LinearOperator:
         """The (R, P) matrix B with A f = B (box means): the sum of A's columns in each box, whose weights total 1."""
         assert self.boxes is not None
         columns = torch.arange(self.matrix.shape[-1], device=self.matrix.device)
@@ -114,13 +114,13 @@ class FunctionalPart:
         """The (..., R, k) values of these rows, for a function from points (..., N, D) to values (..., N, k)."""
         if self.boxes is None:
             return multiply_with_gaps(self.matrix, function(self.points))
-        return multiply_with_gaps(self._over_boxes, self.boxes.means(function))
+        return multiply_with_gaps(self.over_boxes, self.boxes.means(function))
 
     def on_nodes(self, nodes: Tensor, weights: Sparse, shares: LinearOperator) -> FunctionalPart:
         """This part with the mean of each box taken as ``shares @ weights @ f(nodes)``."""
         assert self.boxes is not None
         part = self.boxes.part_on(nodes, weights)
-        matrix = compose(compose(self._over_boxes, shares), part.matrix)
+        matrix = compose(compose(self.over_boxes, shares), part.matrix)
         return FunctionalPart(part.support, matrix, self.output, self.spacing)
 
 

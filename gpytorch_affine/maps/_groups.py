@@ -12,7 +12,7 @@ from .._support import memory
 from .._support.arrays import as_numpy, is_missing
 from .._support.decode import decoded
 from ._grid import Grid
-from ._labels import by_cell, check_same_order, index_of, is_pandas
+from ._labels import by_cell, by_label, check_same_order, index_of, is_pandas
 from ._map import AffineMap, as_support
 from ._weights import RowNames, as_weights, one_for_each_point, weighted
 
@@ -76,6 +76,17 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
     )
     result.provenance = result.provenance._replace(negative=tuple(np.unique(values[negative]).tolist()))
     return result
+
+
+def group_numbers(groups: Any, observed: AffineMap) -> Tensor:
+    """A number from 0 for each of a map's rows, which is the same where their labels are."""
+    labels = _as_labels(by_label(groups, observed, "groups"))
+    if labels.shape not in ((len(observed),), (len(observed), 1), tuple(observed.shape)):
+        raise ValueError(f"groups has shape {labels.shape}; expected one label for each of {len(observed)} rows.")
+    if (missing := _left_out(labels.ravel())[0]).any():
+        raise ValueError(f"groups has no label for row {missing.argmax()}; expected one for each row. Fill it in.")
+    numbers: dict[Any, int] = {}
+    return torch.tensor([numbers.setdefault(label, len(numbers)) for label in labels.ravel().tolist()])
 
 
 def _as_labels(groups: Any) -> np.ndarray:

@@ -1,0 +1,66 @@
+"""Weak priors on the hyperparameters, in the units of the data, as densities of their logarithms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from gpytorch.constraints import GreaterThan
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from .._support.autograd import graph_of, leaves_of
+from .starts import Starts
+
+_NOISE_SHARE = 0.1  # The median noise variance, as a share of the data's.
+_LONGEST = 10.0  # Lengthscales of more than this many domains are ever less likely.
+
+
+def half_cauchy(log_variance: Tensor, median: Tensor | float) -> Tensor:
+    """The log density of log v, if √(v / median) is half-Cauchy (Gelman, 2006): log(√x / (π (1 + x)))."""
+    relative = log_variance - torch.as_tensor(median).log()
+    return relative / 2 - softplus(relative) - math.log(math.pi)
+
+
+def _amplitude(log_variance: Tensor, natural: Tensor) -> Tensor:
+    """Flat in √v below the ``natural`` variance, and in log v above it, where a long lengthscale may take it."""
+    return -softplus(natural.log() - log_variance) / 2
+
+
+def _length(log_length: Tensor, shortest: Tensor, longest: Tensor) -> Tensor:
+    """Flat in log ℓ between the limits, and falling as ℓ² below them and as 1 / ℓ above."""
+    return -softplus(2 * (shortest.log() - log_length)) - softplus(log_length - longest.log())
+
+
+class Hyperpriors:
+    """The sum of the priors of a model's noises, output scales and lengthscales. Other parameters' priors are flat.
+
+    A parameter with a prior of the user's keeps that one, and gets only the Jacobian for its logarithm.
+    """
+
+    def __init__(self, model: Any, starts: Starts) -> None:
+        priors: dict[Tensor, Callable[[Tensor], Tensor]] = {}
+        for parameter, natural in starts.natural_amplitudes.items():
+            priors[parameter] = partial(_amplitude, natural=natural)
+        for parameter, _, variance in starts.noises:
+            priors[parameter] = partial(half_cauchy, median=_NOISE_SHARE * variance)
+        for parameter, spread, _, inverse in starts.scales.lengths:
+            if not inverse:
+                priors[parameter] = partial(_length, shortest=spread.spacing / 2, longest=_LONGEST * spread.whole)
+        values = [closure(module) for _, module, _, closure, _ in model.named_priors()]
+        priors |= dict.fromkeys(leaves_of(graph_of(value.view_as(value).grad_fn for value in values)), torch.positive)
+        constraints = starts.parameters.constraints
+        self._terms = [
+            (parameter, constraint, prior)
+            for parameter, prior in priors.items()
+            if isinstance(constraint := constraints.get(parameter), GreaterThan)
+        ]
+
+    def log_density(self) -> Tensor | float:
+        return sum(
+            prior((constraint.transform(parameter) - constraint.lower_bound).log()).sum()
+            for parameter, constraint, prior in self._terms
+        )

@@ -1,0 +1,89 @@
+"""Choosing a few sets of hyperparameters whose average predicts as that of many does."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from .._models.defaults import extent
+from .._models.ensemble import with_values
+from .._priors.terms import flatten_kernel
+from .._support.arrays import as_numpy
+from .._support.modules import holds_user_code
+from ..maps._functionals import Functionals, joined, stacked
+from .problem import fixed_uniform
+
+_PROBES = 8  # Rows. There are twice as many points of each kind.
+_MARGIN = 0.15  # Beyond the observed points, as a share of their range.
+# The root mean square error that is allowed, of the means in standard deviations and of the variances relatively.
+_TOLERANCE = 0.08
+
+
+def probes(model: Any) -> list[Functionals]:
+    """What users ask for: some observed rows, points that they read, and if the prior takes any point, others."""
+    rows = model._rows(model.observed)
+    present = model.train_targets.isfinite().reshape(-1, len(rows), model._shape_of(model.observed)[1:].numel())
+    present = present.all(0).any(-1).nonzero().squeeze(-1)
+    some = rows.select(present[:: math.ceil(len(present) / _PROBES)])
+    points = joined(some.trimmed().parts).points.detach()
+    inside = points[(fixed_uniform(2 * _PROBES, like=points) * len(points)).long()]
+    is_stock = not (holds_user_code(model.covar_module) or holds_user_code(model.mean_module) or callable(model.trend))
+    if is_stock and all(term.leaf.stationary and not term.transforms for term in flatten_kernel(model.covar_module)):
+        lower = torch.cat([part.points.detach() for part in rows.parts]).amin(0)
+        shares = (1 + 2 * _MARGIN) * fixed_uniform(2 * _PROBES, rows.dimension, like=points) - _MARGIN
+        inside = torch.cat([inside, lower + shares * extent(rows)])
+    outputs = sorted({part.output for part in rows.parts}, key=str)
+    return [some.trimmed(grids=False), stacked([Functionals.at(inside).of_output(output) for output in outputs])]
+
+
+@torch.no_grad()
+def predictions(model: Any, values: Tensor, queries: list[Functionals]) -> Tensor:
+    """The flat posterior means and variances under these hyperparameters, (2, Q). Boxes keep their first rules."""
+    prior, known = with_values(model, values)._conditioned(detached=False)
+    moments = []
+    for query in queries:
+        mean, covariance = known.given(known.cross_terms(query), 0, prior.mean_of(query), prior.basis_of(query))
+        moments.append(torch.stack(torch.broadcast_tensors(mean, covariance.diagonal())).flatten(1))
+    return torch.cat(moments, -1)
+
+
+def thinned(moments: Tensor, weights: Tensor, most: int) -> Tensor:
+    """Weights that are not negative, and 0 for all but a few, that give about the same mixture moments as ``weights``.
+
+    Candidates are added greedily, each time with the weights of least squares. The first candidate is taken alone if it
+    will do.
+
+    Args:
+        moments: Each candidate's ``predictions``, (N, 2, Q).
+        weights: (N,), adding up to 1. They may be negative.
+        most: The most candidates to keep.
+    """
+    means, variances = moments[:, :, moments.isfinite().flatten(0, 1).all(0)].unbind(1)
+    errors = means - means[:1] - weights @ (means - means[:1])
+    squares = variances + errors.square()
+    variance = (weights @ squares).maximum(weights.clamp_min(0) @ squares / weights.clamp_min(0).sum() / 2)
+    scale = variance + 1e-4 * variance.mean() + 1e-300  # Exact rows have only rounding error.
+    residuals = as_numpy(torch.cat([errors / scale.sqrt(), (squares - variance) / scale], -1)).T / len(scale) ** 0.5
+
+    def solved(chosen: list[int]) -> tuple[float, list[int], np.ndarray]:
+        # The last equation keeps the sum at 1.
+        matrix = np.vstack([residuals[:, chosen], np.full(len(chosen), 100.0)])
+        shares, error = scipy.optimize.nnls(matrix, np.append(np.zeros(len(residuals)), 100.0))
+        return error, chosen, shares
+
+    error, chosen, shares = solved([0])
+    for size in range(most):
+        if error < _TOLERANCE:
+            break
+        others = [index for index in range(len(weights)) if index not in chosen[:size]]
+        error, chosen, shares = min((solved([*chosen[:size], index]) for index in others), key=lambda each: each[0])
+        if len(others) == 1:
+            break
+    result = np.zeros(len(weights))
+    result[chosen] = shares / shares.sum()
+    return weights.new_tensor(result)

@@ -1,0 +1,121 @@
+"""After the search for the best likelihood: the default kernel's form, and the hyperparameters that are left open."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._covariances.base import to_float64
+from .._models.ensemble import hyperparameters, set_values, values_in
+from .._priors.integrals import searching
+from .._support import memory, parallel, random
+from .._support.autograd import graph_of, leaves_of
+from .._support.modules import twin
+from .modes import Hyperposterior, Mode, learns_form
+from .objective import Objective
+from .sigma_points import SigmaPoints, sigma_points
+from .starts import Starts
+from .thinning import predictions, probes, thinned
+
+# With more values than this, the spread about a peak adds about (hyperparameters / values) of a variance: nothing.
+_FEW_VALUES = 512
+_SAME_PEAK = 0.25  # In nats.
+_MINOR = 1.5  # A peak this many nats below the best is taken as a point.
+_MOST_HYPERPARAMETERS, _MOST_MEMBERS, _DRAWS = 24, 6, 1000
+
+
+def settle(model: Any, likelihood: Objective, starts: Starts, max_steps: int, uncertainty: bool) -> bool | None:
+    """Choose the default kernel's form and, with ``uncertainty``, fill the model's ensemble.
+
+    The default kernel is left at the most probable peak, and this returns whether the descent to it converged. A user's
+    kernel is left as it was, and this returns None.
+    """
+    posterior, fitted = Hyperposterior(model, likelihood, starts, _free_parameters(model, starts)), values_in(model)
+    converged, rules = None, []
+    try:
+        if learns_form(model):
+            modes = posterior.modes(max_steps)
+            fitted, _, converged = modes[0]
+            rules = _rules(posterior, modes) if uncertainty else []
+        elif posterior.groups():
+            rules = _rules_near(posterior, fitted, max_steps)
+        if rules:
+            model.ensemble.store(fitted, *_ensemble(posterior, rules, fitted))
+    finally:
+        set_values(model, fitted)
+        if learns_form(model):
+            model.covar_module.raw_fine_variance.requires_grad_(False)
+    likelihood.evaluations, likelihood.portion = posterior.objective.evaluations, (1.0, 0.0)
+    if learns_form(model):
+        with searching(False):
+            likelihood.anew()
+    return converged
+
+
+def _free_parameters(model: Any, starts: Starts) -> set[Tensor]:
+    """The learned hyperparameters that a member can have its own value of. Of many, as in a network, the scales."""
+    free = {each for each in hyperparameters(model).values() if each in starts.parameters}
+    with parallel.alone():  # A closure reads the model's own parameter, also in a copy.
+        prior = twin(model, Tensor.detach).forward(model.observed)
+    tensors = [prior.mean, *to_float64(prior.lazy_covariance_matrix).representation()]
+    free -= set(leaves_of(graph_of(each.view_as(each).grad_fn for each in tensors if each.layout == torch.strided)))
+    for chosen in (free, {each for each in free if starts.parameters.constraints[each] is not None}):
+        if sum(map(torch.numel, chosen)) <= _MOST_HYPERPARAMETERS:
+            return chosen
+    return set(model.covar_module.parameters()) if learns_form(model) else set()
+
+
+def _rules_near(posterior: Hyperposterior, fitted: Tensor, max_steps: int) -> list[SigmaPoints]:
+    """The rule about the peak that is nearest to the best likelihood. Many values often make the two the same."""
+    if not _has_few_values(posterior):
+        rule = sigma_points(posterior, Mode(fitted, 0.0, True), measured=False)
+        if rule.shortfall < _SAME_PEAK:
+            return [rule]
+        set_values(posterior.model, fitted)
+    return _rules(posterior, posterior.modes(max_steps))
+
+
+def _rules(posterior: Hyperposterior, modes: list[Mode]) -> list[SigmaPoints]:
+    are_few, masses = _has_few_values(posterior), [mode.mass(posterior.model) for mode in modes]
+    rules = [sigma_points(posterior, modes[0], measured=are_few)]
+    for mode, mass in zip(modes[1:], masses[1:], strict=True):
+        if are_few and mass > masses[0] - _MINOR:
+            rules.append(sigma_points(posterior, mode, measured=True))
+        else:
+            rules.append(SigmaPoints.at(mode.values, rules[0].log_mass + mass - masses[0]))
+    return rules
+
+
+def _has_few_values(posterior: Hyperposterior) -> bool:
+    return posterior.objective.count <= _FEW_VALUES
+
+
+def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The members, their weights and the ranges."""
+    model, kept = posterior.model, slice(None if _has_few_values(posterior) else 0)
+    shares = fitted.new_tensor([rule.log_mass for rule in rules]).softmax(0)
+    candidates, weights = [fitted.unsqueeze(0)], [fitted.new_zeros(1)]
+    for share, rule in zip(shares, rules, strict=True):
+        candidates += rule.centre.unsqueeze(0), rule.points.flatten(0, 1)[kept]
+        weights += share * (1 - rule.weights[kept].sum(0, keepdim=True)), share * rule.weights[kept]
+    members = torch.cat(candidates)
+    if (members == fitted).all():
+        return members[:1], shares.new_ones(1), _ranges(rules, shares)
+    queries, size = probes(model), model._shape_of(model.observed).numel()
+    moments = torch.stack([predictions(model, each, queries) for each in members])
+    most = next((count for count in range(_MOST_MEMBERS, 1, -1) if memory.fits(count + 4, size, size)), 1)
+    posterior.objective.team.follow_(chosen := thinned(moments, torch.cat(weights), most))
+    return members[chosen > 0], chosen[chosen > 0], _ranges(rules, shares)
+
+
+def _ranges(rules: list[SigmaPoints], shares: Tensor) -> Tensor:
+    """The 50%, 5% and 95% quantiles of each raw value, (3, P)."""
+    draws = []
+    with random.private_stream(shares.device, seed=0):
+        for share, rule in zip(shares.tolist(), rules, strict=True):
+            normal, other = random.normal((2, round(share * _DRAWS), len(rule.points)), shares)
+            draws.append(rule.draws(normal, torch.special.ndtr(other)))
+    ordered = torch.cat(draws).sort(0).values
+    return ordered[[len(ordered) // 2, len(ordered) // 20, -1 - len(ordered) // 20]]

@@ -1,0 +1,79 @@
+"""The default kernel: a Matérn of learned smoothness, and variation that is finer than the rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from gpytorch.constraints import Positive
+from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
+from torch import Tensor
+
+from .._priors.terms import KernelTerm, flatten_kernel, kernel_terms
+from .._routes.traits import Leaf
+from .._support.modules import hyperparameter
+
+
+def log_scale() -> Positive:
+    """A positive constraint that treats all units alike, which softplus does not."""
+    return Positive(transform=torch.exp, inv_transform=torch.log)
+
+
+class FieldKernel(ScaleKernel):
+    """k = outputscale · Matérn(ν, lengthscale) + fine_variance · RBF(fine_lengthscale), with ARD in both.
+
+    It starts as a Matérn-3/2 with no fine-scale term. Only ``fit`` sets ν and that term, so they are not parameters.
+    """
+
+    raw_fine_variance: Tensor
+
+    def __init__(self, dimension: int) -> None:
+        matern = MaternKernel(nu=1.5, ard_num_dims=dimension, lengthscale_constraint=log_scale())
+        super().__init__(matern, outputscale_constraint=log_scale())
+        self.fine_kernel = RBFKernel(ard_num_dims=dimension, lengthscale_constraint=log_scale())
+        del self.fine_kernel.raw_lengthscale
+        self.fine_kernel.register_buffer("raw_lengthscale", torch.zeros(1, dimension))
+        self.register_buffer("raw_fine_variance", torch.tensor(-math.inf))
+
+    @property
+    def fine_variance(self) -> Tensor:
+        return self.raw_fine_variance.exp()
+
+    @property
+    def has_fine_scale(self) -> bool:
+        return bool(self.raw_fine_variance > -math.inf)
+
+    def fine_term(self) -> KernelTerm:
+        """The fine-scale term at a variance of 1."""
+        return KernelTerm(Leaf.of(self.fine_kernel), has_box_means=True)
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool = False, diag: bool = False, **params: Any
+    ) -> Any:
+        options = {"last_dim_is_batch": last_dim_is_batch, "diag": diag, **params}
+        smooth = super().forward(x1, x2, **options)
+        return (
+            smooth + self.fine_variance * self.fine_kernel.forward(x1, x2, **options) if self.has_fine_scale else smooth
+        )
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.base_kernel.nu)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.base_kernel.nu = float(state)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}raw_outputscale" in state and f"{prefix}raw_fine_variance" not in state:  # Format 1: a Matérn-3/2.
+            first = FieldKernel(self.base_kernel.ard_num_dims).state_dict(prefix=prefix)
+            state.update({name: value for name, value in first.items() if "fine_" in name or "extra_state" in name})
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+
+@kernel_terms.register(FieldKernel)
+def _(kernel: FieldKernel) -> list[KernelTerm]:
+    terms = [replace(term, scale=hyperparameter(kernel, "outputscale")) for term in flatten_kernel(kernel.base_kernel)]
+    if kernel.has_fine_scale:
+        terms.append(replace(kernel.fine_term(), scale=kernel.raw_fine_variance.double().exp()))
+    return terms

@@ -1,0 +1,80 @@
+"""What a search has worked out already, for radial kernels whose lengthscales it holds fixed or returns to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+
+from .. import settings
+from .._covariances.base import Covariance, WrappedOperator
+from .._routes.traits import Leaf
+from .._solvers.base import Job
+from .._solvers.cholesky import factorisation_seconds
+from .._support import memory, parallel
+from .._support.cost import rates_on
+from ..maps._functionals import Functionals
+
+T = TypeVar("T")
+
+_MOST_KEPT, _MOST_ENTRIES = 64, 2**24
+
+# For each kind of result, the latest ones by their keys, the least recently used first.
+_kept: ContextVar[dict[str, dict[Any, Any]] | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def remembering(on: bool = True) -> Iterator[None]:
+    """Within this, the functions below keep their latest results."""
+    with parallel.assigned(_kept, {"covariance": {}, "nodes": {}} if on else None):
+        yield
+
+
+def remembered_covariance(
+    leaf: Leaf, left: Functionals, right: Functionals, route: Callable[[], Covariance]
+) -> Covariance:
+    """``route()``, which is L K Rᵀ. If it has no gradients, and takes longer to form than to factorise, it is kept."""
+    if not _applies_to(leaf) or left is not right or settings.solver_route.value() != "auto":
+        return route()
+    lengthscale, room = leaf.kernel.lengthscale, min(_MOST_ENTRIES, memory.small_share()) // max(1, len(left)) ** 2
+    if room < 2 or (torch.is_grad_enabled() and (lengthscale.requires_grad or _is_learned(left))):
+        return route()
+
+    def formed() -> Covariance:
+        lazy = route()
+        is_costly = lazy.own_cost.dense > factorisation_seconds(len(left), Job("mean"), rates_on(lazy.device))
+        return WrappedOperator(lazy.to_dense(), is_psd=True) if is_costly else lazy
+
+    return _recalled("covariance", (left.parts, leaf.smoothness, *lengthscale.flatten().tolist()), room, formed)
+
+
+def remembered_nodes(leaf: Leaf, rows: Functionals, level: int, choose: Callable[[], Functionals]) -> Functionals:
+    """``choose()``, which is the rows on nodes. Lengthscales within a factor of √2 share them."""
+    if not _applies_to(leaf) or not rows.has_boxes or _is_learned(rows):
+        return choose()
+    size = max((part.boxes.upper - part.boxes.lower).max() for part in rows.parts if part.boxes is not None)
+    steps = (2 * (leaf.kernel.lengthscale / size).log2()).floor().flatten().tolist()
+    return _recalled("nodes", (rows.parts, level, leaf.smoothness, *steps), _MOST_KEPT // 4, choose)
+
+
+def _applies_to(leaf: Leaf) -> bool:
+    return _kept.get() is not None and leaf.radial and leaf.even and not leaf.batch_shape
+
+
+def _is_learned(rows: Functionals) -> bool:
+    """Whether the rows have gradients, or steps that may bring some."""
+    return rows.offset.requires_grad or any(
+        part.matrix.requires_grad or part.points.requires_grad or bool(part.boxes and part.boxes.steps)
+        for part in rows.parts
+    )
+
+
+def _recalled(kind: str, key: Any, room: int, compute: Callable[[], T]) -> T:
+    kept = (_kept.get() or {})[kind]
+    kept[key] = result = kept.pop(key) if key in kept else compute()
+    for oldest in list(kept)[: -min(room, _MOST_KEPT)]:
+        del kept[oldest]
+    return result
