@@ -210,3 +210,26 @@ def test_the_fine_scale_term_is_integrated_over_boxes_in_closed_form():
 
     assert_same_gradients(covariance(None), covariance(16), [lower], 1e-6)
     assert_close(kernel(points).to_dense(), covariance(None)[5:, 5:])
+
+
+def test_a_variational_model_with_every_point_is_averaged_as_the_exact_one_is():
+    def variational():
+        return ga.VariationalAffineGP(ga.maps.average(DAYS, DAYS // 7), WEEKS @ RAIN)
+
+    assert ga.fit(model := variational()).converged
+    query = 84 * torch.rand(9, 1)
+    assert_posterior(model(query), *dense_mixture(model, DAYS, WEEKS, WEEKS @ RAIN, query), 1e-4)
+    assert (model(DAYS).stddev / fitted()(DAYS).stddev).log().abs().max() < 0.1
+    (loaded := variational()).load_state_dict(model.state_dict())
+    assert_close(loaded.eval()(query).covariance_matrix, model(query).covariance_matrix)
+    objective = gpytorch.mlls.VariationalELBO(model.likelihood, model.train(), 12)
+    assert_close(12 * objective(model(model.observed), model.train_targets), model.elbo())
+
+
+def test_rates_are_averaged_in_their_logarithms():
+    rates = (4 + torch.randn(84).cumsum(0) / 6).exp()
+    observed = ga.maps.total(DAYS, DAYS // 7)
+    assert ga.fit(model := ga.PoissonAffineGP(observed, torch.poisson(observed.apply(rates)))).converged
+    assert len(model.ensemble.of(model)) > 1
+    assert_close(model.rate(DAYS).scale, model(DAYS).stddev, 1e-6)
+    assert coverage(model(DAYS), rates.log()) > 0.85

@@ -12,9 +12,12 @@ from .._gpytorch.variational import divergence
 from .._inference.variational import jittered_factor, whiten
 from .._models.defaults import extent
 from .._models.induced import InducedModel
-from .._models.inducing import JITTER
+from .._models.inducing import JITTER, Inducing
 from .._models.likelihood import noise_of
+from .._models.posterior import ModelPosterior
+from .._priors.terms import Prior
 from .._support import parallel
+from ..maps._functionals import Functionals
 from .inputs import row_centres
 from .natural import TOLERANCE, WhitenedGaussian, natural_ascent
 
@@ -50,15 +53,28 @@ class BlockLikelihood:
             terms = torch.stack([self._term(index) for index in range(len(self._blocks))])
         return -(terms.sum() + self._model._log_prior()) / self.count
 
+    def conditioned(self) -> ModelPosterior:
+        """The posterior of f given the first block."""
+        prior, rows, level, covariance = self._prior_of(0)
+        self._optimal_bound(0, level, covariance)
+        return ModelPosterior(prior, Inducing(prior, rows, self._beliefs[0], latent=False))
+
+    def _prior_of(self, index: int) -> tuple[Prior, Functionals, Tensor, Tensor]:
+        """The prior, a block's rows, and their mean and covariance."""
+        prior, rows = self._model._prior(), self._model._linear_rows(None, self._blocks[index])
+        return prior, rows, prior.mean_of(rows), prior.covariance_of(rows).to_dense()
+
     def _term(self, index: int) -> Tensor:
-        model, positions, prior = self._model, self._blocks[index], self._model._prior()
-        rows = model._linear_rows(None, positions)
-        level, covariance = prior.mean_of(rows), prior.covariance_of(rows).to_dense()
-        if model._has_closed_form:
-            targets = model.train_targets
-            noise = noise_of(model.likelihood, targets.shape).diagonal().view(targets.shape)[positions].flatten()
-            return _gaussian_log_density(targets[positions].flatten() - level, covariance + noise.diag())
-        bound = _RowBound(model, positions, level, jittered_factor(covariance, JITTER)[0])
+        model, positions, (_, _, level, covariance) = self._model, self._blocks[index], self._prior_of(index)
+        if not model._has_closed_form:
+            return self._optimal_bound(index, level, covariance)
+        targets = model.train_targets
+        noise = noise_of(model.likelihood, targets.shape).diagonal().view(targets.shape)[positions].flatten()
+        return _gaussian_log_density(targets[positions].flatten() - level, covariance + noise.diag())
+
+    def _optimal_bound(self, index: int, level: Tensor, covariance: Tensor) -> Tensor:
+        positions = self._blocks[index]
+        bound = _RowBound(self._model, positions, level, jittered_factor(covariance, JITTER)[0])
         start = self._beliefs.get(index) or WhitenedGaussian.standard(level.detach())
         self._beliefs[index], _ = natural_ascent(bound, start, TOLERANCE * len(positions))
         return bound.value(*self._beliefs[index])

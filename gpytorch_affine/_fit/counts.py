@@ -28,10 +28,10 @@ class CountFit(VariationalFit):
 
     _model: PoissonAffineGP
 
-    def run(self, max_steps: int, batch_size: int | None) -> tuple[bool, float, int]:
+    def run(self, max_steps: int, batch_size: int | None, uncertainty: bool) -> tuple[bool, float, int]:
         self._model._linearise()
         try:
-            return super().run(max_steps, batch_size)
+            return super().run(max_steps, batch_size, uncertainty)
         finally:
             self._model._linearised = None
 

@@ -18,7 +18,7 @@ from ..maps._functionals import Functionals
 from ..maps._map import AffineMap
 from .coordinates import Coordinates
 from .descent import descend
-from .modes import begin_with_plain_form, learns_form
+from .modes import Evidence, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
 from .search import FEW_ROWS, search
@@ -71,8 +71,10 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
                     1
                 ]
     if isinstance(model, AffineModel) and learned and (uncertainty or has_forms):
-        settled = settle(model, objective, starts(), max_steps, uncertainty)
-        converged = converged if settled is None else settled
+        evidence = Evidence(objective, starts(), partial(model._conditioned, detached=True), has_forms)
+        if (settled := settle(model, evidence, max_steps, uncertainty)) is not None:
+            with searching(False):
+                converged, _ = settled, objective.anew()
     return converged, -objective.lowest * count, objective.evaluations
 
 

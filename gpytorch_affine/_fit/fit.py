@@ -112,14 +112,16 @@ def fit(
 
 
 @searching()
-def _fitted(model: Any, uncertainty: bool, max_steps: int, batch_size: int | None, bar: Progress) -> tuple[FitResult, str]:
+def _fitted(
+    model: Any, uncertainty: bool, max_steps: int, batch_size: int | None, bar: Progress
+) -> tuple[FitResult, str]:
     """The result, and what to do if it has not converged."""
     check_registered(model)
     if isinstance(model, ExactGP):
         with repeated(min(max_steps + 10, _USUAL_EVALUATIONS)):
             return FitResult(*fit_exact(model, max_steps, uncertainty, bar)), _MORE_STEPS
     method = (CountFit if isinstance(model, PoissonAffineGP) else VariationalFit)(model, bar)
-    result = FitResult(*method.run(max_steps, batch_size))
+    result = FitResult(*method.run(max_steps, batch_size, uncertainty))
     return result, too_few_advice(model) if method.has_too_few else _MORE_STEPS
 
 

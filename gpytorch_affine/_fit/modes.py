@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .._models.ensemble import set_values, values_in
 from .._models.field_kernel import FieldKernel
+from .._models.posterior import ModelPosterior
 from .._priors.integrals import searching
 from .coordinates import Coordinates, Group, group_of
 from .descent import descend
@@ -43,12 +45,31 @@ class Mode(NamedTuple):
 
     values: Tensor
     height: float
-    converged: bool
+    converged: bool = True
+    has_fine_scale: bool = False
 
-    def mass(self, model: Any) -> float:
+    @property
+    def mass(self) -> float:
         """The log of its probability, if the peaks are equally wide but for the fine-scale variance."""
-        set_values(model, self.values)
-        return self.height + math.log(_OPEN_WIDTH) * _has_fine_scale(model)
+        return self.height + math.log(_OPEN_WIDTH) * self.has_fine_scale
+
+
+class Evidence(NamedTuple):
+    """What a kind of model gives for its hyperparameters to be judged by.
+
+    Attributes:
+        likelihood: Their negative log likelihood.
+        starts: With its guesses made.
+        conditioned: Gives the posterior of f at their present values.
+        chooses_form: Whether the default kernel's form is to be learned.
+        allows_fine_scale: Whether that may have a fine-scale term.
+    """
+
+    likelihood: Objective
+    starts: Starts
+    conditioned: Callable[[], ModelPosterior]
+    chooses_form: bool
+    allows_fine_scale: bool = True
 
 
 def learns_form(model: Any) -> bool:
@@ -64,10 +85,6 @@ def begin_with_plain_form(model: Any, likelihood: Objective) -> None:
     likelihood.precision, likelihood.portion = _ROUGH, (0.0, 0.3)
 
 
-def _has_fine_scale(model: Any) -> bool:
-    return learns_form(model) and model.covar_module.has_fine_scale
-
-
 class Hyperposterior:
     """The likelihood times the ``Hyperpriors``, over the parameters that are ``free``.
 
@@ -75,10 +92,11 @@ class Hyperposterior:
         objective: Its negative logarithm for each row, in the form that the model's kernel has at the time.
     """
 
-    def __init__(self, model: Any, likelihood: Objective, starts: Starts, free: set[Tensor]) -> None:
+    def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
+        likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale = evidence
         self.model, self._starts, self._free, self._priors = model, starts, free, Hyperpriors(model, starts)
         self._has_boxes = model._rows(model.observed).has_boxes
-        self._fine_unit = self._place_fine_scale() if learns_form(model) else None
+        self._fine_unit = self._place_fine_scale() if self._chooses_form and allows_fine_scale else None
         tensors = [*likelihood.parameters, *([] if self._fine_unit is None else [model.covar_module.raw_fine_variance])]
         count = likelihood.count
         self.objective = Objective(
@@ -98,22 +116,26 @@ class Hyperposterior:
         variances = kernel.fine_term().variances(sampled_rows(rows, present))
         return self._starts.residuals.variances.mean() / variances.mean()
 
+    @property
+    def _has_fine_scale(self) -> bool:
+        return self._fine_unit is not None and self.model.covar_module.has_fine_scale
+
     def _log_prior(self) -> Tensor | float:
         total = self._priors.log_density()
-        if self._fine_unit is not None and self.model.covar_module.has_fine_scale:
+        if self._fine_unit is not None and self._has_fine_scale:
             total = total + half_cauchy(self.model.covar_module.raw_fine_variance, self._fine_unit)
         return total
 
     def groups(self) -> list[Group]:
         """Coordinates around the model's present values."""
         groups = [group for group in self._starts.groups() if self._free.issuperset(group.parameters)]
-        if _has_fine_scale(self.model):
+        if self._has_fine_scale:
             groups.append(group_of(self.model.covar_module.raw_fine_variance.requires_grad_(), None, None, lambda: 1.0))
         return groups
 
     def modes(self, max_steps: int) -> list[Mode]:
         """The peaks that matter, the most probable first, starting from the model's present values."""
-        if not learns_form(self.model):
+        if not self._chooses_form:
             return [self._climb(0.0, max_steps, -math.inf)]
         found: dict[Form, Mode] = {}
         for form in _FORMS_FOR_POINTS if self._fine_unit is None else _FORMS:
@@ -125,9 +147,8 @@ class Hyperposterior:
                 set_values(self.model, found[nearest].values)
             self._take(form)
             found[form] = self._climb(math.log(form.probability), max_steps, best - NEGLIGIBLE)
-        masses = {form: mode.mass(self.model) for form, mode in found.items()}
-        ranked = sorted(found, key=masses.__getitem__, reverse=True)
-        return [found[form] for form in ranked if masses[form] > masses[ranked[0]] - NEGLIGIBLE]
+        ranked = sorted(found.values(), key=lambda mode: -mode.mass)
+        return ranked[:1] + [mode for mode in ranked[1:] if mode.mass > ranked[0].mass - NEGLIGIBLE]
 
     def _take(self, form: Form) -> None:
         kernel = self.model.covar_module
@@ -148,4 +169,5 @@ class Hyperposterior:
         if self._has_boxes:  # The descent may have spared nodes. A form that needs too many is ruled out.
             with searching(False):
                 objective.lowest = objective.without_gradients()
-        return Mode(values_in(self.model), log_probability - objective.lowest * objective.count, converged)
+        height = log_probability - objective.lowest * objective.count
+        return Mode(values_in(self.model), height, converged, self._has_fine_scale)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._models.defaults import extent
-from .._models.ensemble import with_values
+from .._models.posterior import ModelPosterior
 from .._priors.terms import flatten_kernel
 from .._support.arrays import as_numpy
 from .._support.modules import holds_user_code
@@ -41,15 +41,14 @@ def probes(model: Any) -> list[Functionals]:
     return [some.trimmed(grids=False), stacked([Functionals.at(inside).of_output(output) for output in outputs])]
 
 
-@torch.no_grad()
-def predictions(model: Any, values: Tensor, queries: list[Functionals]) -> Tensor:
-    """The flat posterior means and variances under these hyperparameters, (2, Q). Boxes keep their first rules."""
-    prior, known = with_values(model, values)._conditioned(detached=False)
-    moments = []
+def predictions(posterior: ModelPosterior, queries: list[Functionals]) -> Tensor:
+    """The flat posterior means, posterior variances and prior variances, (3, Q). Boxes keep their first rules."""
+    (prior, known), columns = posterior, []
     for query in queries:
         mean, covariance = known.given(known.cross_terms(query), 0, prior.mean_of(query), prior.basis_of(query))
-        moments.append(torch.stack(torch.broadcast_tensors(mean, covariance.diagonal())).flatten(1))
-    return torch.cat(moments, -1)
+        moments = mean, covariance.diagonal(), covariance.unconditioned().diagonal()
+        columns.append(torch.stack(torch.broadcast_tensors(*moments)).flatten(1))
+    return torch.cat(columns, -1)
 
 
 def thinned(moments: Tensor, weights: Tensor, most: int) -> Tensor:
@@ -59,15 +58,15 @@ def thinned(moments: Tensor, weights: Tensor, most: int) -> Tensor:
     will do.
 
     Args:
-        moments: Each candidate's ``predictions``, (N, 2, Q).
+        moments: Each candidate's ``predictions``, (N, 3, Q).
         weights: (N,), adding up to 1. They may be negative.
         most: The most candidates to keep.
     """
-    means, variances = moments[:, :, moments.isfinite().flatten(0, 1).all(0)].unbind(1)
+    means, variances, priors = moments[:, :, moments.isfinite().flatten(0, 1).all(0)].unbind(1)
     errors = means - means[:1] - weights @ (means - means[:1])
     squares = variances + errors.square()
     variance = (weights @ squares).maximum(weights.clamp_min(0) @ squares / weights.clamp_min(0).sum() / 2)
-    scale = variance + 1e-4 * variance.mean() + 1e-300  # Exact rows have only rounding error.
+    scale = variance + 1e-11 * priors.amax(0) + 1e-300  # Exact rows have only rounding error.
     residuals = as_numpy(torch.cat([errors / scale.sqrt(), (squares - variance) / scale], -1)).T / len(scale) ** 0.5
 
     def solved(chosen: list[int]) -> tuple[float, list[int], np.ndarray]:

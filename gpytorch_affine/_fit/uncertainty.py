@@ -9,12 +9,10 @@ from torch import Tensor
 
 from .._covariances.base import to_float64
 from .._models.ensemble import hyperparameters, set_values, values_in
-from .._priors.integrals import searching
 from .._support import memory, parallel, random
 from .._support.autograd import graph_of, leaves_of
 from .._support.modules import twin
-from .modes import Hyperposterior, Mode, learns_form
-from .objective import Objective
+from .modes import Evidence, Hyperposterior, Mode, learns_form
 from .sigma_points import SigmaPoints, sigma_points
 from .starts import Starts
 from .thinning import predictions, probes, thinned
@@ -26,31 +24,27 @@ _MINOR = 1.5  # A peak this many nats below the best is taken as a point.
 _MOST_HYPERPARAMETERS, _MOST_MEMBERS, _DRAWS = 24, 6, 1000
 
 
-def settle(model: Any, likelihood: Objective, starts: Starts, max_steps: int, uncertainty: bool) -> bool | None:
+def settle(model: Any, evidence: Evidence, max_steps: int, uncertainty: bool) -> bool | None:
     """Choose the default kernel's form and, with ``uncertainty``, fill the model's ensemble.
 
-    The default kernel is left at the most probable peak, and this returns whether the descent to it converged. A user's
-    kernel is left as it was, and this returns None.
+    A kernel whose form is chosen is left at the most probable peak, and this returns whether the descent to that
+    converged. Any other is left as it was, and this returns None.
     """
-    posterior, fitted = Hyperposterior(model, likelihood, starts, _free_parameters(model, starts)), values_in(model)
-    converged, rules = None, []
+    posterior = Hyperposterior(model, evidence, _free_parameters(model, evidence.starts))
+    fitted, converged, rules = values_in(model), None, []
     try:
-        if learns_form(model):
+        if evidence.chooses_form:
             modes = posterior.modes(max_steps)
-            fitted, _, converged = modes[0]
+            fitted, converged = modes[0].values, modes[0].converged
             rules = _rules(posterior, modes) if uncertainty else []
-        elif posterior.groups():
+        elif uncertainty and posterior.groups():
             rules = _rules_near(posterior, fitted, max_steps)
-        if rules:
-            model.ensemble.store(fitted, *_ensemble(posterior, rules, fitted))
+        model.ensemble.store(*(_ensemble(posterior, rules, fitted) if rules else ()))
     finally:
         set_values(model, fitted)
-        if learns_form(model):
+        if evidence.chooses_form:
             model.covar_module.raw_fine_variance.requires_grad_(False)
-    likelihood.evaluations, likelihood.portion = posterior.objective.evaluations, (1.0, 0.0)
-    if learns_form(model):
-        with searching(False):
-            likelihood.anew()
+    evidence.likelihood.evaluations, evidence.likelihood.portion = posterior.objective.evaluations, (1.0, 0.0)
     return converged
 
 
@@ -70,7 +64,7 @@ def _free_parameters(model: Any, starts: Starts) -> set[Tensor]:
 def _rules_near(posterior: Hyperposterior, fitted: Tensor, max_steps: int) -> list[SigmaPoints]:
     """The rule about the peak that is nearest to the best likelihood. Many values often make the two the same."""
     if not _has_few_values(posterior):
-        rule = sigma_points(posterior, Mode(fitted, 0.0, True), measured=False)
+        rule = sigma_points(posterior, Mode(fitted, 0.0), measured=False)
         if rule.shortfall < _SAME_PEAK:
             return [rule]
         set_values(posterior.model, fitted)
@@ -78,13 +72,13 @@ def _rules_near(posterior: Hyperposterior, fitted: Tensor, max_steps: int) -> li
 
 
 def _rules(posterior: Hyperposterior, modes: list[Mode]) -> list[SigmaPoints]:
-    are_few, masses = _has_few_values(posterior), [mode.mass(posterior.model) for mode in modes]
-    rules = [sigma_points(posterior, modes[0], measured=are_few)]
-    for mode, mass in zip(modes[1:], masses[1:], strict=True):
-        if are_few and mass > masses[0] - _MINOR:
+    are_few, best = _has_few_values(posterior), modes[0]
+    rules = [sigma_points(posterior, best, measured=are_few)]
+    for mode in modes[1:]:
+        if are_few and mode.mass > best.mass - _MINOR:
             rules.append(sigma_points(posterior, mode, measured=True))
         else:
-            rules.append(SigmaPoints.at(mode.values, rules[0].log_mass + mass - masses[0]))
+            rules.append(SigmaPoints.at(mode.values, rules[0].log_mass + mode.mass - best.mass))
     return rules
 
 
@@ -92,8 +86,8 @@ def _has_few_values(posterior: Hyperposterior) -> bool:
     return posterior.objective.count <= _FEW_VALUES
 
 
-def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The members, their weights and the ranges."""
+def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tensor) -> tuple[Tensor, ...]:
+    """What ``Ensemble.store`` takes."""
     model, kept = posterior.model, slice(None if _has_few_values(posterior) else 0)
     shares = fitted.new_tensor([rule.log_mass for rule in rules]).softmax(0)
     candidates, weights = [fitted.unsqueeze(0)], [fitted.new_zeros(1)]
@@ -102,12 +96,18 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
         weights += share * (1 - rule.weights[kept].sum(0, keepdim=True)), share * rule.weights[kept]
     members = torch.cat(candidates)
     if (members == fitted).all():
-        return members[:1], shares.new_ones(1), _ranges(rules, shares)
+        return fitted, members[:1], shares.new_ones(1), _ranges(rules, shares)
     queries, size = probes(model), model._shape_of(model.observed).numel()
-    moments = torch.stack([predictions(model, each, queries) for each in members])
+
+    def predicted(values: Tensor) -> Tensor:
+        set_values(model, values)
+        return predictions(posterior.conditioned(), queries)
+
+    with torch.no_grad():
+        moments = torch.stack(list(map(predicted, members)))
     most = next((count for count in range(_MOST_MEMBERS, 1, -1) if memory.fits(count + 4, size, size)), 1)
     posterior.objective.team.follow_(chosen := thinned(moments, torch.cat(weights), most))
-    return members[chosen > 0], chosen[chosen > 0], _ranges(rules, shares)
+    return fitted, members[chosen > 0], chosen[chosen > 0], _ranges(rules, shares)
 
 
 def _ranges(rules: list[SigmaPoints], shares: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._gpytorch.private import distribution_module
 from .._models.bound import Bound
 from .._models.defaults import extent
+from .._models.ensemble import set_values, values_in
 from .._models.expectations import is_gaussian
 from .._models.induced import InducedModel
 from .._models.inducing import FIRST_POINTS, reads_only
@@ -24,12 +25,14 @@ from .blocks import BlockLikelihood
 from .coordinates import Coordinates, located_group, values_of
 from .descent import descend
 from .growth import Growth, Shortfall
+from .modes import Evidence, learns_form
 from .natural import TOLERANCE, WhitenedGaussian, closed_form_optimum, natural_ascent
 from .objective import Objective
 from .parameters import restore, state_of
 from .problem import Problem
 from .search import FEW_ROWS, search
 from .starts import Starts
+from .uncertainty import settle
 
 _POINTS_IN_A_BATCH = 6400
 _BATCHES_TAKEN_WHOLE = 16
@@ -38,6 +41,7 @@ _POINTS_TAKEN_WHOLE, _POINTS_FOR_A_ROW = 250_000, 12
 # In nats for each row. The search for inducing points ends when ten iterations gain less than this.
 _SMALL_GAIN = 1e-3
 _CLEAR_GAIN = 2.0  # In nats.
+_MOST_FINE_POINTS = 1024
 _LEARNING_RATE, _NATURAL_RATE = 0.01, 0.05
 
 
@@ -70,17 +74,50 @@ class VariationalFit:
         self._order = keys.argsort(descending=True)[: len(self._rows)]  # The first few are a weighted sample.
         self._growth, self.has_too_few = Growth(model, self._order), False
 
-    def run(self, max_steps: int, batch_size: int | None) -> tuple[bool, float, int]:
+    def run(self, max_steps: int, batch_size: int | None, uncertainty: bool) -> tuple[bool, float, int]:
         """Whether the fit converged, the bound, and the number of evaluations."""
         model = self._model
-        if not self._learns_q or reads_only(model._batch(self._rows), self._points):
+        is_exact = self._learns_q and reads_only(model._batch(self._rows), self._points)
+        if not self._learns_q or is_exact:
             converged, bound = self._maximise_bound(max_steps, batch_size)
         elif model.variational_strategy.is_automatic:
             converged, bound = self._fit_growing(max_steps, batch_size)
         else:
             converged, bound = self._maximise_bound(max_steps, batch_size)
             self.has_too_few = self._are_too_few(bound, max_steps)
+        if self._learns_q and self._hyperparameters and not (self.has_too_few or self._blocks.is_partial):
+            self._bound = bound
+            settled = self._settle(is_exact, max_steps, uncertainty)
+            converged, bound = converged if settled is None else settled, self._bound
         return converged and self._q_converged and not self.has_too_few, bound, self._evaluations
+
+    def _settle(self, is_exact: bool, max_steps: int, uncertainty: bool) -> bool | None:
+        """``settle``, by the likelihood of the one block. ``is_exact`` says that every point is an inducing point."""
+        model = self._model
+        may_grow = model.variational_strategy.is_automatic and not is_exact
+        # The fine-scale term needs an inducing point at every point that is read.
+        is_small = is_exact or len(self._rows) * model._points_in_each_row() <= _MOST_FINE_POINTS
+        options = learns_form(model) and (is_exact or may_grow), is_small and not model._rows(model.observed).has_boxes
+        evidence = Evidence(self._block_objective(), self._starts, self._blocks.conditioned, *options)
+        converged, fitted = settle(model, evidence, max_steps, uncertainty), values_in(model)
+        stored = model.ensemble.take()  # It stays empty if what follows is interrupted.
+        members = [*(stored[1] if stored else ()), fitted]
+        if converged is not None or any(not torch.equal(values, fitted) for values in members):
+            try:
+                for values in members if may_grow else ():
+                    self._belief_at(values)
+                    self._grown(self._bound, thrifty=True)
+                stored.append(torch.stack(list(map(self._belief_at, members))))
+            finally:
+                set_values(model, fitted)
+        model.ensemble.store(*stored if len(members) > 1 else ())
+        return converged
+
+    def _belief_at(self, values: Tensor) -> Tensor:
+        """Set these hyperparameters, and q(u) to its optimum. Return its mean beside its root, (U, 1 + U)."""
+        set_values(self._model, values)
+        self._bound = self._optimal_bound()
+        return torch.column_stack(state_of(self._q))
 
     def _fit_growing(self, max_steps: int, batch_size: int | None) -> tuple[bool, float]:
         """Find hyperparameters without inducing points, and add the points that they call for."""

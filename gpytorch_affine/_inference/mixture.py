@@ -17,7 +17,9 @@ def mixture_moments(weights: Sequence[float], components: Sequence[MeanAndCovari
         return components[0]
     means = torch.stack([mean for mean, _ in components], -1)
     shares = means.new_tensor(weights)
-    mean = means[..., 0] + (means - means[..., :1]) @ shares  # Means that agree are kept to the last digit.
-    spread = DenseLinearOperator((means - mean.unsqueeze(-1)) * shares.sqrt())
+    # Means that agree are kept to the last digit, also where they are infinite.
+    offsets = torch.where(means == means[..., :1], 0.0, means - means[..., :1])
+    mean = means[..., 0] + offsets @ shares
+    spread = DenseLinearOperator((offsets - (offsets @ shares).unsqueeze(-1)) * shares.sqrt())
     within = (Scaled(covariance, share) for (_, covariance), share in zip(components, shares, strict=True))
     return mean, Sum(*within, low_rank(spread, spread))

@@ -78,9 +78,12 @@ class AffineModel(gpytorch.Module):
         """The posterior at the present parameters: of frozen copies of the model's parts, or with gradients to them."""
         raise NotImplementedError
 
+    def _members(self) -> list[tuple[float, Self]]:
+        return self.ensemble.of(self)
+
     def _averaged(self, condition: Callable[[Self, int], ModelPosterior]) -> AveragedPosterior:
         """The posteriors under the sets of hyperparameters that ``fit`` left open, from each member and its number."""
-        weights, members = zip(*self.ensemble.of(self), strict=True)
+        weights, members = zip(*self._members(), strict=True)
         posteriors = [condition(member, number) for number, member in enumerate(members)]
         return AveragedPosterior(weights, posteriors, self.ensemble.averaged_likelihoods(self))
 

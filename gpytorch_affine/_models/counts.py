@@ -10,6 +10,8 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor, nn
 
+from .._covariances.algebra import Diagonal
+from .._inference.posterior import MeanAndCovariance
 from .._inference.refinement import Levels, Moments, refined, work
 from .._matrices.sparse import Sparse
 from .._priors.integrals import Nodes
@@ -89,7 +91,14 @@ class PoissonAffineGP(InducedModel):
         """
         rows = self._rows(query).trimmed()
         shape, dtype = (len(rows), *filter(None, [self._outputs(rows)])), self.train_targets.dtype
-        posterior = self._posterior().members[0]
+        mean, covariance = self._posterior().moments(lambda member: self._log_normal(rows, member))
+        centre, scale = (each.to(dtype).view(shape) for each in (mean, covariance.diagonal().sqrt()))
+        rate = Rate(centre, scale, validate_args=False)
+        rate.row_labels = row_labels_of(query)
+        return rate
+
+    def _log_normal(self, rows: Functionals, posterior: ModelPosterior) -> MeanAndCovariance:
+        """The mean and variance of the logarithm of each row of A exp f + b."""
         nodes = self._nodes(rows, posterior)
 
         def on_nodes(levels: Levels) -> tuple[Callable[[], tuple[Tensor, Tensor]], float]:
@@ -98,9 +107,7 @@ class PoissonAffineGP(InducedModel):
 
         sides = ["query"] if rows.has_boxes else []
         centre, scale = refined(on_nodes, sides, lambda result: Moments.independent(result[0], result[1].square()))
-        rate = Rate(centre.to(dtype).view(shape), scale.to(dtype).view(shape), validate_args=False)
-        rate.row_labels = row_labels_of(query)
-        return rate
+        return centre, Diagonal(scale.square())
 
     def _log_rates(self, rows: Functionals, posterior: ModelPosterior) -> LogRates:
         return LogRates.of(self._nodes(rows, posterior).rows(), posterior)
@@ -140,7 +147,7 @@ class PoissonAffineGP(InducedModel):
 
     def _linear_rows(self, posterior: ModelPosterior | None, positions: Tensor) -> Functionals:
         if self._linearised is None:
-            return self._log_rates(self._batch(positions), posterior or self._posterior()).rows
+            return self._log_rates(self._batch(positions), posterior or self._posterior().members[0]).rows
         (posterior, known), key = self._linearised, as_numpy(positions).tobytes()
         if key not in known:
             if len(known) >= _HELD_CHUNKS:

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
+from itertools import repeat, takewhile, zip_longest
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .._gpytorch.private import distribution_module
+from .._gpytorch.variational import AffineVariationalStrategy
 from .._support.modules import twin
 from ..maps._map import AffineMap
 from .field_kernel import FieldKernel
 
 M = TypeVar("M", bound=nn.Module)
 
-_STORED = "fitted", "members", "weights", "ranges"
+_STORED = "fitted", "members", "weights", "ranges", "beliefs"
 
 
 def hyperparameters(model: Any) -> dict[str, Tensor]:
-    """The tensors in which members may differ. A map's parameters are not among them, since queries share them."""
-    of_maps = {each for part in model.modules() if isinstance(part, AffineMap) for each in part.parameters()}
-    found = {name: each for name, each in model.named_parameters() if each not in of_maps and not each.is_sparse}
+    """The tensors in which members may differ. Not among them are a map's, which queries share, and q(u)."""
+    others = (part for part in model.modules() if isinstance(part, AffineMap | AffineVariationalStrategy))
+    apart = {each for part in others for each in part.parameters()}
+    found = {name: each for name, each in model.named_parameters() if each not in apart and not each.is_sparse}
     if isinstance(model.covar_module, FieldKernel):
         found["covar_module.raw_fine_variance"] = model.covar_module.raw_fine_variance
     return found
@@ -49,9 +54,14 @@ def set_values(model: Any, values: Tensor) -> None:
     _set_order(model, values)
 
 
-def with_values(model: M, values: Tensor) -> M:
-    """A copy of the model with other hyperparameters, which shares its data. Gradients flow back to the model's own."""
+def with_values(model: M, values: Tensor, belief: Tensor | None = None) -> M:
+    """A copy of the model with other hyperparameters, which shares its data. Gradients flow back to the model's own.
+
+    ``belief`` is a variational model's q(u) under them: its mean beside its root.
+    """
     new = dict(zip(hyperparameters(model).values(), by_name(model, values).values(), strict=True))
+    if belief is not None:
+        new |= zip(_belief_of(model), (belief[:, 0], belief[:, 1:]), strict=True)
 
     def replaced(tensor: Tensor) -> Tensor:
         if tensor not in new:
@@ -64,6 +74,17 @@ def with_values(model: M, values: Tensor) -> M:
         member._modules[name] = memo[id(part)] if id(part) in memo else twin(part, replaced, memo)
     _set_order(member, values)
     return member
+
+
+def _belief_of(model: Any) -> tuple[Tensor, Tensor]:
+    distribution = distribution_module(model.variational_strategy)
+    return distribution.variational_mean, distribution.chol_variational_covar
+
+
+def _is_rounded_from(values: Tensor, fitted: Tensor) -> bool:
+    """Whether they are the same, or were rounded to float32."""
+    fitted = fitted.to(values.device)
+    return values.shape == fitted.shape and bool(((values == fitted) | (values == fitted.float())).all())
 
 
 def _set_order(model: Any, values: Tensor) -> None:
@@ -79,12 +100,14 @@ class Ensemble(nn.Module):
         members: The sets of hyperparameters, (M, P).
         weights: Their shares, (M,).
         ranges: The 50%, 5% and 95% quantiles of each value, (3, P).
+        beliefs: In a variational model, each member's q(u) and then the model's own, (M + 1, U, 1 + U).
     """
 
     fitted: Tensor
     members: Tensor
     weights: Tensor
     ranges: Tensor
+    beliefs: Tensor | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,22 +115,29 @@ class Ensemble(nn.Module):
             self.register_buffer(name, None)
 
     def store(self, *tensors: Tensor) -> None:
-        """Set the four attributes, or with no arguments clear them."""
-        self._buffers.update(zip(_STORED, tensors or [None] * len(_STORED), strict=True))
+        """Set the first attributes, and clear the others."""
+        self._buffers.update(zip_longest(_STORED, tensors))
+
+    def take(self) -> list[Tensor]:
+        """Clear the attributes, and return those that were set."""
+        stored = list(self.buffers())
+        self.store()
+        return stored
 
     def applies_to(self, model: Any) -> bool:
-        """Whether the model's hyperparameters are still the fitted ones, or those rounded to float32."""
-        if self.fitted is None or (values := values_in(model)).shape != self.fitted.shape:
+        """Whether the model's parameters are still the fitted ones."""
+        if self.ranges is None or not _is_rounded_from(values_in(model), self.fitted):
             return False
-        fitted = self.fitted.to(values.device)
-        return bool(((values == fitted) | (values == fitted.float())).all())
+        return self.beliefs is None or _is_rounded_from(_belief_of(model)[0].detach().double(), self.beliefs[-1, :, 0])
 
     def of(self, model: Any) -> list[tuple[float, Any]]:
         """Weights and models to average over: the members, or else the model as it stands."""
         if not self.applies_to(model) or (self.members == self.fitted).all():
             return [(1.0, model)]
-        members = self.members.to(model.train_targets.device)
-        return [(weight, with_values(model, each)) for weight, each in zip(self.weights.tolist(), members, strict=True)]
+        device = model.train_targets.device
+        beliefs = repeat(None) if self.beliefs is None else self.beliefs.to(device)
+        members = map(partial(with_values, model), self.members.to(device), beliefs)
+        return list(zip(self.weights.tolist(), members, strict=True))
 
     def averaged_likelihoods(self, model: Any) -> dict[nn.Module, nn.Module]:
         """For each part of the model's likelihood, a copy whose noises, held as logarithms, are the members' mean."""
@@ -122,6 +152,6 @@ class Ensemble(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         names = [prefix + name for name in _STORED]  # Their sizes are the state's, and a state may have none.
-        stored = [state_dict[name] for name in names] if state_dict.keys() >= set(names) else []
+        stored = [state_dict[name] for name in takewhile(state_dict.__contains__, names)]
         self.store(*(torch.empty_like(each, dtype=torch.float64) for each in stored))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import gpytorch
 import torch
@@ -195,6 +195,9 @@ class InducedModel(AffineModel, ApproximateGP):
         module = distribution_module(self.variational_strategy)
         distribution = (frozen(module) if detached else module)()
         return distribution.mean.double(), distribution.lazy_covariance_matrix.cholesky().to_dense().double()
+
+    def _members(self) -> list[tuple[float, Self]]:
+        return [(1.0, self)] if self.training else super()._members()  # A training loop optimises its own bound.
 
     def _conditioned(self, detached: bool) -> ModelPosterior:
         rows = Functionals.at(self.variational_strategy.inducing_points.clone())

@@ -33,14 +33,14 @@ _LLOYD_STEPS = 5
 class Inducing(Conditioned):
     """A prior's kernel, given a Gaussian distribution of its inducing values u = f(Z).
 
-    u holds each output at each point, or each latent of a mixture that has no more latents than outputs. With
+    u holds each output at each point, or, if ``latent``, each latent of a mixture with no more of those. With
     ``factor`` L Lᵀ = Cov(u), ``belief`` is the mean and root of the whitened values L⁻¹ (u − E u).
     """
 
-    def __init__(self, prior: Prior, rows: Functionals, belief: tuple[Tensor, ...] = ()) -> None:
+    def __init__(self, prior: Prior, rows: Functionals, belief: tuple[Tensor, ...] = (), latent: bool = True) -> None:
         super().__init__(prior.terms, rows)
         latents, self._belief = count_latents(prior.terms), belief
-        fewer = 0 < latents <= (prior.outputs or 0)
+        fewer = latent and 0 < latents <= (prior.outputs or 0)
         self._units = torch.eye(latents, dtype=torch.float64, device=rows.offset.device) if fewer else None
         covariance = total_covariance(part._replace(left=part.right) for part in map(self._on_inducing, self._parts))
         what = f"A model with {covariance.shape[-1]:,} inducing values"

@@ -78,7 +78,7 @@ def _learned(model: Any) -> Iterator[Learned]:
     transforms: dict[str, Callable[[Tensor], Tensor]] = {"covar_module.raw_fine_variance": torch.exp}
     transforms |= {name: each.transform for name, _, each in model.named_parameters_and_constraints() if each}
     for path, raw in by_name(model, model.ensemble.ranges).items():
-        if (raw[1] != raw[2]).any() and not path.startswith("variational_strategy."):
+        if (raw[1] != raw[2]).any():
             values = transforms.get(path, torch.positive)(raw)
             is_variance = _WORDS.get(path.rpartition(".")[2], ("", False))[1]
             yield Learned(path, *(values.sqrt() if is_variance else values))
