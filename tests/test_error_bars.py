@@ -216,7 +216,8 @@ def test_a_variational_model_with_every_point_is_averaged_as_the_exact_one_is():
     def variational():
         return ga.VariationalAffineGP(ga.maps.average(DAYS, DAYS // 7), WEEKS @ RAIN)
 
-    assert ga.fit(model := variational()).converged
+    model = variational()
+    assert ga.fit(model).converged
     query = 84 * torch.rand(9, 1)
     assert_posterior(model(query), *dense_mixture(model, DAYS, WEEKS, WEEKS @ RAIN, query), 1e-4)
     assert (model(DAYS).stddev / fitted()(DAYS).stddev).log().abs().max() < 0.1
@@ -227,9 +228,20 @@ def test_a_variational_model_with_every_point_is_averaged_as_the_exact_one_is():
 
 
 def test_rates_are_averaged_in_their_logarithms():
+    torch.manual_seed(3)
     rates = (4 + torch.randn(84).cumsum(0) / 6).exp()
     observed = ga.maps.total(DAYS, DAYS // 7)
-    assert ga.fit(model := ga.PoissonAffineGP(observed, torch.poisson(observed.apply(rates)))).converged
+    model = ga.PoissonAffineGP(observed, torch.poisson(observed.apply(rates)))
+    assert ga.fit(model).converged
     assert len(model.ensemble.of(model)) > 1
     assert_close(model.rate(DAYS).scale, model(DAYS).stddev, 1e-6)
     assert coverage(model(DAYS), rates.log()) > 0.85
+
+
+def test_poissons_equation_by_a_stencil_is_not_taken_for_fine_detail():
+    inside, step, at = torch.linspace(0, 1, 22)[1:-1], 0.01, ga.AffineMap
+    curvature = (at(inside - step) - 2 * at(inside) + at(inside + step)) / step**2
+    targets = [-(math.pi**2) * (math.pi * inside).sin(), torch.zeros(2)]
+    ga.fit(model := ga.ExactAffineGP([curvature, torch.tensor([0.0, 1.0])], targets, noise=[0, 0]))
+    middle = model([0.5])
+    assert abs(middle.mean - 1) < 2 * middle.stddev < 0.1

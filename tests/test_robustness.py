@@ -65,7 +65,8 @@ def test_a_kernel_with_a_float32_matrix_of_its_own():
 
 def test_noise_given_as_a_parameter_is_learned():
     data, noise = wave(), torch.nn.Parameter(torch.tensor(0.1))
-    assert_close(*(ga.fit(ga.ExactAffineGP(*data, noise=each)).log_likelihood for each in (noise, None)), 1e-4)
+    models = (ga.ExactAffineGP(*data, kernel=matern(), noise=each) for each in (noise, None))
+    assert_close(*(ga.fit(model).log_likelihood for model in models), 1e-4)
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1e6])

@@ -265,7 +265,7 @@ def test_draws_of_a_whole_field(window, nu):
 def test_the_integral_of_a_fitted_model():
     points = torch.rand(30, 1)
     model = ga.VariationalAffineGP(points, (3 * points[:, 0]).sin() + 0.05 * torch.randn(30), inducing=8)
-    ga.fit(model)
+    ga.fit(model, uncertainty=False)
     nodes, weights = (torch.from_numpy(each) for each in np.polynomial.legendre.leggauss(32))
     nodes, weights = (nodes[:, None] + 1) / 2, weights[None] / 2
     expected = dense_posterior(model, nodes, weights)
@@ -387,7 +387,7 @@ def test_other_likelihoods(likelihood, draw):
     model = ga.VariationalAffineGP(points, draw((6 * points).sin()), likelihood=likelihood(), inducing=8)
     assert ga.fit(model).converged
     assert (model(points).mean - (6 * points).sin()).std() < 0.08
-    stock = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=40)
+    stock = gpytorch.mlls.VariationalELBO(model.likelihood, model.train(), num_data=40)
     assert_close(40 * stock(model(points), model.train_targets), model.elbo(), 0.05)
 
 

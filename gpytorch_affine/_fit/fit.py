@@ -45,8 +45,9 @@ class FitResult(NamedTuple):
     ``log_likelihood`` is the total over all rows, or a variational model's bound on it, with the log densities of any
     priors that you registered.
 
+    >>> from gpytorch.kernels import RBFKernel, ScaleKernel
     >>> from gpytorch_affine import ExactAffineGP
-    >>> result = fit(ExactAffineGP([0.0, 1.0], [1.0, 1.0], noise=1.0))
+    >>> result = fit(ExactAffineGP([0.0, 1.0], [1.0, 1.0], kernel=ScaleKernel(RBFKernel()), noise=1.0))
     >>> result.converged, round(result.log_likelihood, 2)
     (True, -1.84)
     """

@@ -16,7 +16,7 @@ from .._support.autograd import graph_of, leaves_of
 from .starts import Starts
 
 _NOISE_SHARE = 0.1  # The median noise variance, as a share of the data's.
-_LONGEST = 10.0  # Lengthscales of more than this many domains are ever less likely.
+_LONGEST, _LARGEST = 10.0, 1e3  # Past this many domains, and natural variances, the priors fall.
 
 
 def half_cauchy(log_variance: Tensor, median: Tensor | float) -> Tensor:
@@ -26,8 +26,9 @@ def half_cauchy(log_variance: Tensor, median: Tensor | float) -> Tensor:
 
 
 def _amplitude(log_variance: Tensor, natural: Tensor) -> Tensor:
-    """Flat in √v below the ``natural`` variance, and in log v above it, where a long lengthscale may take it."""
-    return -softplus(natural.log() - log_variance) / 2
+    """Flat in √v below the ``natural`` variance, then in log v, as long lengthscales need, and then in 1 / √v."""
+    relative = log_variance - natural.log()
+    return -(softplus(-relative) + softplus(relative - math.log(_LARGEST))) / 2
 
 
 def _length(log_length: Tensor, shortest: Tensor, longest: Tensor) -> Tensor:

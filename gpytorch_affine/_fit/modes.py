@@ -140,15 +140,30 @@ class Hyperposterior:
         found: dict[Form, Mode] = {}
         for form in _FORMS_FOR_POINTS if self._fine_unit is None else _FORMS:
             best = max((mode.height for mode in found.values()), default=-math.inf)
-            nearest = min(found, key=lambda other: abs(other.order - form.order), default=None)
-            if nearest is not None:
-                if found[nearest].height < best - NEGLIGIBLE:  # Then the data favour the other direction.
-                    continue
-                set_values(self.model, found[nearest].values)
+            if found and not self._start(form, found, best):
+                continue
             self._take(form)
             found[form] = self._climb(math.log(form.probability), max_steps, best - NEGLIGIBLE)
         ranked = sorted(found.values(), key=lambda mode: -mode.mass)
         return ranked[:1] + [mode for mode in ranked[1:] if mode.mass > ranked[0].mass - NEGLIGIBLE]
+
+    def _start(self, form: Form, found: dict[Form, Mode], best: float) -> bool:
+        """Move to the peak of the nearest order, or to a new guess if that is higher. Say whether to go on."""
+        nearest = min(found, key=lambda other: (abs(other.order - form.order), -found[other].height))
+        is_promising, peak = found[nearest].height > best - NEGLIGIBLE, found[nearest].values
+        if nearest.order == form.order:
+            set_values(self.model, peak)
+            return is_promising
+        self._take(form._replace(has_fine_scale=False))
+        self._starts.set_quick_guess()
+        heights = []
+        for values in (values_in(self.model), peak):
+            set_values(self.model, values)
+            self._take(form)
+            heights.append((-self.objective.without_gradients() * self.objective.count, values))
+        height, values = max(heights, key=lambda each: each[0])
+        set_values(self.model, values)
+        return is_promising or height > best - 2 * NEGLIGIBLE
 
     def _take(self, form: Form) -> None:
         kernel = self.model.covar_module

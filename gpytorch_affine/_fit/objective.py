@@ -19,7 +19,8 @@ from .._support.progress import Progress
 from .coordinates import values_of
 from .parameters import restore, state_of
 
-_IMPOSSIBLE = (ValueError, NotConvergedError, NanError, NotPSDError, torch.linalg.LinAlgError)
+# What parameters under which the data are impossible may raise.
+IMPOSSIBLE = (ValueError, NotConvergedError, NanError, NotPSDError, torch.linalg.LinAlgError)
 
 
 class Objective:
@@ -75,7 +76,7 @@ class Objective:
             loss = self.loss().nan_to_num(math.inf, math.inf, math.inf)
         except (parallel.MismatchError, TimeLimitError):
             raise
-        except _IMPOSSIBLE as error:  # As outside a prior's support.
+        except IMPOSSIBLE as error:  # As outside a prior's support.
             self.failure = self.failure or error
             loss = torch.tensor(math.inf, dtype=torch.float64)
         if self.team.size > 1 and self.parameters:

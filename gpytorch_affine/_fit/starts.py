@@ -102,6 +102,14 @@ class Starts:
                 states.append(self._tuned(_best(guesses).setting, own).state)
             return [self._with_mean_refitted(state) for state in states] if self._weights_move_the_mean else states
 
+    @torch.no_grad()
+    @parallel.alone()
+    def set_quick_guess(self) -> None:
+        """Set the best guess in which all lengthscales grow together, for a kernel whose form has changed."""
+        settings = self._joint_lengthscales()
+        base = self._base_states(settings[len(settings) // 2])[1]
+        restore(self.parameters.learned, _best([self._tuned(setting, base) for setting in settings]).state)
+
     def _base_states(self, setting: Setting) -> tuple[State, State]:
         """The two states that guesses are tuned from: with the user's mixing weights, and with principal components.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .._support import memory, parallel, random
 from .._support.autograd import graph_of, leaves_of
 from .._support.modules import twin
 from .modes import Evidence, Hyperposterior, Mode, learns_form
+from .objective import IMPOSSIBLE
 from .sigma_points import SigmaPoints, sigma_points
 from .starts import Starts
 from .thinning import predictions, probes, thinned
@@ -99,14 +101,17 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
         return fitted, members[:1], shares.new_ones(1), _ranges(rules, shares)
     queries, size = probes(model), model._shape_of(model.observed).numel()
 
-    def predicted(values: Tensor) -> Tensor:
+    moments = {}
+    for number, values in enumerate(members):
         set_values(model, values)
-        return predictions(posterior.conditioned(), queries)
-
-    with torch.no_grad():
-        moments = torch.stack(list(map(predicted, members)))
+        # A point far out may make exact rows contradict each other. It is then left out.
+        with torch.no_grad(), suppress(*IMPOSSIBLE if number else ()):
+            moments[number] = predictions(posterior.conditioned(), queries)
     most = next((count for count in range(_MOST_MEMBERS, 1, -1) if memory.fits(count + 4, size, size)), 1)
-    posterior.objective.team.follow_(chosen := thinned(moments, torch.cat(weights), most))
+    usable, chosen = torch.cat(weights)[list(moments)], fitted.new_zeros(len(members))
+    usable[0] += 1 - usable.sum()
+    chosen[list(moments)] = thinned(torch.stack(list(moments.values())), usable, most)
+    posterior.objective.team.follow_(chosen)
     return fitted, members[chosen > 0], chosen[chosen > 0], _ranges(rules, shares)
 
 

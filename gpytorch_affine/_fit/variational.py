@@ -41,7 +41,8 @@ _POINTS_TAKEN_WHOLE, _POINTS_FOR_A_ROW = 250_000, 12
 # In nats for each row. The search for inducing points ends when ten iterations gain less than this.
 _SMALL_GAIN = 1e-3
 _CLEAR_GAIN = 2.0  # In nats.
-_MOST_FINE_POINTS = 1024
+_MOST_FINE_POINTS, _MOST_AVERAGED_VALUES = 1024, 2048
+_FEWEST_COUNTS = 8  # Fewer leave the log rate's variance so open that the rate would have no mean.
 _LEARNING_RATE, _NATURAL_RATE = 0.01, 0.05
 
 
@@ -85,39 +86,48 @@ class VariationalFit:
         else:
             converged, bound = self._maximise_bound(max_steps, batch_size)
             self.has_too_few = self._are_too_few(bound, max_steps)
-        if self._learns_q and self._hyperparameters and not (self.has_too_few or self._blocks.is_partial):
-            self._bound = bound
-            settled = self._settle(is_exact, max_steps, uncertainty)
-            converged, bound = converged if settled is None else settled, self._bound
+        if self._learns_q and self._hyperparameters and self._q_converged and not self.has_too_few:
+            converged, bound = self._settle(is_exact, max_steps, uncertainty) or (converged, bound)
         return converged and self._q_converged and not self.has_too_few, bound, self._evaluations
 
-    def _settle(self, is_exact: bool, max_steps: int, uncertainty: bool) -> bool | None:
-        """``settle``, by the likelihood of the one block. ``is_exact`` says that every point is an inducing point."""
-        model = self._model
-        may_grow = model.variational_strategy.is_automatic and not is_exact
-        # The fine-scale term needs an inducing point at every point that is read.
-        is_small = is_exact or len(self._rows) * model._points_in_each_row() <= _MOST_FINE_POINTS
-        options = learns_form(model) and (is_exact or may_grow), is_small and not model._rows(model.observed).has_boxes
-        evidence = Evidence(self._block_objective(), self._starts, self._blocks.conditioned, *options)
-        converged, fitted = settle(model, evidence, max_steps, uncertainty), values_in(model)
-        stored = model.ensemble.take()  # It stays empty if what follows is interrupted.
-        members = [*(stored[1] if stored else ()), fitted]
-        if converged is not None or any(not torch.equal(values, fitted) for values in members):
-            try:
-                for values in members if may_grow else ():
-                    self._belief_at(values)
-                    self._grown(self._bound, thrifty=True)
-                stored.append(torch.stack(list(map(self._belief_at, members))))
-            finally:
-                set_values(model, fitted)
-        model.ensemble.store(*stored if len(members) > 1 else ())
-        return converged
+    def _settle(self, is_exact: bool, max_steps: int, uncertainty: bool) -> tuple[bool, float] | None:
+        """``settle``, if the rows are one block. Return (converged, bound) if that moved the parameters.
 
-    def _belief_at(self, values: Tensor) -> Tensor:
-        """Set these hyperparameters, and q(u) to its optimum. Return its mean beside its root, (U, 1 + U)."""
-        set_values(self._model, values)
-        self._bound = self._optimal_bound()
-        return torch.column_stack(state_of(self._q))
+        ``is_exact`` says that every point is an inducing point.
+        """
+        model = self._model
+        if self._blocks.is_partial or (not model._is_linear and len(self._rows) < _FEWEST_COUNTS):
+            return None
+        may_grow, go_back, outcome = model.variational_strategy.is_automatic and not is_exact, self._saved(), None
+        # The fine-scale term needs an inducing point at every point, and would break the linearisation of counts.
+        is_small = is_exact or len(self._rows) * model._points_in_each_row() <= _MOST_FINE_POINTS
+        allows_fine_scale = is_small and model._is_linear and not model._rows(model.observed).has_boxes
+        options = learns_form(model) and (is_exact or may_grow), allows_fine_scale
+        evidence = Evidence(self._block_objective(), self._starts, self._blocks.conditioned, *options)
+        converged, stored = settle(model, evidence, max_steps, uncertainty), model.ensemble.take()
+        if converged is not None:
+            bound = self._optimal_bound()
+            outcome = converged, self._grown(bound, thrifty=True)[0] if may_grow else bound
+        if self.has_too_few or not self._q_converged:
+            go_back()
+            return None
+        if stored:
+            model.ensemble.store(*self._with_beliefs(*stored))
+        return outcome
+
+    def _with_beliefs(self, fitted: Tensor, members: Tensor, weights: Tensor, ranges: Tensor) -> list[Tensor]:
+        """The ensemble with each member's q(u). If those are too large or not found, the model stands for them all."""
+        beliefs, own, go_back = [], torch.column_stack(state_of(self._q)), self._saved()
+        try:
+            for values in members if len(own) <= _MOST_AVERAGED_VALUES and (members != fitted).any() else ():
+                set_values(self._model, values)
+                self._optimal_bound()
+                beliefs += [torch.column_stack(state_of(self._q))] * self._q_converged
+        finally:
+            go_back()
+        if len(beliefs) < len(members):
+            return [fitted, fitted.unsqueeze(0), weights.new_ones(1), ranges]
+        return [fitted, members, weights, ranges, torch.stack([*beliefs, own])]
 
     def _fit_growing(self, max_steps: int, batch_size: int | None) -> tuple[bool, float]:
         """Find hyperparameters without inducing points, and add the points that they call for."""
@@ -163,10 +173,12 @@ class VariationalFit:
 
     def _saved(self) -> Callable[[], None]:
         """A function that brings back the present hyperparameters, inducing points and q(u)."""
-        state, inducing = state_of(self._hyperparameters), state_of([self._points, *self._q])
+        values, state = values_in(self._model), state_of(self._hyperparameters)
+        inducing = state_of([self._points, *self._q])
         verdicts = self._q_converged, self.has_too_few
 
         def bring_back() -> None:
+            set_values(self._model, values)
             restore(self._hyperparameters, state)
             self._model.variational_strategy.assign(*inducing)
             self._q_converged, self.has_too_few = verdicts

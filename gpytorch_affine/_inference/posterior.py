@@ -6,16 +6,17 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+from gpytorch.kernels import Kernel
 from scipy.spatial import KDTree
 from torch import Tensor
 
 from .._covariances.base import Covariance
 from .._matrices.base import generic_vector
 from .._matrices.gaps import multiply_with_gaps
-from .._matrices.sparse import Sparse
 from .._planning.plan import Solvers
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, KernelTerm, check_comparable, pull_back, query_covariances, total_covariance
+from .._routes.tiles.evaluate import evaluate
 from .._solvers.base import System
 from .._support.arrays import as_numpy
 from .._support.autograd import outside_inference_mode
@@ -91,22 +92,21 @@ def signature(terms: list[KernelTerm], pulled: list[Functionals]) -> list[Tensor
         if any(map(holds_user_code, term.transforms)):
             values += map(_projected, rows.parts)
         if holds_user_code(term.leaf.kernel) and not term.leaf.stateful:
-            values += (each for part in rows.parts if part.points.numel() for each in _probed(term, part.points))
+            values += (_probed(term.leaf.kernel, part.points) for part in rows.parts if part.points.numel())
     return values
 
 
-def _probed(term: KernelTerm, points: Tensor) -> tuple[Tensor, Tensor]:
-    """The covariance of every point with a few others, and the variance of f(x) + 2 f(x′) for x′ nearest to x.
+def _probed(kernel: Kernel, points: Tensor) -> Tensor:
+    """Each point's covariances, added up, with some points that include itself and its nearest neighbour.
 
     A change at any one point shows in them, however short the kernel's range, at a cost linear in the points.
     """
     count, first = points.shape[-2], as_numpy(points.reshape(-1, *points.shape[-2:])[0])
-    nearest = KDTree(first).query(first, [min(2, count)])[1]
-    own, others = torch.arange(count, device=points.device), torch.as_tensor(nearest[:, 0], device=points.device)
-    weights = torch.cat([points.new_ones(count), points.new_full((count,), 2)])
-    pairs = Sparse.from_entries(own.repeat(2), torch.cat([own, others]), weights, (count, count))
-    every, few = Functionals.at(points), Functionals.at(points[..., :: count // _SIGNATURE_POINTS + 1, :])
-    return term.between(every, few).to_dense().sum(-1), term.variances(every.after(pairs))
+    nearest = torch.as_tensor(KDTree(first).query(first, [min(2, count)])[1][:, 0], device=points.device)
+    few = points[..., :: count // _SIGNATURE_POINTS + 1, :]
+    chunks = zip(*(each.split(2 * _SIGNATURE_POINTS, -2) for each in (points, points[..., nearest, :])), strict=True)
+    sums = [evaluate(kernel, own, torch.cat([own, others, few], -2), selected=True).sum(-1) for own, others in chunks]
+    return torch.cat(sums, -1)
 
 
 def _projected(part: FunctionalPart) -> Tensor:

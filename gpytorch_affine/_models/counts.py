@@ -51,7 +51,7 @@ class PoissonAffineGP(InducedModel):
         observed: A map whose weights are exposures, such as ``maps.total(points, regions, population)``. Weights and
             offsets must not be negative. For several data sets, pass lists here and as ``counts``.
         counts: One for each row, or (rows, outputs). NaN is a gap.
-        kernel: The covariance of f. The default is a scaled Matérn-3/2 with a lengthscale for each coordinate.
+        kernel: The covariance of f. The default is a Matérn with a lengthscale for each coordinate.
         mean: The mean of f. The default is a learned constant for each output.
         inducing: Points of f, or how many to spread over the observed ones. With None, ``fit`` takes as many as
             the data need.

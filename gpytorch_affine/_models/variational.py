@@ -28,7 +28,7 @@ class VariationalAffineGP(InducedModel):
     Args:
         observed: What was measured, as for ``ExactAffineGP``.
         targets: One value for each row, or (rows, outputs). NaN is a gap.
-        kernel: The covariance of f. The default is a scaled Matérn-3/2 with a lengthscale for each coordinate.
+        kernel: The covariance of f. The default is a Matérn with a lengthscale for each coordinate.
         mean: The mean of f. The default is a learned constant for each output.
         noise: None learns one variance for each output. A number or a vector is known, and must be positive.
         likelihood: A GPyTorch likelihood, such as Student-t or Bernoulli, in place of ``noise``.

@@ -169,8 +169,9 @@ def test_fitting_by_botorchs_own_optimiser_and_storing():
         ExactMarginalLogLikelihood(theirs.likelihood, theirs), optimizer_kwargs={"options": {"maxiter": 200}}
     )
     x = torch.rand(5, 1)
-    assert_close(theirs.posterior(x).mean, fitted(ours).posterior(x).mean, 1e-3)
-    theirs.load_state_dict(ours.state_dict())
+    ga.fit(ours, uncertainty=False)
+    assert_close(theirs.posterior(x).mean, ours.posterior(x).mean, 1e-3)
+    theirs.load_state_dict(fitted(ours).state_dict())
     assert torch.equal(copy.deepcopy(theirs).posterior(x).mean, ours.posterior(x).mean)
 
 
