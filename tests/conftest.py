@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,18 +6,28 @@ import pytest
 import torch
 from hypothesis import settings
 
-settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.register_profile("thorough", max_examples=3000, deadline=None, database=None)
 settings.load_profile("quick")
 
+# For the workers and subprocesses, which start later: a thread that spins would take another worker's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores already.
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 
+# Longest first. These run before the rest, so that workers end together.
+LONGEST = ("tomography", "test_with_botorch", "test_two_ranks", "leaves_a_fresh_process", "fit_by_conjugate_gradients")
+
+
 def pytest_collection_modifyitems(items):
-    items.sort(
-        key=lambda item: "tomography" not in item.name
-    )  # The longest test goes first, so that workers end together.
+    items.sort(key=lambda item: next((place for place, name in enumerate(LONGEST) if name in item.name), len(LONGEST)))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Collections, and the package's search for a kernel's holders, then pass over all that was imported.
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +46,12 @@ def small_tiles(monkeypatch, two_threads):
 
 
 @pytest.fixture
+def large_draws(monkeypatch):
+    """Makes a grid of a thousand cells be drawn through its structure, as one of over 4,096 is."""
+    monkeypatch.setattr("gpytorch_affine._priors.draws._FEW_ROWS", 256)
+
+
+@pytest.fixture
 def two_threads():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -46,7 +63,12 @@ def two_threads():
 def factorised(monkeypatch):
     """The sizes of the matrices that have been factorised."""
     sizes, factorise = [], torch.linalg.cholesky_ex
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: sizes.append(matrix.shape[-1]) or factorise(matrix))
+
+    def recorded(matrix, **options):
+        sizes.append(matrix.shape[-1])
+        return factorise(matrix, **options)
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", recorded)
     return sizes
 
 

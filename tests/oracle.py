@@ -1,10 +1,11 @@
 """Dense float64 Gaussian algebra, written from the formulas and sharing no code with the package."""
 
 import math
-import subprocess
-import sys
+import multiprocessing
 import textwrap
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import gpytorch
@@ -30,11 +31,20 @@ def gram(kernel, first, second=None):
         return gram(kernel.base_kernel, (first @ matrix)[..., order], (second @ matrix)[..., order])
     if kind is not kernels.MaternKernel:
         return kernel(first, second).to_dense()
-    differences = first[..., :, None, :] - second[..., None, :, :]
-    if kernel.active_dims is not None:
-        differences = differences[..., kernel.active_dims]
-    r = math.sqrt(2 * kernel.nu) * (differences / kernel.lengthscale[..., None, :]).norm(dim=-1)
-    return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[kernel.nu] * torch.exp(-r)
+    first, second = (x if kernel.active_dims is None else x[..., kernel.active_dims] for x in (first, second))
+    r = distances(first, second, kernel.lengthscale / math.sqrt(2 * kernel.nu))
+    return (1 if kernel.nu == 0.5 else 1 + r if kernel.nu == 1.5 else 1 + r + r**2 / 3) * torch.exp(-r)
+
+
+def distances(first, second, unit):
+    """Norms of differences. For many pairs `cdist` is four times as fast, though it has no second derivative."""
+    if first.shape[-2] * second.shape[-2] < 100_000:
+        return ((first[..., :, None, :] - second[..., None, :, :]) / unit[..., None, :]).norm(dim=-1)
+    between = partial(torch.cdist, compute_mode="donot_use_mm_for_euclid_dist")
+    if unit.shape[-1] == 1:
+        return between(first.double(), second.double()) / unit
+    origin = first.detach()[..., :1, :].double()
+    return between((first - origin) / unit, (second - origin) / unit)
 
 
 def noise_matrix(noise, rows):
@@ -54,13 +64,15 @@ def conditional(mean, covariance, cross, marginal, residuals):
 
 def regression(kernel, level, points, matrix, targets, noise, query, query_matrix=None):
     """The log likelihood, and the posterior mean and covariance, for a constant prior mean `level`."""
-    query_matrix = torch.eye(len(query), dtype=torch.float64) if query_matrix is None else query_matrix
-    marginal = matrix @ gram(kernel, points) @ matrix.mT + noise_matrix(noise, len(matrix))
+    own = gram(kernel, points)
+    is_same = not (query.requires_grad or points.requires_grad) and torch.equal(query, points)
+    prior, cross = (own, own) if is_same else (gram(kernel, query), gram(kernel, query, points))
+    marginal = matrix @ own @ matrix.mT + noise_matrix(noise, len(matrix))
     residuals = targets - level * matrix.sum(-1)
-    prior = query_matrix @ gram(kernel, query) @ query_matrix.mT
-    cross = query_matrix @ gram(kernel, query, points) @ matrix.mT
-    posterior = conditional(level * query_matrix.sum(-1), prior, cross, marginal, residuals)
-    return log_density(marginal, residuals), *posterior
+    sums, cross = torch.ones(len(query), dtype=torch.float64), cross @ matrix.mT
+    if query_matrix is not None:
+        sums, prior, cross = query_matrix.sum(-1), query_matrix @ prior @ query_matrix.mT, query_matrix @ cross
+    return log_density(marginal, residuals), *conditional(level * sums, prior, cross, marginal, residuals)
 
 
 def indicator(groups, average=False):
@@ -133,10 +145,15 @@ def peak_megabytes(program):
     """The peak memory that this program adds to a fresh process. Imports differ too much between builds to count."""
     read = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     header = f"import torch, gpytorch, gpytorch_affine as ga\ntorch.set_default_dtype(torch.float64)\n_base = {read}\n"
-    footer = f"\nprint({read} - _base)"
-    done = subprocess.run([sys.executable, "-c", header + textwrap.dedent(program) + footer], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    return int(done.stdout.split()[-1]) / 1000
+    context = multiprocessing.get_context("forkserver")  # It imports once, and has run nothing.
+    context.set_forkserver_preload(["gpytorch_affine"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(_value_after, header + textwrap.dedent(program), f"{read} - _base").result() / 1000
+
+
+def _value_after(program, expression):
+    exec(program, names := {})
+    return eval(expression, names)
 
 
 @contextmanager

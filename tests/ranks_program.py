@@ -94,7 +94,7 @@ def step(seed):
 torch.set_default_dtype(torch.float64)
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
-saved = {"alone": results()}
+saved = {"alone": results()} if rank == 0 else {}
 with ga.share_work():
     saved["shared"] = results()
     saved["different data"] = error_of(lambda: step(rank))

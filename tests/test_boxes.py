@@ -208,7 +208,7 @@ def test_a_rate_over_a_wide_box():
 
 @pytest.mark.parametrize("kernel", [lambda: None, lambda: kernels.ScaleKernel(kernels.MaternKernel(0.5))])
 def test_fit_maximises_the_likelihood_of_the_integrals_in_any_units(kernel):
-    edges = 1e5 * torch.arange(41.0)
+    edges = 1e5 * torch.arange(21.0)
     targets = draw(exponential_means(edges[:-1], edges[1:], 2e5), 1e-6)
     models = [ga.ExactAffineGP(ga.maps.boxes(edges[:-1], edges[1:], n), targets, kernel=kernel()) for n in (None, 48)]
     results = [ga.fit(model) for model in models]

@@ -61,7 +61,11 @@ def test_fit_learns_a_width():
     log_width = nn.Parameter(torch.tensor(0.0))
     blurred = ga.AffineMap.computed(blur, grid=LINE, log_width=log_width)
     targets = blur(LINE, torch.tensor(0.4)).apply(signal) + 0.01 * torch.randn(40)
-    ga.fit(ga.ExactAffineGP([LINE, blurred], [signal, targets], noise=1e-4), progress=False)
+    ga.fit(
+        ga.ExactAffineGP([LINE, blurred], [signal, targets], kernel=matern(), noise=1e-4),
+        uncertainty=False,
+        progress=False,
+    )
     assert abs(log_width.item() - 0.4) < 0.03
 
 

@@ -298,7 +298,7 @@ def starts_of_a_fit(at):
     observed = ga.maps.average(points, np.arange(12) // 2)
     model = at.model(observed, at.rand(6, 2), kernel=kernels.MultitaskKernel(kernel, 2))
     with warnings.catch_warnings(action="ignore", category=ga.ConvergenceWarning):
-        ga.fit(model, max_steps=1)
+        ga.fit(model, uncertainty=at.dtype == torch.float64, max_steps=1)
     return moments(model(points))
 
 

@@ -15,9 +15,8 @@ COLUMNS = 3600
 
 
 @pytest.fixture
-def spread(monkeypatch):
+def spread(monkeypatch, large_draws):
     """The exact standard deviations of draws: they are linear in their white noise, which is made an identity."""
-    monkeypatch.setattr("gpytorch_affine._priors.draws._FEW_ROWS", 256)
     monkeypatch.setattr(Toeplitz, "draw", Covariance.draw)  # A torus has too much white noise, and its own test.
     monkeypatch.setattr("gpytorch_affine._support.memory.in_batches", lambda draw, count, width: draw(count))
 

@@ -80,7 +80,7 @@ def test_a_parameter_that_cannot_be_learned_is_named(kind, case):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training
     raw.requires_grad_(False), net.requires_grad_(False)
-    assert ga.fit(model).converged
+    assert ga.fit(model, uncertainty=False).converged
 
 
 def test_data_that_require_gradients_are_not_parameters():

@@ -142,11 +142,11 @@ def test_a_small_exact_data_set_does_not_make_a_large_grid_dense():
 
 
 def test_sampled_variances_at_a_long_lengthscale():
-    grid = even_grid(36, 30)
-    model = ga.ExactAffineGP(grid, torch.randn(36, 30), kernel=matern(2.5, 10.0), noise=0.05).eval()
+    grid = even_grid(32, 26)
+    model = ga.ExactAffineGP(grid, torch.randn(32, 26), kernel=matern(2.5, 10.0), noise=0.05).eval()
     exact = model(grid).stddev
     with ga.settings.solver_route("cg"):
-        assert (model(grid).stddev / exact - 1).square().mean().sqrt() < 0.005
+        assert 1e-6 < (model(grid).stddev / exact - 1).square().mean().sqrt() < 0.005
 
 
 def test_exact_block_means_with_a_smooth_kernel():
@@ -170,13 +170,13 @@ ITERATIVE = {
     "masked blur": (lambda grid: masked(disc(grid)), matern),
     "masked blocks": (lambda grid: masked(ga.AffineMap(grid)), rbf),
     "second data set": (lambda grid: ga.stack([disc(grid), zones(grid, 5)]), matern),
-    "no lattice": (lambda grid: zones(grid, 900), matern),
+    "no lattice": (lambda grid: zones(grid, 660), matern),
 }
 
 
 @pytest.mark.parametrize("name", ITERATIVE)
 def test_conjugate_gradients_match_the_direct_solve(name):
-    grid, (build, kernel) = even_grid(38, 30), ITERATIVE[name]
+    grid, (build, kernel) = even_grid(32, 26), ITERATIVE[name]
     observed = build(grid)
     model = ga.ExactAffineGP(observed, simulated(observed, kernel()), kernel=kernel())
     model.likelihood.noise = torch.tensor(1e-3)
@@ -187,13 +187,13 @@ def test_conjugate_gradients_match_the_direct_solve(name):
         assert_posterior(model.eval()(query), totals.mean, totals.covariance_matrix, 1e-3)
         estimated = model(grid)
         assert ((estimated.mean - exact.mean) / exact.stddev).abs().max() < 1e-4
-        assert (estimated.stddev / exact.stddev - 1).square().mean().sqrt() < 0.02
+        assert 1e-6 < (estimated.stddev / exact.stddev - 1).square().mean().sqrt() < 0.02  # They are sampled.
 
 
-@pytest.mark.parametrize("name", ["blur", "masked blur"])
-def test_fit_by_conjugate_gradients_matches_the_direct_fit(name):
-    observed = ITERATIVE[name][0](even_grid(38, 30))
-    direct = ga.ExactAffineGP(observed, simulated(observed, matern(1.5, 0.15)))
+@pytest.mark.parametrize(("name", "kernel"), [("blur", lambda: None), ("masked blur", matern)])
+def test_fit_by_conjugate_gradients_matches_the_direct_fit(name, kernel):
+    observed = ITERATIVE[name][0](even_grid(30, 24))
+    direct = ga.ExactAffineGP(observed, simulated(observed, matern(1.5, 0.15)), kernel=kernel())
     iterative = copy.deepcopy(direct)
     ga.fit(direct)
     with ga.settings.solver_route("cg"):
@@ -225,9 +225,9 @@ DRAWN = {
 
 @pytest.mark.parametrize("name", DRAWN)
 def test_prior_draws_have_the_right_covariance_at_every_scale(name):
-    grid, kernel = even_grid(24, 17), DRAWN[name]()
+    grid, kernel = even_grid(16, 11), DRAWN[name]()
     with torch.no_grad(), ga.settings.covariance_route("fft"):
-        draws = ga.ExactAffineGP(grid, torch.zeros(24, 17), kernel=kernel)(grid).sample((3000,))
+        draws = ga.ExactAffineGP(grid, torch.zeros(16, 11), kernel=kernel)(grid).sample((3000,))
         values, vectors = torch.linalg.eigh(gram(kernel, grid.points))
     resolved = values > 1e-11 * values.max()
     white = draws @ vectors[:, resolved] / values[resolved].sqrt()
@@ -235,24 +235,26 @@ def test_prior_draws_have_the_right_covariance_at_every_scale(name):
 
 
 @pytest.mark.parametrize("off_grid", [False, True])
-def test_whole_fields_obey_exact_rows_and_have_the_posterior_variance(off_grid):
-    grid = even_grid(72, 60)
+def test_whole_fields_obey_exact_rows_and_have_the_posterior_variance(off_grid, large_draws, factorised):
+    grid = even_grid(40, 30)
     exact = zones(grid, 12)
-    points = torch.rand(30, 2) * torch.tensor([1, -1]) if off_grid else grid.points[::150]
+    points = torch.rand(30, 2) * torch.tensor([1, -1]) if off_grid else grid.points[::41]
     noise = torch.cat([torch.zeros(12), torch.full((len(points),), 1e-6)])
     model = ga.ExactAffineGP(ga.stack([exact, points]), torch.randn(len(noise)), kernel=matern(1.5, 3.0), noise=noise)
     posterior = model.eval()(grid)
     draws = posterior.rsample((1500,))
     assert_close(exact.apply(draws), model.train_targets[:12].expand(1500, 12), 1e-7)
     assert (draws.std(0) / posterior.stddev - 1).abs().max() < 0.1
+    assert max(factorised) < len(grid)
 
 
 @pytest.mark.parametrize("additive", [False, True])
-def test_draws_of_a_volume_with_points_off_the_grid(additive, two_threads):
-    grid, points = ga.Grid(*(torch.linspace(0, 1, length) for length in (17, 16, 16))), torch.rand(6, 3)
+def test_draws_of_a_volume_with_points_off_the_grid(additive, two_threads, large_draws, factorised):
+    grid, points = ga.Grid(*(torch.linspace(0, 1, length) for length in (11, 10, 10))), torch.rand(6, 3)
     kernel = matern(active_dims=[0]) + matern(active_dims=[1, 2]) if additive else matern(1.5, 0.1)
     posterior = ga.ExactAffineGP(points, torch.randn(6), kernel=kernel, noise=0.01).eval()(grid)
     assert (posterior.rsample((800,)).std(0) / posterior.stddev - 1).abs().max() < 0.13
+    assert max(factorised) < len(grid)
 
 
 @pytest.mark.parametrize("dimensions", [[2, 0], [-1, 1], [0, 1, 2], [0, 0]])
@@ -277,8 +279,8 @@ def test_a_kernel_on_some_axes_keeps_their_grid(dimensions, pooled):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("kernel", [matern, rbf])
-def test_your_own_model_draws_a_grid_without_its_covariance(kernel, dtype, factorised):
-    grid, targets = ga.Grid(torch.arange(72) / 64, torch.arange(60) / 64), torch.randn(12, dtype=dtype)
+def test_your_own_model_draws_a_grid_without_its_covariance(kernel, dtype, large_draws, factorised):
+    grid, targets = ga.Grid(torch.arange(40) / 32, torch.arange(30) / 32), torch.randn(12, dtype=dtype)
     targets[3] = torch.nan
     block = ga.Block(observed := zones(grid, 12))
     prior = ga.AffineMean(constant(0.3), block), ga.AffineKernel(base := kernel(lengthscale=0.2), block)

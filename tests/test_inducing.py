@@ -71,8 +71,8 @@ def test_counts_learn_what_a_point_in_every_cell_would():
     grid, truth, observed, counts = zone_counts()
     model = ga.PoissonAffineGP(observed, counts)
     full = ga.PoissonAffineGP(observed, counts, inducing=grid.points, learn_inducing_locations=False)
-    assert ga.fit(model).converged
-    assert ga.fit(full).converged
+    assert ga.fit(model, uncertainty=False).converged
+    assert ga.fit(full, uncertainty=False).converged
     assert ((model(grid).mean - full(grid).mean) / full(grid).stddev).square().mean() < 0.01
     assert_close(model(grid).stddev, full(grid).stddev, 0.1)
     assert coverage(model(grid), truth) > 0.85

@@ -42,8 +42,8 @@ def test_each_data_set_learns_its_own_noise_in_its_own_units():
     points, groups = torch.rand(2000, 1).sort(0).values, torch.arange(2000) // 20
     totals, field = 1e3 * ga.maps.total(points, groups), (6 * points[:, 0]).sin()
     targets = [totals.apply(field) + 4e3 * torch.randn(100), field[::20] + 0.01 * torch.randn(100)]
-    model = ga.ExactAffineGP([totals, points[::20]], targets)
-    assert ga.fit(model).converged
+    model = ga.ExactAffineGP([totals, points[::20]], targets, kernel=matern())
+    assert ga.fit(model, uncertainty=False).converged
     assert_close(torch.cat([model.likelihood[0].noise / 4e3**2, model.likelihood[1].noise / 0.01**2]), [1, 1], 0.4)
 
 

@@ -99,12 +99,12 @@ def test_sums_and_multiples_stay_exact_above_800_rows():
 
 
 def test_no_operation_forms_the_covariance():
-    # The 16,000 × 16,000 covariance would take 2 GB.
+    # The 10,000 × 10,000 covariance would take 800 MB.
     program = """
-        points, kernel = torch.rand(16_000, 2), gpytorch.kernels.RBFKernel()
-        weights = torch.rand(16_000, requires_grad=True)
-        places = torch.stack([torch.randint(50, (16_000,)), torch.arange(16_000)])
-        operator = ga.AffineCovariance(torch.sparse_coo_tensor(places, weights, (50, 16_000)), kernel(points))
+        points, kernel = torch.rand(10_000, 2), gpytorch.kernels.RBFKernel()
+        weights = torch.rand(10_000, requires_grad=True)
+        places = torch.stack([torch.randint(50, (10_000,)), torch.arange(10_000)])
+        operator = ga.AffineCovariance(torch.sparse_coo_tensor(places, weights, (50, 10_000)), kernel(points))
         parts = [operator.mT @ torch.ones(50), operator.diagonal(), operator[3:9].to_dense(), operator.float()[0]]
         sum(part.sum() for part in parts).backward()
         assert weights.grad.all() and kernel.raw_lengthscale.grad.all()

@@ -79,7 +79,9 @@ def test_noise_given_as_a_parameter_is_learned():
 )
 def test_linear_and_periodic_kernels_fit_in_any_units(kernel, unit):
     points, targets = wave()
-    usual, other = (ga.fit(ga.ExactAffineGP(points * u**0.5, targets * u, kernel=kernel())) for u in (1, unit))
+    usual, other = (
+        ga.fit(ga.ExactAffineGP(points * u**0.5, targets * u, kernel=kernel()), uncertainty=False) for u in (1, unit)
+    )
     assert abs(other.log_likelihood + 30 * torch.tensor(unit).log() - usual.log_likelihood) < 0.5
 
 
@@ -142,7 +144,8 @@ def test_a_period_is_found_in_any_units(unit):
     places = torch.linspace(0, 1, 80)
     observed = ga.maps.average(unit * places, torch.arange(80) // 2)
     kernel = kernels.ScaleKernel(kernels.PeriodicKernel() * kernels.RBFKernel())
-    ga.fit(ga.ExactAffineGP(observed, observed.apply((35 * places).sin()) + 0.05 * torch.randn(40), kernel=kernel))
+    targets = observed.apply((35 * places).sin()) + 0.05 * torch.randn(40)
+    ga.fit(ga.ExactAffineGP(observed, targets, kernel=kernel), uncertainty=False)
     assert_close(kernel.base_kernel.kernels[0].period_length / unit, [[2 * torch.pi / 35]], 0.02)
 
 

@@ -97,7 +97,7 @@ def test_fit_is_the_same_whatever_gaps_read(role):
     models = [
         ga.ExactAffineGP(ga.maps.pool(GRID, 2), targets, noise=0.1, **priors(role, sea)) for sea in (torch.nan, 5.0)
     ]
-    first, second = (ga.fit(model, progress=False).log_likelihood for model in models)
+    first, second = (ga.fit(model, uncertainty=False, progress=False).log_likelihood for model in models)
     assert first == pytest.approx(second, abs=0.01)
 
 

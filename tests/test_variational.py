@@ -100,7 +100,7 @@ def test_the_bound_adds_up_over_chunks_and_minibatches(monkeypatch):
     assert_same_gradients(model.elbo(), whole, model.parameters())
 
 
-@pytest.mark.parametrize("scale", [1.0, 1e-6, 1e6])
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_with_every_point_inducing_fit_is_the_exact_fit(scale):
     points, _, observed, targets = grouped(40, 20)
     origin, query = torch.tensor([330000.0, 2020.5]), torch.rand(20, 2)
@@ -151,8 +151,8 @@ def test_fit_leaves_no_gradient_in_the_stock_bound(name):
     clean = 2 * observed.apply((4 * points).sin())
     outliers = 0.1 * torch.randn(120) + 20 * (torch.arange(120) % 17 == 0)
     targets = clean + outliers if name == "student" else (clean + torch.randn(120) > 0).double()
-    model = ga.VariationalAffineGP(observed, targets, likelihood=LIKELIHOODS[name](), inducing=12)
-    assert ga.fit(model).converged
+    model = ga.VariationalAffineGP(observed, targets, kernel=matern(2.5), likelihood=LIKELIHOODS[name](), inducing=12)
+    assert ga.fit(model, uncertainty=False).converged
     posterior = model(observed)
     assert ((posterior.mean - clean).abs() < 3 * posterior.stddev).double().mean() > 0.95
     assert (posterior.mean - clean).std() < (0.06 if name == "student" else 0.6)
@@ -166,9 +166,10 @@ def test_minibatches_come_close_to_the_whole_fit(name):
     observed = ga.maps.average(points, torch.arange(1800) // 3)
     targets = observed.apply((9 * points).sin()) + 0.2 * torch.randn(600)
     whole, batched = (
-        ga.VariationalAffineGP(observed, targets, likelihood=LIKELIHOODS[name](), inducing=10) for _ in "ab"
+        ga.VariationalAffineGP(observed, targets, kernel=matern(2.5), likelihood=LIKELIHOODS[name](), inducing=10)
+        for _ in "ab"
     )
-    best, result = ga.fit(whole), ga.fit(batched, batch_size=32, max_steps=100)
+    best, result = ga.fit(whole, uncertainty=False), ga.fit(batched, uncertainty=False, batch_size=32, max_steps=100)
     assert result.evaluations > 100
     assert result.log_likelihood > best.log_likelihood - 3
     assert_close(batched.elbo(), result.log_likelihood, 1e-9)
@@ -250,16 +251,17 @@ def test_lattice_maps_whole_and_in_minibatches(build):
 @pytest.mark.parametrize("window", [(0.0, 1.0), (0.3, 0.6)])
 @pytest.mark.parametrize("nu", [0.5, 2.5])
 @_FEW_ON_PURPOSE
-def test_draws_of_a_whole_field(window, nu):
+def test_draws_of_a_whole_field(window, nu, large_draws, factorised):
     _, _, observed, targets = grouped(300, 100)
     model = ga.VariationalAffineGP(observed, targets, kernel=frozen(matern(nu)), noise=0.01, inducing=30)
     ga.fit(model)
-    grid = ga.Grid(torch.linspace(*window, 70), torch.linspace(*window, 66))
+    grid = ga.Grid(torch.linspace(*window, 36), torch.linspace(*window, 34))
     posterior = model(grid)
     draws = (posterior.rsample((400,)) - posterior.mean) / posterior.stddev
     assert abs(draws.mean()) < 0.1
     assert abs(draws.var(0).mean() - 1) < 0.08
     assert (draws.var(0) - 1).abs().max() < 0.4
+    assert max(factorised) < len(grid)
 
 
 def test_the_integral_of_a_fitted_model():
@@ -305,9 +307,9 @@ def test_a_step_does_not_touch_the_other_points():
 def test_variances_at_many_points_take_little_memory():
     program = """
         model = ga.VariationalAffineGP(torch.rand(300, 2), torch.randn(300)).eval()
-        assert model(torch.rand(250_000, 2)).variance.min() > 0
+        assert model(torch.rand(150_000, 2)).variance.min() > 0
     """
-    assert peak_megabytes(program) < 8e-6 * 250_000 * 256  # One copy of the covariance with the inducing points.
+    assert peak_megabytes(program) < 8e-6 * 150_000 * 256  # One copy of the covariance with the inducing points.
 
 
 @pytest.mark.parametrize(

@@ -282,7 +282,9 @@ def test_choosing_measurements_in_the_units_of_the_data():
     assert torch.equal(*picks)
 
 
-def test_several_objectives():
+def test_several_objectives(monkeypatch):
+    # Otherwise BoTorch first compiles a C++ version of its own formula, for half a minute.
+    monkeypatch.setattr(acquisition.multi_objective.logei, "_load_attempted", True, raising=False)
     x = torch.rand(6, 1)
     model = BoTorchAffineGP(window(x), torch.randn(6, 2), kernel=gpytorch.kernels.MultitaskKernel(matern(), 2))
     assert qLogNoisyExpectedHypervolumeImprovement(model, [-3.0, -3.0], x)(torch.rand(3, 1, 1)).isfinite().all()
