@@ -16,6 +16,7 @@ from .._priors.terms import flatten_kernel
 from .._support.arrays import as_numpy
 from .._support.modules import holds_user_code
 from ..maps._functionals import Functionals, joined, stacked
+from ..maps._grid import Grid
 from .problem import fixed_uniform
 
 _PROBES = 8  # Rows. There are twice as many points of each kind.
@@ -38,7 +39,9 @@ def probes(model: Any) -> list[Functionals]:
         shares = (1 + 2 * _MARGIN) * fixed_uniform(2 * _PROBES, rows.dimension, like=points) - _MARGIN
         inside = torch.cat([inside, lower + shares * extent(rows)])
     outputs = sorted({part.output for part in rows.parts}, key=str)
-    return [some.trimmed(grids=False), stacked([Functionals.at(inside).of_output(output) for output in outputs])]
+    queries = [some.trimmed(grids=False), *(Functionals.at(inside).of_output(output) for output in outputs)]
+    has_grid = any(isinstance(part.support, Grid) for part in rows.parts)  # Its rows keep their own fast route.
+    return [queries[0], stacked(queries[1:])] if has_grid or rows.has_boxes else [stacked(queries)]
 
 
 def predictions(posterior: ModelPosterior, queries: list[Functionals]) -> Tensor:
