@@ -126,9 +126,9 @@ class Hyperposterior:
             total = total + half_cauchy(self.model.covar_module.raw_fine_variance, self._fine_unit)
         return total
 
-    def groups(self) -> list[Group]:
+    def groups(self, all_learned: bool = False) -> list[Group]:
         """Coordinates around the model's present values."""
-        groups = [group for group in self._starts.groups() if self._free.issuperset(group.parameters)]
+        groups = [group for group in self._starts.groups() if all_learned or self._free.issuperset(group.parameters)]
         if self._has_fine_scale:
             groups.append(group_of(self.model.covar_module.raw_fine_variance.requires_grad_(), None, None, lambda: 1.0))
         return groups
@@ -144,6 +144,10 @@ class Hyperposterior:
                 continue
             self._take(form)
             found[form] = self._climb(math.log(form.probability), max_steps, best - NEGLIGIBLE)
+        if not self._free.issuperset(self._starts.parameters.learned):  # The others follow the best form alone.
+            form = max(found, key=lambda form: found[form].mass)
+            set_values(self.model, found[form].values)
+            found[form] = self._climb(math.log(form.probability), max_steps, -math.inf, all_learned=True)
         ranked = sorted(found.values(), key=lambda mode: -mode.mass)
         return ranked[:1] + [mode for mode in ranked[1:] if mode.mass > ranked[0].mass - NEGLIGIBLE]
 
@@ -173,14 +177,15 @@ class Hyperposterior:
         elif not kernel.has_fine_scale and self._fine_unit is not None:
             kernel.raw_fine_variance.data.copy_((_FIRST_FINE_SHARE * self._fine_unit).log())
 
-    def _climb(self, log_probability: float, max_steps: int, useless: float) -> Mode:
+    def _climb(self, log_probability: float, max_steps: int, useless: float, all_learned: bool = False) -> Mode:
         objective = self.objective
         objective.lowest, span = math.inf, (objective.fraction, (1 - objective.fraction) / 4)
         converged = False
         with objective.keeping_the_best():
             if math.isfinite(start := objective.without_gradients()):
                 limit = (log_probability - useless) / objective.count
-                _, converged = descend(objective, Coordinates(self.groups()), start, max_steps, span, useless=limit)
+                coordinates = Coordinates(self.groups(all_learned))
+                _, converged = descend(objective, coordinates, start, max_steps, span, useless=limit)
         if self._has_boxes:  # The descent may have spared nodes. A form that needs too many is ruled out.
             with searching(False):
                 objective.lowest = objective.without_gradients()
