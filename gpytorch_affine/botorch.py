@@ -51,6 +51,8 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
     [[1.0], [3.0]]
     """
 
+    _learns_form = False  # An acquisition function needs a smooth posterior, and boxes then need few nodes.
+
     # BoTorch's version reads the training inputs as a tensor, to apply transforms that this model does not have.
     load_state_dict = nn.Module.load_state_dict
 

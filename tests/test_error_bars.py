@@ -36,13 +36,13 @@ def fitted(noise=None):
 
 
 def dense_mixture(model, points, matrix, targets, query, known_noise=None):
-    """The mixture's moments, from the stored members: (noise), level, variance, lengthscale, fine variance and ν."""
-    moments, length = [], model.covar_module.fine_kernel.lengthscale
-    for *noise, level, variance, lengthscale, fine, order in model.ensemble.members:
+    """The mixture's moments, from the stored members: (noise), level, variance, lengthscale, the fine term's, and ν."""
+    moments = []
+    for *noise, level, variance, lengthscale, fine, length, order in model.ensemble.members:
         kernel = matern(float(order), lengthscale.exp(), variance.exp())
 
-        def covariance(first, second, kernel=kernel, fine=fine):
-            rough = (fine - ((first - second.mT) / length).square() / 2).exp()
+        def covariance(first, second, kernel=kernel, fine=fine, length=length):
+            rough = (fine - ((first - second.mT) / length.exp()).square() / 2).exp()
             return gram(kernel, first, second) + rough
 
         noise = noise[0].exp() if noise else known_noise
@@ -181,9 +181,14 @@ def test_a_model_says_what_it_could_not_tell():
     assert "noise" not in str(fitted(0))
 
 
-def test_a_frozen_default_kernel_keeps_its_form():
-    model = build()
+def test_the_default_kernel_keeps_its_form_only_if_its_variance_is_frozen():
+    model = build(noise=0)
+    model.covar_module.base_kernel.lengthscale = 20.0
     model.covar_module.base_kernel.requires_grad_(False)
+    ga.fit(model)
+    assert coverage(model(DAYS), RAIN) > 0.85
+    assert_close(model.covar_module.base_kernel.lengthscale, [[20.0]])
+    (model := build()).covar_module.requires_grad_(False)
     ga.fit(model)
     assert model.covar_module.base_kernel.nu == 1.5 and not model.covar_module.has_fine_scale
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,38 +11,54 @@ from torch import Tensor
 from .._matrices.sparse import Sparse, explicit
 from .._models.defaults import extent
 from ..maps._functionals import Functionals, joined
+from .starts import Starts
 
 _SAMPLED_ROWS = 64
-# A row averages this many independent patches of the fine-scale term. The data cannot tell: this is an assumption.
-_PATCHES = 16
 
 
-def sampled_rows(rows: Functionals, present: Tensor) -> Functionals:
-    """Up to 64 evenly spaced rows among those at the positions ``present``."""
-    return rows.select(present[:: math.ceil(len(present) / _SAMPLED_ROWS)])
+class FineScale(NamedTuple):
+    """What the rows say of the term.
 
-
-@torch.no_grad()
-def fine_lengthscale(rows: Functionals, present: Tensor) -> Tensor | None:
-    """The (D,) lengthscale at which an RBF has 16 patches in a usual row. None if the rows are mostly single points.
-
-    Rows that overlap, as rays and blurs do, resolve less than their size, and count as that much smaller.
+    Attributes:
+        size: A usual row's width along each axis, (D,). Rows that overlap, as rays and blurs do, resolve less than
+            their width, and count as that much smaller.
+        axes: Along how many the rows have any width.
+        variance: That of a constant f which would move the rows as much as the data vary.
     """
-    domain, sizes = extent(rows), _sizes(sampled_rows(rows, present))
-    is_wide = (sizes > 1e-9 * domain).any(-1)
-    if 4 * int(is_wide.sum()) < len(sizes):
-        return None
-    size = sizes[is_wide].quantile(0.75, dim=0)
-    has_width = size > 1e-9 * domain
-    if not (axes := int(has_width.sum())):
-        return None
-    rows_in_domain = (1 + domain / size)[has_width].prod()
-    patch = size * ((rows_in_domain / len(present)).clamp_max(1) / _PATCHES) ** (1 / axes)
-    return torch.where(has_width, patch, domain / len(present) / _PATCHES) / math.sqrt(2 * math.pi)
+
+    size: Tensor
+    axes: int
+    variance: Tensor
+
+    def lengthscale(self, patches: int) -> Tensor:
+        """The one at which a row averages about this many independent patches of an RBF."""
+        return self.size / patches ** (1 / self.axes) / math.sqrt(2 * math.pi)
+
+    def whole_variance(self, lengthscale: Tensor) -> Tensor:
+        """The variance at which the term, with this lengthscale, would explain all of the data."""
+        return self.variance * (self.lengthscale(1)[0] / lengthscale.flatten()[0]) ** self.axes
+
+    @staticmethod
+    @torch.no_grad()
+    def of(model: Any, starts: Starts) -> FineScale | None:
+        """None if the rows are mostly single points."""
+        rows, values = model.pseudo_observations()
+        present = values.isfinite().reshape(-1, len(rows)).all(0).nonzero().squeeze(-1)
+        domain, (sizes, gains) = extent(rows), _shapes(rows.select(present[:: math.ceil(len(present) / _SAMPLED_ROWS)]))
+        is_wide = (sizes > 1e-9 * domain).any(-1)
+        if 4 * int(is_wide.sum()) < len(sizes):
+            return None
+        size = sizes[is_wide].quantile(0.75, dim=0)
+        has_width = size > 1e-9 * domain
+        if not (axes := int(has_width.sum())):
+            return None
+        overlap = (len(present) / (1 + domain / size)[has_width].prod()).clamp_min(1)
+        size = torch.where(has_width, size / overlap ** (1 / axes), domain / len(present))
+        return FineScale(size, axes, starts.residuals.variances.mean() / gains.square().mean())
 
 
-def _sizes(rows: Functionals) -> Tensor:
-    """Each row's width along each axis, (R, D): √12 times the standard deviation of its points, weighted by |A|."""
+def _shapes(rows: Functionals) -> tuple[Tensor, Tensor]:
+    """Each row's widths, (R, D): √12 times the standard deviations of its points, weighted by |A|. Then Σ |A|, (R,)."""
     part = joined(rows.trimmed().parts)
     matrix, points = explicit(part.matrix), part.points - part.points[:1]
     powers = torch.cat([torch.ones_like(points), points, points.square()], -1)
@@ -51,4 +68,4 @@ def _sizes(rows: Functionals) -> Tensor:
         moments = matrix.tensor.abs() @ powers
     total, first, second = moments.chunk(3, -1)
     variances = second / total - (first / total).square()
-    return (12 * variances.where(variances > 1e-14 * second / total, 0.0)).sqrt()
+    return (12 * variances.where(variances > 1e-14 * second / total, 0.0)).sqrt(), total[:, 0]

@@ -26,7 +26,7 @@ from .fit import fit
 from .inputs import row_centres
 
 
-def recover_merged(model: ExactAffineGP, groups: Any = None) -> LeaveOneOut:
+def recover_merged(model: ExactAffineGP, groups: Any = None, *, progress: bool = True) -> LeaveOneOut:
     """Merge neighbouring rows into their means, fit again to those alone, and predict the original targets.
 
     This rehearses the real job one scale up. The model is not changed. The result is like that of ``leave_one_out``,
@@ -35,6 +35,7 @@ def recover_merged(model: ExactAffineGP, groups: Any = None) -> LeaveOneOut:
     Args:
         model: An ``ExactAffineGP``.
         groups: A label for each row, equal for rows to merge. The default merges about four neighbours of one data set.
+        progress: As for ``fit``.
 
     >>> days = torch.arange(240.0)
     >>> from gpytorch_affine import maps
@@ -66,7 +67,7 @@ def recover_merged(model: ExactAffineGP, groups: Any = None) -> LeaveOneOut:
     rows, coarse.observed = coarse.observed, coarse.observed.then(means)
     coarse.train_targets = times_vector(merging, targets.flatten().double().nan_to_num()).view(-1, *shape[1:])
     coarse.likelihood = _MergedNoise(coarse.likelihood, shape, merging)
-    fit(coarse)
+    fit(coarse, progress=progress)
     scored = places[shares < 1]
     with torch.no_grad():
         weights, members = zip(*coarse.ensemble.of(coarse), strict=True)

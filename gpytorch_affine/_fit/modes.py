@@ -15,29 +15,29 @@ from .._models.posterior import ModelPosterior
 from .._priors.integrals import searching
 from .coordinates import Coordinates, Group, group_of
 from .descent import descend
-from .fine_scale import fine_lengthscale, sampled_rows
+from .fine_scale import FineScale
 from .hyperpriors import Hyperpriors, half_cauchy
 from .objective import Objective
 from .starts import Starts
 
 NEGLIGIBLE = 5.0  # A peak this many nats below the best is dropped.
-_ROUGH, _PRECISION = 0.5, 0.02
-_FIRST_FINE_SHARE = 1e-3
+_ROUGH, _PRECISION = 0.5, 0.05
+_FINE_SHARE, _FIRST_FINE_SHARE = 1.0, 1e-3  # Of the data's variance: the prior's median, and where a descent starts.
 # The width in its logarithm, √(2π) σ, of a variance that the data only bound from above.
 _OPEN_WIDTH = 2 * math.sqrt(math.pi)
 
 
 class Form(NamedTuple):
-    """A Matérn's order, whether there is a fine-scale term, and the prior probability of that."""
+    """A Matérn's order, how many patches of the fine-scale term a row holds, and the prior probability of that."""
 
     order: float
-    has_fine_scale: bool
+    patches: int
     probability: float
 
 
-# Real fields are more often rough than smooth, and a smooth one is as likely as not to have no finer detail.
-_FORMS = Form(1.5, True, 0.3), Form(0.5, True, 0.5), Form(2.5, True, 0.1), Form(2.5, False, 0.1)
-_FORMS_FOR_POINTS = Form(1.5, False, 0.3), Form(0.5, False, 0.5), Form(2.5, False, 0.2)
+# Rows barely show how fine the detail within them is, so these are assumptions. Real fields are mostly rough.
+_FORMS = Form(1.5, 16, 0.35), Form(0.5, 16, 0.4), Form(0.5, 3, 0.2), Form(2.5, 0, 0.05)
+_FORMS_FOR_POINTS = Form(1.5, 0, 0.3), Form(0.5, 0, 0.5), Form(2.5, 0, 0.2)
 
 
 class Mode(NamedTuple):
@@ -73,9 +73,9 @@ class Evidence(NamedTuple):
 
 
 def learns_form(model: Any) -> bool:
-    """Whether the model has the default kernel, and none of it is frozen."""
-    kernel = getattr(model, "covar_module", None)
-    return isinstance(kernel, FieldKernel) and all(each.requires_grad for each in kernel.parameters())
+    """Whether the model has the default kernel, learns its variance, and is of a kind that lets its form change."""
+    kernel = model.covar_module if getattr(model, "_learns_form", False) else None
+    return isinstance(kernel, FieldKernel) and kernel.raw_outputscale.requires_grad
 
 
 def begin_with_plain_form(model: Any, likelihood: Objective) -> None:
@@ -96,8 +96,8 @@ class Hyperposterior:
         likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale = evidence
         self.model, self._starts, self._free, self._priors = model, starts, free, Hyperpriors(model, starts)
         self._has_boxes = model._rows(model.observed).has_boxes
-        self._fine_unit = self._place_fine_scale() if self._chooses_form and allows_fine_scale else None
-        tensors = [*likelihood.parameters, *([] if self._fine_unit is None else [model.covar_module.raw_fine_variance])]
+        self._fine = FineScale.of(model, starts) if self._chooses_form and allows_fine_scale else None
+        tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
         count = likelihood.count
         self.objective = Objective(
             lambda: likelihood.loss() - self._log_prior() / count, tensors, count, likelihood.bar
@@ -105,26 +105,16 @@ class Hyperposterior:
         self.objective.precision, self.objective.evaluations = _PRECISION, likelihood.evaluations
         self.objective.portion = sum(likelihood.portion), 1 - sum(likelihood.portion)
 
-    @torch.no_grad()
-    def _place_fine_scale(self) -> Tensor | None:
-        """Set the fine-scale term's lengthscale, and return the variance at which it would explain all of the data."""
-        kernel, (rows, values) = self.model.covar_module, self.model.pseudo_observations()
-        present = values.isfinite().reshape(-1, len(rows)).all(0).nonzero().squeeze(-1)
-        if (lengthscale := fine_lengthscale(rows, present)) is None:
-            return None
-        kernel.fine_kernel.raw_lengthscale = lengthscale.log().unsqueeze(0)
-        variances = kernel.fine_term().variances(sampled_rows(rows, present))
-        return self._starts.residuals.variances.mean() / variances.mean()
+    def _log_prior(self) -> Tensor | float:
+        total, kernel = self._priors.log_density(), self.model.covar_module
+        if self._fine is None or not kernel.has_fine_scale:
+            return total
+        median = _FINE_SHARE * self._fine.whole_variance(kernel.fine_kernel.lengthscale)
+        return total + half_cauchy(kernel.raw_fine_variance, median)
 
     @property
     def _has_fine_scale(self) -> bool:
-        return self._fine_unit is not None and self.model.covar_module.has_fine_scale
-
-    def _log_prior(self) -> Tensor | float:
-        total = self._priors.log_density()
-        if self._fine_unit is not None and self._has_fine_scale:
-            total = total + half_cauchy(self.model.covar_module.raw_fine_variance, self._fine_unit)
-        return total
+        return self._fine is not None and self.model.covar_module.has_fine_scale
 
     def groups(self, all_learned: bool = False) -> list[Group]:
         """Coordinates around the model's present values."""
@@ -138,12 +128,10 @@ class Hyperposterior:
         if not self._chooses_form:
             return [self._climb(0.0, max_steps, -math.inf)]
         found: dict[Form, Mode] = {}
-        for form in _FORMS_FOR_POINTS if self._fine_unit is None else _FORMS:
+        for form in _FORMS_FOR_POINTS if self._fine is None else _FORMS:
             best = max((mode.height for mode in found.values()), default=-math.inf)
-            if found and not self._start(form, found, best):
-                continue
-            self._take(form)
-            found[form] = self._climb(math.log(form.probability), max_steps, best - NEGLIGIBLE)
+            if self._start(form, found, best):
+                found[form] = self._climb(math.log(form.probability), max_steps, best - NEGLIGIBLE)
         if not self._free.issuperset(self._starts.parameters.learned):  # The others follow the best form alone.
             form = max(found, key=lambda form: found[form].mass)
             set_values(self.model, found[form].values)
@@ -153,29 +141,35 @@ class Hyperposterior:
 
     def _start(self, form: Form, found: dict[Form, Mode], best: float) -> bool:
         """Move to the peak of the nearest order, or to a new guess if that is higher. Say whether to go on."""
-        nearest = min(found, key=lambda other: (abs(other.order - form.order), -found[other].height))
-        is_promising, peak = found[nearest].height > best - NEGLIGIBLE, found[nearest].values
-        if nearest.order == form.order:
-            set_values(self.model, peak)
-            return is_promising
-        self._take(form._replace(has_fine_scale=False))
-        self._starts.set_quick_guess()
-        heights = []
-        for values in (values_in(self.model), peak):
-            set_values(self.model, values)
+        if not found:
             self._take(form)
-            heights.append((-self.objective.without_gradients() * self.objective.count, values))
-        height, values = max(heights, key=lambda each: each[0])
-        set_values(self.model, values)
-        return is_promising or height > best - 2 * NEGLIGIBLE
+            return True
+        nearest = min(found, key=lambda other: (abs(other.order - form.order), -found[other].height))
+        set_values(self.model, found[nearest].values)
+        self._take(form, nearest)
+        is_promising = found[nearest].height > best - NEGLIGIBLE
+        if nearest.order == form.order:
+            return is_promising
+        values, loss = values_in(self.model), self.objective.without_gradients()
+        self._take(form._replace(patches=0))
+        self._starts.set_quick_guess()
+        self._take(form)
+        if loss < (guessed := self.objective.without_gradients()):
+            set_values(self.model, values)
+        return is_promising or -min(loss, guessed) * self.objective.count > best - 2 * NEGLIGIBLE
 
-    def _take(self, form: Form) -> None:
+    def _take(self, form: Form, before: Form | None = None) -> None:
+        """Give the kernel this form. The fine-scale term starts small, or adds to the rows what it did ``before``."""
         kernel = self.model.covar_module
-        kernel.base_kernel.nu = form.order
-        if not form.has_fine_scale:
-            kernel.raw_fine_variance.data.fill_(-math.inf)
-        elif not kernel.has_fine_scale and self._fine_unit is not None:
-            kernel.raw_fine_variance.data.copy_((_FIRST_FINE_SHARE * self._fine_unit).log())
+        kernel.base_kernel.nu, variance = form.order, kernel.raw_fine_variance.data
+        if self._fine is None or not form.patches:
+            variance.fill_(-math.inf)
+            return
+        kernel.fine_kernel.raw_lengthscale.copy_(self._fine.lengthscale(form.patches).log())
+        if before is None:
+            variance.copy_((_FIRST_FINE_SHARE * form.patches * self._fine.variance).log())
+        else:
+            variance += math.log(form.patches / before.patches)
 
     def _climb(self, log_probability: float, max_steps: int, useless: float, all_learned: bool = False) -> Mode:
         objective = self.objective

@@ -56,11 +56,12 @@ class SigmaPoints(NamedTuple):
         """The (2d,) weights that give each side its second moment. The centre has the rest, which may be negative."""
         return (self.sides / self.reaches.square()).flatten()
 
-    def draws(self, normal: Tensor, uniform: Tensor) -> Tensor:
-        """Values drawn from this approximation, (n, P), from standard normal and uniform numbers, each (n, d)."""
+    def draws(self, normal: Tensor, uniform: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
+        """(n, P) values on the ``scale`` on which the axes are straight, from (n, d) normal and uniform numbers."""
+        centre, points = scale(self.centre), scale(self.points)
         is_first = uniform < self.sides[:, 0]
         steps = normal.abs().unsqueeze(-1) * torch.stack([is_first, ~is_first], -1) / self.reaches
-        return self.centre + steps.flatten(1) @ (self.points - self.centre).nan_to_num().flatten(0, 1)
+        return centre + steps.flatten(1) @ (points - centre).nan_to_num().flatten(0, 1)
 
 
 def sigma_points(posterior: Hyperposterior, mode: Mode, measured: bool) -> SigmaPoints:

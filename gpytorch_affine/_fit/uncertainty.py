@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._covariances.base import to_float64
-from .._models.ensemble import hyperparameters, set_values, values_in
+from .._models.ensemble import hyperparameters, in_logarithms, set_values, values_in
 from .._support import memory, parallel, random
 from .._support.autograd import graph_of, leaves_of
 from .._support.modules import twin
@@ -98,7 +99,7 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
         weights += share * (1 - rule.weights[kept].sum(0, keepdim=True)), share * rule.weights[kept]
     members = torch.cat(candidates)
     if (members == fitted).all():
-        return fitted, members[:1], shares.new_ones(1), _ranges(rules, shares)
+        return fitted, members[:1], shares.new_ones(1), _ranges(model, rules, shares)
     queries, size = probes(model), model._shape_of(model.observed).numel()
 
     moments = {}
@@ -112,15 +113,15 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
     usable[0] += 1 - usable.sum()
     chosen[list(moments)] = thinned(torch.stack(list(moments.values())), usable, most)
     posterior.objective.team.follow_(chosen)
-    return fitted, members[chosen > 0], chosen[chosen > 0], _ranges(rules, shares)
+    return fitted, members[chosen > 0], chosen[chosen > 0], _ranges(model, rules, shares)
 
 
-def _ranges(rules: list[SigmaPoints], shares: Tensor) -> Tensor:
-    """The 50%, 5% and 95% quantiles of each raw value, (3, P)."""
+def _ranges(model: Any, rules: list[SigmaPoints], shares: Tensor) -> Tensor:
+    """The 50%, 5% and 95% quantiles of each value, ``in_logarithms``: (3, P)."""
     draws = []
     with random.private_stream(shares.device, seed=0):
         for share, rule in zip(shares.tolist(), rules, strict=True):
             normal, other = random.normal((2, round(share * _DRAWS), len(rule.points)), shares)
-            draws.append(rule.draws(normal, torch.special.ndtr(other)))
+            draws.append(rule.draws(normal, torch.special.ndtr(other), partial(in_logarithms, model)))
     ordered = torch.cat(draws).sort(0).values
     return ordered[[len(ordered) // 2, len(ordered) // 20, -1 - len(ordered) // 20]]

@@ -50,6 +50,7 @@ class AffineModel(gpytorch.Module):
     trend: TrendLike | None = None
     prediction_strategy: Any = None
     _columns: list[Any] | None = None  # The outputs' names, if the targets were a DataFrame.
+    _learns_form = True  # Whether `fit` may change the default kernel's order, and add a fine-scale term.
     _keeps_graph = False  # A fantasy's predictions have gradients to its new rows.
 
     def _set_up(self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None) -> None:

@@ -9,6 +9,7 @@ from itertools import repeat, takewhile, zip_longest
 from typing import Any, Self, TypeVar
 
 import torch
+from gpytorch.constraints import GreaterThan
 from torch import Tensor, nn
 
 from .._gpytorch.private import distribution_module
@@ -29,6 +30,7 @@ def hyperparameters(model: Any) -> dict[str, Tensor]:
     found = {name: each for name, each in model.named_parameters() if each not in apart and not each.is_sparse}
     if isinstance(model.covar_module, FieldKernel):
         found["covar_module.raw_fine_variance"] = model.covar_module.raw_fine_variance
+        found["covar_module.fine_kernel.raw_lengthscale"] = model.covar_module.fine_kernel.raw_lengthscale
     return found
 
 
@@ -44,7 +46,16 @@ def by_name(model: Any, values: Tensor) -> dict[str, Tensor]:
     tensors = hyperparameters(model)
     pieces = values[..., :-1].split([each.numel() for each in tensors.values()], -1)
     named = zip(tensors.items(), pieces, strict=True)
-    return {name: piece.reshape(values.shape[:-1] + each.shape) for (name, each), piece in named}
+    return {name: piece.view(values.shape[:-1] + each.shape) for (name, each), piece in named}
+
+
+def in_logarithms(model: Any, values: Tensor) -> Tensor:
+    """The same vectors, with log(value − bound) in place of the raw value of each parameter that is bounded below."""
+    result, constraints = values.clone(), {name: each for name, _, each in model.named_parameters_and_constraints()}
+    for name, piece in by_name(model, result).items():
+        if isinstance(constraint := constraints.get(name), GreaterThan):
+            piece.copy_((constraint.transform(piece) - constraint.lower_bound).log())
+    return result
 
 
 def set_values(model: Any, values: Tensor) -> None:
@@ -99,7 +110,7 @@ class Ensemble(nn.Module):
         fitted: The model's own values when it was fitted, (P,). Once those change, the rest no longer applies.
         members: The sets of hyperparameters, (M, P).
         weights: Their shares, (M,).
-        ranges: The 50%, 5% and 95% quantiles of each value, (3, P).
+        ranges: The 50%, 5% and 95% quantiles of each value, ``in_logarithms``: (3, P).
         beliefs: In a variational model, each member's q(u) and then the model's own, (M + 1, U, 1 + U).
     """
 

@@ -45,10 +45,6 @@ class FieldKernel(ScaleKernel):
     def has_fine_scale(self) -> bool:
         return bool(self.raw_fine_variance > -math.inf)
 
-    def fine_term(self) -> KernelTerm:
-        """The fine-scale term at a variance of 1."""
-        return KernelTerm(Leaf.of(self.fine_kernel), has_box_means=True)
-
     def forward(
         self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool = False, diag: bool = False, **params: Any
     ) -> Any:
@@ -75,5 +71,7 @@ class FieldKernel(ScaleKernel):
 def _(kernel: FieldKernel) -> list[KernelTerm]:
     terms = [replace(term, scale=hyperparameter(kernel, "outputscale")) for term in flatten_kernel(kernel.base_kernel)]
     if kernel.has_fine_scale:
-        terms.append(replace(kernel.fine_term(), scale=kernel.raw_fine_variance.double().exp()))
+        terms.append(
+            KernelTerm(Leaf.of(kernel.fine_kernel), kernel.raw_fine_variance.double().exp(), has_box_means=True)
+        )
     return terms

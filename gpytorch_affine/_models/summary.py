@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
+from gpytorch.constraints import GreaterThan
 from torch import Tensor
 
+from .._kernels.anisotropic import AnisotropicKernel
 from .ensemble import by_name
 from .field_kernel import FieldKernel
 
@@ -56,7 +57,9 @@ def summary(model: Any) -> str:
     text = [f"{type(model).__name__}(\n{listing})"]
     if model.ensemble.applies_to(model):
         learned = list(_learned(model))
-        text += "Learned (medians and 90% ranges, which the error bars allow for):", *_in_words(model, learned)
+        is_averaged = len(model.ensemble.weights) > 1
+        effect = "which the error bars allow for" if is_averaged else "where one set of values stands for all"
+        text += f"Learned (medians and 90% ranges, {effect}):", *_in_words(model, learned)
         text += (textwrap.fill(note, _WIDTH, subsequent_indent="  ") for note in _left_open(model, learned))
     return "\n".join(text)
 
@@ -75,13 +78,16 @@ def _parameters(model: Any) -> Iterator[str]:
 
 def _learned(model: Any) -> Iterator[Learned]:
     """The hyperparameters that have a range."""
-    transforms: dict[str, Callable[[Tensor], Tensor]] = {"covar_module.raw_fine_variance": torch.exp}
-    transforms |= {name: each.transform for name, _, each in model.named_parameters_and_constraints() if each}
-    for path, raw in by_name(model, model.ensemble.ranges).items():
-        if (raw[1] != raw[2]).any():
-            values = transforms.get(path, torch.positive)(raw)
-            is_variance = _WORDS.get(path.rpartition(".")[2], ("", False))[1]
-            yield Learned(path, *(values.sqrt() if is_variance else values))
+    constraints = {name: each for name, _, each in model.named_parameters_and_constraints()}
+    for path, values in by_name(model, model.ensemble.ranges).items():
+        kind, constraint = path.rpartition(".")[2], constraints.get(path)
+        if (values[1] == values[2]).all() or "fine_kernel" in path or kind == "raw_stretch":
+            continue
+        if isinstance(constraint, GreaterThan) or kind == "raw_fine_variance":
+            values = values.exp() + getattr(constraint, "lower_bound", 0)
+        elif constraint is not None:
+            values = constraint.transform(values)
+        yield Learned(path, *(values.sqrt() if _WORDS.get(kind, ("", False))[1] else values))
 
 
 def _in_words(model: Any, learned: list[Learned]) -> Iterator[str]:
@@ -93,22 +99,37 @@ def _in_words(model: Any, learned: list[Learned]) -> Iterator[str]:
         words, is_variance = _WORDS.get(each.kind, (each.kind.removeprefix("raw_").replace("_", " "), False))
         owner = f" of {each.path.rpartition('.')[0]}" if kinds.count(each.kind) > 1 else ""
         yield f"  {words}{owner}{', as a standard deviation' * is_variance}: {each}"
+    for part in model.covar_module.modules():
+        if isinstance(part, AnisotropicKernel):
+            yield f"  axes, at the best fit: {part.extra_repr()}"
 
 
 def _left_open(model: Any, learned: list[Learned]) -> Iterator[str]:
     """What the data could not tell, and what would settle it."""
     open_kinds = {each.kind for each in learned if each.is_open}
-    if open_kinds & {"raw_noise", "raw_task_noises"}:
-        has_detail = any(each.kind == "raw_fine_variance" for each in learned)
-        what = "measurement noise from fine detail in the field" if has_detail else "how small the noise is"
+    are_wide = sum(part.matrix.shape[-1] for part in model._rows(model.observed).parts) > 2 * len(model.observed)
+    has_detail = any(each.kind == "raw_fine_variance" for each in learned)
+    has_noise = any(each.kind in ("raw_noise", "raw_task_noises") for each in learned)
+    if open_kinds & {"raw_noise", "raw_task_noises"} or (has_noise and are_wide):
+        what = "measurement noise from fine detail in the field" if are_wide else "how small the noise is"
         yield f"The data could not tell {what}. Pass `noise=` its variance if you know it, or 0 for exact rows."
     if "raw_fine_variance" in open_kinds:
         yield (
             "The data could not tell how much the field varies within a row. A few finer measurements, as a second "
             "data set, would."
         )
-    if "raw_lengthscale" in open_kinds:
-        yield "The data could not tell the lengthscale. If you know it, pass `kernel=` with it set and frozen."
+    for each in learned:
+        if each.kind == "raw_lengthscale" and each.is_open:
+            owner = f"model.{each.path.rpartition('.')[0]}"
+            yield (
+                f"The data could not tell `{owner}.lengthscale`. If you know it, set it, freeze it with "
+                f"`{owner}.requires_grad_(False)`, and fit again."
+            )
+    if are_wide and not has_detail:
+        yield (
+            "The error bars take the field to vary within a row only as this kernel says, which the rows cannot show. "
+            "If it has finer detail, they are too narrow: check with a few finer measurements."
+        )
 
 
 def _number(value: float) -> str:
