@@ -15,7 +15,15 @@ from contextvars import ContextVar
 from numbers import Real
 from typing import Any, Generic, TypeVar
 
-__all__ = ["cg_tolerance", "covariance_route", "memory_limit", "sampling_tolerance", "solver_route", "time_limit"]
+__all__ = [
+    "cg_tolerance",
+    "covariance_route",
+    "memory_limit",
+    "sampling_tolerance",
+    "solver_route",
+    "summation_tolerance",
+    "time_limit",
+]
 
 T = TypeVar("T")
 
@@ -63,6 +71,12 @@ cg_tolerance = _Setting("cg_tolerance", 1e-8)
 
 sampling_tolerance = _Setting("sampling_tolerance", 0.02)
 """The root-mean-square relative error of standard deviations that are estimated from draws."""
+
+summation_tolerance = _Setting("summation_tolerance", 1e-3)
+"""The error that fast summation may make: of means in posterior standard deviations, and of variances in themselves.
+
+A log likelihood may be off by ten times this, or by a thousandth of this times itself.
+"""
 
 
 _VARIABLES = [globals()[name]._value for name in __all__]

@@ -227,6 +227,13 @@ class Sum(Covariance):
         noises = [noise for _, noise in parts if noise is not None]
         return Sum.of(*signals) if signals else None, reduce(torch.add, noises) if noises else None
 
+    def approximated(self, accuracy: float) -> Covariance:
+        return self._with_parts(lambda term: term.approximated(accuracy))
+
+    def error(self, formed: bool) -> Covariance | None:
+        errors = [error for term in self.terms if (error := term.error(formed)) is not None]
+        return Sum.of(*errors) if errors else None
+
     def is_empty(self) -> bool:
         return all(term.is_empty() for term in self.terms)
 

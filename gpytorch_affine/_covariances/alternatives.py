@@ -35,14 +35,14 @@ class Alternatives(Covariance):
     def _size(self) -> Size:
         return self.for_products.shape
 
-    def _transpose_nonbatch(self) -> Alternatives:
-        return Alternatives(self.for_dense.mT, self.for_products.mT)
+    def _transpose_nonbatch(self) -> Covariance:
+        return self._with_parts(lambda part: part.mT)
 
-    def _select(self, rows: Index, columns: Index) -> Alternatives:
-        return Alternatives(self.for_dense._select(rows, columns), self.for_products._select(rows, columns))
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        return self._with_parts(lambda part: part._select(rows, columns))
 
-    def _rebatch(self, change: BatchChange) -> Alternatives:
-        return Alternatives(change(self.for_dense, 2), change(self.for_products, 2))
+    def _rebatch(self, change: BatchChange) -> Covariance:
+        return self._with_parts(lambda part: change(part, 2))
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         return self._cheaper(left, right).sandwich(left, right)
@@ -56,7 +56,7 @@ class Alternatives(Covariance):
     def _matmul(self, rhs: Tensor) -> Tensor:
         return self.for_products._matmul(rhs)
 
-    def scaled_table(self, factor: Tensor) -> Alternatives:
+    def scaled_table(self, factor: Tensor) -> Covariance | None:
         return Alternatives(Scaled.of(self.for_dense, factor), Scaled.of(self.for_products, factor))
 
     def draw(self, count: int) -> Tensor:

@@ -154,7 +154,7 @@ class Covariance(_Inherited):
 
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
         """The estimated cost of L C Rᵀ. The default is that of the covariances in C, or else of C's entries."""
-        parts = [part.own_cost for part in self._args if isinstance(part, Covariance)]
+        parts = [part.own_cost for part in self._parts()]
         rates, entries = rates_on(self.device), self.shape.numel()
         held = Cost(0.0, rates.entry * entries / 2, 2 * rates.flop * entries)
         return with_sides(reduce(Cost.plus, parts) if parts else held, left, right)
@@ -177,11 +177,24 @@ class Covariance(_Inherited):
 
     def routes(self) -> set[str]:
         """The names of the routes by which the kernels in C are evaluated."""
-        return set().union(*(part.routes() for part in self._args if isinstance(part, Covariance)))
+        return set().union(*(part.routes() for part in self._parts()))
 
     def when_formed(self) -> Covariance:
         """C with each choice between routes settled for ``to_dense``."""
         return self._with_parts(lambda part: part.when_formed())
+
+    def approximated(self, accuracy: float) -> Covariance:
+        """C with each kernel that is approximated held to this error, as a share of its variance. Zero is exact.
+
+        Like ``error``, the default serves a C that is linear in the one covariance that it holds, and leaves others be.
+        """
+        return self._with_parts(lambda part: part.approximated(accuracy)) if len(self._parts()) == 1 else self
+
+    def error(self, formed: bool) -> Covariance | None:
+        """An estimate of the error in products with C, or in C ``formed`` too, for products. None if C is exact."""
+        parts = self._parts()
+        error = parts[0].error(formed) if len(parts) == 1 else None
+        return None if error is None else self._with_parts(lambda _: error)
 
     def unconditioned(self) -> Covariance:
         """C with each posterior in it replaced by its prior."""
@@ -192,6 +205,9 @@ class Covariance(_Inherited):
         return self._with_parts(lambda part: part.with_dense_cross_covariance())
 
     # The rest follow from those above, and are not overridden.
+
+    def _parts(self) -> list[Covariance]:
+        return [part for part in self._args if isinstance(part, Covariance)]
 
     def _with_parts(self, change: Callable[[Covariance], Covariance]) -> Covariance:
         parts = [change(part) if isinstance(part, Covariance) else part for part in self._args]

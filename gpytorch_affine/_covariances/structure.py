@@ -15,7 +15,9 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._matrices.algebra import add, compose, take_rows
+from .._matrices.base import is_sparse
 from .._matrices.sparse import Identity, explicit, is_selection
+from ..maps._functionals import same_support
 from .base import Covariance
 
 
@@ -180,3 +182,46 @@ class LatentForm(Structure):
             return cls([(left, inner.to_dense)])
         composed = {factor: compose(left, factor) for factor, _ in form.terms}
         return cls([(composed[factor], core) for factor, core in form.terms])
+
+
+@dataclass(frozen=True)
+class LocalForm(Structure):
+    """C = left Σⱼ Kⱼ(first, pointsⱼ) rightⱼᵀ with sparse sides, which says where its rows and columns lie.
+
+    Attributes:
+        rights: Each rightⱼ with its points.
+        units: For each kernel that is known to be smooth, a length on each axis over which it changes about equally.
+    """
+
+    left: LinearOperator
+    first: Tensor
+    rights: list[tuple[LinearOperator, Tensor]]
+    units: list[Tensor]
+
+    def scaled(self, factor: Tensor) -> Self | None:
+        return self
+
+    @classmethod
+    def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
+        total = None
+        for form in forms:
+            if form is None or (total is not None and not total._has_rows_of(form)):
+                return None
+            total = (
+                form
+                if total is None
+                else cls(form.left, form.first, total.rights + form.rights, total.units + form.units)
+            )
+        return total
+
+    def _has_rows_of(self, other: LocalForm) -> bool:
+        same = self.left is other.left or (isinstance(self.left, Identity) and isinstance(other.left, Identity))
+        return same and same_support(self.first, other.first)
+
+    @classmethod
+    def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:
+        form = inner.structure(cls) if is_sparse(left) and is_sparse(right) else None
+        if form is None:
+            return None
+        rights = [(compose(right, matrix), points) for matrix, points in form.rights]
+        return replace(form, left=compose(left, form.left), rights=rights)

@@ -18,6 +18,7 @@ from .._solvers.base import Job, Solver
 from .._solvers.sampling import draws_needed, mean_square
 from .._support import memory, random
 from .extended import solvers_of
+from .variances import explained_variances
 
 # Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
 JointDraws = Callable[[int], tuple[Tensor, Tensor]]
@@ -95,8 +96,10 @@ class PosteriorCovariance(Covariance):
             return self._sampled_variances(left, draws, solver)
         whole = isinstance(left, Identity) and isinstance(right, Identity)
         prior = self.prior.diagonal() if whole else self.prior.sandwich_diagonal(left, right)
-        diagonal = prior - solver.cross_inv_quad_diagonal(*self._crosses(left, right))
-        return above_rounding(diagonal, prior) if are_variances else diagonal
+        first, second = self._crosses(left, right)
+        if not are_variances:
+            return prior - solver.cross_inv_quad_diagonal(first, second)
+        return above_rounding(prior - explained_variances(solver, first, prior), prior)
 
     def _sampled_variances(self, matrix: LinearOperator, joint: JointDraws, solver: Solver) -> Tensor:
         """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""

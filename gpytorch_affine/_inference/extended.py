@@ -145,6 +145,8 @@ def extended(solved: Solver, whole: Solvers) -> Solvers:
     # A lattice takes other rows by itself, and conjugate gradients hold no factorisation.
     if solver.is_iterative or isinstance(solver, KroneckerSolver | BorderedSolver) or not count:
         return whole
+    if signal.error(formed=True) is not None:  # New rows may not bear the error that the earlier ones did.
+        return whole
     if not isinstance(solver, CholeskySolver) and whole.system.rows - count > _MOST_ADDED:
         return whole
     corner = torch.nn.functional.pad(torch.diag_embed(noise[..., start:]), (0, 0, start, 0))

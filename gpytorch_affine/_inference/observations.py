@@ -18,6 +18,8 @@ from .._planning.plan import Solvers
 from .._solvers.base import Job, Solver, System
 from .._solvers.cholesky import PivotedSolver
 from .._support import memory, random
+from .._support.autograd import outside_inference_mode
+from .accuracy import judged_cross, polished
 from .covariance import JointDraws, PosteriorCovariance, selected_draws
 from .extended import ExtendedSolver, extended
 
@@ -54,7 +56,9 @@ class Observations:
         basis = self._basis = None if trend is None else trend[..., self.present, :]
         if earlier is not None and earlier._widening is None:
             solvers = extended(earlier.solver, solvers)
-        self._solvers, self.solver = solvers, solvers.for_job(Job(job))
+        self._solvers, self.solver = solvers, solvers.for_job(Job(job), _detrended(targets.double() - mean, basis))
+        self._problem = solvers, targets, mean, basis, torch.is_grad_enabled()
+        self._by_accuracy: dict[float, Observations] = {}
         if basis is not None and isinstance(self.solver, PivotedSolver) and self.solver.rank.min() < targets.shape[-1]:
             self._widen(basis)
         self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
@@ -72,14 +76,25 @@ class Observations:
         variances = self.solver.operator.diagonal().detach().sum(-1)
         self._widening = _orthonormalising(basis) * torch.where(variances > 0, variances, 1.0).sqrt()[..., None, None]
         root = DenseLinearOperator(basis @ self._widening)
-        self._solvers = Solvers(System.of(self.solver.operator, low_rank(root, root)))
+        self._solvers = Solvers(System.of(self.solver.operator, low_rank(root, root))).at_accuracy(
+            self._solvers.accuracy
+        )
         self.solver = self._solvers.for_job(Job("variances"))
 
     def _solved(self, earlier_weights: Tensor | None) -> Tensor:
         """S⁻¹ (y − mean − H β̂)."""
         if isinstance(self.solver, ExtendedSolver) and earlier_weights is not None:
             return self.solver.updated(earlier_weights, self._residuals)
-        return self.solver.solve(self._residuals)
+        return polished(self.solver, self._residuals, self.solver.solve(self._residuals))
+
+    @outside_inference_mode
+    def _at_accuracy(self, accuracy: float) -> Observations:
+        """The present rows, solved again with a finer approximation of the kernel."""
+        if accuracy not in self._by_accuracy:
+            solvers, targets, mean, basis, with_gradients = self._problem
+            with torch.set_grad_enabled(with_gradients):
+                self._by_accuracy[accuracy] = Observations(solvers.at_accuracy(accuracy), targets, mean, basis)
+        return self._by_accuracy[accuracy]
 
     def log_density(self) -> Tensor:
         """With a trend, this is the restricted likelihood."""
@@ -101,10 +116,14 @@ class Observations:
         """A query's posterior from its prior, its covariance with all rows, and its values of the trend's basis."""
         if self.present is not EVERYTHING:
             cross, draws = cross._select(EVERYTHING, self.present), selected_draws(draws, EVERYTHING, self.present)
+        query = mean, prior, cross, draws, basis
         if self._widening is not None and self._basis is not None and basis is not None:
             asked, seen = (DenseLinearOperator(each @ self._widening) for each in (basis, self._basis))
             prior, cross = Sum.of(prior, low_rank(asked, asked)), Sum.of(cross, low_rank(asked, seen))
             draws = draws and partial(_widened_draws, draws, asked.tensor, seen.tensor)
+        cross, accuracy = judged_cross(self._solvers, self.solver, self._weights, prior, cross)
+        if accuracy is not None:
+            return self._at_accuracy(accuracy).posterior(*query)
         if cross.shape.numel() <= _HELD_ENTRIES and cross.own_cost.is_evaluated_whole:  # Once, for the variances too.
             cross = WrappedOperator(cross.to_dense())
         weights = self.solver.weights_for(cross, self._residuals, self._weights)
@@ -170,6 +189,15 @@ def _of_equal_sizes(groups: Tensor) -> Iterator[Tensor]:
     for size in sizes.unique().tolist():
         rows = order[sizes[numbers[order]] == size].view(-1, size)
         yield from rows.split(memory.chunk_length(size * len(groups), groups.device))
+
+
+@torch.no_grad()
+def _detrended(residuals: Tensor, basis: Tensor | None) -> Tensor:
+    """The residuals as a column, less their least-squares trend."""
+    if basis is None:
+        return residuals.unsqueeze(-1)
+    orthonormal = torch.linalg.qr(basis).Q
+    return residuals.unsqueeze(-1) - orthonormal @ (orthonormal.mT @ residuals.unsqueeze(-1))
 
 
 def _orthonormalising(basis: Tensor) -> Tensor:

@@ -173,8 +173,13 @@ def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
 def placed(matrix: LinearOperator, start: int, height: int) -> LinearOperator:
     """The (``height``, N) matrix that has this matrix as its rows from ``start`` on, and zeros elsewhere."""
     if isinstance(matrix, Sparse | Identity) or (is_small(matrix.shape) and is_sparse(matrix)):
-        return _cached_if_fixed(matrix, "_entries", explicit).placed(start, height)
+        return explicit_once(matrix).placed(start, height)
     return compose(explicit(Identity.of(matrix.shape[-2], matrix)).placed(start, height), matrix)
+
+
+def explicit_once(matrix: LinearOperator) -> Sparse:
+    """``explicit`` for a matrix that ``is_sparse``, kept with it if it is fixed."""
+    return _cached_if_fixed(matrix, "_entries", explicit)
 
 
 def is_small(shape: tuple[int, ...]) -> bool:

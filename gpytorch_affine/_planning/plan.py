@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 from functools import partial
@@ -21,12 +22,14 @@ from .._routes.base import Block, Route
 from .._routes.fft.route import FFTRoute
 from .._routes.kronecker import KroneckerRoute
 from .._routes.native import NativeRoute
+from .._routes.summation.route import SummationRoute
 from .._routes.tiles.any_kernel import TilesRoute
 from .._routes.tiles.radial import RadialRoute
 from .._routes.traits import Leaf
+from .._solvers.accuracy import finer, first_accuracy, likelihood_excess
 from .._solvers.base import Job, Offer, Solver, System
 from .._solvers.bordered import BorderedSolver
-from .._solvers.cg import ConjugateGradientSolver
+from .._solvers.cg import ConjugateGradientSolver, NotConvergedError
 from .._solvers.cholesky import CholeskySolver, factorisation_seconds
 from .._solvers.fallback import FallbackSolver
 from .._solvers.kronecker import KroneckerSolver
@@ -34,6 +37,7 @@ from .._solvers.latent import LatentSolver
 from .._solvers.outputs import OutputSolver
 from .._support import memory
 from .._support.autograd import outside_inference_mode
+from .._support.cholesky import IndefiniteError
 from .._support.cost import Cost, rates_on, require_time, shown
 from ..maps._functionals import FunctionalPart, Functionals, joined
 from ..maps._grid import Grid
@@ -44,6 +48,7 @@ ROUTES: list[Route] = [
     FFTRoute(),
     RadialRoute(),
     TilesRoute(),
+    SummationRoute(exactly=lambda block: _cheapest(block, _costs(block, "auto"))),
 ]
 settings.covariance_route.choose_among(ROUTES)
 
@@ -65,6 +70,7 @@ _NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
 _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
+_GROSS_EXCESS = 1e3  # What the error of an approximation is taken to be if it could not even be solved.
 _ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
 
@@ -87,8 +93,17 @@ def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covar
 
 
 def _routed(block: Block, wanted: str) -> Covariance:
-    """The block by the route that multiplies fastest, and by a second if that forms it much faster."""
+    """The block by an approximate route if that is faster in any way, and otherwise by exact ones."""
     costs = _costs(block, wanted)
+    for seconds in (lambda cost: cost.dense, lambda cost: cost.of_products(1, _TYPICAL_VECTORS)):
+        if not (route := min(costs, key=lambda route: seconds(costs[route]))).is_exact:
+            return route.build(block)
+    return _cheapest(block, costs)
+
+
+def _cheapest(block: Block, costs: dict[Route, Cost]) -> Covariance:
+    """The block by the exact route that multiplies fastest, and by a second if that forms it much faster."""
+    costs = {route: cost for route, cost in costs.items() if route.is_exact}
     for_dense = min(costs, key=lambda route: costs[route].dense)
     for_products = min(costs, key=lambda route: costs[route].of_products(1, _TYPICAL_VECTORS))
     if "grids" in for_products.requires:
@@ -185,16 +200,50 @@ def _is_noise_free(system: System) -> bool:
 
 
 class Solvers:
-    """The solvers of one system, each built when a job first needs it. A direct one then serves every job."""
+    """The solvers of one system, each built when a job first needs it. A direct one then serves every job.
+
+    Attributes:
+        accuracy: That of the kernels which are approximated in the system. None until a solve has judged one.
+    """
 
     def __init__(self, system: System, built: Solver | None = None, wanted: str | None = None) -> None:
         self.system = system
+        self.accuracy: float | None = None
         self._built = {} if built is None else {type(built): built}
         self._wanted, self._with_gradients = wanted or settings.solver_route.value(), torch.is_grad_enabled()
         self._spent, self._last_job = 0.0, Job("mean")
 
     @outside_inference_mode
-    def for_job(self, job: Job) -> Solver:
+    def for_job(self, job: Job, residuals: Tensor | None = None) -> Solver:
+        """A solver for the job, with any approximation refined until the likelihood of ``residuals`` can bear it."""
+        is_judged = self.accuracy is not None and residuals is None
+        if is_judged or self.system.signal.error(formed=True) is None:
+            return self._solver(job)
+        if self.accuracy is None:
+            self._approximate(first_accuracy(self.system))
+        while self.accuracy:
+            try:
+                solver = self._solver(job)
+                if (excess := likelihood_excess(solver, residuals)) <= 1:
+                    return solver
+            except (IndefiniteError, NotConvergedError):
+                excess = _GROSS_EXCESS
+            self._approximate(finer(self.accuracy, excess))
+        return self._solver(job)
+
+    def at_accuracy(self, accuracy: float | None) -> Solvers:
+        """Those of this system with its approximations held to at least this accuracy."""
+        solvers = copy.copy(self)
+        if accuracy is not None:
+            solvers._approximate(accuracy)
+        return solvers
+
+    def _approximate(self, accuracy: float) -> None:
+        system = self.system.approximated(accuracy)
+        self._built = dict(self._built) if system.signal is self.system.signal else {}
+        self.accuracy, self.system = accuracy, system
+
+    def _solver(self, job: Job) -> Solver:
         if (direct := next((each for each in self._built.values() if not each.is_iterative), None)) is not None:
             return direct
         with torch.set_grad_enabled(self._with_gradients):

@@ -28,10 +28,12 @@ class Route(ABC):
     Attributes:
         name: What ``settings.covariance_route`` calls it.
         requires: What must hold of a block before the route is asked for its cost.
+        is_exact: If not, what it builds must hold an exact route to give way to, and estimate its ``error``.
     """
 
     name: ClassVar[str]
     requires: ClassVar[frozenset[Requirement]] = frozenset()
+    is_exact: ClassVar[bool] = True
 
     @abstractmethod
     def cost(self, block: Block) -> Cost | None:

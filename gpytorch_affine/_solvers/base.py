@@ -62,6 +62,9 @@ class System(NamedTuple):
     def rates(self) -> Rates:
         return rates_on(self.noise.device)
 
+    def approximated(self, accuracy: float) -> System:
+        return System(self.signal.approximated(accuracy), self.noise)
+
     def select(self, rows: Index) -> System:
         return self if rows is EVERYTHING else System(self.signal._select(rows, rows), self.noise[..., rows])
 
@@ -160,6 +163,11 @@ class Solver:
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
         """S⁻¹ rhs for draws of the rows, only as closely as sampled variances need."""
         return self._solve(rhs)
+
+    def whitening_probes(self, white: Tensor) -> Tensor:
+        """Vectors u of about the covariance S⁻¹, from white noise z. The default is S⁻¹z, scaled to uᵀSu = R."""
+        solved = self._solve(white)
+        return solved * (white.shape[-2] / (white * solved).sum(-2, keepdim=True)).abs().sqrt()
 
     def inv_quad(self, rhs: Tensor) -> Tensor:
         """vᵀ S⁻¹ v for each column v."""

@@ -69,6 +69,9 @@ class CholeskySolver(Solver):
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._whiten_transposed(self.whiten(rhs))
 
+    def whitening_probes(self, white: Tensor) -> Tensor:
+        return self._whiten_transposed(white)
+
     def _whitener(self, cross: Covariance) -> Whitener:
         return lambda rows: self.whiten(cross.dense_rows(rows).mT)
 
@@ -137,6 +140,11 @@ class PivotedSolver(CholeskySolver):
     def _whiten_transposed(self, rhs: Tensor) -> Tensor:
         solution, order = self._broadcast(super()._whiten_transposed(rhs))
         return reorder(solution, order.argsort(-1))
+
+    def whitening_probes(self, white: Tensor) -> Tensor:
+        """A row that was dropped counts as one with the least variance left that could have been kept."""
+        least = white.shape[-2] * torch.finfo(white.dtype).eps * self._variances
+        return self._whiten_transposed(white * torch.where(self._kept | (least <= 0), 1.0, least.rsqrt()).unsqueeze(-1))
 
     def _root_columns(self, units: Tensor) -> Tensor:
         return self._whiten_transposed(units * self._kept.unsqueeze(-1))

@@ -17,6 +17,10 @@ _SMALL_PIVOTED = 2048
 _NEGATIVE = 1e-3  # An eigenvalue of a correlation matrix below minus this is not rounding error, even in float32.
 
 
+class IndefiniteError(ValueError):
+    """A covariance matrix has a negative eigenvalue."""
+
+
 def cholesky_or_none(matrix: Tensor, variances: Tensor, least_pivot: float = _SUSPECT_PIVOT) -> Tensor | None:
     """The Cholesky factor, or None if the matrix is singular or nearly so on the scale of ``variances``."""
     if matrix.requires_grad or matrix.shape[-1] <= 4 * memory.block_size(matrix.device):
@@ -77,7 +81,7 @@ def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor,
 def _check_semi_definite(correlations: Tensor) -> None:
     correlations.diagonal(dim1=-2, dim2=-1).add_(_NEGATIVE)
     if torch.linalg.cholesky_ex(correlations).info.any():
-        raise ValueError(
+        raise IndefiniteError(
             "The covariance matrix has a negative eigenvalue, far past rounding error; expected a positive "
             "semi-definite one. Check that the kernel is a valid covariance for this number of coordinates."
         )

@@ -18,6 +18,12 @@ def normal(shape: Sequence[int], like: Any) -> Tensor:
     return torch.randn(tuple(shape), generator=_generator.get(), dtype=like.dtype, device=like.device)
 
 
+def spread_over(length: int, count: int, device: torch.device) -> Tensor:
+    """A fixed sample of positions below ``length``, by the golden ratio, so that no period in the data bunches them."""
+    steps = torch.arange(1, count + 1, dtype=torch.float64, device=device)
+    return (steps * (5**0.5 - 1) / 2).frac().mul(length).long()
+
+
 @contextmanager
 def private_stream(device: torch.device, seed: int) -> Iterator[None]:
     """Within this, ``normal`` repeats from run to run, and torch's global generator is neither read nor changed."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
+from ..._covariances.structure import LocalForm
 from ..._matrices.algebra import Product, compacted, written_out
 from ..._matrices.base import (
     EVERYTHING,
@@ -106,10 +107,14 @@ class TiledRoute(Route):
         return tiles_cost(left.matrix, right.matrix, left is right, self.effort, leaf.batch_shape.numel())
 
     def build(self, block: Block) -> Covariance:
+        return transformed(*self.factors(block))
+
+    def factors(self, block: Block) -> tuple[LinearOperator, KernelMatrix, LinearOperator]:
+        """A, K and B."""
         (formula, tensors), symmetric = self.evaluator(block), block.left is block.right
         left, first = _read_points(block.left)
         right, second = (left, first) if symmetric else _read_points(block.right)
-        return transformed(left, KernelMatrix(first, second, *tensors, formula=formula, symmetric=symmetric), right)
+        return left, KernelMatrix(first, second, *tensors, formula=formula, symmetric=symmetric), right
 
 
 def _read_points(part: FunctionalPart) -> tuple[LinearOperator, Tensor]:
@@ -138,6 +143,12 @@ class KernelMatrix(Covariance):
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
         symmetric = self.is_psd and left is right
         return tiles_cost(left, right, symmetric, self.formula.route.effort, self.batch_shape.numel())
+
+    def structure(self, kind: Any) -> Any:
+        if kind is not LocalForm:
+            return None
+        rows, columns = (Identity.of(length, self) for length in self.shape[-2:])
+        return LocalForm(rows, self.first, [(columns, self.second)], [])
 
     def _size(self) -> torch.Size:
         first, second = self.first.shape, self.second.shape

@@ -154,13 +154,13 @@ class TileLoop(NamedTuple):
             for result, part in zip(transposed, parts, strict=True):
                 block.add_to(result[..., : part.shape[-1]], part)
         self.right.team.add_up_(*transposed)
-        return [_plus_transpose(result, result) if self.symmetric else result.mT for result in transposed]
+        return [plus_transpose(result, result) if self.symmetric else result.mT for result in transposed]
 
     def tile_gradients(
         self, grad: Tensor, pull: Callable[[slice, slice, Tensor], T]
     ) -> Iterator[tuple[slice, slice, T]]:
         """For this rank's tiles, their columns of A and B, and ``pull`` of those and of their part of Aᵀ G B."""
-        transposed = _plus_transpose(grad, memory.empty(grad.shape, grad)) if self.symmetric else grad.mT
+        transposed = plus_transpose(grad, memory.empty(grad.shape, grad)) if self.symmetric else grad.mT
 
         def pull_panel(second: Block) -> list[tuple[slice, slice, T]]:
             panel = second.spread(transposed[..., : self._height(second)]).mT.contiguous()
@@ -227,7 +227,7 @@ class TileLoop(NamedTuple):
             yield first, 1.0
 
 
-def _plus_transpose(matrix: Tensor, out: Tensor) -> Tensor:
+def plus_transpose(matrix: Tensor, out: Tensor) -> Tensor:
     """M + Mᵀ, in blocks that stay in cache. ``out`` may be M."""
     blocks = memory.spans(matrix.shape[-1], memory.tile_size(matrix.device) // 2)
     for index, rows in enumerate(blocks):

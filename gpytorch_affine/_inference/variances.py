@@ -1,0 +1,178 @@
+"""The variances that the data explain at many compact rows, in time linear in those rows.
+
+Within a cluster of query rows, the cross-covariance X with the observed rows that lie well away is smooth. So it is
+interpolated, as Φ F, from its values F on a few of the cluster's rows. With N its columns for the observed rows nearby,
+
+    X = [Φ N] [F; I],   and   diag X S⁻¹ Xᵀ = the squared row norms of [Φ N] Tᵀ,   where Q T = L⁻¹ [Fᵀ Iᵀ].
+
+Only the few columns of [Fᵀ Iᵀ] are solved for. Each cluster is checked on some rows, and computed directly if it fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from .. import settings
+from .._covariances.base import Covariance
+from .._covariances.structure import LocalForm
+from .._matrices.algebra import compacted, explicit_once, take_rows
+from .._matrices.base import EVERYTHING, multiply
+from .._routes.summation import chebyshev
+from .._support.random import spread_over
+from .._solvers.base import Solver
+from .._solvers.cholesky import CholeskySolver
+from .._support import memory
+from .._support.cost import rates_on, require_time, shown
+from .accuracy import LEAST_VARIANCE
+
+_ORDERS = {1: (16, 32), 2: (8, 13), 3: (6, 9)}  # At first, and for the clusters that fail.
+_OBSERVED_PER_CLUSTER, _CLUSTER_SIZES = 32, (2, 32)  # The sizes are the fewest and most query rows, in sides of a tile.
+_GAP = 0.5  # Between a cluster and the rows that are far from it, in its longest side.
+_CHECKED_ROWS, _MARGIN = 8, 4.0
+
+
+def explained_variances(solver: Solver, cross: Covariance, prior: Tensor) -> Tensor:
+    """diag X S⁻¹ Xᵀ. ``prior`` holds the rows' prior variances, since errors are judged by what is left of them."""
+    (queries, observed), tile = cross.shape[-2:], memory.tile_size(cross.device)
+    size = min(
+        max(_OBSERVED_PER_CLUSTER * queries // max(1, observed), _CLUSTER_SIZES[0] * tile), _CLUSTER_SIZES[1] * tile
+    )
+    size = min(size, memory.small_share(observed // 8))
+    tracked = torch.is_grad_enabled() and (cross.requires_grad or solver.operator.requires_grad)
+    applies = (
+        isinstance(solver, CholeskySolver) and not tracked and not cross.batch_shape and not solver.operator.batch_shape
+    )
+    form = cross.structure(LocalForm) if applies and queries > 4 * size else None
+    if form is None or not form.units:
+        return solver.cross_inv_quad_diagonal(cross, cross)
+
+    clusters = _Clusters(solver, cross, form)
+    pending = clusters.split(size)
+    if 2 * sum(len(near) for _, near in pending) > observed * len(pending):  # As with rays, most rows are near.
+        return solver.cross_inv_quad_diagonal(cross, cross)
+    result, orders = torch.empty_like(prior), _ORDERS[form.first.shape[-1]]
+    seconds = clusters.seconds(pending, orders[0])
+    require_time(seconds, f"Computing {queries:,} variances", "Ask for fewer, or only for the mean")
+    with shown(seconds, "Computing variances") as advance:
+        for order in orders:
+            failed = []
+            for cluster, explained, checked, expected in clusters.explain(pending, order):
+                rows = cluster[0]
+                result[rows], variances = explained, prior[rows[checked]]
+                allowed = settings.summation_tolerance.value() * (
+                    (variances - expected).abs() + LEAST_VARIANCE * variances
+                )
+                if (_MARGIN * (explained[checked] - expected).abs() <= allowed).all():
+                    advance(len(rows) / queries)
+                else:
+                    failed.append(cluster)
+            pending = failed
+    for rows, _ in pending:
+        part = cross._select(rows, EVERYTHING)
+        result[rows] = solver.cross_inv_quad_diagonal(part, part)
+    return result
+
+
+# A cluster's query rows, and the observed rows that are near it.
+Cluster = tuple[Tensor, Tensor]
+
+
+class _Clusters:
+    def __init__(self, solver: CholeskySolver, cross: Covariance, form: LocalForm) -> None:
+        self._solver, self._cross, self._form = solver, cross, form
+        self._left = explicit_once(form.left)
+        self._low, self._high = _extents(form.left, form.first)
+
+    def split(self, size: int) -> list[Cluster]:
+        """Clusters of at most this size, from halving along the longest side in lengthscales."""
+        centres = ((self._low + self._high) / self._form.units[0]).nan_to_num(0, 0, 0).mT.contiguous()
+        lows, highs = zip(*(_extents(*side) for side in self._form.rights), strict=True)
+        low, high = reduce(torch.minimum, lows), reduce(torch.maximum, highs)
+
+        def halved(rows: Tensor, places: Tensor) -> Iterator[Tensor]:
+            if len(rows) <= size:
+                yield rows.sort().values
+                return
+            least, most = places.aminmax(dim=-1)
+            for half in places[(most - least).argmax()].argsort(stable=True).chunk(2):
+                yield from halved(rows[half], places[:, half])
+
+        clusters = []
+        for rows in halved(torch.arange(len(self._low), device=low.device), centres):
+            first, last = self._box(rows)
+            gap = _GAP * reduce(
+                torch.maximum, (unit * ((last - first) / unit).nan_to_num().max() for unit in self._form.units)
+            )
+            clusters.append((rows, ((high >= first - gap) & (low <= last + gap)).all(-1).nonzero().squeeze(-1)))
+        return clusters
+
+    def _box(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self._low[rows].amin(0), self._high[rows].amax(0)
+
+    def seconds(self, clusters: list[Cluster], order: int) -> float:
+        rates, observed, nodes = rates_on(self._cross.device), self._cross.shape[-1], order ** self._low.shape[-1]
+        operations = sum(
+            nodes * observed**2 + 2 * (len(rows) + observed) * (nodes + len(near)) ** 2 for rows, near in clusters
+        )
+        share = sum(len(rows) * len(near) for rows, near in clusters) / self._cross.shape.numel()
+        return rates.flop * (operations + observed**3) + share * self._cross.own_cost.dense
+
+    def _interpolation(self, rows: Tensor, order: int) -> tuple[Tensor, Tensor]:
+        """Some of these rows, and the Φ that interpolates from them exactly what the rows read of a polynomial.
+
+        For the rows' moments V = P L U, those are the pivots (discrete Leja points), and Φ = P L L₁⁻¹.
+        """
+        matrix, used = compacted(take_rows(self._left, rows))
+        low, high = self._box(rows)
+        basis = chebyshev.lagrange(((self._form.first[used] - low) / (high - low)).nan_to_num(), [order] * len(low))
+        factors, swaps, _ = torch.linalg.lu_factor_ex(multiply(matrix, basis))
+        places = list(range(len(rows)))
+        for place, swap in enumerate(swaps.tolist()):
+            places[place], places[swap - 1] = places[swap - 1], places[place]
+        pivots, count = rows.new_tensor(places), len(swaps)
+        lower = factors[:, :count].tril(-1).fill_diagonal_(1)
+        weights = torch.linalg.solve_triangular(lower[:count], lower, upper=False, left=False, unitriangular=True)
+        return pivots[:count], weights[pivots.argsort()]
+
+    def explain(self, clusters: list[Cluster], order: int) -> Iterator[tuple[Cluster, Tensor, Tensor, Tensor]]:
+        """Each cluster with its explained variances, and a few positions in it with theirs by the plain formula."""
+        if not clusters:
+            return
+        cross, whiten, observed = self._cross, self._solver.whiten, self._cross.shape[-1]
+        inverse_root = whiten(torch.eye(observed, dtype=cross.dtype, device=cross.device))
+        entries = order ** self._low.shape[-1] * (observed + max(len(rows) for rows, _ in clusters))
+        # Whole rows of X take a pass over every observed point, so those of many clusters are formed together.
+        for span in memory.spans(len(clusters), memory.small_share(entries // 2)):
+            group = [
+                (
+                    cluster,
+                    *self._interpolation(cluster[0], order),
+                    spread_over(len(cluster[0]), _CHECKED_ROWS, cross.device),
+                )
+                for cluster in clusters[span]
+            ]
+            wanted = [rows[torch.cat([pivots, checked])] for (rows, _), pivots, _, checked in group]
+            wholes = cross._select(torch.cat(wanted), EVERYTHING).to_dense().split(list(map(len, wanted)))
+            for (cluster, pivots, weights, checked), whole in zip(group, wholes, strict=True):
+                rows, near = cluster
+                whole[: len(pivots), near] = 0
+                far, expected = whiten(whole.mT).tensor_split([len(pivots)], -1)
+                triangle = torch.linalg.qr(torch.cat([far, inverse_root[:, near]], -1), mode="r").R
+                factors = torch.cat([weights, cross._select(rows, near).to_dense()], -1)
+                yield cluster, (factors @ triangle.mT).square_().sum(-1), checked, expected.square().sum(0)
+
+
+def _extents(matrix: LinearOperator, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower and upper corners of the points that each row reads. An empty row has an empty box."""
+    pattern = explicit_once(matrix).pattern
+    values, places = points[pattern.columns], pattern.rows.unsqueeze(-1).expand(-1, points.shape[-1])
+    low, high = (
+        points.new_full((pattern.shape[0], points.shape[-1]), start).scatter_reduce_(0, places, values, how)
+        for start, how in ((torch.inf, "amin"), (-torch.inf, "amax"))
+    )
+    return low, high

@@ -1,0 +1,294 @@
+"""K interpolated to a given accuracy, with orders that are chosen for the kernel in hand."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from ..._covariances.algebra import picked
+from ..._covariances.base import Covariance
+from ..._matrices.algebra import compacted, explicit_once
+from ..._matrices.base import (
+    EVERYTHING,
+    BatchChange,
+    Index,
+    Kept,
+    broadcast_batches,
+    entry_count,
+    fold_batch,
+    generic_vector,
+    is_sparse,
+    product_seconds,
+)
+from ..._matrices.sparse import Sparse
+from ..._support import memory, parallel
+from ..._support.cost import Cost, rates_on, require_time
+from ..._support.random import spread_over
+from ..tiles.kernel_matrix import KernelMatrix
+from ..tiles.radial import Radial
+from . import probes
+from .geometry import Geometry, Recent, geometry_of
+from .panels import TYPICAL_ORDER, Interactions
+from .sums import Summation
+from .tree import Layout, Orders, bounds, root_extents
+
+# The most points in a leaf, in 1 to 3 dimensions. They balance the pairs that are summed exactly against the others,
+# which are cheap if they share their blocks of K.
+_LEAF_SIZES = {"lattice": (64, 64, 512), "stationary": (32, 64, 256), "any": (48, 192, 1024)}
+_CALLS = 3000
+_PROBED_BOXES = 6
+# The largest coefficient on any line through a box overstates the typical error by about this, for each further axis.
+_OVERSTATEMENT = 10.0
+
+
+class GivesWay(Exception):
+    """The kernel cannot be interpolated to this accuracy on these points, or not in less time than exact sums take."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """How K is interpolated.
+
+    Attributes:
+        accuracy: The typical error that is allowed in a value of the kernel, as a share of its largest variance.
+        stationary, steps: As in ``Layout``.
+        kept: Where geometries are kept.
+        seconds: The time of one pass beyond which it gives way.
+        is_error: Whether it stands for the interpolant's error, estimated as its difference from one of higher orders.
+    """
+
+    accuracy: float
+    stationary: bool
+    steps: tuple[float, ...] | None
+    kept: Recent[Geometry]
+    seconds: float = math.inf
+    is_error: bool = False
+
+    def leaf_size(self, dimension: int) -> int:
+        return _LEAF_SIZES["lattice" if self.steps else "stationary" if self.stationary else "any"][dimension - 1]
+
+
+def summation_cost(
+    left: LinearOperator, right: LinearOperator, dimension: int, options: Options, effort: float, batch: int
+) -> Cost:
+    """The cost of L K Rᵀ at a typical order, if each row reads points that lie together."""
+    rates, entries = rates_on(left.device), (entry_count(left), entry_count(right))
+    counts = min(left.shape[-1], entries[0]), min(right.shape[-1], entries[1])
+    share, leaf, nodes = 0.5 if left is right else 1.0, options.leaf_size(dimension) / 2, TYPICAL_ORDER**dimension
+    near, far = share * 3**dimension * leaf, share * (6**dimension - 3**dimension) * nodes**2 / leaf
+    values = (0 if options.steps else near) + (0 if options.stationary else far)
+    setup = _CALLS * rates.call + 2 * effort * rates.kernel * values * min(counts) + 100 * rates.entry * sum(counts)
+    each = 6 * rates.flop * (near + far) * min(counts) + 30 * rates.entry * sum(counts)
+    product = each + product_seconds(left) + product_seconds(right)
+    dense = setup + product * min(left.shape[-2], right.shape[-2])
+    if is_sparse(left) and is_sparse(right):
+        layers = 2 + max(entries[0] / max(1, counts[0]), entries[1] / max(1, counts[1]))  # Rows in a box.
+        dense = (
+            setup + layers * each + share * left.shape[-2] * right.shape[-2] * (rates.lookup + 6 * rates.flop * nodes)
+        )
+    return Cost(batch * dense, batch * setup, batch * product)
+
+
+class InterpolatedKernel(Covariance):
+    """A ``KernelMatrix`` by fast summation. Its products and sandwiches may raise ``GivesWay``."""
+
+    def __init__(self, exact: KernelMatrix, *, options: Options) -> None:
+        super().__init__(exact, options=options)
+        self.exact, self.options, self.is_psd = exact, options, exact.is_psd and not options.is_error
+
+    def changed(self, **options: Any) -> InterpolatedKernel:
+        return InterpolatedKernel(self.exact, options=replace(self.options, **options))
+
+    def routes(self) -> set[str]:
+        return {"summation"}
+
+    def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
+        dimension, effort = self.exact.first.shape[-1], self.exact.formula.route.effort
+        batch = broadcast_batches(self.batch_shape, left.batch_shape, right.batch_shape).numel()
+        return summation_cost(left, right, dimension, self.options, effort, batch)
+
+    def _size(self) -> torch.Size:
+        return self.exact.shape
+
+    def _transpose_nonbatch(self) -> InterpolatedKernel:
+        return self if self.exact.is_psd else InterpolatedKernel(self.exact._transpose_nonbatch(), options=self.options)
+
+    def _select(self, rows: Index, columns: Index) -> Covariance:
+        return picked(self, rows, columns)
+
+    def _rebatch(self, change: BatchChange) -> InterpolatedKernel:
+        return InterpolatedKernel(change(self.exact, 2), options=self.options)
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        if self.batch_shape:
+            shape = broadcast_batches(self.batch_shape, rhs.shape[:-2])
+            return self._by_element(shape, lambda kernel, at: kernel._matmul(rhs.expand(*shape, -1, -1)[at]))
+
+        def product(columns: Tensor) -> Tensor:
+            interactions = self._geometry.for_products
+            chunks = memory.spans(columns.shape[1], memory.small_share(sum(self.shape) // 2))
+            parts = [
+                self._summed(interactions, lambda plan, some=some: plan.product(columns[:, some], self.exact.tensors))
+                for some in chunks
+            ]
+            return torch.cat(parts, 1)
+
+        try:
+            return fold_batch(product, rhs)
+        except GivesWay:
+            if not self.options.is_error:
+                raise
+        return rhs.new_zeros(*rhs.shape[:-2], self.shape[-2], rhs.shape[-1])  # What gives way has no error.
+
+    def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        if not is_sparse(left) or not is_sparse(right):
+            return super()._sandwich(left, right)
+        first = explicit_once(left)
+        second = first if right is left else explicit_once(right)
+        if not first.entry_count() or not second.entry_count():
+            raise GivesWay
+        if shape := broadcast_batches(self.batch_shape, first.batch_shape, second.batch_shape):
+
+            def element(kernel: InterpolatedKernel, at: tuple[int, ...]) -> Tensor:
+                one, other = (
+                    Sparse(each.values.expand(*shape, -1)[at], pattern=each.pattern) for each in (first, second)
+                )
+                return kernel._sandwich(one, one if second is first else other)
+
+            return self._by_element(shape, element)
+
+        (one, rows), kept = _without_unread(first), Recent[Geometry]()
+        other, columns = (one, rows) if second is first else _without_unread(second)
+        if one is not first or other is not second:
+            smaller = InterpolatedKernel(self.exact._select(rows, columns), options=replace(self.options, kept=kept))
+            return smaller._sandwich(one, other)
+        interactions = self._geometry.between(first.pattern, second.pattern, second is first and self.exact.is_psd)
+        return self._summed(interactions, lambda plan: plan.sandwich(first.values, second.values, self.exact.tensors))
+
+    def _by_element(
+        self, shape: torch.Size, compute: Callable[[InterpolatedKernel, tuple[int, ...]], Tensor]
+    ) -> Tensor:
+        """Each element of a batch has orders of its own."""
+        whole, places = self._expand_batch(shape), itertools.product(*map(range, shape))
+        seconds = self.options.seconds / shape.numel()
+        return torch.stack([compute(whole[at].changed(seconds=seconds), at) for at in places]).unflatten(0, shape)
+
+    def _summed(self, interactions: Interactions, compute: Callable[[Summation], Tensor]) -> Tensor:
+        seconds, team = interactions.seconds(self._orders, self.exact.formula.route.effort), parallel.current_team()
+        if seconds > self.options.seconds or not memory.fits(8, interactions.links):
+            raise GivesWay
+        team.check_same(self.exact.first, self.exact.second, *self.exact.tensors)
+        plan = replace(self._plan(interactions, self._orders), team=team, seconds=seconds / team.size)
+        what = f"Summing the kernel between {self.shape[-2]:,} and {self.shape[-1]:,} points"
+        require_time(plan.seconds, what, "Use fewer points, or rows whose points lie together")
+        if not self.options.is_error:
+            return compute(plan)
+        finer = {level: tuple(order + 1 for order in orders) for level, orders in plan.orders.items()}
+        return compute(replace(plan, direct=False)) - compute(replace(plan, direct=False, orders=finer))
+
+    def _plan(self, interactions: Interactions, orders: Orders) -> Summation:
+        return Summation(self._geometry.tree, interactions, orders, self.exact.formula, self._takes_batches)
+
+    # What the kernel's values decide. None of it has gradients.
+
+    def _block(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.exact.formula.block(first, second, *self.exact.tensors)
+
+    def _variances(self, points: Tensor) -> Tensor:
+        return self.exact.formula.diagonal(points, *self.exact.tensors)
+
+    def _sample(self, count: int) -> Tensor:
+        """Some of the points on each side."""
+        return torch.cat(
+            [each[spread_over(len(each), count, self.device)] for each in (self.exact.second, self.exact.first)]
+        )
+
+    @Kept
+    @torch.no_grad()
+    def _octaves(self) -> Tensor:
+        return probes.lengths_in_octaves(self._block, self._variances, self.exact.first, self.exact.second)
+
+    @Kept
+    def _geometry(self) -> Geometry:
+        first, second, options = self.exact.first, self.exact.second, self.options
+        low, high = bounds(first, second)
+        octaves = self._octaves - (root_extents(high - low, options.steps) / (high - low)).log2().nan_to_num(0, 0, 0)
+        delays = tuple((octaves - octaves.min()).round().long().tolist())
+        layout = Layout(delays, options.leaf_size(len(delays)), options.stationary, options.steps)
+        return geometry_of(options.kept, layout, first, second)
+
+    @Kept
+    @torch.no_grad()
+    def _takes_batches(self) -> bool:
+        """A user's kernel may not expect a batch of points, and then raise anything, or return other values."""
+        if self.exact.formula.takes_batches:
+            return True
+        first, second = self._sample(18).view(3, 12, -1).split([5, 7], 1)
+        expected = torch.stack(list(map(self._block, first, second)))
+        try:
+            together = self._block(first, second)
+        except Exception:
+            return False
+        return together.shape == expected.shape and bool(
+            (together - expected).abs().max() <= 1e-12 * expected.abs().max()
+        )
+
+    @property
+    def _orders(self) -> Orders:
+        if self._probed_orders is None:
+            raise GivesWay
+        return self._probed_orders
+
+    @Kept
+    @torch.no_grad()
+    def _probed_orders(self) -> Orders | None:
+        tree, stationary = self._geometry.tree, self.options.stationary
+        frame, sample = tree.frame, self._sample(_PROBED_BOXES)
+        origin, variance = 0 if stationary else frame.origin, float(self._variances(sample).max())
+        offsets = sample[: frame.dimension if stationary else None] - frame.origin
+        tails = probes.tails(lambda x, y: self._block(x + origin, y + origin), frame, tree.levels, offsets)
+        accuracy = self.options.accuracy * _OVERSTATEMENT ** (frame.dimension - 1)
+        orders = probes.orders_for(tree.levels, tails, accuracy, variance)
+        if orders is None or not memory.fits(64, tree.largest_block(orders)):
+            return None
+        # A radial kernel has no feature that the probes could miss.
+        return (
+            orders
+            if isinstance(self.exact.formula, Radial) or self._matches_exact_sums(orders, accuracy * variance)
+            else None
+        )
+
+    def _matches_exact_sums(self, orders: Orders, allowed: float) -> bool:
+        """Whether a few entries of K v and Kᵀ v are right. They meet every point, even if only a few are odd."""
+        sides = self.exact.first, self.exact.second
+        for side, (picked, interactions) in enumerate(self._geometry.checks):
+            points, others = sides[side][picked], sides[1 - side]
+            vector = generic_vector(len(others), self)
+            values = [torch.ones_like(points[:, 0]), vector]
+            sums = self._plan(interactions, orders).sandwich(values[side], values[1 - side], self.exact.tensors)
+            chunks = memory.spans(len(others), memory.chunk_length(8 * len(points), self.device))
+            exact = sum(self._block(points, others[some]) @ vector[some] for some in chunks)
+            if not (sums.flatten() - exact).abs().max() <= 3 * allowed * vector.norm():
+                return False
+        return True
+
+    def structure(self, kind: Any) -> Any:
+        form = self.exact.structure(kind)
+        if form is None or self.batch_shape or self._probed_orders is None:
+            return None
+        low, high = bounds(self.exact.first, self.exact.second)
+        return replace(form, units=[(high - low) * 2**self._octaves])
+
+
+def _without_unread(matrix: Sparse) -> tuple[Sparse, Index]:
+    """The matrix on the points that it reads, and those points, if they are few enough to need a smaller tree."""
+    if 4 * matrix.entry_count() > matrix.shape[-1]:
+        return matrix, EVERYTHING
+    return compacted(matrix)
