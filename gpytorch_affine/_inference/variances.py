@@ -130,7 +130,7 @@ class _Clusters:
         matrix, used = compacted(take_rows(self._left, rows))
         low, high = self._box(rows)
         basis = chebyshev.lagrange(((self._form.first[used] - low) / (high - low)).nan_to_num(), [order] * len(low))
-        factors, swaps, _ = torch.linalg.lu_factor_ex(multiply(matrix, basis))
+        factors, swaps, _ = torch.linalg.lu_factor_ex(multiply(matrix, basis.mT))
         places = list(range(len(rows)))
         for place, swap in enumerate(swaps.tolist()):
             places[place], places[swap - 1] = places[swap - 1], places[place]

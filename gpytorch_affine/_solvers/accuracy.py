@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 import torch
+from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .. import settings
 from .._covariances.base import Covariance
-from .._matrices.base import joined_along, multiply
+from .._matrices.base import joined_along
 from .._support import random
 from .base import Solver, System
 
@@ -17,8 +18,9 @@ _PROBES, _SAMPLED_ROWS = 3, 4
 _MARGIN = 2.0  # The estimates of errors are no closer than this factor.
 _NATS, _SHARE = 10.0, 1e-3  # A log likelihood may be off by this many tolerances, or by that many of itself.
 _MOST_LOGDET = 20.0  # The most that a row's share of the determinant is taken to offset, in nats.
-# The first accuracy tried, in tolerances: with as much noise as signal, and with none.
-_COARSEST, _FINEST_START = 1e-2, 1e-6
+# The first accuracy takes the noise to be at least this share of the signal, and the rows to be at least this many.
+_LEAST_SHARE, _FEW_ROWS = 1e-4, 100
+_START = 4.0
 _ROUNDING = 1e-15
 
 
@@ -27,7 +29,9 @@ def first_accuracy(system: System) -> float:
     """An accuracy of the kernel that should do. Noise bounds the eigenvalues of S from below, and so allows more error."""
     rows = random.spread_over(system.rows, _SAMPLED_ROWS, system.noise.device)
     share = float((system.noise[..., rows] / system.signal._select(rows, rows).diagonal()).nan_to_num(1.0).min())
-    return settings.summation_tolerance.value() * min(max(_COARSEST * share, _FINEST_START), _COARSEST)
+    return (
+        settings.summation_tolerance.value() * _START * min(max(share, _LEAST_SHARE), 1.0) / max(system.rows, _FEW_ROWS)
+    )
 
 
 def finer(accuracy: float, excess: float) -> float:
@@ -46,7 +50,7 @@ def likelihood_excess(solver: Solver, residuals: Tensor | None) -> float:
     """The error of a log likelihood under the solver's S, over what is allowed. It is 0 if S is exact.
 
     An error E in S moves it by (αᵀEα − tr W) / 2, for α = S⁻¹ residuals and the whitened error W = S^(−½) E S^(−½).
-    Probes u of covariance S⁻¹ give tr W as the mean of uᵀEu, to within ‖W‖, whose square is the mean of (Eu)ᵀS⁻¹Eu.
+    Probes u, v of covariance S⁻¹ give tr W as the mean of uᵀEu, to within ‖W‖, whose square is the mean of (uᵀEv)².
     That norm also bounds the relative error of any solve.
     """
     error: Covariance | None = solver.operator.error(formed=not solver.is_iterative)
@@ -57,10 +61,10 @@ def likelihood_excess(solver: Solver, residuals: Tensor | None) -> float:
         probes = solver.whitening_probes(random.normal((*solver.operator.batch_shape, rows, _PROBES), error))
     residuals = probes[..., :0] if residuals is None else residuals
     weights = solver._solve(residuals)
-    vectors = joined_along(-1, [probes, weights])
-    errors = multiply(error, vectors)
-    forms, of_probes = (vectors * errors).sum(-2), errors[..., :_PROBES]
-    norm = (of_probes * solver._solve(of_probes)).sum(-2).mean(-1).abs().sqrt()
-    nats = (forms[..., _PROBES:].abs().sum(-1) + forms[..., :_PROBES].mean(-1).abs() + norm) / 2
+    vectors = DenseLinearOperator(joined_along(-1, [probes, weights]).mT)
+    forms = error.sandwich(vectors, vectors)
+    diagonal = forms.diagonal(dim1=-2, dim2=-1)
+    norm = forms[..., :_PROBES, :_PROBES].triu(1).square().sum((-2, -1)).div(math.comb(_PROBES, 2)).sqrt()
+    nats = (diagonal[..., _PROBES:].abs().sum(-1) + diagonal[..., :_PROBES].mean(-1).abs() + norm) / 2
     size = (residuals * weights).sum((-2, -1)) / 2 - _MOST_LOGDET * rows
     return worst(nats / (tolerance * (_SHARE * size).clamp_min(_NATS)))

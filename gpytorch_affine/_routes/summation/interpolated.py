@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from linear_operator import LinearOperator
@@ -25,6 +26,7 @@ from ..._matrices.base import (
     fold_batch,
     generic_vector,
     is_sparse,
+    multiply,
     product_seconds,
 )
 from ..._matrices.sparse import Sparse
@@ -44,8 +46,8 @@ from .tree import Layout, Orders, bounds, root_extents
 _LEAF_SIZES = {"lattice": (64, 64, 512), "stationary": (32, 64, 256), "any": (48, 192, 1024)}
 _CALLS = 3000
 _PROBED_BOXES = 6
-# The largest coefficient on any line through a box overstates the typical error by about this, for each further axis.
-_OVERSTATEMENT = 10.0
+# The largest coefficient on any line through a box overstates the typical error by about this, by dimension.
+_OVERSTATEMENT = (1.0, 10.0, 500.0)
 
 
 class GivesWay(Exception):
@@ -61,7 +63,6 @@ class Options:
         stationary, steps: As in ``Layout``.
         kept: Where geometries are kept.
         seconds: The time of one pass beyond which it gives way.
-        is_error: Whether it stands for the interpolant's error, estimated as its difference from one of higher orders.
     """
 
     accuracy: float
@@ -69,7 +70,6 @@ class Options:
     steps: tuple[float, ...] | None
     kept: Recent[Geometry]
     seconds: float = math.inf
-    is_error: bool = False
 
     def leaf_size(self, dimension: int) -> int:
         return _LEAF_SIZES["lattice" if self.steps else "stationary" if self.stationary else "any"][dimension - 1]
@@ -101,10 +101,10 @@ class InterpolatedKernel(Covariance):
 
     def __init__(self, exact: KernelMatrix, *, options: Options) -> None:
         super().__init__(exact, options=options)
-        self.exact, self.options, self.is_psd = exact, options, exact.is_psd and not options.is_error
+        self.exact, self.options = exact, options
 
-    def changed(self, **options: Any) -> InterpolatedKernel:
-        return InterpolatedKernel(self.exact, options=replace(self.options, **options))
+    def changed(self, **options: Any) -> Self:
+        return type(self)(self.exact, options=replace(self.options, **options))
 
     def routes(self) -> set[str]:
         return {"summation"}
@@ -117,35 +117,31 @@ class InterpolatedKernel(Covariance):
     def _size(self) -> torch.Size:
         return self.exact.shape
 
-    def _transpose_nonbatch(self) -> InterpolatedKernel:
-        return self if self.exact.is_psd else InterpolatedKernel(self.exact._transpose_nonbatch(), options=self.options)
+    def _transpose_nonbatch(self) -> Self:
+        return self if self.exact.is_psd else type(self)(self.exact._transpose_nonbatch(), options=self.options)
 
     def _select(self, rows: Index, columns: Index) -> Covariance:
         return picked(self, rows, columns)
 
-    def _rebatch(self, change: BatchChange) -> InterpolatedKernel:
-        return InterpolatedKernel(change(self.exact, 2), options=self.options)
+    def _rebatch(self, change: BatchChange) -> Self:
+        return type(self)(change(self.exact, 2), options=self.options)
+
+    def _by_element(self, shape: torch.Size, compute: Callable[[Self, tuple[int, ...]], Tensor]) -> Tensor:
+        """The results of a batch, in which each element has orders of its own."""
+        whole = self.changed(seconds=self.options.seconds / shape.numel())._expand_batch(shape)
+        return torch.stack([compute(whole[at], at) for at in itertools.product(*map(range, shape))]).unflatten(0, shape)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        if self.batch_shape:
-            shape = broadcast_batches(self.batch_shape, rhs.shape[:-2])
-            return self._by_element(shape, lambda kernel, at: kernel._matmul(rhs.expand(*shape, -1, -1)[at]))
+        if not self.batch_shape:
+            return fold_batch(self._product, rhs)
+        shape = broadcast_batches(self.batch_shape, rhs.shape[:-2])
+        return self._by_element(shape, lambda kernel, at: kernel._product(rhs.expand(*shape, -1, -1)[at]))
 
-        def product(columns: Tensor) -> Tensor:
-            interactions = self._geometry.for_products
-            chunks = memory.spans(columns.shape[1], memory.small_share(sum(self.shape) // 2))
-            parts = [
-                self._summed(interactions, lambda plan, some=some: plan.product(columns[:, some], self.exact.tensors))
-                for some in chunks
-            ]
-            return torch.cat(parts, 1)
-
-        try:
-            return fold_batch(product, rhs)
-        except GivesWay:
-            if not self.options.is_error:
-                raise
-        return rhs.new_zeros(*rhs.shape[:-2], self.shape[-2], rhs.shape[-1])  # What gives way has no error.
+    def _product(self, rhs: Tensor) -> Tensor:
+        if not rhs.numel():
+            raise GivesWay
+        plan, chunks = self._summation(self._geometry.for_products), memory.small_share(sum(self.shape) // 2)
+        return torch.cat([self._sum(plan, Summation.product, part) for part in rhs.split(chunks, 1)], 1)
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if not is_sparse(left) or not is_sparse(right):
@@ -156,42 +152,34 @@ class InterpolatedKernel(Covariance):
             raise GivesWay
         if shape := broadcast_batches(self.batch_shape, first.batch_shape, second.batch_shape):
 
-            def element(kernel: InterpolatedKernel, at: tuple[int, ...]) -> Tensor:
-                one, other = (
-                    Sparse(each.values.expand(*shape, -1)[at], pattern=each.pattern) for each in (first, second)
-                )
+            def element(kernel: Self, at: tuple[int, ...]) -> Tensor:
+                one, other = (Sparse(m.values.expand(*shape, -1)[at], pattern=m.pattern) for m in (first, second))
                 return kernel._sandwich(one, one if second is first else other)
 
             return self._by_element(shape, element)
 
-        (one, rows), kept = _without_unread(first), Recent[Geometry]()
+        one, rows = _without_unread(first)
         other, columns = (one, rows) if second is first else _without_unread(second)
         if one is not first or other is not second:
-            smaller = InterpolatedKernel(self.exact._select(rows, columns), options=replace(self.options, kept=kept))
+            smaller = type(self)(self.exact._select(rows, columns), options=replace(self.options, kept=Recent()))
             return smaller._sandwich(one, other)
         interactions = self._geometry.between(first.pattern, second.pattern, second is first and self.exact.is_psd)
-        return self._summed(interactions, lambda plan: plan.sandwich(first.values, second.values, self.exact.tensors))
+        return self._sum(self._summation(interactions), Summation.sandwich, first.values, second.values)
 
-    def _by_element(
-        self, shape: torch.Size, compute: Callable[[InterpolatedKernel, tuple[int, ...]], Tensor]
-    ) -> Tensor:
-        """Each element of a batch has orders of its own."""
-        whole, places = self._expand_batch(shape), itertools.product(*map(range, shape))
-        seconds = self.options.seconds / shape.numel()
-        return torch.stack([compute(whole[at].changed(seconds=seconds), at) for at in places]).unflatten(0, shape)
-
-    def _summed(self, interactions: Interactions, compute: Callable[[Summation], Tensor]) -> Tensor:
-        seconds, team = interactions.seconds(self._orders, self.exact.formula.route.effort), parallel.current_team()
-        if seconds > self.options.seconds or not memory.fits(8, interactions.links):
+    def _summation(self, interactions: Interactions) -> Summation:
+        orders, team = self._orders, parallel.current_team()
+        if orders is None or not memory.fits(8, interactions.links):
             raise GivesWay
-        team.check_same(self.exact.first, self.exact.second, *self.exact.tensors)
-        plan = replace(self._plan(interactions, self._orders), team=team, seconds=seconds / team.size)
+        if (seconds := interactions.seconds(orders, self.exact.formula.route.effort)) > self.options.seconds:
+            raise GivesWay
         what = f"Summing the kernel between {self.shape[-2]:,} and {self.shape[-1]:,} points"
-        require_time(plan.seconds, what, "Use fewer points, or rows whose points lie together")
-        if not self.options.is_error:
-            return compute(plan)
-        finer = {level: tuple(order + 1 for order in orders) for level, orders in plan.orders.items()}
-        return compute(replace(plan, direct=False)) - compute(replace(plan, direct=False, orders=finer))
+        require_time(seconds / team.size, what, "Use fewer points, or rows whose points lie together")
+        team.check_same(self.exact.first, self.exact.second, *self.exact.tensors)
+        return replace(self._plan(interactions, orders), team=team, seconds=seconds / team.size)
+
+    def _sum(self, plan: Summation, method: Callable[..., Tensor], *values: Tensor) -> Tensor:
+        plan.team.check_same(*values)
+        return method(plan, *values, self.exact.tensors)
 
     def _plan(self, interactions: Interactions, orders: Orders) -> Summation:
         return Summation(self._geometry.tree, interactions, orders, self.exact.formula, self._takes_batches)
@@ -240,21 +228,15 @@ class InterpolatedKernel(Covariance):
             (together - expected).abs().max() <= 1e-12 * expected.abs().max()
         )
 
-    @property
-    def _orders(self) -> Orders:
-        if self._probed_orders is None:
-            raise GivesWay
-        return self._probed_orders
-
     @Kept
     @torch.no_grad()
-    def _probed_orders(self) -> Orders | None:
+    def _orders(self) -> Orders | None:
         tree, stationary = self._geometry.tree, self.options.stationary
         frame, sample = tree.frame, self._sample(_PROBED_BOXES)
         origin, variance = 0 if stationary else frame.origin, float(self._variances(sample).max())
         offsets = sample[: frame.dimension if stationary else None] - frame.origin
         tails = probes.tails(lambda x, y: self._block(x + origin, y + origin), frame, tree.levels, offsets)
-        accuracy = self.options.accuracy * _OVERSTATEMENT ** (frame.dimension - 1)
+        accuracy = self.options.accuracy * _OVERSTATEMENT[frame.dimension - 1]
         orders = probes.orders_for(tree.levels, tails, accuracy, variance)
         if orders is None or not memory.fits(64, tree.largest_block(orders)):
             return None
@@ -281,10 +263,34 @@ class InterpolatedKernel(Covariance):
 
     def structure(self, kind: Any) -> Any:
         form = self.exact.structure(kind)
-        if form is None or self.batch_shape or self._probed_orders is None:
+        if form is None or self.batch_shape or self._orders is None:
             return None
         low, high = bounds(self.exact.first, self.exact.second)
         return replace(form, units=[(high - low) * 2**self._octaves])
+
+
+class InterpolationError(InterpolatedKernel):
+    """The interpolated K less one with a node more on each axis, for a few vectors and without gradients.
+
+    It is zero where the interpolation gives way.
+    """
+
+    def _sum(self, plan: Summation, method: Callable[..., Tensor], *values: Tensor) -> Tensor:
+        finer = {level: tuple(order + 1 for order in orders) for level, orders in plan.orders.items()}
+        first, second = (replace(plan, direct=False, orders=orders) for orders in (plan.orders, finer))
+        return super()._sum(first, method, *values) - super()._sum(second, method, *values)
+
+    def _product(self, rhs: Tensor) -> Tensor:
+        with suppress(GivesWay):
+            return super()._product(rhs)
+        return rhs.new_zeros(self.shape[-2], rhs.shape[-1])
+
+    def sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        vectors = right.to_dense().mT
+        if left is right and self.exact.is_psd and not self.batch_shape and vectors.dim() == 2:
+            with suppress(GivesWay):
+                return self._sum(self._summation(self._geometry.for_products), Summation.forms, vectors)
+        return multiply(left, self._matmul(vectors))
 
 
 def _without_unread(matrix: Sparse) -> tuple[Sparse, Index]:

@@ -39,8 +39,7 @@ def gathered(table: Tensor, slots: Tensor) -> Tensor:
 def add_to(table: Tensor, slots: Tensor, values: Tensor, weight: float = 1.0) -> None:
     """The transpose of ``gathered``."""
     values = values.reshape(slots.numel(), -1)
-    places = slots.reshape(-1, 1).expand_as(values)
-    table.view(len(table), -1).scatter_add_(0, places, values if weight == 1 else weight * values)
+    table.view(len(table), -1).index_add_(0, slots.flatten(), values if weight == 1 else weight * values)
 
 
 class Links:

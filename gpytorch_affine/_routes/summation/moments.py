@@ -104,7 +104,7 @@ class Moments:
         """ℓᵢ of boxes on this level, at the nodes of ``inner``: their children, or the same boxes' own points."""
         boxes = self.boxes
         offsets = boxes.nodes(kind, inner, orders) - boxes.corners(inner if kind.level is None else boxes.parent[inner])
-        return chebyshev.lagrange(boxes.frame.relative(offsets, level), orders[level]).mT
+        return chebyshev.lagrange(boxes.frame.relative(offsets, level), orders[level])
 
     def zeros(self, vectors: int, orders: Orders) -> Tables:
         like = self.boxes.offsets
@@ -114,15 +114,11 @@ class Moments:
         """The moments of matrices on this pattern, from their (entries, vectors) values."""
         tables = self.zeros(values.shape[1], orders)
         for kind, (entries, slots, nodes) in self._placements.items():
-            tables[kind].index_put_(self._indices(slots, nodes, values), values[entries], accumulate=True)
+            tables[kind][slots, :, nodes] = values.index_select(0, entries)
         for level, kind, links in self._steps:
             if level in orders:
                 links.apply(partial(self._lagrange, level, kind, orders), x=tables[kind], into_y=tables[Nodes(level)])
         return tables
-
-    @staticmethod
-    def _indices(slots: Tensor, nodes: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        return slots.unsqueeze(-1), torch.arange(values.shape[1], device=slots.device), nodes.unsqueeze(-1)
 
     def downward(self, tables: Tables, vectors: int, orders: Orders) -> Tensor:
         """The transpose of ``upward``: fields at nodes, interpolated to each entry's point. It uses up the tables."""

@@ -20,8 +20,9 @@ from .tree import Nodes, Orders, Pairs, Tree, padded
 # Takes the kinds of nodes and the numbers of some target and source boxes, and returns K between their nodes.
 KernelBlocks = Callable[[Nodes, Nodes, Tensor, Tensor], Tensor]
 
-# What a panel may hold, in tiles: links, entries of the result, and kernel values that are not shared.
-_LINKS, _ENTRIES, _VALUES = 0.25, 16, 32
+# What a panel may hold, in tiles: links, entries of the result, and kernel values that are not shared. In three
+# dimensions it needs many links to repay the blocks that they share.
+_LINKS, _ENTRIES, _VALUES = (0.25, 0.25, 1.5), 16, 32
 TYPICAL_ORDER = 6
 
 
@@ -162,7 +163,7 @@ class Interactions:
         entries = heights * ((links + 1) // 2).clamp_max(
             self.right.rows
         )  # A row tends to touch several of the sources.
-        load = torch.stack([links / _LINKS, entries / _ENTRIES, values / _VALUES]).amax(0).double()
+        load = torch.stack([links / _LINKS[boxes.frame.dimension - 1], entries / _ENTRIES, values / _VALUES]).amax(0).double()
         panel = ((load.cumsum(0) - load) / memory.tile_size(load.device) ** 2).long()
         return _Work(chosen, sizes, float(entries.sum()), panel)
 

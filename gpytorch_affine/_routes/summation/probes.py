@@ -46,7 +46,7 @@ def tails(block: Block, frame: Frame, levels: range, offsets: Tensor) -> list[li
     ``block`` takes offsets from the origin.
     """
     dimension, device = frame.dimension, offsets.device
-    marks, line = torch.linspace(0, 1, 3, dtype=torch.float64, device=device), chebyshev.nodes([_LINE_NODES], device)
+    marks, line = torch.linspace(0, 1, 3, dtype=torch.float64, device=device), chebyshev.nodes((_LINE_NODES,), device)
     lines = torch.stack(
         [
             chebyshev.product_of([*[marks] * (dimension - 1), line.squeeze(-1)]).roll(axis + 1, -1)

@@ -26,7 +26,7 @@ from ..tiles.any_kernel import TilesRoute
 from ..tiles.kernel_matrix import TiledRoute
 from ..tiles.radial import RadialRoute
 from .geometry import Recent, kept_with
-from .interpolated import GivesWay, InterpolatedKernel, Options, summation_cost
+from .interpolated import GivesWay, InterpolatedKernel, InterpolationError, Options, summation_cost
 
 # Where no solver judges the error, the kernel's accuracy is this share of `settings.summation_tolerance`.
 _UNJUDGED = 1e-8
@@ -122,11 +122,11 @@ class FastSummation(Alternatives):
         return FastSummation(self._fast_with(accuracy=accuracy), self.exact, always=self._always)
 
     def error(self, formed: bool) -> Covariance | None:
-        if formed and self._was_formed_exactly:
+        forms, kernel = formed and self._forms(), self.fast.inner
+        if (formed and self._was_formed_exactly) or not (forms or self._multiplies()):
             return None
-        if formed and self._forms():
-            return self._fast_with(is_error=True, seconds=math.inf)
-        return self._fast_with(is_error=True) if self._multiplies() else None
+        options = replace(kernel.options, seconds=math.inf) if forms else kernel.options
+        return Sandwich(self.fast.left, InterpolationError(kernel.exact, options=options), self.fast.right)
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         seconds = math.inf if self._always else self.exact.cost(left, right).dense

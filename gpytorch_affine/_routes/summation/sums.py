@@ -52,6 +52,19 @@ class Summation:
         """K rhs, if each pattern is one row that reads every point."""
         return _Product.apply(self, rhs, *tensors)
 
+    def forms(self, vectors: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        """Vᵀ K V without gradients, for a symmetric K. It takes half the work of K V, and no downward pass."""
+        kernel, moments = partial(self._kernel, tensors), self.interactions.right.upward(vectors, self.orders)
+
+        def share(panel: Panel) -> Tensor:
+            fields = panel.zeros(vectors.shape[1], self.orders, vectors)
+            panel.interact(kernel, moments, into=fields)
+            return torch.tensordot(_at_targets(panel, moments), fields, ([0, 2], [0, 2]))
+
+        half = sum((part for _, part in self._each(share)), vectors.new_zeros(vectors.shape[1], vectors.shape[1]))
+        self.team.add_up_(half)
+        return half + half.mT
+
     def _kernel(
         self, tensors: Sequence[Tensor], rows: Nodes, columns: Nodes, targets: Tensor, sources: Tensor
     ) -> Tensor:
@@ -133,7 +146,7 @@ class _Sandwich(torch.autograd.Function):
         result = memory.empty((sides.left.rows, sides.right.rows), left).zero_()
         for _, parts in plan._each(blocks):
             for rows, columns, values in parts:
-                result.view(-1).scatter_add_(0, _flat(rows, columns, result).flatten(), values.flatten())
+                result.view(-1).scatter_add_(0, _flat(rows, columns, result), values.flatten())
         plan.team.add_up_(result)
         return plus_transpose(result, result) if sides.half else result
 
@@ -152,7 +165,7 @@ class _Sandwich(torch.autograd.Function):
             weights, own, totals = panel.zeros(1, plan.orders, grad), first[panel.kind], _with_totals(wanted)
             fields, kept = torch.zeros_like(weights) if needs_left else None, []
             for slots, places, rows, columns in panel.blocks(own.shape[-1]):
-                block = grad.take(_flat(rows, columns, grad))
+                block = grad.view(-1).index_select(0, _flat(rows, columns, grad)).view(*rows.shape, -1)
                 add_to(weights, places, block.mT @ gathered(own, slots))
                 kept += [(slots, places, block)] if needs_left else []
             weights[-1] = 0
@@ -178,8 +191,8 @@ class _Sandwich(torch.autograd.Function):
 
 
 def _flat(rows: Tensor, columns: Tensor, matrix: Tensor) -> Tensor:
-    """The (G, r, s) positions of blocks in a contiguous matrix."""
-    return (rows * matrix.shape[1]).unsqueeze(-1) + columns.unsqueeze(-2)
+    """The positions in a contiguous matrix of blocks with these (G, r) rows and (G, s) columns."""
+    return ((rows * matrix.shape[1]).unsqueeze(-1) + columns.unsqueeze(-2)).flatten()
 
 
 class _Product(torch.autograd.Function):

@@ -14,7 +14,6 @@ from . import chebyshev
 
 _KEY_BITS, _MOST_LEVELS = 60, 40
 _BITS_AT_ONCE = 10
-_SMALLEST_PADDING = 8
 
 # The number of nodes along each axis, for each level that interpolates.
 Orders = dict[int, tuple[int, ...]]
@@ -60,15 +59,15 @@ class Pairs(NamedTuple):
     weight: float
 
 
-def padded(counts: Tensor) -> Tensor:
-    """Each count rounded up to 1, 2, 3, 4, 6, 8, 12, …, so that ragged work falls into a few batches."""
-    unit = 2 ** (counts.clamp_min(2).double().log2().long() - 1)
+def padded(counts: Tensor, digits: int = 2, least_step: int = 1) -> Tensor:
+    """Counts rounded up to a few binary digits, as in 1, 2, 3, 4, 6, 8, 12, so that ragged work forms few batches."""
+    unit = (2 ** (counts.double().log2().floor() + 1 - digits)).clamp_min(least_step).long()
     return (counts + unit - 1) // unit * unit
 
 
 def bounds(*point_sets: Tensor) -> tuple[Tensor, Tensor]:
     """The lower and upper corners of the box around all of these points."""
-    lows, highs = zip(*(points.mT.contiguous().aminmax(dim=-1) for points in point_sets), strict=True)
+    lows, highs = zip(*(points.mT.contiguous().aminmax(dim=-1) for points in dict.fromkeys(point_sets)), strict=True)
     return torch.stack(lows).amin(0), torch.stack(highs).amax(0)
 
 
@@ -155,23 +154,29 @@ class Boxes:
     def finish(self, direct: Tensor) -> None:
         """Set ``is_leaf`` and ``size``, given the boxes that are summed exactly."""
         self.is_leaf = torch.ones_like(self.level, dtype=torch.bool).index_fill_(0, self.parent[1:], False)
-        cells = self.frame.cells
-        sizes = padded(self.count.clamp_min(_SMALLEST_PADDING)) if cells is None else len(cells)
+        self._corners, cells = self.place * self.frame.widths[self.level], self.frame.cells
+        sizes = padded(self.count, 3, 8) if cells is None else len(cells)
         self.size = self.is_leaf.index_fill(0, direct, True) * sizes
 
     def corners(self, boxes: Tensor) -> Tensor:
         """(boxes, 1, D)."""
-        return (self.place[boxes] * self.frame.widths[self.level[boxes]]).unsqueeze(-2)
+        return self._corners.index_select(0, boxes).unsqueeze(-2)
 
     def nodes(self, kind: Nodes, boxes: Tensor, orders: Orders) -> Tensor:
-        """The offsets of these boxes' nodes, (boxes, m, D). Padding repeats a point."""
+        """The offsets of these boxes' nodes, (boxes, m, D). Padding repeats a point.
+
+        Each coordinate is contiguous, since torch is several times slower along a last axis of two or three.
+        """
         frame = self.frame
+        if kind.level is None and frame.cells is None:
+            ranks = torch.arange(kind.size, device=boxes.device).minimum(self.count[boxes, None] - 1)
+            points = (self.start[boxes, None] + ranks).flatten()
+            result = torch.stack([axis.index_select(0, points) for axis in self.offsets.unbind(-1)])
+            return result.view(-1, *ranks.shape).movedim(0, -1)
+        inside = frame.cells
         if kind.level is not None:
-            return self.corners(boxes) + frame.widths[kind.level] * chebyshev.nodes(orders[kind.level], boxes.device)
-        if frame.cells is not None:
-            return self.corners(boxes) + frame.cells
-        ranks = torch.arange(kind.size, device=boxes.device).minimum(self.count[boxes, None] - 1)
-        return self.offsets[self.start[boxes, None] + ranks]
+            inside = frame.widths[kind.level] * chebyshev.nodes(orders[kind.level], boxes.device)
+        return (self.corners(boxes).movedim(-1, 0).contiguous() + inside.mT.unsqueeze(1).contiguous()).movedim(0, -1)
 
     def node_of(self, points: Tensor, boxes: Tensor) -> Tensor:
         """Which of its box's own nodes each point is, given its position in ``order``."""

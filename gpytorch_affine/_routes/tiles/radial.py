@@ -136,9 +136,13 @@ class Radial(KernelEvaluator):
         first, second = self.prepare(first, second, lengthscale)
         return self.whole(first, second, slope=False)[0]
 
-    def whole(self, first: Tensor, second: Tensor, slope: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def whole(
+        self, first: Tensor, second: Tensor, slope: bool, by_dimension: bool = False
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """What ``_evaluator`` gives for one tile of everything. ±q is valid only with ``slope``."""
-        return self._evaluator(first, second, slope)(slice(0, first.shape[-2]), slice(0, second.shape[-2]))
+        return self._evaluator(first, second, slope, by_dimension)(
+            slice(0, first.shape[-2]), slice(0, second.shape[-2])
+        )
 
     def sandwich(self, left: loop.TiledMatrix, right: loop.TiledMatrix, symmetric: bool, *arguments: Tensor) -> Tensor:
         result = in_one_pass([(self, arguments[0], arguments[2])], left) if symmetric else None
@@ -231,26 +235,30 @@ def in_one_pass(factors: list[tuple[Radial, Tensor, Tensor]], side: loop.TiledMa
 
 
 class _Block(torch.autograd.Function):
-    """K whole. A single lengthscale's gradient is one dot product; any other comes from those to the scaled points."""
+    """K whole. The gradient of a few lengthscales is a dot product each; others come from those to the scaled points."""
 
     @staticmethod
     def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
         scaled = formula.prepare(first, second, lengthscale)
-        value, slope, (squares,) = formula.whole(scaled[0], scaled[1], slope=True)
-        ctx.formula = formula
-        ctx.save_for_backward(*scaled, lengthscale, slope, squares)
+        is_few = lengthscale.numel() == lengthscale.shape[-1] <= _TABLE_LIMIT
+        ctx.formula, ctx.by_products = formula, is_few and not any(ctx.needs_input_grad[1:3])
+        value, slope, squares = formula.whole(
+            *scaled, slope=True, by_dimension=ctx.by_products and lengthscale.numel() > 1
+        )
+        ctx.save_for_backward(*scaled, lengthscale, slope, *squares)
         return value
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        first, second, lengthscale, slope, squares = ctx.saved_tensors
+        first, second, lengthscale, slope, *squares = ctx.saved_tensors
         formula, weights = ctx.formula, slope * grad
         _, needs_first, needs_second, needs_lengthscale = ctx.needs_input_grad
-        if lengthscale.numel() == 1 and not needs_first and not needs_second:
-            total = formula._sign * formula._slope_factor * (weights.flatten() @ squares.flatten())
-            return None, None, None, total / lengthscale
-        first_grad, second_grad = formula._pull(first, second, weights, squares)
+        if ctx.by_products:  # The squares are running sums over the coordinates.
+            totals = torch.stack([weights.flatten() @ running.flatten() for running in squares])
+            shares = totals.diff(prepend=totals.new_zeros(1))
+            return None, None, None, formula._sign * formula._slope_factor * shares / lengthscale
+        first_grad, second_grad = formula._pull(first, second, weights, squares[0])
         moments = (first * first_grad).sum(-2, keepdim=True) + (second * second_grad).sum(-2, keepdim=True)
         return (
             None,
@@ -266,7 +274,8 @@ def measure_between(first: Tensor, second: Tensor, sign: int, *, has_cusp: bool,
     ``has_cusp`` says that the kernel needs q = 0 exactly between equal points.
     """
     passes = (first.shape[-1] - (4 if has_cusp else 1)) * first[..., 0].numel() * second.shape[-2]
-    if not by_dimension and passes > _EXPANSION_SETUP and _is_near_origin(first, second):
+    is_large = passes > _EXPANSION_SETUP and first.shape[-2] * second.shape[-2] * first.shape[-1] > _EXPANSION_SETUP
+    if not by_dimension and is_large and _is_near_origin(first, second):
         return _by_expansion(first, second, sign, has_cusp)
     return _by_differences(first, second, sign)
 
