@@ -196,6 +196,13 @@ class Covariance(_Inherited):
         error = parts[0].error(formed) if len(parts) == 1 else None
         return None if error is None else self._with_parts(lambda _: error)
 
+    def unexplained_share(self, rows: int) -> float:
+        """A guess at the least share of a variance that its neighbours leave unexplained, among so many even rows.
+
+        It is of the kernels that are approximated, and says how accurate they should be at first.
+        """
+        return min((part.unexplained_share(rows) for part in self._parts()), default=1.0)
+
     def unconditioned(self) -> Covariance:
         """C with each posterior in it replaced by its prior."""
         return self._with_parts(lambda part: part.unconditioned())

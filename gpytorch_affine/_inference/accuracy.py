@@ -12,9 +12,9 @@ from .. import settings
 from .._covariances.base import Covariance
 from .._matrices.base import EVERYTHING, generic_vector, joined_along, multiply
 from .._planning.plan import Solvers
-from .._support.random import spread_over
 from .._solvers.accuracy import finer, first_accuracy, worst
-from .._solvers.base import Solver
+from .._solvers.base import Job, Solver
+from .._support.random import spread_over
 
 _SAMPLED_ROWS, _COMBINATIONS = 16, 2
 _POLISHING_STEPS = 2
@@ -32,7 +32,9 @@ def judged_cross(
     formed = not solver.is_iterative
     if not cross.shape[-2] or (solver.operator.error(formed) is None and cross.error(formed) is None):
         return cross, None
-    accuracy = first_accuracy(solvers.system) if solvers.accuracy is None else solvers.accuracy
+    accuracy = solvers.accuracy
+    if accuracy is None:
+        accuracy = first_accuracy(solvers.system, Job("mean"), cross)
     cross = cross.approximated(accuracy)
     excess = _excess(solver, weights, prior, cross) if accuracy else 0.0
     return cross, finer(accuracy, excess) if excess > 1 else None

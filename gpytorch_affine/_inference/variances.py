@@ -23,17 +23,17 @@ from .._covariances.structure import LocalForm
 from .._matrices.algebra import compacted, explicit_once, take_rows
 from .._matrices.base import EVERYTHING, multiply
 from .._routes.summation import chebyshev
-from .._support.random import spread_over
 from .._solvers.base import Solver
 from .._solvers.cholesky import CholeskySolver
 from .._support import memory
 from .._support.cost import rates_on, require_time, shown
+from .._support.random import spread_over
 from .accuracy import LEAST_VARIANCE
 
-_ORDERS = {1: (16, 32), 2: (8, 13), 3: (6, 9)}  # At first, and for the clusters that fail.
+_ORDERS = {1: (16, 32), 2: (10, 14), 3: (6, 9)}  # At first, and for the clusters that fail.
 _OBSERVED_PER_CLUSTER, _CLUSTER_SIZES = 32, (2, 32)  # The sizes are the fewest and most query rows, in sides of a tile.
 _GAP = 0.5  # Between a cluster and the rows that are far from it, in its longest side.
-_CHECKED_ROWS, _MARGIN = 8, 4.0
+_CHECKED_ROWS, _MARGIN = 8, 10.0
 
 
 def explained_variances(solver: Solver, cross: Covariance, prior: Tensor) -> Tensor:
@@ -122,10 +122,11 @@ class _Clusters:
         share = sum(len(rows) * len(near) for rows, near in clusters) / self._cross.shape.numel()
         return rates.flop * (operations + observed**3) + share * self._cross.own_cost.dense
 
-    def _interpolation(self, rows: Tensor, order: int) -> tuple[Tensor, Tensor]:
-        """Some of these rows, and the Φ that interpolates from them exactly what the rows read of a polynomial.
+    def _interpolation(self, rows: Tensor, order: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Some of these rows, the Φ that interpolates polynomials from them, and the rows on which to check it.
 
-        For the rows' moments V = P L U, those are the pivots (discrete Leja points), and Φ = P L L₁⁻¹.
+        For the rows' moments V = P L U, the first are the pivots (discrete Leja points), and Φ = P L L₁⁻¹. The last
+        include those with the largest Lebesgue function Σⱼ |Φᵢⱼ|, where errors are amplified most.
         """
         matrix, used = compacted(take_rows(self._left, rows))
         low, high = self._box(rows)
@@ -137,7 +138,9 @@ class _Clusters:
         pivots, count = rows.new_tensor(places), len(swaps)
         lower = factors[:, :count].tril(-1).fill_diagonal_(1)
         weights = torch.linalg.solve_triangular(lower[:count], lower, upper=False, left=False, unitriangular=True)
-        return pivots[:count], weights[pivots.argsort()]
+        weights = weights[pivots.argsort()]
+        least_safe = weights.abs().sum(-1).topk(min(_CHECKED_ROWS, len(rows))).indices
+        return pivots[:count], weights, torch.cat([least_safe, spread_over(len(rows), _CHECKED_ROWS, rows.device)])
 
     def explain(self, clusters: list[Cluster], order: int) -> Iterator[tuple[Cluster, Tensor, Tensor, Tensor]]:
         """Each cluster with its explained variances, and a few positions in it with theirs by the plain formula."""
@@ -148,14 +151,7 @@ class _Clusters:
         entries = order ** self._low.shape[-1] * (observed + max(len(rows) for rows, _ in clusters))
         # Whole rows of X take a pass over every observed point, so those of many clusters are formed together.
         for span in memory.spans(len(clusters), memory.small_share(entries // 2)):
-            group = [
-                (
-                    cluster,
-                    *self._interpolation(cluster[0], order),
-                    spread_over(len(cluster[0]), _CHECKED_ROWS, cross.device),
-                )
-                for cluster in clusters[span]
-            ]
+            group = [(cluster, *self._interpolation(cluster[0], order)) for cluster in clusters[span]]
             wanted = [rows[torch.cat([pivots, checked])] for (rows, _), pivots, _, checked in group]
             wholes = cross._select(torch.cat(wanted), EVERYTHING).to_dense().split(list(map(len, wanted)))
             for (cluster, pivots, weights, checked), whole in zip(group, wholes, strict=True):

@@ -220,7 +220,7 @@ class Solvers:
         if is_judged or self.system.signal.error(formed=True) is None:
             return self._solver(job)
         if self.accuracy is None:
-            self._approximate(first_accuracy(self.system))
+            self._approximate(first_accuracy(self.system, job, self.system.signal))
         while self.accuracy:
             try:
                 solver = self._solver(job)

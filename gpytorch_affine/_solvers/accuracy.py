@@ -12,26 +12,25 @@ from .. import settings
 from .._covariances.base import Covariance
 from .._matrices.base import joined_along
 from .._support import random
-from .base import Solver, System
+from .base import Job, Solver, System
 
 _PROBES, _SAMPLED_ROWS = 3, 4
 _MARGIN = 2.0  # The estimates of errors are no closer than this factor.
 _NATS, _SHARE = 10.0, 1e-3  # A log likelihood may be off by this many tolerances, or by that many of itself.
 _MOST_LOGDET = 20.0  # The most that a row's share of the determinant is taken to offset, in nats.
-# The first accuracy takes the noise to be at least this share of the signal, and the rows to be at least this many.
-_LEAST_SHARE, _FEW_ROWS = 1e-4, 100
-_START = 4.0
+# The first accuracy, as a multiple of the tolerance and of the share that is left unexplained, over the rows.
+_FOR_LIKELIHOODS, _FOR_POSTERIORS, _FEWEST_ROWS = 4.0, 0.4, 100
 _ROUNDING = 1e-15
 
 
 @torch.no_grad()
-def first_accuracy(system: System) -> float:
-    """An accuracy of the kernel that should do. Noise bounds the eigenvalues of S from below, and so allows more error."""
+def first_accuracy(system: System, job: Job, approximated: Covariance) -> float:
+    """An accuracy of the kernel that should do. Noise and roughness keep S well conditioned, and allow more error."""
     rows = random.spread_over(system.rows, _SAMPLED_ROWS, system.noise.device)
-    share = float((system.noise[..., rows] / system.signal._select(rows, rows).diagonal()).nan_to_num(1.0).min())
-    return (
-        settings.summation_tolerance.value() * _START * min(max(share, _LEAST_SHARE), 1.0) / max(system.rows, _FEW_ROWS)
-    )
+    noise = float((system.noise[..., rows] / system.signal._select(rows, rows).diagonal()).nan_to_num(1.0).min())
+    share = min(noise + approximated.unexplained_share(system.rows), 1.0)
+    factor = _FOR_LIKELIHOODS if job.kind == "likelihood" else _FOR_POSTERIORS
+    return max(factor * settings.summation_tolerance.value() * share / max(system.rows, _FEWEST_ROWS), 10 * _ROUNDING)
 
 
 def finer(accuracy: float, excess: float) -> float:

@@ -261,6 +261,17 @@ class InterpolatedKernel(Covariance):
                 return False
         return True
 
+    @torch.no_grad()
+    def unexplained_share(self, rows: int) -> float:
+        if self.batch_shape:
+            return min(self[at].unexplained_share(rows) for at in itertools.product(*map(range, self.batch_shape)))
+        low, high = bounds(self.exact.second)
+        sides = (2**-self._octaves).sort(descending=True).values  # Of the domain, in lengthscales.
+        # A row is a cube in lengthscales, except along axes that are shorter than it.
+        side = ((sides.cumprod(0) / rows) ** (1 / torch.arange(1, len(sides) + 1, device=self.device))).max()
+        step = (high - low) * (side * 2**self._octaves).clamp_max(0.25) / math.sqrt(len(sides))
+        return probes.unexplained_share(self._block, (low + high) / 2, step)
+
     def structure(self, kind: Any) -> Any:
         form = self.exact.structure(kind)
         if form is None or self.batch_shape or self._orders is None:

@@ -39,6 +39,14 @@ def lengths_in_octaves(block: Block, variances: Callable[[Tensor], Tensor], firs
     return ((longest >= levels).sum(-1) - (variograms >= levels).sum(-1)).clamp_min(0) / _STEPS_PER_OCTAVE
 
 
+def unexplained_share(block: Block, centre: Tensor, step: Tensor) -> float:
+    """The share of the variance at a point that is left once f is known one and two ``step`` to either side."""
+    points = centre + step * torch.arange(-2, 3, device=step.device).roll(2).unsqueeze(-1)
+    covariance = block(points, points)
+    factor, failed = torch.linalg.cholesky_ex(covariance)
+    return float(torch.where(failed > 0, 0.0, factor[-1, -1].square() / covariance[-1, -1]).nan_to_num())
+
+
 def tails(block: Block, frame: Frame, levels: range, offsets: Tensor) -> list[list[list[float]]]:
     """For each level and axis, the largest Chebyshev coefficient of x ↦ k(x, y) of each degree or more.
 

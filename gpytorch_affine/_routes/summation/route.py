@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 

@@ -59,9 +59,9 @@ class Pairs(NamedTuple):
     weight: float
 
 
-def padded(counts: Tensor, digits: int = 2, least_step: int = 1) -> Tensor:
-    """Counts rounded up to a few binary digits, as in 1, 2, 3, 4, 6, 8, 12, so that ragged work forms few batches."""
-    unit = (2 ** (counts.double().log2().floor() + 1 - digits)).clamp_min(least_step).long()
+def padded(counts: Tensor, least_step: int = 1) -> Tensor:
+    """Each count rounded up to 1, 2, 3, 4, 6, 8, 12, …, so that ragged work falls into a few batches."""
+    unit = (2 ** (counts.double().log2().floor() - 1)).clamp_min(least_step).long()
     return (counts + unit - 1) // unit * unit
 
 
@@ -155,7 +155,7 @@ class Boxes:
         """Set ``is_leaf`` and ``size``, given the boxes that are summed exactly."""
         self.is_leaf = torch.ones_like(self.level, dtype=torch.bool).index_fill_(0, self.parent[1:], False)
         self._corners, cells = self.place * self.frame.widths[self.level], self.frame.cells
-        sizes = padded(self.count, 3, 8) if cells is None else len(cells)
+        sizes = padded(self.count, least_step=8) if cells is None else len(cells)
         self.size = self.is_leaf.index_fill(0, direct, True) * sizes
 
     def corners(self, boxes: Tensor) -> Tensor:
