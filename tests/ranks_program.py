@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import gpytorch
 import torch
@@ -37,6 +38,12 @@ def results():
     found["posterior"] = [model.eval()(points).mean.detach(), model(points).variance.detach()]
     with ga.settings.solver_route("cg"):
         found["cg"] = [model(points).mean.detach()]
+
+    with ga.settings.covariance_route("summation"), mock.patch.object(memory, "tile_size", lambda device: 512):
+        line, weights = torch.rand(300, 1), torch.nn.Parameter(torch.rand(300))
+        model = ga.ExactAffineGP(observed := ga.maps.total(line, torch.arange(300) % 13, weights), targets)
+        objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+        found["summation"] = [*with_gradients(objective(model(observed), targets), model), model.eval()(line).mean]
 
     observed = ga.maps.total(points, groups)
     counts = torch.poisson(observed.apply((3 * points[:, 0]).exp()))

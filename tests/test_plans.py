@@ -139,11 +139,12 @@ def test_the_kronecker_solver_can_be_forced_on_a_small_grid():
 
 
 def groups(points):
-    return ga.maps.average(torch.rand(points, 2), torch.arange(points) % 10)
+    return ga.maps.average(torch.rand(points, 4), torch.arange(points) % 10)
 
 
+# In four dimensions, where no fast summation applies.
 TOO_LONG = {
-    "rows": lambda: log_likelihood(model_of(torch.rand(100_000, 2))),
+    "rows": lambda: log_likelihood(model_of(torch.rand(100_000, 4))),
     "points": lambda: log_likelihood(model_of(groups(2_000_000))),
     "fit": lambda: ga.fit(model_of(groups(400_000))),
 }

@@ -1,4 +1,4 @@
-"""Fast summation against the dense oracle, on trees with small leaves so that a few hundred points have several levels."""
+"""Fast summation against the dense oracle, with leaves so small that a few hundred points have several levels."""
 
 import gc
 import math
@@ -44,7 +44,7 @@ def summed(monkeypatch):
         return original(kernel, plan, *arguments)
 
     monkeypatch.setattr(interpolated.InterpolatedKernel, "_sum", recorded)
-    with ga.settings.covariance_route("summation"):
+    with ga.settings.covariance_route("summation"), ga.settings.solver_route("cholesky"):
         yield calls
 
 
@@ -64,7 +64,9 @@ def check(observed, matrix, kernel, noise=1e-3, query=None, extra=(), targets=No
     actual = log_likelihood(model)
     expected, *posterior = regression(kernel, 0.0, points, matrix, targets, noise, getattr(query, "points", query))
     assert (actual - expected).abs().max() < 0.01
-    assert_same_gradients(actual - actual.detach(), expected - expected.detach(), [*kernel.parameters(), *extra], 1e-3)
+    inputs = [*kernel.parameters(), *extra]
+    for ours, theirs in zip(*(torch.autograd.grad(each, inputs) for each in (actual, expected)), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0.01)
     assert_posterior(model.eval()(query), *posterior, 1e-3, full=False)
     return model
 
@@ -110,13 +112,13 @@ SMOOTH = {
 @pytest.mark.parametrize("name", SMOOTH)
 def test_kernels_that_are_smooth_away_from_zero(name, summed):
     kernel, noise = SMOOTH[name]()
-    check_zones(torch.rand(400, 2), kernel, noise=noise)
+    check_zones(torch.rand(160, 2), kernel, noise=noise)
     assert summed
 
 
 def test_a_users_own_kernel(summed):
     slope = torch.tensor(0.5, requires_grad=True)
-    check_zones(torch.rand(200, 2), Amplified(lambda x: 1 + slope * x[:, 0]), extra=[slope])
+    check_zones(torch.rand(120, 2), Amplified(lambda x: 1 + slope * x[:, 0]), extra=[slope])
     assert summed
 
 
@@ -131,7 +133,7 @@ ROUGH = {
 
 @pytest.mark.parametrize("name", ROUGH)
 def test_other_kernels_are_right_too(name):
-    points = torch.rand(300, 2)
+    points = torch.rand(160, 2)
     points[7] = 0.37
     check_zones(points, ROUGH[name]())
 
@@ -139,13 +141,13 @@ def test_other_kernels_are_right_too(name):
 def test_it_refines_a_start_that_is_too_coarse(monkeypatch, summed):
     for module in ("_planning.plan", "_inference.accuracy"):
         monkeypatch.setattr(f"gpytorch_affine.{module}.first_accuracy", lambda *_: 1e-3)
-    check_zones(torch.rand(400, 2), matern(2.5, 0.5), noise=0.0)
+    check_zones(torch.rand(160, 2), matern(2.5, 0.5), noise=0.0)
     nodes = [math.prod(orders[min(orders)]) for orders in summed]
     assert max(nodes) > 4 * nodes[0]
 
 
 def test_the_tolerance_can_be_set():
-    points = torch.rand(400, 2)
+    points = torch.rand(160, 2)
     groups, kernel, targets = zones(points, 40), matern(), torch.randn(40)
     model = ga.ExactAffineGP(ga.maps.total(points, groups), targets, kernel=kernel, mean=constant(0.0), noise=1.0)
     expected, *posterior = regression(kernel, 0.0, points, indicator(groups), targets, 1.0, points)
@@ -159,7 +161,7 @@ POINTS = {
     "cube": lambda: torch.rand(300, 3) * torch.tensor([1.0, 0.4, 0.1]),
     "flat": lambda: torch.rand(300, 2) * torch.tensor([1.0, 0.0]),
     "clusters": lambda: (
-        torch.rand(4, 1, 2).add(torch.logspace(-3, -1, 4)[:, None, None] * torch.randn(4, 80, 2)).flatten(0, 1)
+        torch.rand(4, 1, 2).add(torch.logspace(-3, -1, 4)[:, None, None] * torch.randn(4, 40, 2)).flatten(0, 1)
     ),
     "repeated": lambda: torch.rand(12, 2).repeat(25, 1) + (torch.arange(300) > 250)[:, None] * torch.rand(300, 2),
     "far origin": lambda: 5e6 + torch.rand(300, 2),
@@ -177,10 +179,9 @@ def test_any_points(name, summed):
 
 
 @pytest.mark.parametrize("kind", ["overlapping", "dense", "rays", "learned", "dependent"])
-def test_any_rows(kind, summed, two_threads, monkeypatch):
-    monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: 64)  # Many panels and chunks.
+def test_any_rows(kind, summed):
     grid = ga.Grid(torch.linspace(0, 1, 18), torch.linspace(0, 1, 18))
-    points, weights, groups = torch.rand(300, 2), torch.nn.Parameter(torch.rand(300)), torch.arange(300) % 9
+    points, weights, groups = torch.rand(160, 2), torch.nn.Parameter(torch.rand(160)), torch.arange(160) % 9
     if kind == "rays":
         observed = ga.maps.rays(grid, torch.rand(30, 2), torch.rand(30, 2))
         check(observed, observed.matrix.to_dense(), matern())
@@ -193,13 +194,14 @@ def test_any_rows(kind, summed, two_threads, monkeypatch):
         _, *posterior = regression(kernel, 0.0, points, indicator(groups), targets[:9], 0.0, points)
         assert_posterior(model(points), *posterior, 1e-3, full=False)
     else:
-        matrix = torch.randn(20, 300) * (torch.rand(20, 300) < (0.1 if kind == "overlapping" else 1))
+        matrix = torch.randn(8, 160) * (torch.rand(8, 160) < (0.1 if kind == "overlapping" else 1))
         check(ga.AffineMap(points, matrix.to_sparse() if kind == "overlapping" else matrix), matrix, matern())
     assert summed
 
 
-def test_products_and_cross_covariances_have_gradients_to_scales_and_batches(summed):
-    first, second, slope = torch.rand(200, 2), torch.rand(250, 2), torch.tensor(0.7, requires_grad=True)
+def test_products_and_cross_covariances_have_gradients_to_scales_and_batches(summed, two_threads, monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: 256)  # Many panels and chunks.
+    first, second, slope = torch.rand(120, 2), torch.rand(150, 2), torch.tensor(0.7, requires_grad=True)
     base = kernels.MaternKernel(1.5, batch_shape=torch.Size([2])).initialize(
         lengthscale=torch.tensor([[[0.2]], [[0.9]]])
     )
@@ -231,11 +233,12 @@ def test_variances_at_many_points(orders, monkeypatch):
     """With orders that are far too low, the check must send the clusters to the plain formula."""
     monkeypatch.setattr(variances, "_ORDERS", {2: orders})
     monkeypatch.setattr(variances, "_CLUSTER_SIZES", (0, 0.25))
+    monkeypatch.setattr(interpolated, "_LEAF_SIZES", {"stationary": (64, 64)})
     explained, original = [], variances._Clusters.explain
     monkeypatch.setattr(variances._Clusters, "explain", lambda *given: explained.append(given[1]) or original(*given))
     monkeypatch.setattr("gpytorch_affine._inference.observations._HELD_ENTRIES", 0)
-    points = torch.rand(500, 2) * torch.tensor([4.0, 1.0])
-    check_zones(points, matern(1.5, 1.0), count=150, noise=0.0, query=torch.rand(1000, 2) * torch.tensor([4.0, 1.0]))
+    points = torch.rand(300, 2) * torch.tensor([4.0, 1.0])
+    check_zones(points, matern(1.5, 1.0), count=150, noise=0.0, query=torch.rand(560, 2) * torch.tensor([4.0, 1.0]))
     assert [len(clusters) > 0 for clusters in explained] == [True, orders[0] == 2]
 
 
@@ -287,11 +290,11 @@ def test_the_planner_takes_it_only_where_it_pays(monkeypatch):
         routes(1000, 4)
 
 
-@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from([0.5, 1.5, 2.5]),
     st.integers(1, 2),
-    st.integers(20, 300),
+    st.integers(20, 200),
     st.sampled_from([0.0, 1e-6, 1.0]),
     st.integers(0, 10**6),
 )

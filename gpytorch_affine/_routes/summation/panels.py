@@ -35,10 +35,9 @@ class _Sources(NamedTuple):
 
 
 class Panel:
-    """Some target boxes a with all of their pairs, and the fields F[a, s] = Σ_b K(a, b) M[b, s] of rows s at their nodes.
+    """Some target boxes a with all of their pairs, and the fields F[a, s] = Σ_b K(a, b) M[b, s] at their nodes.
 
-    Attributes:
-        fields: The slots of F: each box with each right row that touches a box paired with it.
+    F has a slot for each of these boxes with each right row s that touches a box b which is paired with it.
     """
 
     def __init__(self, kind: Nodes, chosen: list[tuple[Pairs, Tensor]], left: Moments, right: Moments) -> None:

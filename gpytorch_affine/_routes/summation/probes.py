@@ -16,8 +16,9 @@ Block = Callable[[Tensor, Tensor], Tensor]
 
 _STEPS_PER_OCTAVE, _OCTAVES = 4, 24
 _SMALL_CHANGE, _ROUNDING = 0.05, 1e-12
-_LINE_NODES, _FEWEST_NODES, _MOST_NODES = 24, 2, 20
-_NEGLIGIBLE = 1e-16
+_LINE_NODES, _FEWEST_NODES = 24, 2
+_NEGLIGIBLE, _NOISE = 1e-16, 3e-15  # Shares of the variance: of the kernel itself, and of its coefficients.
+_DECAY = 1e-3
 
 
 def lengths_in_octaves(block: Block, variances: Callable[[Tensor], Tensor], first: Tensor, second: Tensor) -> Tensor:
@@ -83,12 +84,17 @@ def tails(block: Block, frame: Frame, levels: range, offsets: Tensor) -> list[li
 
 
 def orders_for(levels: range, tails: list[list[list[float]]], accuracy: float, variance: float) -> Orders | None:
-    """The fewest nodes that leave out no coefficient above ``accuracy`` × ``variance``. None if none are enough.
+    """The fewest nodes that leave out no coefficient above ``accuracy`` × ``variance``.
 
-    The coarsest levels are left out for as long as the kernel is below rounding error on them.
+    None unless the coefficients go on to fall far below that, as those of a smooth kernel do. Across a kink they fall
+    slowly, and the gradient would be far less accurate than the values. The coarsest levels are left out for as long as
+    the kernel is below rounding error on them.
     """
     orders: Orders = {}
     for level, axes in zip(levels, tails, strict=True):
         if orders or max(tail[0] for tail in axes) > _NEGLIGIBLE * variance:
-            orders[level] = tuple(max(_FEWEST_NODES, sum(c > accuracy * variance for c in tail)) for tail in axes)
-    return orders if all(max(order) <= _MOST_NODES for order in orders.values()) else None
+            orders[level] = tuple(
+                max(_FEWEST_NODES, sum(c > max(accuracy, _NOISE) * variance for c in tail)) for tail in axes
+            )
+    last = max((tail[-2] for axes in tails for tail in axes), default=0.0)
+    return orders if last <= max(_DECAY * accuracy, _NOISE) * variance else None

@@ -82,7 +82,8 @@ def _options(block: Block) -> Options:
 class FastSummation(Alternatives):
     """A K Bᵀ, as ``fast`` around an ``InterpolatedKernel`` and as ``exact``.
 
-    Sandwiches and products take the first if it should be cheaper, or ``always``, unless it gives way. All else is exact.
+    Sandwiches and products take the first if it should be cheaper, or ``always``, unless it gives way. All else comes
+    from the second.
     """
 
     def __init__(self, fast: Sandwich, exact: Covariance, *, always: bool) -> None:

@@ -84,7 +84,7 @@ class Frame:
     def __init__(self, layout: Layout, first: Tensor, second: Tensor) -> None:
         self.origin, high = bounds(first, second)
         self.dimension, extents = len(high), root_extents(high - self.origin, layout.steps)
-        self.depth = min(_KEY_BITS // self.dimension, _MOST_LEVELS)
+        self.leaf_size, self.depth = layout.leaf_size, min(_KEY_BITS // self.dimension, _MOST_LEVELS)
         levels = torch.arange(self.depth + 1, device=high.device).unsqueeze(-1)
         self.counts = 2 ** (levels - levels.new_tensor(layout.delays)).clamp_min(0)  # Boxes along each axis.
         self.cells: Tensor | None = None  # On a lattice, the positions of a leaf's cells from its corner.
@@ -131,6 +131,12 @@ class Boxes:
         self.offsets = offsets[self.order]
         self.level = self.start = self.parent = self._keys.new_zeros(1)
         self.count, self.place = self.start + len(points), self._keys.new_zeros(1, frame.dimension)
+
+    def is_large(self) -> Tensor:
+        """Which boxes have too many points, not all at one place. A lattice has leaves only on its last level."""
+        if self.frame.cells is not None:
+            return self.count > 0
+        return (self.count > self.frame.leaf_size) & (self._keys[self.start] != self._keys[self.start + self.count - 1])
 
     def split(self, boxes: Tensor, level: int) -> Tensor:
         """Add these boxes' children, and return a (boxes, 2ᴰ) table of them, with −1 for an empty one."""
@@ -213,8 +219,7 @@ class Tree:
         self._far: dict[int, Tensor] = {}
         touching, direct = self.targets.level.new_zeros(2, 1), []
         for level in range(self.frame.depth):
-            counts = self.targets.count[touching[0]].maximum(self.sources.count[touching[1]])
-            is_small = counts <= self._leaf_size
+            is_small = ~(self.targets.is_large()[touching[0]] | self.sources.is_large()[touching[1]])
             direct.append(touching[:, is_small])
             touching = self._descend(touching[:, ~is_small], level)
             if self.targets.level[-1] <= level and self.sources.level[-1] <= level:
@@ -228,15 +233,11 @@ class Tree:
         last = max(int(self.targets.level[-1]), int(self.sources.level[-1]))
         self.levels = range(min(self._far, default=last + 1), last + 1)  # Those on which moments are needed.
 
-    @property
-    def _leaf_size(self) -> int:
-        return self.layout.leaf_size if self.frame.cells is None else 0  # A lattice has leaves on its last level only.
-
     def _descend(self, pairs: Tensor, level: int) -> Tensor:
         """Split these (2, P) pairs and all large boxes. Record the children that are apart, and return the others."""
 
         def children(boxes: Boxes, wanted: Tensor) -> Tensor:
-            large = ((boxes.level == level) & (boxes.count > self._leaf_size)).nonzero().squeeze(-1)
+            large = ((boxes.level == level) & boxes.is_large()).nonzero().squeeze(-1)
             parents, places = torch.cat([wanted.flatten(), large]).unique(return_inverse=True)
             return boxes.split(parents, level)[places[: wanted.numel()].view(wanted.shape)]
 

@@ -235,7 +235,7 @@ def in_one_pass(factors: list[tuple[Radial, Tensor, Tensor]], side: loop.TiledMa
 
 
 class _Block(torch.autograd.Function):
-    """K whole. The gradient of a few lengthscales is a dot product each; others come from those to the scaled points."""
+    """K whole. A few lengthscales' gradients are dot products; any others come from those to the scaled points."""
 
     @staticmethod
     def forward(ctx: Any, formula: Radial, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
