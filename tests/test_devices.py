@@ -206,6 +206,8 @@ KERNELS = {
         lambda: Cauchy() * matern() * kernels.RQKernel() * kernels.PeriodicKernel(),
         scattered,
     ),
+    "summation": ("summation", "cholesky", matern, lambda at: at.zones(at.grid(30, 20))),
+    "summation, any kernel": ("summation", "cholesky", Cauchy, lambda at: at.zones(at.rand(300, 1), 8)),
     "linear": ("native", "latent", kernels.LinearKernel, scattered),
     "SGPR": ("native", "cholesky", sgpr, scattered),
     "fft": ("fft", "cholesky", matern, lambda at: at.zones(at.grid(30, 20))),
@@ -558,6 +560,18 @@ def test_more_tiles_make_the_host_wait_no_more_often(name, simulated, monkeypatc
 
     few, many = counts(16), counts(11)
     assert (many <= few).all(), (few, many)
+
+
+def test_smaller_batches_of_boxes_make_the_host_wait_no_more_often(simulated, monkeypatch):
+    at, points = Place(CPU, simulated), torch.rand(400, 1)
+
+    def count(tile):
+        monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: tile)
+        model = at.model(at.zones(at.given(points), 12), kernel=matern(), noise=0.1)
+        with ga.settings.covariance_route("summation"), ga.settings.solver_route("cholesky"):
+            return len(waits(lambda: step(model)))
+
+    assert count(48) <= count(512)
 
 
 @pytest.mark.parametrize("name", ["cg, cosine", "cg, neighbours"])

@@ -9,6 +9,7 @@ from .._matrices.base import BatchChange, Index
 from .._support.cost import Cost
 from .algebra import Scaled
 from .base import Covariance, S
+from .structure import LocalForm
 
 
 class Alternatives(Covariance):
@@ -30,7 +31,13 @@ class Alternatives(Covariance):
         return self.for_products.routes()
 
     def when_formed(self) -> Covariance:
-        return self.for_dense
+        return self.for_dense.when_formed()
+
+    def approximated(self, accuracy: float) -> Covariance:
+        return self._with_parts(lambda part: part.approximated(accuracy))
+
+    def error(self, formed: bool) -> Covariance | None:
+        return (self.for_dense if formed else self.for_products).error(formed)
 
     def _size(self) -> Size:
         return self.for_products.shape
@@ -69,4 +76,6 @@ class Alternatives(Covariance):
         return self.for_dense.forms_rows_against(right)
 
     def structure(self, kind: type[S]) -> S | None:
+        if kind is LocalForm:  # It serves the forming of rows.
+            return self.for_dense.structure(kind)
         return self.for_products.structure(kind) or self.for_dense.structure(kind)

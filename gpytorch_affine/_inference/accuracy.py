@@ -64,9 +64,10 @@ def _excess(solver: Solver, weights: Tensor, prior: Covariance, cross: Covarianc
         for each in (solver.operator, cross)
     )
     means = (in_cross[..., :1] - multiply(cross, solver._solve(in_marginal[..., :1]))).squeeze(-1).abs()
-    changes = (vectors * in_marginal)[..., 1:].sum(-2) - 2 * (combinations * in_cross[..., rows, 1:]).sum(-2)
+    parts = (vectors * in_marginal)[..., 1:], 2 * combinations * in_cross[..., rows, 1:]
+    changes = sum(part.sum(-2).abs() for part in parts)  # They cancel only if X is formed just as it multiplies.
     ratios = [means[..., rows] * inverse, means.amax(-1, keepdim=True) * inverse.median(-1, keepdim=True).values]
-    return worst(joined_along(-1, [*ratios, changes.abs()]) / settings.summation_tolerance.value())
+    return worst(joined_along(-1, [*ratios, changes]) / settings.summation_tolerance.value())
 
 
 def polished(solver: Solver, residuals: Tensor, weights: Tensor) -> Tensor:

@@ -33,30 +33,47 @@ from .accuracy import LEAST_VARIANCE
 _ORDERS = {1: (16, 32), 2: (10, 14), 3: (6, 9)}  # At first, and for the clusters that fail.
 _OBSERVED_PER_CLUSTER, _CLUSTER_SIZES = 32, (2, 32)  # The sizes are the fewest and most query rows, in sides of a tile.
 _GAP = 0.5  # Between a cluster and the rows that are far from it, in its longest side.
+_CALLS, _PASSES = 2500, 6000  # For each cluster, and entries of memory for each query row.
 _CHECKED_ROWS, _MARGIN = 8, 10.0
+
+# A cluster's query rows, and the observed rows that are near it.
+Cluster = tuple[Tensor, Tensor]
 
 
 def explained_variances(solver: Solver, cross: Covariance, prior: Tensor) -> Tensor:
     """diag X S⁻¹ Xᵀ. ``prior`` holds the rows' prior variances, since errors are judged by what is left of them."""
     (queries, observed), tile = cross.shape[-2:], memory.tile_size(cross.device)
-    size = min(
-        max(_OBSERVED_PER_CLUSTER * queries // max(1, observed), _CLUSTER_SIZES[0] * tile), _CLUSTER_SIZES[1] * tile
-    )
-    size = min(size, memory.small_share(observed // 8))
+    fewest, most = (tile * each for each in _CLUSTER_SIZES)
+    size = min(max(_OBSERVED_PER_CLUSTER * queries / max(1, observed), fewest), most, memory.small_share(observed // 8))
     tracked = torch.is_grad_enabled() and (cross.requires_grad or solver.operator.requires_grad)
-    applies = (
-        isinstance(solver, CholeskySolver) and not tracked and not cross.batch_shape and not solver.operator.batch_shape
-    )
-    form = cross.structure(LocalForm) if applies and queries > 4 * size else None
-    if form is None or not form.units:
+    is_plain = not tracked and not cross.batch_shape and not solver.operator.batch_shape
+    if (
+        not isinstance(solver, CholeskySolver)
+        or not is_plain
+        or queries <= 4 * size
+        or cross.error(formed=True) is None
+    ):
         return solver.cross_inv_quad_diagonal(cross, cross)
 
+    exact, rates = cross.approximated(0.0), rates_on(cross.device)
+    overhead = _CALLS * rates.call * queries / size + _PASSES * rates.entry * queries
+    if settings.covariance_route.value() == "auto" and solver._variance_seconds(exact) < overhead:
+        return solver.cross_inv_quad_diagonal(exact, exact)
+    form = cross.structure(LocalForm)
+    if form is None or not form.units:
+        return solver.cross_inv_quad_diagonal(cross, cross)
     clusters = _Clusters(solver, cross, form)
     pending = clusters.split(size)
     if 2 * sum(len(near) for _, near in pending) > observed * len(pending):  # As with rays, most rows are near.
         return solver.cross_inv_quad_diagonal(cross, cross)
-    result, orders = torch.empty_like(prior), _ORDERS[form.first.shape[-1]]
-    seconds = clusters.seconds(pending, orders[0])
+    return _by_clusters(solver, cross, prior, clusters, pending, overhead)
+
+
+def _by_clusters(
+    solver: Solver, cross: Covariance, prior: Tensor, clusters: _Clusters, pending: list[Cluster], overhead: float
+) -> Tensor:
+    result, orders, queries = torch.empty_like(prior), _ORDERS[clusters.dimension], len(prior)
+    seconds = overhead + clusters.seconds(pending, orders[0])
     require_time(seconds, f"Computing {queries:,} variances", "Ask for fewer, or only for the mean")
     with shown(seconds, "Computing variances") as advance:
         for order in orders:
@@ -78,17 +95,13 @@ def explained_variances(solver: Solver, cross: Covariance, prior: Tensor) -> Ten
     return result
 
 
-# A cluster's query rows, and the observed rows that are near it.
-Cluster = tuple[Tensor, Tensor]
-
-
 class _Clusters:
     def __init__(self, solver: CholeskySolver, cross: Covariance, form: LocalForm) -> None:
         self._solver, self._cross, self._form = solver, cross, form
-        self._left = explicit_once(form.left)
+        self._left, self.dimension = explicit_once(form.left), form.first.shape[-1]
         self._low, self._high = _extents(form.left, form.first)
 
-    def split(self, size: int) -> list[Cluster]:
+    def split(self, size: float) -> list[Cluster]:
         """Clusters of at most this size, from halving along the longest side in lengthscales."""
         centres = ((self._low + self._high) / self._form.units[0]).nan_to_num(0, 0, 0).mT.contiguous()
         lows, highs = zip(*(_extents(*side) for side in self._form.rights), strict=True)
@@ -115,7 +128,7 @@ class _Clusters:
         return self._low[rows].amin(0), self._high[rows].amax(0)
 
     def seconds(self, clusters: list[Cluster], order: int) -> float:
-        rates, observed, nodes = rates_on(self._cross.device), self._cross.shape[-1], order ** self._low.shape[-1]
+        rates, observed, nodes = rates_on(self._cross.device), self._cross.shape[-1], order**self.dimension
         operations = sum(
             nodes * observed**2 + 2 * (len(rows) + observed) * (nodes + len(near)) ** 2 for rows, near in clusters
         )
@@ -148,7 +161,7 @@ class _Clusters:
             return
         cross, whiten, observed = self._cross, self._solver.whiten, self._cross.shape[-1]
         inverse_root = whiten(torch.eye(observed, dtype=cross.dtype, device=cross.device))
-        entries = order ** self._low.shape[-1] * (observed + max(len(rows) for rows, _ in clusters))
+        entries = order**self.dimension * (observed + max(len(rows) for rows, _ in clusters))
         # Whole rows of X take a pass over every observed point, so those of many clusters are formed together.
         for span in memory.spans(len(clusters), memory.small_share(entries // 2)):
             group = [(cluster, *self._interpolation(cluster[0], order)) for cluster in clusters[span]]

@@ -38,7 +38,7 @@ from .._solvers.outputs import OutputSolver
 from .._support import memory
 from .._support.autograd import outside_inference_mode
 from .._support.cholesky import IndefiniteError
-from .._support.cost import Cost, rates_on, require_time, shown
+from .._support.cost import TYPICAL_VECTORS, Cost, rates_on, require_time, shown
 from ..maps._functionals import FunctionalPart, Functionals, joined
 from ..maps._grid import Grid
 
@@ -64,7 +64,6 @@ settings.solver_route.choose_among(SOLVERS)
 
 _PLANNING = 3e-4  # About the seconds that it takes to plan, and to set up a route on a grid.
 _WORTH_A_SECOND_ROUTE = 1.5  # Estimates are no closer than this factor.
-_TYPICAL_VECTORS = 8  # In a product: between the one of a mean and the 32 of a likelihood.
 _NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 # An iterative solver's steps are only a guess, and it leaves nothing behind for the next job.
 _ITERATIVE_HANDICAP = 1.5
@@ -93,19 +92,22 @@ def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covar
 
 
 def _routed(block: Block, wanted: str) -> Covariance:
-    """The block by an approximate route if that is faster in any way, and otherwise by exact ones."""
+    """The block by exact routes, unless an approximate one multiplies faster or forms it much faster."""
     costs = _costs(block, wanted)
-    for seconds in (lambda cost: cost.dense, lambda cost: cost.of_products(1, _TYPICAL_VECTORS)):
-        if not (route := min(costs, key=lambda route: seconds(costs[route]))).is_exact:
-            return route.build(block)
-    return _cheapest(block, costs)
+    if not (for_products := min(costs, key=lambda route: costs[route].of_products(1, TYPICAL_VECTORS))).is_exact:
+        return for_products.build(block)
+    for_dense = min(costs, key=lambda route: costs[route].dense * (1 if route.is_exact else _WORTH_A_SECOND_ROUTE))
+    if for_dense.is_exact:
+        return _cheapest(block, costs)
+    approximate = for_dense.build(block)
+    return Alternatives(approximate, approximate.approximated(0.0))
 
 
 def _cheapest(block: Block, costs: dict[Route, Cost]) -> Covariance:
     """The block by the exact route that multiplies fastest, and by a second if that forms it much faster."""
     costs = {route: cost for route, cost in costs.items() if route.is_exact}
     for_dense = min(costs, key=lambda route: costs[route].dense)
-    for_products = min(costs, key=lambda route: costs[route].of_products(1, _TYPICAL_VECTORS))
+    for_products = min(costs, key=lambda route: costs[route].of_products(1, TYPICAL_VECTORS))
     if "grids" in for_products.requires:
         for_products = next((route for route in costs if route.is_factorised(block)), for_products)
     if costs[for_products].dense <= _WORTH_A_SECOND_ROUTE * costs[for_dense].dense + _PLANNING:

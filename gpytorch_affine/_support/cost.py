@@ -13,6 +13,7 @@ from .. import settings
 from .parallel import assigned
 from .progress import Progress
 
+TYPICAL_VECTORS = 8  # In a product: between the one of a mean and the 32 of a likelihood.
 _LONG = 10.0  # Work that is expected to take longer shows a bar.
 _repeats = ContextVar("repeats", default=1)
 

@@ -18,7 +18,7 @@ from ..._covariances.base import Covariance, S
 from ..._covariances.structure import LocalForm
 from ..._matrices.base import entry_count
 from ..._matrices.sparse import Identity
-from ..._support.cost import Cost, rates_on
+from ..._support.cost import TYPICAL_VECTORS, Cost, rates_on
 from ...maps._grid import Grid
 from ..base import Block, Route
 from ..tiles.any_kernel import TilesRoute
@@ -29,7 +29,6 @@ from .interpolated import GivesWay, InterpolatedKernel, InterpolationError, Opti
 
 # Where no solver judges the error, the kernel's accuracy is this share of `settings.summation_tolerance`.
 _UNJUDGED = 1e-8
-_TYPICAL_VECTORS = 8
 
 
 class SummationRoute(Route):
@@ -53,7 +52,7 @@ class SummationRoute(Route):
         left, kernel, right = _tiles(block).factors(block)
         exact, always = self._exactly(block), settings.covariance_route.value() == self.name
         options = replace(
-            _options(block), seconds=math.inf if always else exact.own_cost.of_products(1, _TYPICAL_VECTORS)
+            _options(block), seconds=math.inf if always else exact.own_cost.of_products(1, TYPICAL_VECTORS)
         )
         return FastSummation(Sandwich(left, InterpolatedKernel(kernel, options=options), right), exact, always=always)
 
@@ -99,15 +98,15 @@ class FastSummation(Alternatives):
     def _pays(self, seconds: Callable[[Cost], float]) -> bool:
         return self._always or seconds(self.fast.own_cost) < seconds(self.exact.own_cost)
 
-    def _multiplies(self, vectors: int = _TYPICAL_VECTORS) -> bool:
-        return self._pays(lambda cost: cost.of_products(1, vectors))
+    def _multiplies(self) -> bool:
+        return self._pays(lambda cost: cost.of_products(1, TYPICAL_VECTORS))
 
     def _forms(self) -> bool:
         return self._pays(lambda cost: cost.dense)
 
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
         fast, exact = self.fast.cost(left, right), self.exact.cost(left, right)
-        products = min(fast, exact, key=lambda cost: cost.of_products(1, _TYPICAL_VECTORS))
+        products = min(fast, exact, key=lambda cost: cost.of_products(1, TYPICAL_VECTORS))
         return fast if self._always else products._replace(dense=min(fast.dense, exact.dense))
 
     def routes(self) -> set[str]:
