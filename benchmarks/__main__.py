@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from . import grids, large, outputs, polygons, scattered, updates, variational
+from . import grids, large, outputs, polygons, scattered, summation, updates, variational
 from .harness import report
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -21,6 +21,7 @@ if options.device.partition(":")[0] not in kinds:
 if options.shrink not in ((1, 2, 4, 8, 16) if options.large else (1,)):
     parser.error(f"--shrink is {options.shrink}; expected 1, 2, 4, 8 or 16, with --large.")
 
-usual = [each for module in (scattered, grids, outputs, variational, updates, polygons) for each in module.WORKLOADS]
+modules = scattered, summation, grids, outputs, variational, updates, polygons
+usual = [each for module in modules for each in module.WORKLOADS]
 workloads = large.workloads(options.shrink) if options.large else usual
 report((each for each in workloads if any(word in each.name for word in options.words or [""])), options.device)

@@ -207,7 +207,7 @@ KERNELS = {
         scattered,
     ),
     "summation": ("summation", "cholesky", matern, lambda at: at.zones(at.grid(30, 20))),
-    "summation, any kernel": ("summation", "cholesky", Cauchy, lambda at: at.zones(at.rand(300, 1), 8)),
+    "summation, any kernel": ("summation", "cholesky", Cauchy, lambda at: at.zones(at.rand(70, 1), 4)),
     "linear": ("native", "latent", kernels.LinearKernel, scattered),
     "SGPR": ("native", "cholesky", sgpr, scattered),
     "fft": ("fft", "cholesky", matern, lambda at: at.zones(at.grid(30, 20))),
@@ -562,16 +562,19 @@ def test_more_tiles_make_the_host_wait_no_more_often(name, simulated, monkeypatc
     assert (many <= few).all(), (few, many)
 
 
-def test_smaller_batches_of_boxes_make_the_host_wait_no_more_often(simulated, monkeypatch):
-    at, points = Place(CPU, simulated), torch.rand(400, 1)
+def test_fast_summation_does_not_wait_inside_its_loops(simulated, monkeypatch):
+    at, waited = Place(CPU, simulated), []
+    apply = ga._routes.summation.links.Links.apply
 
-    def count(tile):
-        monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: tile)
-        model = at.model(at.zones(at.given(points), 12), kernel=matern(), noise=0.1)
-        with ga.settings.covariance_route("summation"), ga.settings.solver_route("cholesky"):
-            return len(waits(lambda: step(model)))
+    def counted(*arguments, **options):
+        before = len(simulated_device.waits)
+        apply(*arguments, **options)
+        waited.append(len(simulated_device.waits) - before)
 
-    assert count(48) <= count(512)
+    monkeypatch.setattr("gpytorch_affine._routes.summation.links.Links.apply", counted)
+    with ga.settings.covariance_route("summation"), ga.settings.solver_route("cholesky"):
+        step(at.model(at.zones(at.rand(100, 1), 4), kernel=matern(), noise=0.1))
+    assert set(waited) == {0}
 
 
 @pytest.mark.parametrize("name", ["cg, cosine", "cg, neighbours"])

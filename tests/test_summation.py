@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import gpytorch_affine as ga
 from gpytorch_affine._inference import variances
 from gpytorch_affine._routes.summation import interpolated, tree
+from gpytorch_affine._routes.summation.geometry import kept_with
 
 from .oracle import (
     StockGP,
@@ -122,6 +123,22 @@ def test_a_users_own_kernel(summed):
     assert summed
 
 
+class Tilted(kernels.MaternKernel):
+    """Stationary at a tilt of zero, but not its gradient."""
+
+    def forward(self, x1, x2, **params):
+        return super().forward(x1 + self.tilt * x1.square(), x2 + self.tilt * x2.square(), **params)
+
+
+@pytest.mark.parametrize(("tilt", "learned"), [(0.0, False), (0.0, True), (1e-3, False)])
+def test_a_subclass_shares_blocks_only_if_it_is_stationary(tilt, learned):
+    kernel, grid = Tilted(1.5), ga.Grid(torch.linspace(0, 1, 100))
+    kernel.tilt = torch.nn.Parameter(torch.tensor(tilt)) if learned else tilt
+    model = check_zones(grid, kernel, count=12)
+    (_, _, geometry), *_ = kept_with(model.observed.matrix)._entries[-1:]
+    assert geometry.tree.layout.stationary == (not tilt and not learned)
+
+
 ROUGH = {
     "compact support": lambda: with_lengthscale(kernels.PiecewisePolynomialKernel(q=0), 0.5),
     "short period": lambda: with_lengthscale(kernels.PeriodicKernel(), 1.0, period_length=0.03),
@@ -144,6 +161,11 @@ def test_it_refines_a_start_that_is_too_coarse(monkeypatch, summed):
     check_zones(torch.rand(160, 2), matern(2.5, 0.5), noise=0.0)
     nodes = [math.prod(orders[min(orders)]) for orders in summed]
     assert max(nodes) > 4 * nodes[0]
+
+
+def test_threads_share_the_panels(two_threads, summed):
+    check_zones(torch.rand(100, 1), matern(), count=8)
+    assert summed
 
 
 def test_the_tolerance_can_be_set():
@@ -199,9 +221,9 @@ def test_any_rows(kind, summed):
     assert summed
 
 
-def test_products_and_cross_covariances_have_gradients_to_scales_and_batches(summed, two_threads, monkeypatch):
-    monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: 256)  # Many panels and chunks.
-    first, second, slope = torch.rand(120, 2), torch.rand(150, 2), torch.tensor(0.7, requires_grad=True)
+def test_products_and_cross_covariances_have_gradients_to_scales_and_batches(summed, monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: 64)  # Many panels and chunks.
+    first, second, slope = torch.rand(120, 1), torch.rand(150, 1), torch.tensor(0.7, requires_grad=True)
     base = kernels.MaternKernel(1.5, batch_shape=torch.Size([2])).initialize(
         lengthscale=torch.tensor([[[0.2]], [[0.9]]])
     )

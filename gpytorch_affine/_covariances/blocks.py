@@ -10,7 +10,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._support import memory
-from .._support.autograd import first_order
+from .._support.autograd import cut_from_graph, first_order
 
 
 def in_blocks(operator: LinearOperator, *, symmetric: bool) -> Tensor:
@@ -44,8 +44,7 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Leaves stay themselves, since a kernel may reach them through a closure.
-        leaves = [each if each.is_leaf else each.detach().requires_grad_() for each in ctx.saved_tensors]
+        leaves = cut_from_graph(ctx.saved_tensors)
         totals = {leaf: torch.zeros_like(leaf) for leaf in leaves if leaf.requires_grad}
 
         @torch.enable_grad()

@@ -26,7 +26,7 @@ from .._routes.summation.route import SummationRoute
 from .._routes.tiles.any_kernel import TilesRoute
 from .._routes.tiles.radial import RadialRoute
 from .._routes.traits import Leaf
-from .._solvers.accuracy import finer, first_accuracy, likelihood_excess
+from .._solvers.accuracy import GROSS_EXCESS, finer, first_accuracy, likelihood_excess
 from .._solvers.base import Job, Offer, Solver, System
 from .._solvers.bordered import BorderedSolver
 from .._solvers.cg import ConjugateGradientSolver, NotConvergedError
@@ -69,7 +69,6 @@ _NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
 _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
-_GROSS_EXCESS = 1e3  # What the error of an approximation is taken to be if it could not even be solved.
 _ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
 
@@ -94,10 +93,13 @@ def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covar
 def _routed(block: Block, wanted: str) -> Covariance:
     """The block by exact routes, unless an approximate one multiplies faster or forms it much faster."""
     costs = _costs(block, wanted)
+    if all(route.is_exact for route in costs) or any(route.is_factorised(block) for route in costs):
+        return _cheapest(block, costs)
     if not (for_products := min(costs, key=lambda route: costs[route].of_products(1, TYPICAL_VECTORS))).is_exact:
         return for_products.build(block)
     for_dense = min(costs, key=lambda route: costs[route].dense * (1 if route.is_exact else _WORTH_A_SECOND_ROUTE))
-    if for_dense.is_exact:
+    rows = min(block.left.matrix.shape[-2], block.right.matrix.shape[-2])
+    if for_dense.is_exact or not memory.fits(4, rows, rows):
         return _cheapest(block, costs)
     approximate = for_dense.build(block)
     return Alternatives(approximate, approximate.approximated(0.0))
@@ -229,7 +231,7 @@ class Solvers:
                 if (excess := likelihood_excess(solver, residuals)) <= 1:
                     return solver
             except (IndefiniteError, NotConvergedError):
-                excess = _GROSS_EXCESS
+                excess = GROSS_EXCESS
             self._approximate(finer(self.accuracy, excess))
         return self._solver(job)
 

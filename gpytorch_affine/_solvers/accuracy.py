@@ -20,6 +20,7 @@ _NATS, _SHARE = 10.0, 1e-3  # A log likelihood may be off by this many tolerance
 _MOST_LOGDET = 20.0  # The most that a row's share of the determinant is taken to offset, in nats.
 # The first accuracy, as a multiple of the tolerance and of the share that is left unexplained, over the rows.
 _FOR_LIKELIHOODS, _FOR_POSTERIORS, _FEWEST_ROWS = 4.0, 0.4, 100
+GROSS_EXCESS = 1e3  # A larger error may have ruined the solve, and then says little of the accuracy that is needed.
 _ROUNDING = 1e-15
 
 
@@ -35,7 +36,7 @@ def first_accuracy(system: System, job: Job, approximated: Covariance) -> float:
 
 def finer(accuracy: float, excess: float) -> float:
     """The accuracy to try after one whose error was ``excess`` times too large. Zero means exact."""
-    accuracy /= 4 * excess
+    accuracy /= 4 * min(excess, GROSS_EXCESS)
     return 10.0 ** math.floor(math.log10(accuracy)) if accuracy > _ROUNDING else 0.0
 
 

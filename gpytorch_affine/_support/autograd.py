@@ -28,6 +28,11 @@ def leaves_of(graph: Iterable[Any]) -> list[Tensor]:
     return [node.variable for node in graph if hasattr(node, "variable")]
 
 
+def cut_from_graph(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Leaves with these values. Those that are leaves stay themselves, since a kernel may reach them by a closure."""
+    return [each if each.is_leaf else each.detach().requires_grad_() for each in tensors]
+
+
 def first_order(backward: Callable) -> Callable:
     """Refuse ``create_graph``. torch's ``once_differentiable`` would often return a wrong second derivative."""
 

@@ -31,6 +31,7 @@ from ..._matrices.base import (
 )
 from ..._matrices.sparse import Sparse
 from ..._support import memory, parallel
+from ..._support.autograd import cut_from_graph
 from ..._support.cost import Cost, rates_on, require_time
 from ..._support.random import spread_over
 from ..tiles.kernel_matrix import KernelMatrix
@@ -60,7 +61,8 @@ class Options:
 
     Attributes:
         accuracy: The typical error that is allowed in a value of the kernel, as a share of its largest variance.
-        stationary, steps: As in ``Layout``.
+        stationary: Whether the kernel is known to be, by its type.
+        steps: Those of an even lattice that holds all of the points, if there is one.
         kept: Where geometries are kept.
         seconds: The time of one pass beyond which it gives way.
     """
@@ -71,8 +73,9 @@ class Options:
     kept: Recent[Geometry]
     seconds: float = math.inf
 
-    def leaf_size(self, dimension: int) -> int:
-        return _LEAF_SIZES["lattice" if self.steps else "stationary" if self.stationary else "any"][dimension - 1]
+
+def _leaf_size(dimension: int, stationary: bool, steps: tuple[float, ...] | None) -> int:
+    return _LEAF_SIZES["any" if not stationary else "lattice" if steps else "stationary"][dimension - 1]
 
 
 def summation_cost(
@@ -81,9 +84,10 @@ def summation_cost(
     """The cost of L K Rᵀ at a typical order, if each row reads points that lie together."""
     rates, entries = rates_on(left.device), (entry_count(left), entry_count(right))
     counts = min(left.shape[-1], entries[0]), min(right.shape[-1], entries[1])
-    share, leaf, nodes = 0.5 if left is right else 1.0, options.leaf_size(dimension) / 2, TYPICAL_ORDER**dimension
+    share, nodes = 0.5 if left is right else 1.0, TYPICAL_ORDER**dimension
+    leaf = _leaf_size(dimension, options.stationary, options.steps) / 2
     near, far = share * 3**dimension * leaf, share * (6**dimension - 3**dimension) * nodes**2 / leaf
-    values = (0 if options.steps else near) + (0 if options.stationary else far)
+    values = near + far if not options.stationary else 0 if options.steps else near
     setup = _CALLS * rates.call + 2 * effort * rates.kernel * values * min(counts) + 100 * rates.entry * sum(counts)
     each = 6 * rates.flop * (near + far) * min(counts) + 30 * rates.entry * sum(counts)
     product = each + product_seconds(left) + product_seconds(right)
@@ -182,7 +186,9 @@ class InterpolatedKernel(Covariance):
         return method(plan, *values, self.exact.tensors)
 
     def _plan(self, interactions: Interactions, orders: Orders) -> Summation:
-        return Summation(self._geometry.tree, interactions, orders, self.exact.formula, self._takes_batches)
+        return Summation(
+            self._geometry.tree, interactions, orders, self.exact.formula, self._takes_batches, self._origin
+        )
 
     # What the kernel's values decide. None of it has gradients.
 
@@ -207,10 +213,23 @@ class InterpolatedKernel(Covariance):
     def _geometry(self) -> Geometry:
         first, second, options = self.exact.first, self.exact.second, self.options
         low, high = bounds(first, second)
-        octaves = self._octaves - (root_extents(high - low, options.steps) / (high - low)).log2().nan_to_num(0, 0, 0)
+        stationary = options.stationary or self._is_found_stationary()
+        steps = options.steps if stationary else None
+        octaves = self._octaves - (root_extents(high - low, steps) / (high - low)).log2().nan_to_num(0, 0, 0)
         delays = tuple((octaves - octaves.min()).round().long().tolist())
-        layout = Layout(delays, options.leaf_size(len(delays)), options.stationary, options.steps)
+        layout = Layout(delays, _leaf_size(len(delays), stationary, steps), stationary, steps)
         return geometry_of(options.kept, layout, first, second)
+
+    def _is_found_stationary(self) -> bool:
+        """A subclass or a user's kernel often is, and then shares its blocks of K."""
+        sides, tensors = dict.fromkeys([self.exact.first, self.exact.second]), cut_from_graph(self.exact.tensors)
+        with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
+            return self._takes_batches and probes.is_stationary(self.exact.formula.block, tensors, torch.cat([*sides]))
+
+    @property
+    def _origin(self) -> Tensor | float:
+        """What to add to offsets for the kernel. One that is known to be stationary keeps more digits without."""
+        return 0.0 if self.options.stationary else self._geometry.tree.frame.origin
 
     @Kept
     @torch.no_grad()
@@ -231,10 +250,10 @@ class InterpolatedKernel(Covariance):
     @Kept
     @torch.no_grad()
     def _orders(self) -> Orders | None:
-        tree, stationary = self._geometry.tree, self.options.stationary
+        tree = self._geometry.tree
         frame, sample = tree.frame, self._sample(_PROBED_BOXES)
-        origin, variance = 0 if stationary else frame.origin, float(self._variances(sample).max())
-        offsets = sample[: frame.dimension if stationary else None] - frame.origin
+        origin, variance = self._origin, float(self._variances(sample).max())
+        offsets = sample[: frame.dimension if tree.layout.stationary else None] - frame.origin
         tails = probes.tails(lambda x, y: self._block(x + origin, y + origin), frame, tree.levels, offsets)
         accuracy = self.options.accuracy * _OVERSTATEMENT[frame.dimension - 1]
         orders = probes.orders_for(tree.levels, tails, accuracy, variance)
@@ -250,8 +269,8 @@ class InterpolatedKernel(Covariance):
     def _matches_exact_sums(self, orders: Orders, allowed: float) -> bool:
         """Whether a few entries of K v and Kᵀ v are right. They meet every point, even if only a few are odd."""
         sides = self.exact.first, self.exact.second
-        for side, (picked, interactions) in enumerate(self._geometry.checks):
-            points, others = sides[side][picked], sides[1 - side]
+        for side, (few, interactions) in enumerate(self._geometry.checks):
+            points, others = sides[side][few], sides[1 - side]
             vector = generic_vector(len(others), self)
             values = [torch.ones_like(points[:, 0]), vector]
             sums = self._plan(interactions, orders).sandwich(values[side], values[1 - side], self.exact.tensors)

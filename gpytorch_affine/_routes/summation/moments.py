@@ -87,7 +87,7 @@ class Moments:
                 parts.append((kind, used, leaves, leaves if boxes.frame.cells is None else leaves[:1].expand_as(used)))
         if (kind := Nodes(level + 1)) in self.slots:
             children = self.slots[kind].boxes
-            orthants = ((boxes.place[children] & 1) << torch.arange(boxes.frame.dimension, device=children.device)).sum(
+            orthants = ((boxes.place[children] % 2) << torch.arange(boxes.frame.dimension, device=children.device)).sum(
                 -1
             )
             used = torch.arange(len(children), device=children.device)

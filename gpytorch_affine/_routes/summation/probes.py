@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ..._matrices.base import generic_vector
+from ..._support import memory
 from ..._support.random import spread_over
 from . import chebyshev
 from .tree import Frame, Orders, bounds
@@ -19,6 +21,8 @@ _SMALL_CHANGE, _ROUNDING = 0.05, 1e-12
 _LINE_NODES, _FEWEST_NODES = 24, 2
 _NEGLIGIBLE, _NOISE = 1e-16, 3e-15  # Shares of the variance: of the kernel itself, and of its coefficients.
 _DECAY = 1e-3
+_LAGS, _LAG_OCTAVES = 2, 13
+_SAME_VALUES, _SAME_GRADIENTS = 1e-13, 1e-9
 
 
 def lengths_in_octaves(block: Block, variances: Callable[[Tensor], Tensor], first: Tensor, second: Tensor) -> Tensor:
@@ -38,6 +42,29 @@ def lengths_in_octaves(block: Block, variances: Callable[[Tensor], Tensor], firs
     longest = variograms[(variograms >= small).sum(-1).argmax().view(1)]
     levels = variograms[:, -1:].minimum(small).maximum(_ROUNDING * sums.nan_to_num().max())
     return ((longest >= levels).sum(-1) - (variograms >= levels).sum(-1)).clamp_min(0) / _STEPS_PER_OCTAVE
+
+
+def is_stationary(block: Callable[..., Tensor], tensors: Sequence[Tensor], points: Tensor) -> bool:
+    """Whether k(x, x + h) and its gradient are the same for every point x as for the middle of them all.
+
+    Each point has lags h of its own, of lengths that go round the octaves. ``block`` takes batches, then ``tensors``.
+    """
+    (low, high), wanted = bounds(points), [each for each in tensors if each.requires_grad]
+    middle = (low + high) / 2
+    for some in memory.spans(len(points), memory.chunk_length(16 * _LAGS, points.device)):
+        starts = points[some].unsqueeze(-2)
+        mixed = generic_vector(starts.numel() * _LAGS, points).view(len(starts), _LAGS, -1).abs()
+        octaves = torch.arange(len(starts) * _LAGS, device=points.device).view(-1, _LAGS, 1) % _LAG_OCTAVES
+        lags = torch.where(starts < middle, high - low, low - high) * mixed / 2 ** (1 + octaves)
+        here, there = (block(each, each + lags, *tensors) for each in (starts, middle.expand_as(starts)))
+        if not (here - there).abs().max() <= _SAME_VALUES * there.abs().max():
+            return False
+        if here.requires_grad:
+            weights = mixed[..., 0].unsqueeze(-2).expand_as(here)
+            grads = (torch.autograd.grad(each, wanted, weights, True, materialize_grads=True) for each in (here, there))
+            if not all(torch.allclose(*pair, rtol=_SAME_GRADIENTS, atol=0) for pair in zip(*grads, strict=True)):
+                return False
+    return True
 
 
 def unexplained_share(block: Block, centre: Tensor, step: Tensor) -> float:

@@ -29,6 +29,7 @@ from .interpolated import GivesWay, InterpolatedKernel, InterpolationError, Opti
 
 # Where no solver judges the error, the kernel's accuracy is this share of `settings.summation_tolerance`.
 _UNJUDGED = 1e-8
+_FEWEST_POINTS = 4000
 
 
 class SummationRoute(Route):
@@ -39,8 +40,13 @@ class SummationRoute(Route):
     def __init__(self, exactly: Callable[[Block], Covariance]) -> None:
         self._exactly = exactly
 
+    def _is_forced(self) -> bool:
+        return settings.covariance_route.value() == self.name
+
     def cost(self, block: Block) -> Cost | None:
         leaf, left, right = block
+        if left.matrix.shape[-1] * right.matrix.shape[-1] < _FEWEST_POINTS**2 and not self._is_forced():
+            return None
         supports = left.support, right.support
         dimension = len(left.support.shape) if isinstance(left.support, Grid) else left.support.shape[-1]
         if dimension > 3 or leaf.stateful or any(map(_has_gradients, supports)):
@@ -50,7 +56,7 @@ class SummationRoute(Route):
 
     def build(self, block: Block) -> Covariance:
         left, kernel, right = _tiles(block).factors(block)
-        exact, always = self._exactly(block), settings.covariance_route.value() == self.name
+        exact, always = self._exactly(block), self._is_forced()
         options = replace(
             _options(block), seconds=math.inf if always else exact.own_cost.of_products(1, TYPICAL_VECTORS)
         )
@@ -68,7 +74,7 @@ def _tiles(block: Block) -> TiledRoute:
 def _options(block: Block) -> Options:
     leaf, left, right = block
     on_one_grid = isinstance(left.support, Grid) and isinstance(right.support, Grid) and left.support == right.support
-    steps = left.support.steps if leaf.stationary and on_one_grid else None
+    steps = left.support.steps if on_one_grid else None
     return Options(
         accuracy=_UNJUDGED * settings.summation_tolerance.value(),
         stationary=leaf.stationary,

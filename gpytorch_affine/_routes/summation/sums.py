@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._support import memory, parallel
-from ..._support.autograd import first_order
+from ..._support.autograd import cut_from_graph, first_order
 from ..._support.cost import shown
 from ..tiles.kernel_matrix import KernelEvaluator
 from ..tiles.loop import plus_transpose
@@ -32,6 +32,7 @@ class Summation:
     Attributes:
         direct: Whether the pairs that are summed exactly are included. They have no share in the error.
         batches: Whether the kernel can be evaluated on a batch of points.
+        origin: What to add to the nodes' offsets for the kernel.
         seconds: The expected time of one pass.
     """
 
@@ -40,6 +41,7 @@ class Summation:
     orders: Orders
     formula: KernelEvaluator
     batches: bool
+    origin: Tensor | float
     direct: bool = True
     seconds: float = 0.0
     team: parallel.Team = parallel.ALONE
@@ -73,8 +75,7 @@ class Summation:
             tree.targets.nodes(rows, targets, self.orders),
             tree.sources.nodes(columns, sources, self.orders),
         )
-        if not tree.layout.stationary:
-            first, second = first + tree.frame.origin, second + tree.frame.origin
+        first, second = first.add_(self.origin), second.add_(self.origin)
         if self.batches:
             return self.formula.block(first, second, *tensors)
         return torch.stack([self.formula.block(*pair, *tensors) for pair in zip(first, second, strict=True)])
@@ -95,8 +96,7 @@ class Summation:
 def _tracked(ctx: Any, skipped: int) -> tuple[list[Tensor], list[Tensor]]:
     """The kernel's saved tensors, cut from their graph, and those among them that need gradients."""
     saved, needs = ctx.saved_tensors[skipped:], ctx.needs_input_grad[skipped + 1 :]
-    # Leaves stay themselves, since a kernel may reach them through a closure.
-    tensors = [each if each.is_leaf else each.detach().requires_grad_() for each in saved]
+    tensors = cut_from_graph(saved)
     return tensors, [each for each, need in zip(tensors, needs, strict=True) if need]
 
 

@@ -149,7 +149,7 @@ class Boxes:
         owners, kept = counts.nonzero().unbind(-1)
         children = torch.full_like(counts, -1)
         children[owners, kept] = len(self.start) + torch.arange(len(owners), device=device)
-        bits = kept.unsqueeze(-1) >> torch.arange(dimension, device=device) & 1
+        bits = (kept.unsqueeze(-1) >> torch.arange(dimension, device=device)) % 2
         self.place = torch.cat([self.place, 2 * self.place[boxes[owners]] + bits])
         self.level = torch.cat([self.level, torch.full_like(owners, level + 1)])
         self.start = torch.cat([self.start, edges[owners, kept]])
@@ -195,13 +195,13 @@ class Boxes:
 
 def _interleaved(places: Tensor, bits: int) -> Tensor:
     """Morton keys: bit j of coordinate d becomes bit j D + d."""
-    dimension, mask = places.shape[-1], 2**_BITS_AT_ONCE - 1
-    values, powers = (torch.arange(count, device=places.device) for count in (mask + 1, _BITS_AT_ONCE))
-    spread = ((values.unsqueeze(-1) >> powers & 1) << dimension * powers).sum(-1)
+    dimension = places.shape[-1]
+    values, powers = (torch.arange(count, device=places.device) for count in (2**_BITS_AT_ONCE, _BITS_AT_ONCE))
+    spread = ((values.unsqueeze(-1) >> powers) % 2 << dimension * powers).sum(-1)
     keys = torch.zeros_like(places[:, 0])
     for axis, coordinates in enumerate(places.unbind(-1)):
         for low in range(0, bits, _BITS_AT_ONCE):
-            keys += spread[coordinates >> low & mask] << (dimension * low + axis)
+            keys += spread[(coordinates >> low) % len(spread)] << (dimension * low + axis)
     return keys
 
 
@@ -269,7 +269,7 @@ class Tree:
             result[Nodes(level)].append(self._grouped(Nodes(level), oriented(far), self.layout.stationary, 1.0))
         direct = oriented(self._direct)
         sizes, largest = (self.targets.size[direct[0]], self.sources.size[direct[1]]), int(self.sources.size.max()) + 1
-        keys = 2 * (sizes[0] * largest + sizes[1]) + ((direct[0] == direct[1]) & half)
+        keys = 2 * (sizes[0] * largest + sizes[1]) + half * (direct[0] == direct[1])
         for key in keys.unique().tolist():
             (target_size, source_size), weight = divmod(key // 2, largest), 0.5 if key % 2 else 1.0
             group = self._grouped(Nodes(size=source_size), direct[:, keys == key], self.frame.cells is not None, weight)
