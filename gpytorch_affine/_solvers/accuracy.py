@@ -36,8 +36,8 @@ def first_accuracy(system: System, job: Job, approximated: Covariance) -> float:
 
 def finer(accuracy: float, excess: float) -> float:
     """The accuracy to try after one whose error was ``excess`` times too large. Zero means exact."""
-    accuracy /= 4 * min(excess, GROSS_EXCESS)
-    return 10.0 ** math.floor(math.log10(accuracy)) if accuracy > _ROUNDING else 0.0
+    accuracy /= 3 * min(excess, GROSS_EXCESS)
+    return 2.0 ** math.floor(math.log2(accuracy)) if accuracy > _ROUNDING else 0.0
 
 
 def worst(ratios: Tensor) -> float:

@@ -29,7 +29,8 @@ from .interpolated import GivesWay, InterpolatedKernel, InterpolationError, Opti
 
 # Where no solver judges the error, the kernel's accuracy is this share of `settings.summation_tolerance`.
 _UNJUDGED = 1e-8
-_FEWEST_POINTS = 4000
+_FEWEST_POINTS = 12_000  # Fewer do not repay the checks.
+_WITH_CHECKS = 1.5  # The time of a sum and of judging its error, over that of the sum.
 
 
 class SummationRoute(Route):
@@ -102,7 +103,7 @@ class FastSummation(Alternatives):
         return Sandwich(self.fast.left, self.fast.inner.changed(**options), self.fast.right)
 
     def _pays(self, seconds: Callable[[Cost], float]) -> bool:
-        return self._always or seconds(self.fast.own_cost) < seconds(self.exact.own_cost)
+        return self._always or _WITH_CHECKS * seconds(self.fast.own_cost) < seconds(self.exact.own_cost)
 
     def _multiplies(self) -> bool:
         return self._pays(lambda cost: cost.of_products(1, TYPICAL_VECTORS))
@@ -134,7 +135,7 @@ class FastSummation(Alternatives):
         return Sandwich(self.fast.left, InterpolationError(kernel.exact, options=options), self.fast.right)
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        seconds = math.inf if self._always else self.exact.cost(left, right).dense
+        seconds = math.inf if self._always else self.exact.cost(left, right).dense / _WITH_CHECKS
         if self.fast.cost(left, right).dense < seconds:
             with suppress(GivesWay):
                 return self._fast_with(seconds=seconds).sandwich(left, right)
