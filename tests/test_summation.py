@@ -29,14 +29,10 @@ from .oracle import (
 )
 
 
-def use_small_leaves(monkeypatch):
-    monkeypatch.setattr(interpolated, "_LEAF_SIZES", dict.fromkeys(interpolated._LEAF_SIZES, (8, 16, 32)))
-
-
 @pytest.fixture(autouse=True)
 def summed(monkeypatch):
     """Forces the route, and lists the orders of each matrix that it has formed or multiplied by."""
-    use_small_leaves(monkeypatch)
+    monkeypatch.setattr(interpolated, "_LEAF_SIZES", dict.fromkeys(interpolated._LEAF_SIZES, (8, 16, 32)))
     calls, original = [], interpolated.InterpolatedKernel._sum
 
     def recorded(kernel, plan, *arguments):
@@ -240,6 +236,7 @@ def test_products_and_cross_covariances_have_gradients_to_scales_and_batches(sum
 def test_noise_free_totals_are_kept(route, summed, monkeypatch):
     """Left to itself, the planner forms S by summation on a grid, but multiplies by FFT."""
     monkeypatch.setattr(interpolated, "_CALLS", 0)
+    monkeypatch.setattr("gpytorch_affine._routes.summation.route._FEWEST_POINTS", 0)
     monkeypatch.setattr("gpytorch_affine._routes.summation.route.FastSummation._forms", lambda self: True)
     grid = ga.Grid(torch.arange(100.0), torch.arange(100.0)) if route == "auto" else torch.rand(400, 2) * 100
     observed = ga.maps.total(grid, zones(getattr(grid, "points", grid), 400 if route == "auto" else 40))

@@ -36,8 +36,7 @@ def judged_cross(
     if accuracy is None:
         accuracy = first_accuracy(solvers.system, Job("mean"), cross)
     cross = cross.approximated(accuracy)
-    excess = _excess(solver, weights, prior, cross) if accuracy else 0.0
-    return cross, finer(accuracy, excess) if excess > 1 else None
+    return cross, finer(accuracy, _excess(solver, weights, prior, cross)) if accuracy else None
 
 
 @torch.no_grad()
@@ -65,7 +64,7 @@ def _excess(solver: Solver, weights: Tensor, prior: Covariance, cross: Covarianc
     )
     means = (in_cross[..., :1] - multiply(cross, solver._solve(in_marginal[..., :1]))).squeeze(-1).abs()
     parts = (vectors * in_marginal)[..., 1:], 2 * combinations * in_cross[..., rows, 1:]
-    changes = sum(part.sum(-2).abs() for part in parts)  # They cancel only if X is formed just as it multiplies.
+    changes = parts[0].sum(-2).abs() + parts[1].sum(-2).abs()  # They need not cancel on every route to X.
     ratios = [means[..., rows] * inverse, means.amax(-1, keepdim=True) * inverse.median(-1, keepdim=True).values]
     return worst(joined_along(-1, [*ratios, changes]) / settings.summation_tolerance.value())
 

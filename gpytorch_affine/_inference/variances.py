@@ -25,13 +25,14 @@ from .._matrices.base import EVERYTHING, multiply
 from .._routes.summation import chebyshev
 from .._solvers.base import Solver
 from .._solvers.cholesky import CholeskySolver
-from .._support import memory
+from .._support import memory, parallel
 from .._support.cost import rates_on, require_time, shown
 from .._support.random import spread_over
 from .accuracy import LEAST_VARIANCE
 
 _ORDERS = {1: (16, 32), 2: (10, 14), 3: (6, 9)}  # At first, and for the clusters that fail.
-_OBSERVED_PER_CLUSTER, _CLUSTER_SIZES = 32, (2, 32)  # The sizes are the fewest and most query rows, in sides of a tile.
+_OBSERVED_PER_CLUSTER = 128
+_CLUSTER_SIZES = (2, 32)  # The fewest and most query rows, in sides of a tile.
 _GAP = 0.5  # Between a cluster and the rows that are far from it, in its longest side.
 _CALLS, _PASSES = 2500, 6000  # For each cluster, and entries of memory for each query row.
 _CHECKED_ROWS, _MARGIN = 8, 10.0
@@ -46,13 +47,8 @@ def explained_variances(solver: Solver, cross: Covariance, prior: Tensor) -> Ten
     fewest, most = (tile * each for each in _CLUSTER_SIZES)
     size = min(max(_OBSERVED_PER_CLUSTER * queries / max(1, observed), fewest), most, memory.small_share(observed // 8))
     tracked = torch.is_grad_enabled() and (cross.requires_grad or solver.operator.requires_grad)
-    is_plain = not tracked and not cross.batch_shape and not solver.operator.batch_shape
-    if (
-        not isinstance(solver, CholeskySolver)
-        or not is_plain
-        or queries <= 4 * size
-        or cross.error(formed=True) is None
-    ):
+    is_large = queries > 2 * size and not cross.batch_shape and not solver.operator.batch_shape
+    if not isinstance(solver, CholeskySolver) or tracked or not is_large or cross.error(formed=True) is None:
         return solver.cross_inv_quad_diagonal(cross, cross)
 
     exact, rates = cross.approximated(0.0), rates_on(cross.device)
@@ -73,7 +69,7 @@ def _by_clusters(
     solver: Solver, cross: Covariance, prior: Tensor, clusters: _Clusters, pending: list[Cluster], overhead: float
 ) -> Tensor:
     result, orders, queries = torch.empty_like(prior), _ORDERS[clusters.dimension], len(prior)
-    seconds = overhead + clusters.seconds(pending, orders[0])
+    seconds, tolerance = overhead + clusters.seconds(pending, orders[0]), settings.summation_tolerance.value()
     require_time(seconds, f"Computing {queries:,} variances", "Ask for fewer, or only for the mean")
     with shown(seconds, "Computing variances") as advance:
         for order in orders:
@@ -81,10 +77,8 @@ def _by_clusters(
             for cluster, explained, checked, expected in clusters.explain(pending, order):
                 rows = cluster[0]
                 result[rows], variances = explained, prior[rows[checked]]
-                allowed = settings.summation_tolerance.value() * (
-                    (variances - expected).abs() + LEAST_VARIANCE * variances
-                )
-                if (_MARGIN * (explained[checked] - expected).abs() <= allowed).all():
+                left = (variances - expected).abs() + LEAST_VARIANCE * variances
+                if (_MARGIN * (explained[checked] - expected).abs() <= tolerance * left).all():
                     advance(len(rows) / queries)
                 else:
                     failed.append(cluster)
@@ -162,18 +156,24 @@ class _Clusters:
         cross, whiten, observed = self._cross, self._solver.whiten, self._cross.shape[-1]
         inverse_root = whiten(torch.eye(observed, dtype=cross.dtype, device=cross.device))
         entries = order**self.dimension * (observed + max(len(rows) for rows, _ in clusters))
+
+        def explain_one(
+            job: tuple[Cluster, tuple[Tensor, Tensor, Tensor], Tensor],
+        ) -> tuple[Cluster, Tensor, Tensor, Tensor]:
+            (rows, near), (pivots, weights, checked), whole = job
+            whole[: len(pivots)].index_fill_(1, near, 0)
+            far, expected = whiten(whole.mT).tensor_split([len(pivots)], -1)
+            triangle = torch.linalg.qr(torch.cat([far, inverse_root[:, near]], -1), mode="r").R
+            factors = torch.cat([weights, cross._select(rows, near).to_dense()], -1)
+            return job[0], (factors @ triangle.mT).square_().sum(-1), checked, expected.square().sum(0)
+
         # Whole rows of X take a pass over every observed point, so those of many clusters are formed together.
         for span in memory.spans(len(clusters), memory.small_share(entries // 2)):
-            group = [(cluster, *self._interpolation(cluster[0], order)) for cluster in clusters[span]]
-            wanted = [rows[torch.cat([pivots, checked])] for (rows, _), pivots, _, checked in group]
+            group = clusters[span]
+            plans = [self._interpolation(rows, order) for rows, _ in group]
+            wanted = [rows[torch.cat([plan[0], plan[2]])] for (rows, _), plan in zip(group, plans, strict=True)]
             wholes = cross._select(torch.cat(wanted), EVERYTHING).to_dense().split(list(map(len, wanted)))
-            for (cluster, pivots, weights, checked), whole in zip(group, wholes, strict=True):
-                rows, near = cluster
-                whole[: len(pivots), near] = 0
-                far, expected = whiten(whole.mT).tensor_split([len(pivots)], -1)
-                triangle = torch.linalg.qr(torch.cat([far, inverse_root[:, near]], -1), mode="r").R
-                factors = torch.cat([weights, cross._select(rows, near).to_dense()], -1)
-                yield cluster, (factors @ triangle.mT).square_().sum(-1), checked, expected.square().sum(0)
+            yield from parallel.each(explain_one, list(zip(group, plans, wholes, strict=True)), cross.device)
 
 
 def _extents(matrix: LinearOperator, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -227,12 +227,12 @@ class Solvers:
             self._approximate(first_accuracy(self.system, job, self.system.signal))
         while self.accuracy:
             try:
-                solver = self._solver(job)
-                if (excess := likelihood_excess(solver, residuals)) <= 1:
-                    return solver
+                accuracy = finer(self.accuracy, likelihood_excess(self._solver(job), residuals))
             except (IndefiniteError, NotConvergedError):
-                excess = GROSS_EXCESS
-            self._approximate(finer(self.accuracy, excess))
+                accuracy = finer(self.accuracy, GROSS_EXCESS)
+            if accuracy is None:
+                break
+            self._approximate(accuracy)
         return self._solver(job)
 
     def at_accuracy(self, accuracy: float | None) -> Solvers:

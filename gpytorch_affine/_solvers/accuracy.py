@@ -21,7 +21,7 @@ _MOST_LOGDET = 20.0  # The most that a row's share of the determinant is taken t
 # The first accuracy, as a multiple of the tolerance and of the share that is left unexplained, over the rows.
 _FOR_LIKELIHOODS, _FOR_POSTERIORS, _FEWEST_ROWS = 4.0, 0.4, 100
 GROSS_EXCESS = 1e3  # A larger error may have ruined the solve, and then says little of the accuracy that is needed.
-_ROUNDING = 1e-15
+_FINEST, _ROUNDING_EXCESS = 1e-15, 30.0
 
 
 @torch.no_grad()
@@ -31,13 +31,19 @@ def first_accuracy(system: System, job: Job, approximated: Covariance) -> float:
     noise = float((system.noise[..., rows] / system.signal._select(rows, rows).diagonal()).nan_to_num(1.0).min())
     share = min(noise + approximated.unexplained_share(system.rows), 1.0)
     factor = _FOR_LIKELIHOODS if job.kind == "likelihood" else _FOR_POSTERIORS
-    return max(factor * settings.summation_tolerance.value() * share / max(system.rows, _FEWEST_ROWS), 10 * _ROUNDING)
+    return max(factor * settings.summation_tolerance.value() * share / max(system.rows, _FEWEST_ROWS), _FINEST)
 
 
-def finer(accuracy: float, excess: float) -> float:
-    """The accuracy to try after one whose error was ``excess`` times too large. Zero means exact."""
-    accuracy /= 3 * min(excess, GROSS_EXCESS)
-    return 2.0 ** math.floor(math.log2(accuracy)) if accuracy > _ROUNDING else 0.0
+def finer(accuracy: float, excess: float) -> float | None:
+    """The accuracy to try after one whose error was ``excess`` times what is allowed: None if it will do, 0 for exact.
+
+    At the finest accuracy the estimate is of rounding error, which the exact routes have too.
+    """
+    if accuracy <= _FINEST:
+        return None if excess <= _ROUNDING_EXCESS else 0.0
+    if excess <= 1:
+        return None
+    return max(2.0 ** math.floor(math.log2(accuracy / (3 * min(excess, GROSS_EXCESS)))), _FINEST)
 
 
 def worst(ratios: Tensor) -> float:

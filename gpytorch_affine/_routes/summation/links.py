@@ -19,6 +19,11 @@ def zero_table(slots: int, vectors: int, nodes: int, like: Tensor) -> Tensor:
     return like.new_zeros(slots + 1, vectors, nodes)
 
 
+def with_padding(table: Tensor, slots: Tensor) -> Tensor:
+    """A table of these slots alone."""
+    return torch.cat([table.index_select(0, slots), table[-1:]])
+
+
 def padded_ranges(starts: Tensor, counts: Tensor, padding: int) -> Tensor:
     """``range(start, start + count)`` in each row, filled up with ``padding``."""
     steps = torch.arange(int(counts.max()), device=starts.device)
@@ -75,9 +80,9 @@ class Links:
     def apply(
         self,
         blocks_of: Blocks,
+        y: Tensor,
+        x: Tensor,
         *,
-        y: Tensor | None = None,
-        x: Tensor | None = None,
         into_y: Tensor | None = None,
         into_x: Tensor | None = None,
         gradients: Sequence[tuple[Tensor, Tensor]] = (),
@@ -86,20 +91,18 @@ class Links:
 
         ``gradients`` pairs tensors that the blocks depend on with totals, to which those of yᵀ M x are added.
         """
-        like_y, like_x = into_y if y is None else y, into_x if x is None else x
-        for numbers, pieces in self._chunks(like_y, like_x):
+        for numbers, pieces in self._chunks(y, x):
             with torch.set_grad_enabled(bool(gradients)):
                 tracked = blocks_of(numbers)
             blocks, outer = tracked.detach(), None
             for targets, sources in pieces:
-                at_targets = gathered(y, targets) if into_x is not None or gradients else None
-                at_sources = gathered(x, sources) if into_y is not None or gradients else None
                 if into_y is not None:
-                    add_to(into_y, targets, at_sources @ blocks.mT, self._weight)
+                    add_to(into_y, targets, gathered(x, sources) @ blocks.mT, self._weight)
                 if into_x is not None:
-                    add_to(into_x, sources, at_targets @ blocks, self._weight)
+                    add_to(into_x, sources, gathered(y, targets) @ blocks, self._weight)
                 if tracked.requires_grad:
-                    outer = at_targets.mT @ at_sources if outer is None else outer.baddbmm_(at_targets.mT, at_sources)
+                    factors = gathered(y, targets).mT, gathered(x, sources)
+                    outer = torch.bmm(*factors) if outer is None else outer.baddbmm_(*factors)
             if outer is not None:
                 tensors, totals = zip(*gradients, strict=True)
                 parts = torch.autograd.grad(tracked, tensors, outer, retain_graph=True, materialize_grads=True)

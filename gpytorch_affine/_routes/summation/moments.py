@@ -108,7 +108,7 @@ class Moments:
 
     def zeros(self, vectors: int, orders: Orders) -> Tables:
         like = self.boxes.offsets
-        return {kind: zero_table(slots.size, vectors, kind.count(orders), like) for kind, slots in self.slots.items()}
+        return {kind: zero_table(slots.size, vectors, kind.number(orders), like) for kind, slots in self.slots.items()}
 
     def upward(self, values: Tensor, orders: Orders) -> Tables:
         """The moments of matrices on this pattern, from their (entries, vectors) values."""
@@ -117,14 +117,16 @@ class Moments:
             tables[kind][slots, :, nodes] = values.index_select(0, entries)
         for level, kind, links in self._steps:
             if level in orders:
-                links.apply(partial(self._lagrange, level, kind, orders), x=tables[kind], into_y=tables[Nodes(level)])
+                above = tables[Nodes(level)]
+                links.apply(partial(self._lagrange, level, kind, orders), above, tables[kind], into_y=above)
         return tables
 
     def downward(self, tables: Tables, vectors: int, orders: Orders) -> Tensor:
         """The transpose of ``upward``: fields at nodes, interpolated to each entry's point. It uses up the tables."""
         for level, kind, links in reversed(self._steps):
             if level in orders:
-                links.apply(partial(self._lagrange, level, kind, orders), y=tables[Nodes(level)], into_x=tables[kind])
+                below = tables[kind]
+                links.apply(partial(self._lagrange, level, kind, orders), tables[Nodes(level)], below, into_x=below)
         values = self.boxes.offsets.new_zeros(self._entries, vectors)
         for kind, (entries, slots, nodes) in self._placements.items():
             values.index_add_(0, entries, tables[kind][slots, :, nodes])

@@ -13,12 +13,14 @@ from ..._matrices.sparse import ranges
 from ..._support import memory
 from ..._support.autograd import outside_inference_mode
 from ..._support.cost import rates_on
-from .links import Links, alike, padded_ranges, zero_table
+from .links import Links, alike, padded_ranges, with_padding, zero_table
 from .moments import Moments, Slots, Tables
 from .tree import Nodes, Orders, Pairs, Tree, padded
 
 # Takes the kinds of nodes and the numbers of some target and source boxes, and returns K between their nodes.
 KernelBlocks = Callable[[Nodes, Nodes, Tensor, Tensor], Tensor]
+# Values to add to some slots of one kind of nodes.
+Contribution = tuple[Nodes, Tensor, Tensor]
 
 # What a panel may hold, in tiles: links, entries of the result, and kernel values that are not shared. In three
 # dimensions it needs many links to repay the blocks that they share.
@@ -41,19 +43,20 @@ class Panel:
     """
 
     def __init__(self, kind: Nodes, chosen: list[tuple[Pairs, Tensor]], left: Moments, right: Moments) -> None:
-        self.kind, self._left, boxes, rows, expanded = kind, left.slots[kind], [], [], []
+        self.kind, self._left = kind, left.slots[kind]
+        keys, blocks, sources = [], [], []  # Of each link: one for each pair and each slot of its source box.
         for pairs, some in chosen:
-            source_slots = right.slots[pairs.source_nodes]
-            owners, slots = ranges(*source_slots.of_boxes(pairs.sources[some]))
-            boxes.append(pairs.targets[some][owners])
-            rows.append(source_slots.rows[slots])
-            expanded.append((pairs, pairs.blocks[some][owners], *slots.unique(return_inverse=True)))
-        keys, targets = (torch.cat(boxes) * right.rows + torch.cat(rows)).unique(return_inverse=True)
-        self._boxes, self._columns = keys // right.rows, keys % right.rows
-        self._sources = [
-            _Sources(pairs, slots, Links(blocks, own, sources, (len(keys), len(slots)), pairs.weight))
-            for (pairs, blocks, slots, sources), own in zip(expanded, targets.split(list(map(len, rows))), strict=True)
-        ]
+            slots = right.slots[pairs.source_nodes]
+            owners, places = ranges(*slots.of_boxes(pairs.sources[some]))
+            keys.append(pairs.targets[some[owners]] * right.rows + slots.rows[places])
+            blocks.append(pairs.blocks[some[owners]])
+            sources.append(places)
+        fields, targets = torch.cat(keys).unique(return_inverse=True)
+        self._boxes, self._columns, self._sources = fields // right.rows, fields % right.rows, []
+        for index, own in enumerate(targets.split(list(map(len, keys)))):
+            pairs, (used, places) = chosen[index][0], sources[index].unique(return_inverse=True)
+            links = Links(blocks[index], own, places, (len(fields), len(used)), pairs.weight)
+            self._sources.append(_Sources(pairs, used, links))
 
     @cached_property
     @outside_inference_mode
@@ -83,33 +86,40 @@ class Panel:
                 for part in memory.spans(height, max(1, room // length)):
                     yield own[some, part], fields[some], rows[some, part], columns[some]
 
-    def zeros(self, vectors: int, orders: Orders, like: Tensor) -> Tensor:
-        return zero_table(len(self._boxes), vectors, self.kind.count(orders), like)
-
     def interact(
         self,
         kernel: KernelBlocks,
         moments: Tables,
+        weights: Tensor,
         *,
         into: Tensor | None = None,
-        weights: Tensor | None = None,
         transposed: bool = False,
         gradients: Sequence[tuple[Tensor, Tensor]] = (),
-    ) -> list[tuple[Nodes, Tensor, Tensor]]:
-        """Add the fields of the right ``moments`` to ``into``, and the gradients of Σ weights × fields to their totals.
+    ) -> list[Contribution]:
+        """Add the gradients of Σ weights × F to their totals, and add F itself to ``into``, for these right moments.
 
-        With ``transposed``, return that sum's gradient to the moments, as kinds of nodes, slots and their values.
+        With ``transposed``, return that sum's gradient to the moments.
         """
         results = []
         for pairs, slots, links in self._sources:
-            table = moments[pairs.source_nodes]
-            own = torch.cat([table.index_select(0, slots), table[-1:]])
+            own = with_padding(moments[pairs.source_nodes], slots)
             back = torch.zeros_like(own) if transposed else None
             blocks = partial(_blocks, kernel, self.kind, pairs)
-            links.apply(blocks, y=weights, x=own, into_y=into, into_x=back, gradients=gradients)
+            links.apply(blocks, weights, own, into_y=into, into_x=back, gradients=gradients)
             if back is not None:
                 results.append((pairs.source_nodes, slots, back[:-1]))
         return results
+
+    def fields(self, kernel: KernelBlocks, moments: Tables, orders: Orders) -> Tensor:
+        """F, for these right moments."""
+        fields = self.zeros(moments, orders)
+        self.interact(kernel, moments, fields, into=fields)
+        return fields
+
+    def zeros(self, moments: Tables, orders: Orders) -> Tensor:
+        """A table for F."""
+        like = next(iter(moments.values()))
+        return zero_table(len(self._boxes), like.shape[1], self.kind.number(orders), like)
 
 
 def _blocks(kernel: KernelBlocks, kind: Nodes, pairs: Pairs, numbers: Tensor) -> Tensor:
@@ -178,11 +188,11 @@ class Interactions:
         """The estimated time of one pass, for a kernel whose values take ``effort`` times a radial kernel's."""
         rates, total = rates_on(self.left.boxes.offsets.device), 0.0
         for kind, work in self._work.items():
-            if nodes := kind.count(orders):
+            if nodes := kind.number(orders):
                 total += work.entries * (rates.lookup + 3 * rates.flop * nodes)
                 for source_nodes, blocks, links in work.sizes:
-                    per_link = 3 * rates.flop * source_nodes.count(orders) + 2 * rates.entry
-                    total += nodes * (effort * rates.kernel * blocks * source_nodes.count(orders) + links * per_link)
+                    per_link = 3 * rates.flop * source_nodes.number(orders) + 2 * rates.entry
+                    total += nodes * (effort * rates.kernel * blocks * source_nodes.number(orders) + links * per_link)
         return total
 
     def panels(self, orders: Orders, direct: bool = True) -> list[Panel]:
@@ -193,7 +203,8 @@ class Interactions:
     @outside_inference_mode
     def _panels_of(self, kind: Nodes) -> list[Panel]:
         if kind not in self._panels:
-            work, by_panel = self._work[kind], {}
+            work = self._work[kind]
+            by_panel: dict[int, list[tuple[Pairs, Tensor]]] = {}
             for pairs, some in work.chosen:
                 numbers = work.panel[pairs.targets[some]]
                 for places in alike(numbers):

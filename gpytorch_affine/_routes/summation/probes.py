@@ -62,7 +62,7 @@ def is_stationary(block: Callable[..., Tensor], tensors: Sequence[Tensor], point
         if here.requires_grad:
             weights = mixed[..., 0].unsqueeze(-2).expand_as(here)
             grads = (torch.autograd.grad(each, wanted, weights, True, materialize_grads=True) for each in (here, there))
-            if not all(torch.allclose(*pair, rtol=_SAME_GRADIENTS, atol=0) for pair in zip(*grads, strict=True)):
+            if not all(torch.allclose(one, other, _SAME_GRADIENTS, 0) for one, other in zip(*grads, strict=True)):
                 return False
     return True
 

@@ -58,9 +58,8 @@ class SummationRoute(Route):
     def build(self, block: Block) -> Covariance:
         left, kernel, right = _tiles(block).factors(block)
         exact, always = self._exactly(block), self._is_forced()
-        options = replace(
-            _options(block), seconds=math.inf if always else exact.own_cost.of_products(1, TYPICAL_VECTORS)
-        )
+        seconds = math.inf if always else exact.own_cost.of_products(1, TYPICAL_VECTORS)
+        options = replace(_options(block), seconds=seconds)
         return FastSummation(Sandwich(left, InterpolatedKernel(kernel, options=options), right), exact, always=always)
 
 
@@ -74,8 +73,8 @@ def _tiles(block: Block) -> TiledRoute:
 
 def _options(block: Block) -> Options:
     leaf, left, right = block
-    on_one_grid = isinstance(left.support, Grid) and isinstance(right.support, Grid) and left.support == right.support
-    steps = left.support.steps if on_one_grid else None
+    grid, other = left.support, right.support
+    steps = grid.steps if isinstance(grid, Grid) and isinstance(other, Grid) and grid == other else None
     return Options(
         accuracy=_UNJUDGED * settings.summation_tolerance.value(),
         stationary=leaf.stationary,
@@ -94,13 +93,15 @@ class FastSummation(Alternatives):
 
     def __init__(self, fast: Sandwich, exact: Covariance, *, always: bool) -> None:
         Covariance.__init__(self, fast, exact, always=always)
+        assert isinstance(fast.inner, InterpolatedKernel)
         self.fast = self.for_dense = fast
+        self._kernel = fast.inner
         self.exact = self.for_products = exact
         self.is_psd, self.is_fast, self._always = exact.is_psd, exact.is_fast, always
         self._was_formed_exactly = False
 
     def _fast_with(self, **options: Any) -> Sandwich:
-        return Sandwich(self.fast.left, self.fast.inner.changed(**options), self.fast.right)
+        return Sandwich(self.fast.left, self._kernel.changed(**options), self.fast.right)
 
     def _pays(self, seconds: Callable[[Cost], float]) -> bool:
         return self._always or _WITH_CHECKS * seconds(self.fast.own_cost) < seconds(self.exact.own_cost)
@@ -128,7 +129,7 @@ class FastSummation(Alternatives):
         return FastSummation(self._fast_with(accuracy=accuracy), self.exact, always=self._always)
 
     def error(self, formed: bool) -> Covariance | None:
-        forms, kernel = formed and self._forms(), self.fast.inner
+        forms, kernel = formed and self._forms(), self._kernel
         if (formed and self._was_formed_exactly) or not (forms or self._multiplies()):
             return None
         options = replace(kernel.options, seconds=math.inf) if forms else kernel.options

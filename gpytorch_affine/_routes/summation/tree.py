@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._matrices.lattice import ravel
 from ..._support.autograd import outside_inference_mode
 from . import chebyshev
 
@@ -41,7 +42,7 @@ class Nodes(NamedTuple):
     level: int | None = None
     size: int = 0
 
-    def count(self, orders: Orders) -> int:  # type: ignore[override]
+    def number(self, orders: Orders) -> int:
         """How many there are: none on a level where the kernel is negligible."""
         return self.size if self.level is None else math.prod(orders.get(self.level, (0,)))
 
@@ -179,9 +180,9 @@ class Boxes:
             points = (self.start[boxes, None] + ranks).flatten()
             result = torch.stack([axis.index_select(0, points) for axis in self.offsets.unbind(-1)])
             return result.view(-1, *ranks.shape).movedim(0, -1)
-        inside = frame.cells
-        if kind.level is not None:
-            inside = frame.widths[kind.level] * chebyshev.nodes(orders[kind.level], boxes.device)
+        level = kind.level
+        inside = frame.cells if level is None else frame.widths[level] * chebyshev.nodes(orders[level], boxes.device)
+        assert inside is not None
         return (self.corners(boxes).movedim(-1, 0).contiguous() + inside.mT.unsqueeze(1).contiguous()).movedim(0, -1)
 
     def node_of(self, points: Tensor, boxes: Tensor) -> Tensor:
@@ -190,7 +191,7 @@ class Boxes:
         if frame.cells is None:
             return points - self.start[boxes]
         cells = ((self.offsets[points] - self.corners(boxes).squeeze(-2)) / frame.steps).round().long()
-        return sum(cells[:, axis] * math.prod(frame.leaf_shape[axis + 1 :]) for axis in range(frame.dimension))
+        return ravel(cells.unbind(-1), frame.leaf_shape)
 
 
 def _interleaved(places: Tensor, bits: int) -> Tensor:

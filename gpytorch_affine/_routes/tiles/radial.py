@@ -242,9 +242,8 @@ class _Block(torch.autograd.Function):
         scaled = formula.prepare(first, second, lengthscale)
         is_few = lengthscale.numel() == lengthscale.shape[-1] <= _TABLE_LIMIT
         ctx.formula, ctx.by_products = formula, is_few and not any(ctx.needs_input_grad[1:3])
-        value, slope, squares = formula.whole(
-            *scaled, slope=True, by_dimension=ctx.by_products and lengthscale.numel() > 1
-        )
+        by_dimension = ctx.by_products and lengthscale.numel() > 1
+        value, slope, squares = formula.whole(scaled[0], scaled[1], slope=True, by_dimension=by_dimension)
         ctx.save_for_backward(*scaled, lengthscale, slope, *squares)
         return value
 
