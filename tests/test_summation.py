@@ -247,9 +247,9 @@ def test_noise_free_totals_are_kept(route, summed, monkeypatch):
     assert summed
 
 
-@pytest.mark.parametrize("orders", [(10, 14), (2, 3)])
+@pytest.mark.parametrize("orders", [(10, 14), (2, 4)])
 def test_variances_at_many_points(orders, monkeypatch):
-    """With orders that are far too low, the check must send the clusters to the plain formula."""
+    """With orders that are far too low, the check must send the rows to the plain formula."""
     monkeypatch.setattr(variances, "_ORDERS", {2: orders})
     monkeypatch.setattr(variances, "_CLUSTER_SIZES", (0, 0.25))
     monkeypatch.setattr(interpolated, "_LEAF_SIZES", {"stationary": (64, 64)})

@@ -17,6 +17,7 @@ from .._solvers.base import Job, Solver
 from .._support.random import spread_over
 
 _SAMPLED_ROWS, _COMBINATIONS = 16, 2
+_UNSAMPLED = 8.0  # Rows outside the sample may be this much worse, where their posterior deviations are small.
 _POLISHING_STEPS = 2
 # A posterior variance counts as at least this share of the prior's, since it may be zero.
 LEAST_VARIANCE = 1e-8
@@ -65,8 +66,8 @@ def _excess(solver: Solver, weights: Tensor, prior: Covariance, cross: Covarianc
     means = (in_cross[..., :1] - multiply(cross, solver._solve(in_marginal[..., :1]))).squeeze(-1).abs()
     parts = (vectors * in_marginal)[..., 1:], 2 * combinations * in_cross[..., rows, 1:]
     changes = parts[0].sum(-2).abs() + parts[1].sum(-2).abs()  # They need not cancel on every route to X.
-    ratios = [means[..., rows] * inverse, means.amax(-1, keepdim=True) * inverse.median(-1, keepdim=True).values]
-    return worst(joined_along(-1, [*ratios, changes]) / settings.summation_tolerance.value())
+    ratios = [means[..., rows] * inverse, means.amax(-1, keepdim=True) * inverse.amax(-1, keepdim=True)]
+    return _UNSAMPLED * worst(joined_along(-1, [*ratios, changes]) / settings.summation_tolerance.value())
 
 
 def polished(solver: Solver, residuals: Tensor, weights: Tensor) -> Tensor:

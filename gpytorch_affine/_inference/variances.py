@@ -5,7 +5,8 @@ interpolated, as Φ F, from its values F on a few of the cluster's rows. With N 
 
     X = [Φ N] [F; I],   and   diag X S⁻¹ Xᵀ = the squared row norms of [Φ N] Tᵀ,   where Q T = L⁻¹ [Fᵀ Iᵀ].
 
-Only the few columns of [Fᵀ Iᵀ] are solved for. Each cluster is checked on some rows, and computed directly if it fails.
+Only the few columns of [Fᵀ Iᵀ] are solved for. The error is estimated from a Φ of lower order, and rows whose
+variances cannot bear it are computed again, at a higher order or directly.
 """
 
 from __future__ import annotations
@@ -27,15 +28,13 @@ from .._solvers.base import Solver
 from .._solvers.cholesky import CholeskySolver
 from .._support import memory, parallel
 from .._support.cost import rates_on, require_time, shown
-from .._support.random import spread_over
 from .accuracy import LEAST_VARIANCE
 
-_ORDERS = {1: (16, 32), 2: (10, 14), 3: (6, 9)}  # At first, and for the clusters that fail.
+_ORDERS = {1: (16, 32), 2: (10, 14), 3: (6, 9)}  # At first, and for the rows that fail.
 _OBSERVED_PER_CLUSTER = 128
 _CLUSTER_SIZES = (2, 32)  # The fewest and most query rows, in sides of a tile.
 _GAP = 0.5  # Between a cluster and the rows that are far from it, in its longest side.
 _CALLS, _PASSES = 2500, 6000  # For each cluster, and entries of memory for each query row.
-_CHECKED_ROWS, _MARGIN = 8, 10.0
 
 # A cluster's query rows, and the observed rows that are near it.
 Cluster = tuple[Tensor, Tensor]
@@ -71,19 +70,22 @@ def _by_clusters(
     result, orders, queries = torch.empty_like(prior), _ORDERS[clusters.dimension], len(prior)
     seconds, tolerance = overhead + clusters.seconds(pending, orders[0]), settings.summation_tolerance.value()
     require_time(seconds, f"Computing {queries:,} variances", "Ask for fewer, or only for the mean")
+    direct = []
     with shown(seconds, "Computing variances") as advance:
         for order in orders:
             failed = []
-            for cluster, explained, checked, expected in clusters.explain(pending, order):
-                rows = cluster[0]
-                result[rows], variances = explained, prior[rows[checked]]
-                left = (variances - expected).abs() + LEAST_VARIANCE * variances
-                if (_MARGIN * (explained[checked] - expected).abs() <= tolerance * left).all():
-                    advance(len(rows) / queries)
+            for (rows, near), explained, coarser in clusters.explain(pending, order):
+                result[rows], variances = explained, prior[rows]
+                left = (variances - explained).abs() + LEAST_VARIANCE * variances
+                error = (explained - coarser).abs().max()  # On any one row, the two may agree by chance.
+                wrong = rows[~(error <= tolerance * left)]
+                advance((len(rows) - len(wrong)) / queries)
+                if order != orders[-1] and len(wrong) > 2 * orders[-1] ** clusters.dimension:
+                    failed.append((wrong, near))
                 else:
-                    failed.append(cluster)
+                    direct.append(wrong)
             pending = failed
-    for rows, _ in pending:
+    if len(rows := torch.cat(direct)):
         part = cross._select(rows, EVERYTHING)
         result[rows] = solver.cross_inv_quad_diagonal(part, part)
     return result
@@ -124,16 +126,15 @@ class _Clusters:
     def seconds(self, clusters: list[Cluster], order: int) -> float:
         rates, observed, nodes = rates_on(self._cross.device), self._cross.shape[-1], order**self.dimension
         operations = sum(
-            nodes * observed**2 + 2 * (len(rows) + observed) * (nodes + len(near)) ** 2 for rows, near in clusters
+            2 * nodes * observed**2 + 4 * (len(rows) + observed) * (nodes + len(near)) ** 2 for rows, near in clusters
         )
         share = sum(len(rows) * len(near) for rows, near in clusters) / self._cross.shape.numel()
         return rates.flop * (operations + observed**3) + share * self._cross.own_cost.dense
 
-    def _interpolation(self, rows: Tensor, order: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Some of these rows, the Φ that interpolates polynomials from them, and the rows on which to check it.
+    def _interpolation(self, rows: Tensor, order: int) -> tuple[Tensor, Tensor]:
+        """Some of these rows, and the Φ that interpolates polynomials from them.
 
-        For the rows' moments V = P L U, the first are the pivots (discrete Leja points), and Φ = P L L₁⁻¹. The last
-        include those with the largest Lebesgue function Σⱼ |Φᵢⱼ|, where errors are amplified most.
+        For the rows' moments V = P L U, they are the pivots (discrete Leja points), and Φ = P L L₁⁻¹.
         """
         matrix, used = compacted(take_rows(self._left, rows))
         low, high = self._box(rows)
@@ -145,33 +146,30 @@ class _Clusters:
         pivots, count = rows.new_tensor(places), len(swaps)
         lower = factors[:, :count].tril(-1).fill_diagonal_(1)
         weights = torch.linalg.solve_triangular(lower[:count], lower, upper=False, left=False, unitriangular=True)
-        weights = weights[pivots.argsort()]
-        least_safe = weights.abs().sum(-1).topk(min(_CHECKED_ROWS, len(rows))).indices
-        return pivots[:count], weights, torch.cat([least_safe, spread_over(len(rows), _CHECKED_ROWS, rows.device)])
+        return rows[pivots[:count]], weights[pivots.argsort()]
 
-    def explain(self, clusters: list[Cluster], order: int) -> Iterator[tuple[Cluster, Tensor, Tensor, Tensor]]:
-        """Each cluster with its explained variances, and a few positions in it with theirs by the plain formula."""
+    def explain(self, clusters: list[Cluster], order: int) -> Iterator[tuple[Cluster, Tensor, Tensor]]:
+        """Each cluster with its explained variances at this order, and at a lower one."""
         if not clusters:
             return
         cross, whiten, observed = self._cross, self._solver.whiten, self._cross.shape[-1]
         inverse_root = whiten(torch.eye(observed, dtype=cross.dtype, device=cross.device))
-        entries = order**self.dimension * (observed + max(len(rows) for rows, _ in clusters))
 
-        def explain_one(
-            job: tuple[Cluster, tuple[Tensor, Tensor, Tensor], Tensor],
-        ) -> tuple[Cluster, Tensor, Tensor, Tensor]:
-            (rows, near), (pivots, weights, checked), whole = job
-            whole[: len(pivots)].index_fill_(1, near, 0)
-            far, expected = whiten(whole.mT).tensor_split([len(pivots)], -1)
-            triangle = torch.linalg.qr(torch.cat([far, inverse_root[:, near]], -1), mode="r").R
-            factors = torch.cat([weights, cross._select(rows, near).to_dense()], -1)
-            return job[0], (factors @ triangle.mT).square_().sum(-1), checked, expected.square().sum(0)
+        def explain_one(job: tuple[Cluster, list[tuple[Tensor, Tensor]], Tensor]) -> tuple[Cluster, Tensor, Tensor]:
+            (rows, near), interpolations, whole = job
+            nearby, results = cross._select(rows, near).to_dense(), []
+            fars = whiten(whole.index_fill(1, near, 0).mT).split([len(picks) for picks, _ in interpolations], -1)
+            for far, (_, weights) in zip(fars, interpolations, strict=True):
+                triangle = torch.linalg.qr(torch.cat([far, inverse_root[:, near]], -1), mode="r").R
+                results.append((torch.cat([weights, nearby], -1) @ triangle.mT).square_().sum(-1))
+            return job[0], results[0], results[1]
 
         # Whole rows of X take a pass over every observed point, so those of many clusters are formed together.
+        entries = order**self.dimension * (observed + max(len(rows) for rows, _ in clusters))
         for span in memory.spans(len(clusters), memory.small_share(entries // 2)):
             group = clusters[span]
-            plans = [self._interpolation(rows, order) for rows, _ in group]
-            wanted = [rows[torch.cat([plan[0], plan[2]])] for (rows, _), plan in zip(group, plans, strict=True)]
+            plans = [[self._interpolation(rows, each) for each in (order, order - 1)] for rows, _ in group]
+            wanted = [torch.cat([picks for picks, _ in plan]) for plan in plans]
             wholes = cross._select(torch.cat(wanted), EVERYTHING).to_dense().split(list(map(len, wanted)))
             yield from parallel.each(explain_one, list(zip(group, plans, wholes, strict=True)), cross.device)
 
