@@ -35,6 +35,7 @@ _OBSERVED_PER_CLUSTER = 128
 _CLUSTER_SIZES = (2, 32)  # The fewest and most query rows, in sides of a tile.
 _GAP = 0.5  # Between a cluster and the rows that are far from it, in its longest side.
 _CALLS, _PASSES = 2500, 6000  # For each cluster, and entries of memory for each query row.
+_MARGIN = 2.0
 
 # A cluster's query rows, and the observed rows that are near it.
 Cluster = tuple[Tensor, Tensor]
@@ -78,7 +79,7 @@ def _by_clusters(
                 result[rows], variances = explained, prior[rows]
                 left = (variances - explained).abs() + LEAST_VARIANCE * variances
                 error = (explained - coarser).abs().max()  # On any one row, the two may agree by chance.
-                wrong = rows[~(error <= tolerance * left)]
+                wrong = rows[~(_MARGIN * error <= tolerance * left)]
                 advance((len(rows) - len(wrong)) / queries)
                 if order != orders[-1] and len(wrong) > 2 * orders[-1] ** clusters.dimension:
                     failed.append((wrong, near))
