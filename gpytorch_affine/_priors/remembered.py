@@ -46,7 +46,8 @@ def remembered_covariance(
     def formed() -> Covariance:
         lazy = route()
         is_costly = lazy.own_cost.dense > factorisation_seconds(len(left), Job("mean"), rates_on(lazy.device))
-        return WrappedOperator(lazy.to_dense(), is_psd=True) if is_costly else lazy
+        is_exact = lazy.error(formed=True) is None  # The solver must see an approximation, to judge it.
+        return WrappedOperator(lazy.to_dense(), is_psd=True) if is_costly and is_exact else lazy
 
     return _recalled("covariance", (left.parts, leaf.smoothness, *lengthscale.flatten().tolist()), room, formed)
 
