@@ -48,7 +48,7 @@ _LEAF_SIZES = {"lattice": (64, 64, 512), "stationary": (32, 64, 256), "any": (48
 _CALLS = 3000
 _PROBED_BOXES = 6
 # The largest coefficient on any line through a box overstates the typical error by about this, by dimension.
-_OVERSTATEMENT = (1.0, 10.0, 100.0)
+_OVERSTATEMENT = (1.0, 10.0, 40.0)
 
 
 class GivesWay(Exception):
