@@ -104,9 +104,11 @@ def test_the_bound_adds_up_over_chunks_and_minibatches(monkeypatch):
 def test_with_every_point_inducing_fit_is_the_exact_fit(scale):
     points, _, observed, targets = grouped(40, 20)
     origin, query = torch.tensor([330000.0, 2020.5]), torch.rand(20, 2)
-    exact = ga.ExactAffineGP(observed, targets)
+    exact = ga.ExactAffineGP(observed, targets, kernel=matern(ard_num_dims=2))
     shifted = ga.AffineMap(origin + 100 * points, observed.matrix)
-    model = ga.VariationalAffineGP(shifted, scale * targets, inducing=origin + 100 * points)
+    model = ga.VariationalAffineGP(
+        shifted, scale * targets, kernel=matern(ard_num_dims=2), inducing=origin + 100 * points
+    )
     best, result = ga.fit(exact), ga.fit(model)
     assert result.converged
     assert not model.training

@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
 
 # Rows barely show how fine the detail within them is, so these are assumptions. Real fields are mostly rough.
-_FORMS = Form(1.5, 16, 0.35), Form(0.5, 16, 0.4), Form(0.5, 3, 0.2), Form(2.5, 0, 0.05)
+_FORMS = Form(1.5, 16, 0.3), Form(0.5, 16, 0.4), Form(0.5, 3, 0.2), Form(2.5, 16, 0.05), Form(2.5, 0, 0.05)
 _FORMS_FOR_POINTS = Form(1.5, 0, 0.3), Form(0.5, 0, 0.5), Form(2.5, 0, 0.2)
 
 
@@ -166,7 +166,7 @@ class Hyperposterior:
             variance.fill_(-math.inf)
             return
         kernel.fine_kernel.raw_lengthscale.copy_(self._fine.lengthscale(form.patches).log())
-        if before is None:
+        if before is None or not before.patches:
             variance.copy_((_FIRST_FINE_SHARE * form.patches * self._fine.variance).log())
         else:
             variance += math.log(form.patches / before.patches)

@@ -20,8 +20,8 @@ from .sigma_points import SigmaPoints, sigma_points
 from .starts import Starts
 from .thinning import predictions, probes, thinned
 
-# With more values than this, the spread about a peak adds about (hyperparameters / values) of a variance: nothing.
-_FEW_VALUES = 512
+# With more values than this, the spread about a peak adds about (hyperparameters / values) of a variance: little.
+_FEW_VALUES = 256
 _SAME_PEAK = 0.25  # In nats.
 _MINOR = 1.5  # A peak this many nats below the best is taken as a point.
 _MOST_HYPERPARAMETERS, _MOST_MEMBERS, _DRAWS = 24, 6, 1000

@@ -12,6 +12,7 @@ from .. import settings
 from .._covariances.base import Covariance
 from .._matrices.base import EVERYTHING, generic_vector, joined_along, multiply
 from .._planning.plan import Solvers
+from .._priors.integrals import is_searching
 from .._solvers.accuracy import finer, first_accuracy, worst
 from .._solvers.base import Job, Solver
 from .._support.random import spread_over
@@ -37,7 +38,9 @@ def judged_cross(
     if accuracy is None:
         accuracy = first_accuracy(solvers.system, Job("mean"), cross)
     cross = cross.approximated(accuracy)
-    return cross, finer(accuracy, _excess(solver, weights, prior, cross)) if accuracy else None
+    if not accuracy or is_searching():  # A search only compares posteriors, to several percent.
+        return cross, None
+    return cross, finer(accuracy, _excess(solver, weights, prior, cross))
 
 
 @torch.no_grad()

@@ -72,6 +72,6 @@ def _(kernel: FieldKernel) -> list[KernelTerm]:
     terms = [replace(term, scale=hyperparameter(kernel, "outputscale")) for term in flatten_kernel(kernel.base_kernel)]
     if kernel.has_fine_scale:
         terms.append(
-            KernelTerm(Leaf.of(kernel.fine_kernel), kernel.raw_fine_variance.double().exp(), has_box_means=True)
+            KernelTerm(Leaf.of(kernel.fine_kernel), kernel.raw_fine_variance.double().exp(), is_fine_scale=True)
         )
     return terms

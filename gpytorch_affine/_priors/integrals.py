@@ -35,6 +35,10 @@ def searching(on: bool = True) -> Iterator[None]:
         yield
 
 
+def is_searching() -> bool:
+    return _searching.get()
+
+
 class Nodes:
     """Quadrature rules for the boxes in some rows, of the orders that a kernel needs.
 

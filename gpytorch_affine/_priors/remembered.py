@@ -20,6 +20,7 @@ from ..maps._functionals import Functionals
 
 T = TypeVar("T")
 
+_ACCURACY = 1e-7
 _MOST_KEPT, _MOST_ENTRIES = 64, 2**24
 
 # For each kind of result, the latest ones by their keys, the least recently used first.
@@ -34,7 +35,7 @@ def remembering(on: bool = True) -> Iterator[None]:
 
 
 def remembered_covariance(
-    leaf: Leaf, left: Functionals, right: Functionals, route: Callable[[], Covariance]
+    leaf: Leaf, left: Functionals, right: Functionals, route: Callable[[], Covariance], is_nearly_diagonal: bool
 ) -> Covariance:
     """``route()``, which is L K Rᵀ. If it has no gradients, and takes longer to form than to factorise, it is kept."""
     if not _applies_to(leaf) or left is not right or settings.solver_route.value() != "auto":
@@ -46,8 +47,10 @@ def remembered_covariance(
     def formed() -> Covariance:
         lazy = route()
         is_costly = lazy.own_cost.dense > factorisation_seconds(len(left), Job("mean"), rates_on(lazy.device))
-        is_exact = lazy.error(formed=True) is None  # The solver must see an approximation, to judge it.
-        return WrappedOperator(lazy.to_dense(), is_psd=True) if is_costly and is_exact else lazy
+        # The solver must see an approximation to judge it, unless no solve can magnify its error.
+        if not is_costly or not (is_nearly_diagonal or lazy.error(formed=True) is None):
+            return lazy
+        return WrappedOperator(lazy.approximated(_ACCURACY).to_dense(), is_psd=True)
 
     return _recalled("covariance", (left.parts, leaf.smoothness, *lengthscale.flatten().tolist()), room, formed)
 

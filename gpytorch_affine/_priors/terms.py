@@ -59,7 +59,8 @@ class KernelTerm:
         summand: Which term of the outermost sum it is in, or None if there is no sum outside a mixture.
         steps: What pulls functionals back to the leaf, outermost first.
         transforms: The transforms among those steps.
-        has_box_means: Whether the leaf is an RBF whose means over boxes are taken in closed form, and not on nodes.
+        is_fine_scale: Whether the leaf is an RBF far shorter than the rows. Its means over boxes are then taken in
+            closed form, and its covariance is nearly diagonal.
     """
 
     leaf: Leaf
@@ -69,11 +70,11 @@ class KernelTerm:
     summand: int | None = None
     steps: tuple[Step, ...] = ()
     transforms: tuple[nn.Module, ...] = ()
-    has_box_means: bool = False
+    is_fine_scale: bool = False
 
     def between(self, left: Functionals, right: Functionals) -> Covariance:
         """scale · L K Rᵀ, for single-output functionals of the leaf."""
-        in_closed_form = self.has_box_means and (left.has_boxes or right.has_boxes)
+        in_closed_form = self.is_fine_scale and (left.has_boxes or right.has_boxes)
         return self.scaled((covariance_of_box_means if in_closed_form else route_covariance)(self.leaf, left, right))
 
     def scaled(self, covariance: Covariance) -> Covariance:
@@ -150,7 +151,7 @@ def as_leaf(kernel: Kernel) -> list[KernelTerm]:
 def behind(change: Callable[[Functionals], Functionals], terms: list[KernelTerm]) -> list[KernelTerm]:
     """The terms, for functionals that first go through ``change``."""
     step = partial(_change_rows, change)
-    return [replace(term, steps=(step, *term.steps), has_box_means=False) for term in terms]
+    return [replace(term, steps=(step, *term.steps), is_fine_scale=False) for term in terms]
 
 
 def mixture(latents: list[tuple[Kernel, Tensor, tuple[int, ...]]], *, selected: bool = False) -> list[KernelTerm]:
@@ -204,7 +205,7 @@ class CovarianceTerm(NamedTuple):
         part, leaf = self.on_nodes(), self.term.leaf
         rows = part.left.rows, part.right.rows
         unscaled = partial(replace(self.term, scale=None).between, *rows)
-        covariance = part._read(self.term.scaled(remembered_covariance(leaf, *rows, unscaled)))
+        covariance = part._read(self.term.scaled(remembered_covariance(leaf, *rows, unscaled, self.term.is_fine_scale)))
         if isinstance(leaf.kernel, InducingPointKernel) and leaf.kernel.training:
             exact = part._read(self.term.scaled(prior_covariance(leaf.kernel.base_kernel, *rows)))
             set_trace_term(leaf.original, exact.diagonal(), covariance.diagonal())
@@ -213,7 +214,7 @@ class CovarianceTerm(NamedTuple):
     @property
     def has_boxes(self) -> bool:
         """Whether it needs quadrature rules."""
-        return (self.left.rows.has_boxes or self.right.rows.has_boxes) and not self.term.has_box_means
+        return (self.left.rows.has_boxes or self.right.rows.has_boxes) and not self.term.is_fine_scale
 
     def on_nodes(self, level: int = 0) -> CovarianceTerm:
         """This term with a quadrature rule in each box that is fine enough for the prior, refined ``level`` times."""
