@@ -22,7 +22,8 @@ from .starts import Starts
 
 NEGLIGIBLE = 5.0  # A peak this many nats below the best is dropped.
 _ROUGH, _PRECISION = 0.5, 0.05
-_FINE_SHARE, _FIRST_FINE_SHARE = 1.0, 1e-3  # Of the data's variance: the prior's median, and where a descent starts.
+_FIRST_FINE_SHARE = 1e-3  # Of the data's variance.
+_MORE_FINE_DETAIL = math.log(30)
 # The width in its logarithm, √(2π) σ, of a variance that the data only bound from above.
 _OPEN_WIDTH = 2 * math.sqrt(math.pi)
 
@@ -109,7 +110,7 @@ class Hyperposterior:
         total, kernel = self._priors.log_density(), self.model.covar_module
         if self._fine is None or not kernel.has_fine_scale:
             return total
-        median = _FINE_SHARE * self._fine.whole_variance(kernel.fine_kernel.lengthscale)
+        median = self._fine.whole_variance(kernel.fine_kernel.lengthscale)
         return total + half_cauchy(kernel.raw_fine_variance, median)
 
     @property
@@ -143,6 +144,7 @@ class Hyperposterior:
         """Move to the peak of the nearest order, or to a new guess if that is higher. Say whether to go on."""
         if not found:
             self._take(form)
+            self._try_more_fine_detail()
             return True
         nearest = min(found, key=lambda other: (abs(other.order - form.order), -found[other].height))
         set_values(self.model, found[nearest].values)
@@ -157,6 +159,14 @@ class Hyperposterior:
         if loss < (guessed := self.objective.without_gradients()):
             set_values(self.model, values)
         return is_promising or -min(loss, guessed) * self.objective.count > best - 2 * NEGLIGIBLE
+
+    def _try_more_fine_detail(self) -> None:
+        """Start the fine-scale term larger if that is better, since a small one gives a descent little slope."""
+        if self._has_fine_scale:
+            variance, loss = self.model.covar_module.raw_fine_variance.data, self.objective.without_gradients()
+            variance += _MORE_FINE_DETAIL
+            if self.objective.without_gradients() > loss:
+                variance -= _MORE_FINE_DETAIL
 
     def _take(self, form: Form, before: Form | None = None) -> None:
         """Give the kernel this form. The fine-scale term starts small, or adds to the rows what it did ``before``."""
