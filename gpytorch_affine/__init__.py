@@ -23,7 +23,7 @@ from .maps._grid import Grid
 from .maps._map import AffineMap, stack
 from .maps._quadrature import QuadratureError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AffineCovariance",
