@@ -12,7 +12,17 @@ import torch
 import gpytorch_affine as ga
 from gpytorch_affine._models.field_kernel import FieldKernel
 
-from .oracle import assert_close, assert_posterior, assert_same_gradients, gram, indicator, matern, regression
+from .oracle import (
+    assert_close,
+    assert_posterior,
+    assert_same_gradients,
+    constant,
+    gram,
+    indicator,
+    log_likelihood,
+    matern,
+    regression,
+)
 
 DAYS = torch.arange(84.0, dtype=torch.float64)
 WEEKS = indicator(DAYS // 7, average=True)
@@ -250,3 +260,14 @@ def test_poissons_equation_by_a_stencil_is_not_taken_for_fine_detail():
     ga.fit(model := ga.ExactAffineGP([curvature, torch.tensor([0.0, 1.0])], targets, noise=[0, 0]))
     middle = model([0.5])
     assert abs(middle.mean - 1) < 2 * middle.stddev < 0.1
+
+
+def test_an_exact_total_beside_its_parts_adds_nothing():
+    months, walk = torch.arange(192.0), torch.randn(192).cumsum(0)
+    years, whole = ga.maps.average(months, months // 12), ga.maps.average(months, 0 * months)
+    alone = ga.ExactAffineGP(years, years.apply(walk), kernel=matern(0.5), mean=constant(0), noise=0)
+    both = ga.stack([years, whole])
+    both = ga.ExactAffineGP(both, both.apply(walk), kernel=alone.covar_module, mean=constant(0), noise=0)
+    for lengthscale in torch.logspace(1, 3, 40):
+        alone.covar_module.base_kernel.lengthscale = lengthscale
+        assert_close(log_likelihood(both), log_likelihood(alone) - math.log(1 + 1 / 16) / 2, 1e-6)

@@ -14,6 +14,7 @@ from .parallel import scipy_on_one_thread
 # A pivot this small against its row's variance may be rounding error, which only pivoting can tell.
 _SUSPECT_PIVOT = 1e-9
 _SMALL_PIVOTED = 2048
+_ROUNDED_SUMS = 1024  # An entry of A K Aᵀ adds up many values, and may be off by this many ε.
 _NEGATIVE = 1e-3  # An eigenvalue of a correlation matrix below minus this is not rounding error, even in float32.
 
 
@@ -57,7 +58,7 @@ def pivoted_cholesky(matrix: Tensor, variances: Tensor) -> tuple[Tensor, Tensor,
     size = matrix.shape[-1]
     scales = torch.where(variances > 0, variances, 1.0).sqrt().detach().expand(matrix.shape[:-1])
     correlations = as_numpy((matrix.detach() / scales.unsqueeze(-1)).div_(scales.unsqueeze(-2))).reshape(-1, size, size)
-    tolerance = max(size, 64) * np.finfo(np.float64).eps
+    tolerance = max(size, _ROUNDED_SUMS) * np.finfo(np.float64).eps
     # LAPACK accepts any positive first pivot.
     has_rank = correlations.diagonal(0, 1, 2).max(-1) > tolerance
     with scipy_on_one_thread() if size <= _SMALL_PIVOTED else nullcontext():
