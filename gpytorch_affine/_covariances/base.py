@@ -28,7 +28,7 @@ from .._matrices.convert import cast, holds_a_kernel
 from .._matrices.sparse import Identity
 from .._support import memory, random
 from .._support.cholesky import cholesky_or_none, singular_root
-from .._support.cost import Cost, rates_on
+from .._support.cost import TYPICAL_VECTORS, Cost, rates_on
 from . import projection
 from .blocks import in_blocks
 
@@ -260,7 +260,8 @@ def _outer_and_inner(matrix: LinearOperator) -> tuple[LinearOperator | None, Lin
     rows, columns = matrix.shape[-2:]
     if isinstance(matrix, Product):
         middle = matrix.inner.shape[-2]
-        if middle <= rows or (middle <= _FEW_ROWS and isinstance(matrix.outer, stock.DenseLinearOperator)):
+        is_costly = rows > TYPICAL_VECTORS and isinstance(matrix.outer, stock.DenseLinearOperator)
+        if middle <= rows or (middle <= _FEW_ROWS and is_costly):
             return matrix.outer, matrix.inner
     return (matrix, Identity.of(columns, matrix)) if rows > columns else (None, matrix)
 

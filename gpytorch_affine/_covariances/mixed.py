@@ -71,6 +71,7 @@ class Mixed(Covariance):
         if is_selection(left) and is_selection(right):
             first, rows, row_outputs, row_places = _entries_of(left, self.left.shape[-2])
             second, columns, column_outputs, column_places = _entries_of(right, self.right.shape[-2])
+            columns = rows if right is left else columns  # One object keeps the block symmetric.
             block = self.inner._getitem(rows, columns).to_dense()[..., row_places, :][..., column_places]
             block = block * self._between_outputs[..., row_outputs, :][..., column_outputs]
             return second._matmul(first._matmul(block).mT).mT

@@ -39,6 +39,7 @@ class LatentSolver(Solver):
         pairs = sum(entry_count(factor) for factor in {factor for factor, _ in form.terms}) ** 2 / max(1, rows)
         gram = min(6 * rates.lookup * pairs, rows * width * (2 * rates.flop * width + rates.entry))
         seconds = gram + width**2 * (rates.flop * (8 * width + 4 * job.size) + 20 * rates.entry)
+        seconds += 2 * system.cost().setup  # The kernel is evaluated for C, and again for a product with S.
         seconds *= system.batch_shape.numel() * (WITH_GRADIENT if job.kind == "likelihood" else 1)
         dense = (copies, *system.batch_shape, width, width)
         return Offer(seconds + 150 * rates.call, lambda _: LatentSolver(system, *form.joined()), dense)
