@@ -271,3 +271,10 @@ def test_an_exact_total_beside_its_parts_adds_nothing():
     for lengthscale in torch.logspace(1, 3, 40):
         alone.covar_module.base_kernel.lengthscale = lengthscale
         assert_close(log_likelihood(both), log_likelihood(alone) - math.log(1 + 1 / 16) / 2, 1e-6)
+
+
+def test_a_float32_variational_model_keeps_its_form_and_its_average():
+    model = ga.VariationalAffineGP(ga.maps.average(DAYS, DAYS // 7), (WEEKS @ RAIN).float())
+    ga.fit(model)
+    assert model.covar_module.has_fine_scale and "Learned" in str(model)
+    assert coverage(model(DAYS), RAIN) > 0.85

@@ -96,6 +96,8 @@ class Hyperposterior:
     def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
         likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale = evidence
         self.model, self._starts, self._free, self._priors = model, starts, free, Hyperpriors(model, starts)
+        if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
+            model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
         self._has_boxes = model._rows(model.observed).has_boxes
         self._fine = FineScale.of(model, starts) if self._chooses_form and allows_fine_scale else None
         tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
