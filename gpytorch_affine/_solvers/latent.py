@@ -39,10 +39,12 @@ class LatentSolver(Solver):
         pairs = sum(entry_count(factor) for factor in {factor for factor, _ in form.terms}) ** 2 / max(1, rows)
         gram = min(6 * rates.lookup * pairs, rows * width * (2 * rates.flop * width + rates.entry))
         seconds = gram + width**2 * (rates.flop * (8 * width + 4 * job.size) + 20 * rates.entry)
-        seconds += 2 * system.cost().setup  # The kernel is evaluated for C, and again for a product with S.
-        seconds *= system.batch_shape.numel() * (WITH_GRADIENT if job.kind == "likelihood" else 1)
+        passes = WITH_GRADIENT if job.kind == "likelihood" else 1
+        # The kernel is evaluated for C, and again for a product with S. A small one's cost is that of the calls.
+        overhead = max(150 * rates.call, 2 * passes * system.cost().setup)
+        seconds = seconds * system.batch_shape.numel() * passes + overhead
         dense = (copies, *system.batch_shape, width, width)
-        return Offer(seconds + 150 * rates.call, lambda _: LatentSolver(system, *form.joined()), dense)
+        return Offer(seconds, lambda _: LatentSolver(system, *form.joined()), dense)
 
     def __init__(self, system: System, factor: LinearOperator, core: Tensor) -> None:
         super().__init__(system)
