@@ -4,8 +4,9 @@ from numbers import Integral
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._matrices.lattice import Filter, Kronecker, Shape
+from .._matrices.lattice import Filter, Kronecker, Shape, split_filter
 from .._matrices.sparse import Identity, Sparse
 from .._support import memory
 from .._support.arrays import as_finite, whole_numbers
@@ -37,27 +38,44 @@ def pool(grid: Grid | AffineMap, factor: Any, *, output: int | None = None) -> A
     return _filter(source, lattice, taps / taps.numel(), factors)
 
 
-def convolve(grid: Grid | AffineMap, psf: Any, stride: Any = 1, *, output: int | None = None) -> AffineMap:
-    """True convolution, (psf ∗ f)[i] = Σⱼ psf[j] f[i − j], wherever the PSF lies wholly inside the grid.
+def convolve(
+    grid: Grid | AffineMap, psf: Any, stride: Any = 1, *, mode: str = "valid", output: int | None = None
+) -> AffineMap:
+    """True convolution, (psf ∗ f)[i] = Σⱼ psf[j] f[i − j], with the rows of ``scipy.signal.convolve``.
 
     Args:
         grid: A ``Grid``, or a map whose rows lie on one.
         psf: The point-spread function, with one dimension for each axis. It is not normalised, and may be learned.
         stride: Keep every so many outputs, along every axis or along each.
+        mode: "valid" gives rows wherever the PSF lies wholly inside the grid. "same" gives one at each cell. What lies
+            beyond the edge is then unknown field, not zeros, so the map's ``points`` include a margin.
         output: Which output of a multi-output prior to read. None reads them all.
 
     >>> convolve(Grid([0, 1, 2]), [1.0, 0.0]).apply([1.0, 3.0, 5.0]).tolist()
     [3.0, 5.0]
+    >>> convolve(Grid([0, 1]), [1.0, 2.0, 1.0], mode="same")
+    AffineMap(2 rows on Grid(4 from -1 to 2))
     """
+    if mode not in ("valid", "same"):
+        raise ValueError(f"mode is {mode!r}; expected 'valid' or 'same'.")
     source, lattice = _on_a_lattice(grid, "convolve", output)
     psf = _along_axes(psf, lattice)
     shape = as_finite(psf, "psf").shape
-    if len(shape) != len(lattice.shape) or not all(0 < p <= n for p, n in zip(shape, lattice.shape, strict=True)):
+    is_too_long = mode == "valid" and any(p > n for p, n in zip(shape, lattice.shape, strict=False))
+    if len(shape) != len(lattice.shape) or 0 in shape or is_too_long:
         raise ValueError(
             f"psf has shape {tuple(shape)}; expected one dimension for each axis of the grid, "
             f"{tuple(lattice.shape)}, and no longer. To blur along one axis, give the others length 1."
         )
-    return _filter(source, lattice, psf, whole_numbers(stride, "stride", len(shape)))
+    stride = whole_numbers(stride, "stride", len(shape))
+    if mode == "valid":
+        return _filter(source, lattice, psf, stride)
+    widened = AffineMap._built_by(_widened, source=source, taps=tuple(shape))
+    wider = tuple(n + p - 1 for n, p in zip(lattice.shape, shape, strict=True))
+    result = AffineMap._built_by(_filtered, source=widened, psf=psf, lattice=wider, stride=stride)
+    centres = [axis[::step] for axis, step in zip(lattice.axes, stride, strict=True)]
+    result.grid = lattice if max(stride) == 1 else lattice.with_axes(centres)
+    return result
 
 
 def difference(grid: Grid | AffineMap, axis: int = 0, *, output: int | None = None) -> AffineMap:
@@ -108,6 +126,37 @@ def _filtered(source: Functionals, psf: Any, lattice: Shape, stride: Shape) -> F
     memory.require(len(source), 5, what=f"A filter on a grid of shape {lattice}", advice="Coarsen or crop the grid")
     taps = as_finite(psf, "psf").to(source.offset.device, torch.float64, copy=True)
     return source.after(Filter(taps, lattice=lattice, stride=stride))
+
+
+def _widened(source: Functionals, taps: Shape) -> Functionals:
+    """A grid's values or a filter of them, with p // 2 more rows before and (p − 1) // 2 after, for p in ``taps``."""
+    part, level = source.parts[0], source.offset[0]
+    grid, outer, inner = part.support, part.matrix, None
+    if isinstance(grid, Grid):
+        outer, inner = split_filter(part.matrix, tuple(grid.shape))
+    is_uniform = isinstance(outer, Identity) and len(source.parts) == 1 and (source.offset == level).all()
+    if not isinstance(grid, Grid) or not is_uniform:
+        raise ValueError(
+            "mode='same' got a map that has no rows beyond its edge; expected a Grid, or the result of `pool` or "
+            "`convolve` on one. Build the map on a wider grid, and use mode='valid'."
+        )
+    sizes = zip(grid.axes, taps, (1,) * len(taps) if inner is None else inner.stride, strict=True)
+    wider = grid.with_axes([_continued(axis, p // 2 * step, (p - 1) // 2 * step) for axis, p, step in sizes])
+    rows = Functionals.at(wider).of_output(part.output)
+    if inner is not None:
+        rows = rows.after(Filter(inner.taps, lattice=tuple(wider.shape), stride=inner.stride))
+    return rows.shifted(level)
+
+
+def _continued(axis: Tensor, before: int, after: int) -> Tensor:
+    """An axis with so many more points at each end, at that end's spacing."""
+    if not before:
+        return axis
+    if len(axis) < 2:
+        raise ValueError("mode='same' blurs along an axis of length 1; expected at least 2 points, to give its step.")
+    axis, counts = axis.double(), torch.arange(1, before + 1, device=axis.device)
+    first, last = axis[0] - counts.flip(0) * (axis[1] - axis[0]), axis[-1] + counts[:after] * (axis[-1] - axis[-2])
+    return torch.cat([first, axis, last])
 
 
 def _on_a_lattice(grid: Any, name: str, output: int | None) -> tuple[AffineMap, Grid]:

@@ -201,7 +201,9 @@ class AffineMap(nn.Module):
         if values.shape[-len(shape) :] == shape:
             values = values.flatten(-len(shape))
         if values.shape[-1:] != part.matrix.shape[-1:]:
-            raise ValueError(f"values has shape {tuple(values.shape)}; expected it to end in {tuple(shape)}.")
+            is_cropped = self.grid is not None and values.shape[-len(shape) :] == self.shape
+            advice = " These are the cells that the rows read: give any margin too, as by `np.pad`." * is_cropped
+            raise ValueError(f"values has shape {tuple(values.shape)}; expected it to end in {tuple(shape)}.{advice}")
         products = multiply_with_gaps(part.matrix, values.double().unsqueeze(-1)).squeeze(-1)
         return (products + rows.offset).to(values.dtype)
 
