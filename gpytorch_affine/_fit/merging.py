@@ -88,7 +88,7 @@ class _MergedNoise(GaussianLikelihoodBase):
 
 def _unmerged(coarse: Any, observed: Any, scored: Tensor) -> MeanAndCovariance:
     """The posterior of the original targets at the places ``scored``, noise included, given the merged ones."""
-    (prior, known), rows, noise = coarse._conditioned(detached=True), coarse._rows(observed), coarse.likelihood
+    (prior, known), rows, noise = coarse._conditioned(detached=True), observed.rows(scored.device), coarse.likelihood
     marginal = Sum.of(prior.covariance_of(rows), noise_of(noise.unmerged, noise.shape))
     cross = Sandwich(Identity.of(marginal.shape[-1], marginal), marginal, noise.merging)
     mean, covariance = known.observations.posterior(prior.mean_of(rows), marginal, cross, None, prior.basis_of(rows))

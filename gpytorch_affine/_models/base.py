@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from .. import settings
 from .._gpytorch.distributions import gaussian
-from .._priors.terms import Prior, flatten_kernel, frozen_terms, kernel_outputs, mean_outputs
-from .._priors.trend import TrendLike
+from .._priors.covariates import Covariates
+from .._priors.terms import Prior, check_comparable, flatten_kernel, frozen_terms, kernel_outputs, mean_outputs
+from .._priors.trend import TrendLike, check_query, coefficient_names
 from .._support.arrays import concatenated
 from .._support.autograd import outside_inference_mode
 from .._support.fingerprint import Fingerprint
@@ -24,6 +25,8 @@ from ..maps._functionals import Functionals
 from ..maps._grid import Grid
 from ..maps._labels import is_labelled
 from ..maps._map import AffineMap, as_map, as_maps, as_support, row_labels_of
+from .coefficients import Coefficients, named
+from .covariates import as_trend
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
 from .ensemble import Ensemble
@@ -53,9 +56,13 @@ class AffineModel(gpytorch.Module):
     _learns_form = True  # Whether `fit` may change the default kernel's order, and add a fine-scale term.
     _keeps_graph = False  # A fantasy's predictions have gradients to its new rows.
 
-    def _set_up(self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None) -> None:
+    def _set_up(
+        self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None, trend: Any = None
+    ) -> None:
         """Take checked data, and start any default prior on their scale. The likelihood is in place already."""
         self.observed, self.train_targets = observed, targets
+        # A module is registered, where the class's None would hide it.
+        self.trend = self.__dict__["trend"] = as_trend(trend, observed)
         outputs = None if kernel is None else kernel_outputs(kernel)
         self._check_data(observed, targets, outputs)
         rows, values = self.pseudo_observations()
@@ -125,6 +132,24 @@ class AffineModel(gpytorch.Module):
         mean, covariance = posterior.moments(lambda member: member.of_components(rows))
         return gaussian(mean, covariance, self.train_targets.dtype, posterior.members[0].component_count)
 
+    def trend_coefficients(self) -> Coefficients:
+        """The Gaussian posterior of the trend's coefficients, (p,) or (p, outputs), with the constant first.
+
+        It also has their ``names``, ``interval(level)`` and ``to_pandas(level)``, and prints as a table.
+
+        >>> from gpytorch_affine import ExactAffineGP
+        >>> model = ExactAffineGP([0.0, 1.0, 2.0], [1.0, 9.0, 5.0], trend={"height": [0.0, 4.0, 2.0]})
+        >>> coefficients = model.trend_coefficients()
+        >>> coefficients.names, coefficients.mean.round(decimals=6).tolist()
+        (('constant', 'height'), [1.0, 2.0])
+        """
+        if self.trend is None:
+            raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or covariates.")
+        mean, covariance = self._posterior().moments(lambda member: member.conditioned.coefficients())
+        outputs = kernel_outputs(self.covar_module)
+        names = coefficient_names(self.trend, mean.shape[-1] // (outputs or 1), self.observed.layout.names)
+        return named(gaussian(mean, covariance, self.train_targets.dtype, outputs), names, self._columns)
+
     def _prior_of(self, rows: Functionals, query: Any = None) -> MultivariateNormal:
         prior = self._prior()
         moments = prior.mean_of(rows), prior.covariance_of(rows)
@@ -146,8 +171,13 @@ class AffineModel(gpytorch.Module):
         if is_list_of_maps(query):
             query = joined_maps(as_maps(query, layout), kernel_outputs(self.covar_module))
         if isinstance(query, AffineMap | Grid):
-            return as_map(query, layout).rows(device)
-        return Functionals.at(as_support(query, layout).to(device))
+            rows = as_map(query, layout).rows(device)
+        else:
+            rows = Functionals.at(as_support(query, layout).to(device))
+        if isinstance(self.trend, Covariates):
+            check_comparable(rows, self.observed.rows(device))
+            check_query(self.trend, rows)
+        return rows
 
     def _outputs(self, rows: Functionals) -> int | None:
         return None if rows.names_outputs else kernel_outputs(self.covar_module)

@@ -16,12 +16,11 @@ from torch import Tensor
 from .. import settings
 from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
-from .._gpytorch.distributions import gaussian
 from .._inference.posterior import MeanAndCovariance, Posterior
 from .._matrices.base import Index
 from .._planning.plan import Solvers, plan
 from .._priors.terms import kernel_outputs, prior_covariance
-from .._priors.trend import TrendLike, check_defined, check_identified, check_trend, trend_basis
+from .._priors.trend import check_defined, check_identified, trend_basis
 from .._solvers.base import Job, System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
@@ -72,8 +71,9 @@ class ExactAffineGP(AffineModel, ExactGP):
         noise: None learns one variance for each output. A number, a vector or a matrix is the known (co)variance;
             0 is exact.
         likelihood: A Gaussian likelihood of your own, in place of ``noise``.
-        trend: "constant", "linear", or a function from (N, D) points to (N, p) basis values. Its coefficients are
-            integrated out under a flat prior, for each output.
+        trend: "constant", "linear", covariates (an array, DataArray, Dataset or DataFrame on the observed grid or
+            points), or a function from (N, D) points to (N, p) basis values. Its coefficients are integrated out
+            under a flat prior, for each output.
 
     >>> total = AffineMap([0.0, 1.0], [[1.0, 1.0]])
     >>> ExactAffineGP(total, [4.0], noise=0).eval()([0.0]).mean
@@ -89,16 +89,14 @@ class ExactAffineGP(AffineModel, ExactGP):
         mean: Mean | None = None,
         noise: Any = None,
         likelihood: Any = None,
-        trend: TrendLike | None = None,
+        trend: Any = None,
     ) -> None:
         self._columns = output_columns(targets)
         observed, targets, likelihood = checked_data(observed, targets, kernel, mean, noise, likelihood)
         likelihood.to(targets.device)
-        check_trend(trend)
         check_noise(likelihood, targets.shape)
         super().__init__(None, None, likelihood)
-        self.trend = self.__dict__["trend"] = trend  # A module is registered, where the class's None would hide it.
-        self._set_up(observed, targets, kernel, mean)
+        self._set_up(observed, targets, kernel, mean, trend)
 
     @property
     def train_inputs(self) -> tuple[AffineMap]:
@@ -113,18 +111,6 @@ class ExactAffineGP(AffineModel, ExactGP):
         if self.training or gpytorch.settings.prior_mode.on() or self.train_targets.isnan().all():
             return self.forward(query)
         return self._posterior_of(self._rows(query), query)
-
-    def trend_coefficients(self) -> MultivariateNormal:
-        """The posterior of the trend's coefficients, (p,) or (p, outputs). "linear" has the intercept first.
-
-        >>> model = ExactAffineGP([0.0, 1.0, 2.0], [1.0, 3.0, 5.0], trend="linear")
-        >>> model.trend_coefficients().mean.round(decimals=6).tolist()
-        [1.0, 2.0]
-        """
-        if self.trend is None:
-            raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or a function.")
-        mean, covariance = self._posterior().moments(lambda member: member.conditioned.coefficients())
-        return gaussian(mean, covariance, self.train_targets.dtype, kernel_outputs(self.covar_module))
 
     @torch.no_grad()
     def leave_one_out(self, groups: Any = None) -> LeaveOneOut:
@@ -200,7 +186,8 @@ class ExactAffineGP(AffineModel, ExactGP):
         first = targets[(0,) * (targets.dim() - len(shape))] if batched else targets
         (data,) = as_data_sets([new], [first], [noise], None, outputs, self.observed.layout, self._columns)
         if self.trend is not None:
-            check_defined(trend_basis(self.trend, self._rows(new), outputs), ~data.targets.isnan().flatten())
+            basis = trend_basis(self.trend, new.rows(self.train_targets.device), outputs)
+            check_defined(self.trend, basis, ~data.targets.isnan().flatten())
         part = None if noise is None else (KnownNoiseLikelihood(data.noise, data.targets), shape)
         return self._with_rows(new, as_targets(targets, "targets") if batched else data.targets, part)
 

@@ -1,6 +1,6 @@
 """The basis of a trend whose coefficients are integrated out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -13,21 +13,10 @@ from .._matrices.gaps import evaluated_with_gaps, multiply_with_gaps
 from .._support.arrays import as_tensor, listing, refuse_entries
 from .._support.autograd import Promoting
 from ..maps._functionals import FunctionalPart, Functionals
+from .covariates import Covariates
 from .outputs import OutputSelection
 
 TrendLike = str | Callable[[Tensor], Any]
-
-
-def check_trend(trend: Any) -> None:
-    if trend is not None and not callable(trend) and not (isinstance(trend, str) and trend in ("constant", "linear")):
-        raise ValueError(
-            f"trend is {trend!r}; expected 'constant', 'linear', or a function from (N, D) points to (N, p)."
-        )
-    if isinstance(trend, torch.nn.Module) and any(parameter.requires_grad for parameter in trend.parameters()):
-        raise ValueError(
-            "trend is a module with parameters to learn; expected a fixed basis, since the restricted likelihoods of "
-            "two bases cannot be compared. Freeze it with `.requires_grad_(False)`, or learn it as part of `mean`."
-        )
 
 
 def trend_basis(trend: TrendLike, rows: Functionals, outputs: int | None, roughened: bool = False) -> Tensor:
@@ -35,6 +24,8 @@ def trend_basis(trend: TrendLike, rows: Functionals, outputs: int | None, roughe
     reading = OutputSelection.of(rows, outputs)
 
     def applied(term: FunctionalPart) -> Tensor:
+        if not roughened and isinstance(trend, Covariates):
+            return trend.applied_by(term)
         if not roughened:
             return term.applied_to(partial(_at_points, trend))
         values = _at_points(trend, term.points)
@@ -65,11 +56,36 @@ def _evaluated(trend: Callable[[Tensor], Any], points: Tensor) -> Tensor:
     return values
 
 
-def check_defined(basis: Tensor, present: Tensor) -> None:
-    """Raise if a row that has a target reads a point where the trend function is not finite."""
+def coefficient_names(trend: TrendLike, count: int, coordinates: Sequence[Hashable]) -> Sequence[Hashable]:
+    """A name for each of ``count`` basis functions. ``coordinates`` are the points' own names, if they have any."""
+    if isinstance(trend, str):
+        return ["constant", *(coordinates or (f"coordinate_{number}" for number in range(count)))][:count]
+    return trend.names if isinstance(trend, Covariates) else [f"basis_{number}" for number in range(count)]
+
+
+def check_defined(trend: TrendLike, basis: Tensor, present: Tensor) -> None:
+    """Raise if a row that has a target reads a point where the trend's basis is not finite."""
     advice = "Expected a finite value wherever a row with a target reads it: fill it there, or make that target NaN"
-    unknown = ~basis.isfinite().all(-1) & present.to(basis.device)
-    refuse_entries(unknown, "The trend function's result", "NaN or infinite in the row", advice)
+    _refuse_unknown(trend, ~basis.isfinite() & present.to(basis.device).unsqueeze(-1), "the row", advice)
+
+
+@torch.no_grad()
+def check_query(trend: Covariates, rows: Functionals) -> None:
+    """Raise if a query reads a point where a covariate is not known."""
+    advice = (
+        "Expected a value wherever a query reads it. Ask only where it is known, as with `AffineMap(grid)[mask]`, or "
+        "give `trend` there too: as a larger raster or series, or a table that is indexed by the coordinates"
+    )
+    _refuse_unknown(trend, ~reduce(torch.add, map(trend.applied_by, rows.parts)).isfinite(), "the query", advice)
+
+
+def _refuse_unknown(trend: TrendLike, unknown: Tensor, where: str, advice: str) -> None:
+    name, problem = "The trend function's result", "NaN or infinite"
+    if isinstance(trend, Covariates) and unknown.any():
+        lacking = unknown.flatten(0, -2).any(0).view(len(trend.names), -1).any(-1).tolist()
+        names = [name for name, lacks in zip(trend.names, lacking, strict=True) if lacks]
+        name, problem = f"The trend's covariate {listing(names)}", "unknown"
+    refuse_entries(unknown.any(-1), name, f"{problem} in {where}", advice)
 
 
 @torch.no_grad()
@@ -77,14 +93,15 @@ def check_identified(trend: TrendLike, rows: Functionals, outputs: int | None, p
     """Raise if some combination of coefficients leaves no trace in the rows that have targets."""
     # A map that cancels a basis function leaves rounding error, so sizes come from a version that it cannot cancel.
     basis, rough = (trend_basis(trend, rows, outputs, roughened) for roughened in (False, True))
-    check_defined(basis, present)
+    check_defined(trend, basis, present)
     basis, rough = basis[present], rough[present]
-    sizes = torch.maximum(basis.norm(dim=0), rough.norm(dim=0)).clamp_min(1e-300)
+    sizes = torch.maximum(basis.norm(dim=0), rough.nan_to_num().norm(dim=0)).clamp_min(1e-300)
     padded = torch.nn.functional.pad(basis / sizes, (0, 0, 0, max(0, basis.shape[1] - len(basis))))
     _, singular, directions = torch.linalg.svd(padded, full_matrices=False)
     lost = (directions[singular < 1e-10].abs() > 1e-3).any(0).nonzero().squeeze(-1).tolist()
     if lost:
-        names = listing(lost if outputs is None else [divmod(index, outputs) for index in lost])
+        known = trend.names if isinstance(trend, Covariates) else range(basis.shape[1])
+        names = listing([known[i] if outputs is None else (known[i // outputs], i % outputs) for i in lost])
         raise ValueError(
             f"The data cannot identify the trend: its coefficients {names}"
             f"{' (basis function, output)' * bool(outputs)} "

@@ -129,7 +129,7 @@ def _order_along_axis(grid: Grid, axis: int, index: Any) -> Any:
     dimension = grid.frame and grid.frame.dimensions[axis]
     if dimension and dimension.holds_times and index.dtype.kind == dimension.coordinates.dtype.kind:
         numbers = as_numpy(dimension.to_numbers(index, "The index"))
-    elif index.dtype.kind == "f" or (index.dtype.kind in "iu" and not _is_row_numbers(index.sort_values())):
+    elif index.dtype.kind == "f" or (index.dtype.kind in "iu" and not is_row_numbers(index.sort_values())):
         numbers = index.to_numpy(dtype=float)
     else:
         return slice(None)
@@ -148,7 +148,7 @@ def _label_positions(values: Any, index: Any, observed: Any, name: str) -> Any:
                 f'{negative_advice(provenance)}; if it does mean "no group", drop its target.'
             )
     if provenance.parts:
-        is_numbered = _is_row_numbers(index) and set(labels.tolist()) != set(index)
+        is_numbered = is_row_numbers(index) and set(labels.tolist()) != set(index)
         if len(index) == len(labels) and (is_numbered or index.tolist() == as_objects(labels).tolist()):
             return slice(None)
         if name == "targets" and len(set(labels.tolist())) < len(labels):
@@ -175,7 +175,7 @@ def negative_advice(provenance: Provenance) -> str:
     )
 
 
-def _is_row_numbers(index: Any) -> bool:
+def is_row_numbers(index: Any) -> bool:
     """Whether a pandas index is just the row numbers 0, 1, …."""
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 

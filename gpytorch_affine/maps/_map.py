@@ -135,6 +135,7 @@ class AffineMap(nn.Module):
         self.definition = _Definition(build, inputs) if any(map(_is_learned, inputs.values())) else None
         rows = build(**_with_rows_for_maps(inputs)) if self.definition is None else self.definition()
         self._describe(rows, labels, layout)
+        self.provenance = self.provenance._replace(points=_shared_points(inputs, rows))
         for name, index in indexes.items():  # Corners and ends come one for each row.
             if index is not None and (name == "points" or len(index) == len(rows)):
                 self.provenance = self.provenance._replace(**{"points" if name == "points" else "table": index})
@@ -481,6 +482,15 @@ def _in_one_layout(inputs: dict[str, Any]) -> Layout:
     for name in (name for name in _COORDINATES if name in inputs and not isinstance(inputs[name], AffineMap)):
         inputs[name], layout = layout.adopt(inputs[name], name)
     return layout
+
+
+def _shared_points(inputs: dict[str, Any], rows: Functionals) -> Any:
+    """The pandas index of the points that a derived map reads, if its sources all read that one table."""
+    sources = [inputs["inner"]] if "inner" in inputs else [m for m in inputs.values() if isinstance(m, AffineMap)]
+    first, *others = [source.provenance.points for source in sources] or [None]
+    if first is None or not all(first is each or first.equals(each) for each in others):
+        return None
+    return first if [part.matrix.shape[-1] for part in rows.parts] == [len(first)] else None
 
 
 def _with_rows_for_maps(inputs: dict[str, Any], device: torch.device | None = None) -> dict[str, Any]:

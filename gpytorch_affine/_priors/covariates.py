@@ -1,0 +1,164 @@
+"""Covariates that are known as data, in the cells of a raster or at some points, as the basis of a trend."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from .._matrices.gaps import multiply_with_gaps
+from .._support.arrays import as_numpy, listing
+from .._support.autograd import outside_inference_mode
+from ..maps._functionals import Boxes, FunctionalPart, Support, points_of
+from ..maps._grid import Grid
+
+_SLACK = 1e-6  # A point this far outside a raster, as a share of a cell, is on its edge.
+
+
+@dataclass(frozen=True, eq=False)
+class Raster:
+    """k functions that are constant in each cell of a lattice, and NaN outside it.
+
+    Attributes:
+        columns: Which of the points' coordinates each axis is. The functions do not depend on the others.
+        faces: The ascending bounds of the cells along each axis.
+        values: (*cells, k).
+    """
+
+    columns: tuple[int, ...]
+    faces: tuple[Tensor, ...]
+    values: Tensor
+
+    def at(self, support: Support) -> Tensor:
+        """The (..., N, k) values at a grid's cells or at points."""
+        if isinstance(support, Grid):
+            coordinates = torch.meshgrid(*(axis.double() for axis in support.axes), indexing="ij")
+        else:
+            coordinates = support.detach().double().unbind(-1)
+        cells, inside = [], torch.ones_like(coordinates[0], dtype=torch.bool)
+        for column, faces in zip(self.columns, self.faces, strict=True):
+            faces = faces.to(support.device)
+            cells.append(_cell_of(coordinates[column], faces))
+            inside &= _is_within(coordinates[column], faces)
+        values = self.values.to(support.device)[tuple(cells)].where(inside.unsqueeze(-1), torch.nan)
+        return values.flatten(0, -2) if isinstance(support, Grid) else values
+
+    def over(self, boxes: Boxes) -> Tensor:
+        """The exact (..., P, k) means over boxes, as differences of the functions' integrals up to each corner."""
+        level, integrals = (each.to(boxes.lower.device) for each in self._integrals)
+        stencils, inside = [], torch.ones_like(boxes.lower[..., 0], dtype=torch.bool)
+        for column, faces in zip(self.columns, self.faces, strict=True):
+            faces, lower, upper = faces.to(level.device), boxes.lower[..., column], boxes.upper[..., column]
+            stencils.append(_mean_slope(lower, upper, faces))
+            inside &= _is_within(lower, faces) & _is_within(upper, faces)
+        total = level.new_zeros(())
+        for corner in itertools.product(*stencils):
+            indices, weights = zip(*corner, strict=True)
+            total = total + math.prod(weights, start=level.new_ones(())).unsqueeze(-1) * integrals[indices]
+        means, unknown_share = total.chunk(2, -1)
+        return (level + means).where(inside.unsqueeze(-1) & (unknown_share < _SLACK), torch.nan)
+
+    @cached_property
+    @outside_inference_mode
+    def _integrals(self) -> tuple[Tensor, Tensor]:
+        """The mean value, and a summed-area table of the values less it, beside that of the gaps: (*faces, 2 k)."""
+        level = self.values.reshape(-1, self.values.shape[-1]).nanmean(0)
+        table = torch.cat([(self.values - level).nan_to_num(), self.values.isnan().double()], -1)
+        for axis, faces in enumerate(self.faces):
+            sums = (table.movedim(axis, -1) * faces.diff()).cumsum(-1)
+            table = torch.nn.functional.pad(sums, (1, 0)).movedim(-1, axis)
+        return level, table
+
+
+def _cell_of(coordinates: Tensor, faces: Tensor) -> Tensor:
+    return torch.bucketize(coordinates.detach().contiguous(), faces[1:-1], right=True)
+
+
+def _is_within(coordinates: Tensor, faces: Tensor) -> Tensor:
+    slack = _SLACK * (faces[-1] - faces[0]) / (len(faces) - 1)
+    return (coordinates >= faces[0] - slack) & (coordinates <= faces[-1] + slack)
+
+
+def _mean_slope(lower: Tensor, upper: Tensor, faces: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Indices and weights for (F(upper) − F(lower)) / (upper − lower), where F is linear between the faces."""
+    first, last = _cell_of(lower, faces), _cell_of(upper, faces)
+    # Within one cell any interval has the same mean, so it is the whole cell's, which is never of zero width.
+    lower, upper = lower.where(first < last, faces[first]), upper.where(first < last, faces[last + 1])
+    stencil = []
+    for end, cell, sign in ((lower, first, -1), (upper, last, 1)):
+        share, weight = (end - faces[cell]) / (faces[cell + 1] - faces[cell]), sign / (upper - lower)
+        stencil += [(cell, weight * (1 - share)), (cell + 1, weight * share)]
+    return stencil
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """k functions that have ``values`` (N, k) at ``points`` (N, C), and are NaN elsewhere. See ``Raster``."""
+
+    columns: tuple[int, ...]
+    points: Tensor
+    values: Tensor
+
+    def at(self, support: Support) -> Tensor:
+        points = points_of(support).detach().double()[..., list(self.columns)]
+        known, values = self.points.to(points.device), self.values.to(points.device)
+        if points.shape == known.shape and torch.equal(points, known):
+            return values
+        rows = self.nearest(points)
+        found = known[rows]
+        is_same = (points - found).abs() <= 1e-14 * known.abs().amax(0)
+        is_same |= (points == found.float()) | (points.float() == found)
+        return values[rows].where(is_same.all(-1, keepdim=True), torch.nan)
+
+    def over(self, boxes: Boxes) -> Tensor:
+        """The means over boxes, which are known only for boxes with no extent along ``columns``."""
+        is_flat = (boxes.lower == boxes.upper)[..., list(self.columns)].all(-1, keepdim=True)
+        return self.at(boxes.lower).where(is_flat, torch.nan)
+
+    def nearest(self, points: Tensor) -> Tensor:
+        """The row of the table that is nearest to each of these (..., N, C) points."""
+        return torch.as_tensor(self._tree.query(as_numpy(points))[1], device=points.device)
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(as_numpy(self.points))
+
+
+@dataclass(frozen=True, eq=False)
+class Covariates:
+    """The basis (1, z₁, …, zₖ) of a trend, which is NaN where a covariate is not known.
+
+    Attributes:
+        names: "constant", and then the name of each covariate.
+        sources: The covariates, in groups that are known at the same places.
+    """
+
+    names: tuple[Hashable, ...]
+    sources: tuple[Raster | Table, ...]
+
+    def __call__(self, support: Support) -> Tensor:
+        """The (..., N, 1 + k) basis at a grid's cells or at points."""
+        return _with_constant([source.at(support) for source in self.sources])
+
+    def applied_by(self, part: FunctionalPart) -> Tensor:
+        """The (..., R, 1 + k) basis of some rows."""
+        if part.boxes is None:
+            return multiply_with_gaps(part.matrix, self(part.support))
+        means = _with_constant([source.over(part.boxes) for source in self.sources])
+        return multiply_with_gaps(part.over_boxes, means)
+
+    def __deepcopy__(self, memo: dict) -> Covariates:
+        return self  # Immutable.
+
+    def __repr__(self) -> str:
+        return f"Covariates({listing(self.names[1:])})"
+
+
+def _with_constant(columns: Sequence[Tensor]) -> Tensor:
+    return torch.nn.functional.pad(torch.cat(list(columns), -1), (1, 0), value=1.0)
