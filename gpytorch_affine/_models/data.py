@@ -21,6 +21,7 @@ class DataSet(NamedTuple):
     targets: Tensor
     noise: Any
     likelihood: Any
+    is_reordered: bool = False  # Whether a user's likelihood came with targets that were in another order.
 
 
 def is_list_of_maps(value: Any) -> bool:
@@ -62,12 +63,19 @@ def as_data_sets(
             values, variance = in_unit(values, unit, "targets"), in_unit(variance, unit**2, "noise")
         values = _in_column_order(values, columns or output_columns(targets))
         variance = _in_column_order(variance, output_columns(values))
-        sets.append(DataSet(each, _targets_for(values, each, outputs), noise_for(variance, each), own))
+        matched = _targets_for(values, each, outputs)
+        is_reordered = own is not None and is_labelled(values) and not _in_same_order(values, matched)
+        sets.append(DataSet(each, matched, noise_for(variance, each), own, is_reordered))
     parts = [part for each in sets for part in (each.targets, each.observed.offset)]
     device = common_device(*parts)
     if all(part.device == device for part in parts):
         return sets
     return [each._replace(observed=each.observed.to(device), targets=each.targets.to(device)) for each in sets]
+
+
+def _in_same_order(given: Any, matched: Tensor) -> bool:
+    values = as_tensor(given, "targets").flatten()
+    return len(values) == matched.numel() and torch.allclose(values, matched.flatten(), 0, 0, equal_nan=True)
 
 
 def output_columns(targets: Any) -> list[Any] | None:

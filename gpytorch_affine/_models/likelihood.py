@@ -1,6 +1,7 @@
 """Likelihoods with no floor on the noise, for one data set or several."""
 
 import math
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import torch
@@ -17,12 +18,14 @@ from .._gpytorch.distributions import gaussian
 from .._gpytorch.operator import with_output_dtype
 from .._gpytorch.private import GaussianLikelihoodBase, noise_covariance_of
 from .._matrices.sparse import Sparse
+from .._support.arrays import listing
 from .._support.modules import in_float64, is_stock
 from ..maps._labels import by_label_of, map_of
 from ..maps._map import AffineMap
 from .data import DataSet
 from .defaults import level_and_variance
 from .field_kernel import log_scale
+from .row_data import at_places, row_data
 
 # A likelihood, and the shape of the targets that it covers.
 Part = tuple[Any, torch.Size]
@@ -38,6 +41,16 @@ def _likelihood_of(data: DataSet, dtype: torch.dtype) -> Any:
     if data.likelihood is not None:
         if not isinstance(data.likelihood, likelihoods.Likelihood):
             raise TypeError(f"likelihood is {data.likelihood!r}; expected a GPyTorch likelihood, or None.")
+        held = (
+            data.is_reordered
+            and not is_plain_gaussian(data.likelihood)
+            and row_data(data.likelihood, data.targets.shape)
+        )
+        if held:
+            raise ValueError(
+                f"The targets were reordered to the map's rows by label, and the likelihood's {listing(held)} has no "
+                "labels; expected both in the map's order. Sort the table first, as with `.loc[observed.labels]`."
+            )
         return data.likelihood
     if data.noise is not None:
         known = KnownNoiseLikelihood(data.noise, data.targets).on(data.observed, data.targets.shape)
@@ -102,6 +115,7 @@ class ByRow(GaussianLikelihoodBase):
     """A likelihood that differs from row to row, and reads from a variational model's output which rows it is of."""
 
     _map_name, _shape = "", torch.Size()
+    shared: Sequence[Collection[str]] = ()  # As for `log_likelihood_terms`.
 
     def on(self, observed: AffineMap, shape: torch.Size) -> Self:
         self._map_name, self._shape = next(iter(observed.origins)), shape
@@ -128,7 +142,7 @@ class ByRow(GaussianLikelihoodBase):
             return None
         rows = rows.to(target.device)
         moments = latent.mean.flatten().double(), latent.variance.flatten().double()
-        terms = log_likelihood_terms(self, self._shape, rows, target, *moments, marginal=marginal)
+        terms = log_likelihood_terms(self, self._shape, rows, target, *moments, marginal=marginal, shared=self.shared)
         return terms.view(len(rows), -1).sum(-1).to(latent.mean)
 
     def _positions(self, latent: MultivariateNormal, length: int) -> Tensor | None:
@@ -232,15 +246,16 @@ def log_likelihood_terms(
     variance: Tensor,
     *,
     marginal: bool = False,
+    shared: Sequence[Collection[str]] = (),
 ) -> Tensor:
     """E log p(y | g), flat, for the values in some rows of targets of this shape, with g ~ N(mean, variance).
 
-    With ``marginal``, log E p(y | g). Gaps give 0.
+    With ``marginal``, log E p(y | g). Gaps give 0. ``shared`` holds that argument of ``at_places`` for each data set.
     """
     outputs = shape[1:].numel()
     places = (rows.unsqueeze(-1) * outputs + torch.arange(outputs, device=rows.device)).flatten()
     values, result, start = values.flatten().double(), torch.zeros_like(mean), 0
-    for part, own in parts_of(likelihood, shape):
+    for number, (part, own) in enumerate(parts_of(likelihood, shape)):
         chosen = ((places >= start) & (places < start + own.numel()) & ~values.isnan()).nonzero().squeeze(-1)
         errors, spread = values[chosen] - mean[chosen], variance[chosen].clamp_min(1e-300)
         if is_plain_gaussian(part):
@@ -252,7 +267,8 @@ def log_likelihood_terms(
             distances = errors * ratio.erf() + (2 * spread / math.pi).sqrt() * (-ratio.square()).exp()
             terms = -distances / scale - (2 * scale).log()
         elif len(chosen):
-            terms = _own_terms(part, places[chosen] - start, values[chosen], mean[chosen], spread, marginal)
+            moments, whole = (mean[chosen], spread), shared[number] if shared else ()
+            terms = own_terms(part, own, places[chosen] - start, values[chosen], *moments, marginal, whole)
         else:
             terms = errors
         result, start = result.index_copy(0, chosen, terms.to(result)), start + own.numel()
@@ -267,16 +283,19 @@ def is_plain_gaussian(likelihood: Any) -> bool:
     )
 
 
-def _own_terms(
-    likelihood: Any, places: Tensor, values: Tensor, mean: Tensor, variance: Tensor, marginal: bool
+def own_terms(
+    likelihood: Any,
+    shape: torch.Size,
+    places: Tensor,
+    values: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    marginal: bool,
+    shared: Collection[str],
 ) -> Tensor:
-    """The terms of the flat values at ``places``, by the likelihood's own method."""
-    if not isinstance(likelihood, GaussianLikelihoodBase):  # Its quadrature nodes must be float64.
-        likelihood = in_float64(likelihood)
-    method, outputs, options = likelihood.log_marginal if marginal else likelihood.expected_log_prob, None, {}
-    if isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
-        options["noise"] = likelihood.noise_covar.noise[places].double()
-    elif isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
+    """The terms of the flat values at ``places``, by the likelihood's own method, with its data for those alone."""
+    outputs, options = None, {}
+    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
         outputs = likelihood.num_tasks
         if not torch.equal(
             places % outputs, torch.arange(outputs, device=places.device).repeat(len(places) // outputs)
@@ -285,6 +304,13 @@ def _own_terms(
                 f"A {type(likelihood).__name__} with its own expectation got rows that lack some outputs; expected "
                 "whole rows. Make such a row a gap in every output, or give each output a likelihood of its own."
             )
+        shape, places = shape[:1], places[::outputs] // outputs
+    likelihood = at_places(likelihood, shape, places, shared)
+    if not isinstance(likelihood, GaussianLikelihoodBase):  # Its quadrature nodes must be float64.
+        likelihood = in_float64(likelihood)
+    elif isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood):
+        options["noise"] = likelihood.noise_covar.noise.double()
+    method = likelihood.log_marginal if marginal else likelihood.expected_log_prob
     latent = gaussian(mean, Diagonal(variance), torch.float64, outputs)
     terms = method(values.view(latent.event_shape), latent, **options)
     return terms if outputs is None else terms.repeat_interleave(outputs) / outputs

@@ -16,7 +16,7 @@ from .base import checked_data
 from .data import output_columns
 from .expectations import check_likelihood, data_sets, on_latent_scale
 from .induced import InducedModel
-from .likelihood import is_plain_gaussian, log_likelihood_terms, noise_of
+from .likelihood import ByRow, is_plain_gaussian, log_likelihood_terms, noise_of
 
 
 class VariationalAffineGP(InducedModel):
@@ -31,7 +31,8 @@ class VariationalAffineGP(InducedModel):
         kernel: The covariance of f. The default is a Matérn with a lengthscale for each coordinate.
         mean: The mean of f. The default is a learned constant for each output.
         noise: None learns one variance for each output. A number or a vector is known, and must be positive.
-        likelihood: A GPyTorch likelihood, such as Student-t or Bernoulli, in place of ``noise``.
+        likelihood: A GPyTorch likelihood, such as Student-t or Bernoulli, in place of ``noise``. It may hold arrays
+            with an entry for each row, such as numbers of trials.
         inducing: Points of f, or how many to spread over the observed ones. With None, ``fit`` takes as many as
             the data need.
         learn_inducing_locations: Whether the inducing points are parameters.
@@ -64,14 +65,16 @@ class VariationalAffineGP(InducedModel):
         return all(is_plain_gaussian(part) for part, _ in data_sets(self.likelihood, self.train_targets))
 
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
-        check_likelihood(self.likelihood, targets)
+        self._shared = check_likelihood(self.likelihood, targets)
+        if isinstance(self.likelihood, ByRow):
+            self.likelihood.shared = self._shared
 
     def pseudo_observations(self) -> tuple[Functionals, Tensor]:
-        return self._rows(self.observed), on_latent_scale(self.likelihood, self.train_targets)
+        return self._rows(self.observed), on_latent_scale(self.likelihood, self.train_targets, self._shared)
 
     def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         shape, values = self.train_targets.shape, self.train_targets[positions]
-        return log_likelihood_terms(self.likelihood, shape, positions, values, mean, variance)
+        return log_likelihood_terms(self.likelihood, shape, positions, values, mean, variance, shared=self._shared)
 
     def _importance(self) -> Tensor:
         """Each data set counts alike, and half of that goes by precision, if its noise is known row by row."""

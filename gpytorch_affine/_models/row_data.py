@@ -1,0 +1,57 @@
+"""Data that a user's likelihood holds for each row, such as numbers of trials or detection limits."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.priors import Prior
+from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
+from torch import Tensor, nn
+
+from .._support.arrays import as_numpy
+from .._support.modules import twin
+
+
+def row_data(likelihood: nn.Module, shape: torch.Size) -> list[str]:
+    """The names of the parameters, buffers and arrays that have an entry for each row of targets of this shape."""
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, part in likelihood.named_modules()
+        if not isinstance(part, GaussHermiteQuadrature1D | Interval | Prior)
+        for store in _stores(part)
+        for name, value in store.items()
+        if isinstance(value, Tensor | np.ndarray) and value.ndim and _has_rows(value, shape)
+    ]
+
+
+def at_places(likelihood: Any, shape: torch.Size, places: Tensor, shared: Collection[str] = ()) -> Any:
+    """The likelihood of the flattened targets at ``places``: a shallow copy that holds only their data.
+
+    ``shared`` names the arrays that just happen to be as long as the targets, and are kept whole.
+    """
+    names = [name for name in row_data(likelihood, shape) if name not in shared]
+    copy = twin(likelihood, lambda tensor: tensor) if names else likelihood
+    for path, _, name in (each.rpartition(".") for each in names):
+        store = next(each for each in _stores(copy.get_submodule(path)) if name in each)
+        store[name] = _selected(store[name], shape, places)
+    return copy
+
+
+def _stores(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers, vars(module)
+
+
+def _has_rows(data: Any, shape: torch.Size) -> bool:
+    return len(data) == shape[0] or torch.Size(data.shape).numel() == shape.numel()
+
+
+def _selected(data: Any, shape: torch.Size, places: Tensor) -> Any:
+    if data.shape[: len(shape)] == shape:
+        data = data.reshape(shape.numel(), *data.shape[len(shape) :])
+    elif len(data) == shape[0]:  # One entry serves all of a row's outputs.
+        data, places = data.reshape(-1) if data.shape[1:] == (1,) else data, places // shape[1]
+    else:  # A raster.
+        data = data.reshape(-1)
+    return data[places.to(data.device)].to(places.device) if isinstance(data, Tensor) else data[as_numpy(places)]
