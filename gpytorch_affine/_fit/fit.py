@@ -17,11 +17,12 @@ from .._priors.integrals import searching
 from .._support import parallel
 from .._support.cost import TimeLimitError, repeated
 from .._support.progress import Progress
+from .._support.training import repeatable
 from .counts import CountFit
 from .exact import fit_exact
 from .growth import too_few_advice
 from .precision import in_double_precision
-from .unregistered import UnregisteredError, check_registered
+from .unregistered import UnregisteredError, check_registered, last_steps
 from .variational import VariationalFit
 
 _USUAL_EVALUATIONS = 50
@@ -98,7 +99,12 @@ def fit(
         return FitResult(True, 0.0, 0)
 
     # A BoTorch model swaps its inputs with each mode, so the change of precision goes inside that of the mode.
-    with _training(model), in_double_precision(model), Progress("Fitting", progress) as bar:
+    with (
+        _training(model),
+        in_double_precision(model),
+        repeatable(model, last_steps),
+        Progress("Fitting", progress) as bar,
+    ):
         result, advice = _fitted(model, uncertainty, max_steps, batch_size, bar)
     if isinstance(model, AffineModel) and not uncertainty:
         model.ensemble.store()

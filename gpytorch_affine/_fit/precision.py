@@ -42,7 +42,7 @@ def in_double_precision(model: Any) -> Iterator[None]:
         _restore_dtypes(model, dtypes, float64_results)
         for table, name, original, copy in replaced:
             now = table.get(name)
-            if now is copy and not getattr(copy, "_version", 0):
+            if now is copy and _is_unchanged(copy, original):
                 table[name] = original
             elif isinstance(now, Tensor):
                 table[name] = now.to(original.dtype)
@@ -50,6 +50,13 @@ def in_double_precision(model: Any) -> Iterator[None]:
             for name, buffer in part._buffers.items():
                 if name not in names and buffer is not None and buffer.is_floating_point():
                     part._buffers[name] = buffer.to(_dtype_of(part))
+
+
+def _is_unchanged(copy: Any, original: Any) -> bool:
+    """By value, since batch normalisation and ``ScaleToBounds`` write without raising a tensor's version."""
+    if not isinstance(copy, Tensor) or copy.layout != torch.strided:
+        return not getattr(copy, "_version", 0)
+    return copy.shape == original.shape and torch.allclose(copy, original.to(copy), rtol=0, atol=0, equal_nan=True)
 
 
 def _tensor_dicts(model: nn.Module) -> Iterator[dict[str, Any]]:

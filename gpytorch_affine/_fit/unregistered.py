@@ -31,7 +31,7 @@ class UnregisteredError(ValueError):
 @parallel.alone()
 def check_registered(model: Any) -> None:
     """Raise if the prior or the noise depends on a parameter through a closure, or through a tensor computed once."""
-    graphs = [graph_of(_last_steps(model)) for _ in range(2)]
+    graphs = [graph_of(last_steps(model)) for _ in range(2)]
     # A step that two evaluations share was taken before either, and will not be taken again.
     stale = leaves_of(graph_of(node for node in graphs[0] & graphs[1] if not hasattr(node, "variable")))
     accounted_for = (set(model.parameters()) - set(stale)) | set(_data_of(model))
@@ -42,7 +42,7 @@ def check_registered(model: Any) -> None:
         raise UnregisteredError(f"The likelihood depends on parameters that fit cannot learn: {listed}. {_ADVICE}")
 
 
-def _last_steps(model: Any) -> list[Any]:
+def last_steps(model: Any) -> list[Any]:
     """The autograd nodes of one evaluation of the prior, and of any noise that was given as a tensor."""
     prior = model.forward(model.observed) if isinstance(model, AffineModel) else model(*model.train_inputs)
     tensors = [prior.mean, *to_float64(prior.lazy_covariance_matrix).representation(), *model.likelihood.buffers()]

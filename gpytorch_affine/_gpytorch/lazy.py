@@ -17,6 +17,7 @@ from .._covariances.base import Covariance, to_float64
 from .._matrices.base import BatchChange, Index, broadcast_batches
 from .._priors.terms import KernelTerm, covariance_terms, flatten_kernel, total_covariance
 from .._support.arrays import as_finite
+from .._support.training import training_parts
 from ..maps._functionals import Functionals, same_support
 from .operator import ExactOperator, exact_operator, with_output_dtype
 from .private import was_made_with_gradients
@@ -84,7 +85,8 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
     def _select(self, rows: Index, columns: Index) -> LinearOperator:
         outputs = self.kernel.num_outputs_per_input(self.x1, self.x2)
         inputs = _whole_inputs(rows, self.shape[-2], outputs), _whole_inputs(columns, self.shape[-1], outputs)
-        if inputs[0] is None or inputs[1] is None:
+        # A second call would have other dropout and batch statistics, and the blocks would be of no one covariance.
+        if inputs[0] is None or inputs[1] is None or training_parts(self.kernel):
             return super()._select(rows, columns)
         with torch.set_grad_enabled(self._with_gradients):
             first = self.x1[..., inputs[0], :]

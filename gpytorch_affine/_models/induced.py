@@ -19,6 +19,7 @@ from .._gpytorch.private import distribution_module
 from .._gpytorch.variational import AffineVariationalStrategy
 from .._matrices.sparse import Sparse, explicit
 from .._support.modules import frozen
+from .._support.training import training_parts
 from ..maps._functionals import Functionals, check_frames
 from ..maps._labels import row_positions
 from ..maps._map import AffineMap
@@ -200,6 +201,11 @@ class InducedModel(AffineModel, ApproximateGP):
         return [(1.0, self)] if self.training else super()._members()  # A training loop optimises its own bound.
 
     def _conditioned(self, detached: bool) -> ModelPosterior:
+        if not detached and (parts := training_parts(self.covar_module)):
+            raise TypeError(
+                f"The kernel holds a {type(parts[0]).__name__} in training mode, which would treat the inducing points "
+                "and the rows differently. Use an ExactAffineGP or your own ApproximateGP, or keep it in eval mode."
+            )
         rows = Functionals.at(self.variational_strategy.inducing_points.clone())
         prior = self._frozen_prior(rows) if detached else self._prior()
         return ModelPosterior(prior, Inducing(prior, rows, self._belief(detached)))

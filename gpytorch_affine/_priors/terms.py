@@ -35,7 +35,8 @@ from .._routes.fft.sums import with_merged_tables
 from .._routes.native import set_trace_term
 from .._routes.traits import Leaf, lacks_weights
 from .._support.autograd import Promoting
-from .._support.modules import frozen, hyperparameter, in_float64
+from .._support.modules import frozen, hyperparameter
+from .._support.training import keeping_state
 from ..maps._functionals import Functionals, check_frames
 from .box_means import covariance_of_box_means
 from .integrals import Nodes
@@ -82,7 +83,7 @@ class KernelTerm:
 
     def variances(self, rows: Functionals) -> Tensor:
         """diag(L K Lᵀ), without the scale."""
-        return replace(self, scale=None).between(rows, rows).diagonal()
+        return replace(self, leaf=self.leaf.in_eval_mode(), scale=None).between(rows, rows).diagonal()
 
 
 def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm]:
@@ -324,10 +325,9 @@ def prior_mean(mean: Mean, rows: Functionals) -> Tensor:
         return rows.offset.clone()
     if type(mean) is ConstantMean:
         return torch.addcmul(rows.offset, hyperparameter(mean, "constant").unsqueeze(-1), rows.row_sums)
-    float64_mean = in_float64(mean)
 
     def values(points: Tensor) -> Tensor:
-        with Promoting():
+        with keeping_state(mean) as float64_mean, Promoting():
             result = float64_mean(points)
         if result.shape[-1:] != points.shape[-2:-1]:
             raise ValueError(

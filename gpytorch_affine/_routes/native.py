@@ -1,4 +1,4 @@
-"""Kernels that return a structured operator of their own (SGPR, KISS-GP, RFF, linear), which is kept."""
+"""Kernels whose own operator is kept: SGPR, KISS-GP, RFF, linear, and deep kernels in training mode."""
 
 import math
 
@@ -7,18 +7,23 @@ from gpytorch import kernels
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.mlls import InducingPointKernelAddedLossTerm
 from gpytorch.utils.grid import create_grid
-from linear_operator.operators import DiagLinearOperator, LowRankRootAddedDiagLinearOperator
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
-from .._covariances.algebra import Sandwich
+from .._covariances.algebra import Sandwich, transformed
 from .._covariances.base import Covariance, to_float64
 from .._gpytorch.private import has_predicted
 from .._support import memory
+from .._support.autograd import Promoting
 from .._support.cost import Cost
-from .._support.modules import in_float64, twin
+from .._support.modules import frozen, in_float64, twin
+from .._support.training import keeping_state, training_parts
 from .base import Block, Route
-from .tiles.evaluate import run_forward
+from .tiles.evaluate import evaluate, run_forward
 from .traits import Leaf
+
+_DENSE_COPIES = 8  # Of K, that autograd holds for a usual kernel.
 
 
 class NativeCovariance(Sandwich):
@@ -37,6 +42,8 @@ class NativeRoute(Route):
     def build(self, block: Block) -> Covariance:
         leaf, left, right = block
         first, second, kernel = left.points, right.points, leaf.kernel
+        if training_parts(kernel) and not isinstance(kernel, kernels.GridKernel):
+            return transformed(left.matrix, _in_training(leaf.original, first, second), right.matrix)
         if getattr(kernel, "grid_is_dynamic", False):
             kernel = _with_grid_over(leaf, torch.cat([first.flatten(0, -2), second.flatten(0, -2)]).detach())
         elif leaf.stateful and in_float64(leaf.original) is leaf.original:  # What it caches then outlasts this call.
@@ -46,6 +53,25 @@ class NativeRoute(Route):
         if right is not left and isinstance(operator, LowRankRootAddedDiagLinearOperator):
             operator = operator.linear_ops[0]  # SGPR's diagonal correction is independent of the data.
         return NativeCovariance(left.matrix, to_float64(operator), right.matrix)
+
+
+def _in_training(kernel: kernels.Kernel, first: Tensor, second: Tensor) -> Covariance:
+    """K from one call of a deep kernel. A lazy kernel matrix of its features is then taken by tiles."""
+    shape = _DENSE_COPIES, first.shape[:-1].numel(), second.shape[-2]
+    if not memory.fits(*shape):
+        sample = _called(frozen(kernel), first.detach()[..., :2, :], second.detach()[..., :2, :])
+        if isinstance(sample, Tensor | DenseLinearOperator):
+            what = f"A {type(kernel).__name__} in training mode, which must be given all of its points at once,"
+            memory.require(*shape, what=what, advice="Let its `forward` return the lazy `base_kernel(z1, z2)`")
+    with keeping_state(kernel) as in_double:
+        return to_float64(_called(in_double, first, second))
+
+
+def _called(kernel: kernels.Kernel, first: Tensor, second: Tensor) -> Tensor | LinearOperator:
+    if type(kernel).forward is kernels.ProductKernel.forward:
+        return evaluate(kernel, first, second, selected=True)
+    with Promoting():
+        return kernel.forward(first, second)
 
 
 def _with_grid_over(leaf: Leaf, points: Tensor) -> kernels.GridInterpolationKernel:

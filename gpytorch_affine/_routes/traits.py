@@ -14,7 +14,8 @@ from gpytorch.kernels import Kernel
 
 from .._kernels.anisotropic import AnisotropicKernel, is_stationary, unstretched
 from .._kernels.stock import COMBINERS, SEPARABLE
-from .._support.modules import twin
+from .._support.modules import frozen, twin
+from .._support.training import training_parts
 
 _LOW_RANK = (kernels.LinearKernel, kernels.RFFKernel, kernels.SpectralDeltaKernel)
 _STATEFUL = (kernels.InducingPointKernel, kernels.GridKernel)
@@ -31,7 +32,8 @@ class Leaf:
         even: It is stationary, and depends only on |x − y| along each axis. An ``AnisotropicKernel`` is not.
         separable: It is stationary, and a product of one function for each axis.
         smoothness: ν of a Matérn, infinity for an RBF, anisotropic or not. None if there is no fused radial formula.
-        stateful: Its values depend on all the points of a call (SGPR, KISS-GP), so it cannot be cut into tiles.
+        stateful: Its values depend on all the points of a call (SGPR, KISS-GP, a network in training mode), so it
+            cannot be cut into tiles.
         structured: It returns a structured operator of its own: it is stateful or of low rank.
     """
 
@@ -48,10 +50,14 @@ class Leaf:
     def of(kernel: Kernel) -> Leaf:
         snapshot = twin(kernel, lambda tensor: tensor.to(torch.float64, copy=True))
         snapshot.active_dims = None
-        stateful = any(isinstance(part, _STATEFUL) for part in kernel.modules())
+        stateful = any(isinstance(part, _STATEFUL) for part in kernel.modules()) or bool(training_parts(kernel))
         structured = stateful or isinstance(unstretched(kernel), _LOW_RANK)
         symmetries = is_stationary(kernel), _is_even(kernel), _is_separable(kernel)
         return Leaf(snapshot, kernel, *symmetries, smoothness(unstretched(kernel)), stateful, structured)
+
+    def in_eval_mode(self) -> Leaf:
+        """This leaf as a fixed function of two points, for trial evaluations that must leave its state alone."""
+        return Leaf.of(frozen(self.original)) if self.stateful and training_parts(self.kernel) else self
 
     @property
     def radial(self) -> bool:
