@@ -20,6 +20,7 @@ from .._covariances.base import to_float64
 from .._inference.observations import Observations
 from .._inference.posterior import MeanAndCovariance, Posterior
 from .._planning.plan import Solvers
+from .._priors.block import Block
 from .._solvers.base import System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
@@ -29,6 +30,7 @@ from .distributions import with_shared_gaps
 from .lazy import LazyKernel, LazyResult, among_columns
 from .operator import with_output_dtype
 from .private import clear_cache, slices_its_joint_prior, training_mean
+from .slips import check_queries
 
 # The models that the hook has seen. GPyTorch tells a strategy nothing of a fantasy's likelihood, or a replaced one.
 MODELS: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -63,11 +65,14 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 "one value for each training input."
             )
         targets = with_shared_gaps(as_targets(train_labels, "The target"), train_prior_dist.event_shape)
-        super().__init__(train_inputs, train_prior_dist, targets, likelihood)
+        super().__init__([*train_inputs], train_prior_dist, targets, likelihood)
         # Acquisition functions need a fantasy's gradients to its new rows.
         self._keeps_graph = earlier is not None and any(each.requires_grad for each in (*train_inputs, targets))
         self._first_noise = None if earlier is None else earlier._first_noise
         self._condition(earlier)
+        kernels = kernels_of(train_prior_dist.lazy_covariance_matrix)
+        if earlier is None and any(isinstance(part, Block) for kernel in kernels for part in kernel.modules()):
+            check_queries(train_inputs, MODELS.values())
 
     def _has_gradients(self) -> bool:
         return torch.is_grad_enabled() and (self._keeps_graph or settings.detach_test_caches.off())

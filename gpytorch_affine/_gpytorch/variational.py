@@ -22,6 +22,7 @@ from .distributions import gaussian, without_floor
 from .lazy import LazyKernel
 from .operator import with_output_dtype
 from .private import VariationalStrategyBase, distribution_module, given_jitter
+from .slips import check_columns
 from .subclasses import mix_in
 
 
@@ -62,6 +63,7 @@ class _ScaleFree(VariationalStrategyBase):
         diag: bool = True,
         **kwargs: Any,
     ) -> MultivariateNormal:
+        check_columns(x, inducing_points)
         joint = self.model.forward(torch.cat([inducing_points, x.to(inducing_points)], -2), **kwargs)
         outputs = joint.num_tasks if isinstance(joint, MultitaskMultivariateNormal) else None
         count, covariance = inducing_points.shape[-2] * (outputs or 1), joint.lazy_covariance_matrix

@@ -6,7 +6,7 @@ import copy
 import secrets
 from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -235,6 +235,12 @@ class AffineMap(nn.Module):
             order = order_of_lattice(support, inner.grid, "chain")
             inner = inner if order is None else inner[order]
         return self._row_for_row(_chained, inner=inner)
+
+    def ndimension(self) -> NoReturn:
+        """The first thing that GPyTorch's models, kernels and means ask of their inputs, also as ``dim``."""
+        raise TypeError("Got a map where GPyTorch expects a tensor. With a Block, pass `block.inputs(map)`.")
+
+    dim = ndimension
 
     def __len__(self) -> int:
         return self._length
