@@ -22,6 +22,7 @@ from ._vectors import condition, transform
 from .maps._grid import Grid
 from .maps._map import AffineMap, stack
 from .maps._quadrature import QuadratureError
+from .maps._results import to_pandas
 
 __version__ = "0.4.0"
 
@@ -56,5 +57,6 @@ __all__ = [
     "settings",
     "share_work",
     "stack",
+    "to_pandas",
     "transform",
 ]

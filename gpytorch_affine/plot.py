@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from scipy import special
 
+from ._labelled.dates import Clock
 from ._labelled.frame import Dimension
-from ._support.arrays import as_numpy, as_points
+from ._support.arrays import as_numpy
 from ._support.modules import predicting
-from .maps._functionals import Functionals
 from .maps._grid import Grid, rasters
-from .maps._map import AffineMap
+from .maps._map import AffineMap, as_support
 from .maps._spans import Spans, observed_spans
 
 __all__ = ["calibration", "curve", "field"]
@@ -36,7 +36,7 @@ def curve(
 
     Args:
         model: A model of f on a line. It is in eval mode for the call.
-        points: Where to draw f: coordinates or a ``Grid``. They may be dates if the observed grid has dates.
+        points: Where to draw f: coordinates or a ``Grid``. They may be dates if the observed points are.
         ax: The axes to draw on. None makes a new figure.
         output: Which output of a multi-output prior to draw.
         level: The posterior probability within the band.
@@ -52,7 +52,8 @@ def curve(
     rows = model.observed.rows()
     if rows.dimension != 1:
         raise ValueError(f"The model's points have {rows.dimension} coordinates; expected 1. For 2, use `plot.field`.")
-    support, dimension = _on_a_line(points, rows)
+    model._check_times(points)
+    support, dimension = _on_a_line(points, model.observed)
     with predicting(model):
         posterior = model(AffineMap(support, output=output))
         mean, deviation = as_numpy(posterior.mean), as_numpy(posterior.stddev)
@@ -163,32 +164,38 @@ def _tail(level: Any) -> float:
     return (1 - float(level)) / 2
 
 
-def _on_a_line(points: Any, observed: Functionals) -> tuple[Grid | torch.Tensor, Dimension | None]:
+def _on_a_line(points: Any, observed: AffineMap) -> tuple[Grid | torch.Tensor, Dimension | None]:
     """The points as numbers, and the dimension that they or the observed rows lie along, if it is known."""
     if isinstance(points, AffineMap):
         raise TypeError("points is an AffineMap; expected the coordinates or the Grid at which to draw f.")
-    supports = [points, *(term.support for term in observed.parts)]
+    supports = [points, *(term.support for term in observed.rows().parts)]
     dimension = next((each.frame.dimensions[0] for each in supports if isinstance(each, Grid) and each.frame), None)
-    if isinstance(points, Grid):
-        return points, dimension
-    if dimension is not None and as_numpy(points).dtype.kind not in "iuf":
-        points = dimension.to_numbers(points, "points")
-    return as_points(points), dimension
+    if dimension is None and (clock := next(iter(observed.layout.clocks), None)):
+        dimension = Dimension("time", clock.from_numbers(np.zeros(1)), {}, clock.unit)
+    return as_support(points, observed.layout), dimension
 
 
 def _shown(numbers: np.ndarray, dimension: Dimension | None) -> np.ndarray:
     """Coordinates as an axis should show them: as dates, if the dimension holds dates."""
-    return dimension.from_numbers(numbers) if dimension is not None and dimension.holds_dates else numbers
+    clock = _plotted_clock(dimension)
+    return numbers if clock is None else clock._replace(zone=None).from_numbers(numbers)
+
+
+def _plotted_clock(dimension: Dimension | None) -> Clock | None:
+    """The dimension's clock, if it has dates that Matplotlib can show, which cftime's are not."""
+    clock = None if dimension is None else dimension.clock
+    return clock if clock and clock.holds_dates and clock.calendar is None else None
 
 
 def _name_axis(axis: Any, dimension: Dimension | None) -> None:
-    from matplotlib.dates import ConciseDateFormatter
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
     if dimension is None:
         return
     unit = dimension.attributes.get("units")
-    if dimension.holds_dates:
-        axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
+    if clock := _plotted_clock(dimension):
+        axis.set_major_locator(AutoDateLocator(clock.zone))
+        axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator(), clock.zone))
     elif dimension.holds_times:
         unit = f"units of {dimension.time_unit.item()}".removesuffix(", 0:00:00")
     axis.set_label_text(f"{dimension.name} ({unit})" if unit else str(dimension.name), parse_math=False, usetex=False)

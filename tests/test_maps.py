@@ -110,7 +110,7 @@ LINE = ga.AffineMap([0.0, 1.0])
     [
         (lambda: ga.Grid([0, 2, 1]), ValueError, "out of order at index 1"),
         (lambda: ga.Grid(np.zeros((2, 2))), ValueError, "not a meshgrid"),
-        (lambda: ga.Grid(np.arange(3).astype("datetime64[D]")), TypeError, "Choose a unit"),
+        (lambda: ga.AffineMap([0.0], np.ones((1, 1), "m8[D]")), TypeError, "Choose a unit"),
         (lambda: ga.AffineMap([[0, 1], [2]]), ValueError, "unequal length"),
         (lambda: ga.AffineMap([0, np.nan]), ValueError, "points is NaN or infinite at index 1"),
         (lambda: ga.AffineMap([0, 1, 2], np.ones((3, 2))), ValueError, "expected 3 columns.*Transpose"),

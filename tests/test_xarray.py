@@ -183,7 +183,6 @@ def test_grids_whose_numbers_mean_different_things_do_not_mix(data, other, messa
     [
         (lambda: ga.Grid(RASTER), "from_xarray"),
         (lambda: ga.Grid(RASTER[0]), "from_xarray"),
-        (lambda: ga.Grid(SERIES.time), "from_xarray"),
         (lambda: ga.Grid(RASTER.to_dataset(name="a")), "from_xarray"),
         (lambda: ga.Grid.from_xarray(RASTER.values), "expected an xarray"),
         (lambda: ga.Grid.from_xarray(RASTER, ["y", "z"]), "dimensions"),
@@ -198,7 +197,7 @@ def test_grids_whose_numbers_mean_different_things_do_not_mix(data, other, messa
         (lambda: GRID.points_at({"x": [1]}), "each of"),
         (lambda: GRID.points_at({"x": [1, 2], "y": [1, 2, 3]}), "shapes"),
         (lambda: GRID.to_xarray(model_on(GRID, RASTER)(GRID.points[:3])), "expected 16 rows"),
-        (lambda: GRID.to_xarray(torch.zeros(16)), "expected a distribution"),
+        (lambda: GRID.to_xarray([0.0] * 16), "expected a distribution"),
     ],
 )
 def test_bad_input_gets_a_message(call, message):

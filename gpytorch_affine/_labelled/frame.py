@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +11,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._support.arrays import as_finite, as_numpy
+from .._support.arrays import as_numpy
 from .crs import check_same_system
+from .dates import Clock, as_numbers
 
-_EPOCH = np.datetime64("1970-01-01T00:00:00")
 _DIRECTIONS = {
     "x": r"x|r?lon|long|lng|(grid_)?longitude|east(ing)?|projection_x_coordinate|degrees?_?e(ast)?",
     "y": r"y|r?lat|(grid_)?latitude|north(ing)?|projection_y_coordinate|degrees?_?n(orth)?",
@@ -42,20 +41,24 @@ def _look_up(word: Any, patterns: dict[str, str]) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class Dimension:
-    """One axis as the user labelled it. Dates count ``time_unit`` from 1970-01-01 UTC, and durations from zero."""
+    """One axis as the user labelled it. Its coordinates are a NumPy array, or else a pandas index of times."""
 
     name: Hashable
-    coordinates: np.ndarray
+    coordinates: Any
     attributes: dict[str, Any]
     time_unit: np.timedelta64
 
+    @cached_property
+    def clock(self) -> Clock | None:
+        return Clock.of(self.coordinates, self.time_unit)
+
     @property
     def holds_dates(self) -> bool:
-        return self.coordinates.dtype.kind == "M"
+        return self.clock is not None and self.clock.holds_dates
 
     @property
     def holds_times(self) -> bool:
-        return self.coordinates.dtype.kind in "mM"
+        return self.clock is not None
 
     @cached_property
     def key(self) -> Hashable:
@@ -70,34 +73,11 @@ class Dimension:
 
     def to_numbers(self, values: Any, name: str) -> Tensor:
         """Coordinates of this dimension's kind, as numbers on the grid's axis."""
-        if not self.holds_times:
-            return as_finite(values, name)
-        import pandas as pd
+        return as_numbers(values, self.clock, name)
 
-        array, kind = as_numpy(values), "dates" if self.holds_dates else "durations"
-        if array.dtype.kind not in "OU" + self.coordinates.dtype.kind:
-            raise TypeError(f"{name} holds {array.dtype} values; expected {kind}, as the grid's {self.name!r} has.")
-        try:
-            if self.holds_dates:
-                elapsed = pd.to_datetime(array.ravel(), utc=True, format="ISO8601").tz_localize(None).values - _EPOCH
-            else:
-                elapsed = pd.to_timedelta(array.ravel()).values
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"{name} holds values that are not {kind}; expected NumPy, pandas or Python ones, or ISO 8601 text "
-                "such as '2024-01-31'. Convert them with pandas first."
-            ) from error
-        return as_finite((elapsed / self.time_unit).reshape(array.shape), name)
-
-    def from_numbers(self, numbers: Any) -> np.ndarray:
+    def from_numbers(self, numbers: Any) -> Any:
         """The inverse of ``to_numbers``."""
-        values = as_numpy(numbers).astype(np.float64)
-        if not self.holds_times:
-            return values
-        microseconds = values * (self.time_unit / np.timedelta64(1, "us"))
-        # A float holds a date only to a microsecond or so, and midnight should come back as midnight.
-        elapsed = microseconds.round(-1 if self.holds_dates else 0).astype(np.int64).astype("m8[us]")
-        return _EPOCH + elapsed if self.holds_dates else elapsed
+        return as_numpy(numbers).astype(np.float64) if self.clock is None else self.clock.from_numbers(numbers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,27 +140,5 @@ class Frame:
                     f"One grid has {ours.name!r} in {ours.unit} and another {theirs.name!r} in {theirs.unit}; "
                     "expected one unit. Convert the coordinates, and their `units` attribute."
                 )
-            if ours.holds_times and theirs.holds_times and ours.time_unit != theirs.time_unit:
-                raise ValueError(
-                    f"One grid counts {ours.name!r} in units of {ours.time_unit.item()} and another in units of "
-                    f"{theirs.time_unit.item()}; expected the same. Build both with one `time_unit`."
-                )
-
-
-def as_time_unit(unit: Any) -> np.timedelta64:
-    """A unit's name or a timedelta, checked, as a NumPy timedelta in microseconds."""
-    import pandas as pd
-
-    problem = (
-        f"time_unit is {unit!r}; expected 'days', 'hours', 'minutes', 'seconds' or a positive timedelta. Months and "
-        "years vary in length: for years, pass `datetime.timedelta(days=365.25)`."
-    )
-    if not isinstance(unit, str | np.timedelta64 | datetime.timedelta):
-        raise TypeError(problem)
-    try:
-        length = pd.Timedelta(f"1 {unit}" if isinstance(unit, str) and unit.isalpha() else unit)
-    except ValueError as error:
-        raise ValueError(problem) from error
-    if not length >= pd.Timedelta(microseconds=1):
-        raise ValueError(problem)
-    return length.to_timedelta64().astype("m8[us]")
+            if ours.clock and theirs.clock:
+                ours.clock.check_agrees(theirs.clock)

@@ -11,7 +11,8 @@ from torch import Tensor
 from .._support.arrays import as_numpy, listing
 from .._support.decode import decoded, is_xarray
 from .crs import read_crs
-from .frame import Dimension, Frame, as_time_unit
+from .dates import DAY, Clock, as_index, as_time_unit, is_span
+from .frame import Dimension, Frame
 
 _BY_POSITION = "or pass `.values` to match by position"
 _STALE = "bounds", "actual_range", "scale_factor", "add_offset", "_Unsigned"
@@ -29,26 +30,38 @@ def read_frame(data: Any, dims: Any, time_unit: Any) -> Frame:
 
 
 def frame_of_axes(axes: Sequence[Any]) -> Frame | None:
-    """The frame of ``Grid(data.y, data.x)``, or None unless each axis is the coordinate of a dimension of its own."""
+    """The frame of ``Grid(data.y, data.x)``, where each axis is a dimension's coordinate, or of any axes with times."""
     labelled = [axis for axis in axes if is_xarray(axis)]
     for axis in labelled:
         holds_data = len(axes) == 1 and len(axis.indexes) and getattr(axis, "name", None) not in axis.coords
-        if _is_dataset(axis) or axis.ndim > 1 or holds_data or axis.dtype.kind in "mM":
+        if _is_dataset(axis) or axis.ndim > 1 or holds_data:
             raise TypeError(
                 f"Grid got an xarray {type(axis).__name__} with dimensions {tuple(axis.dims)}; expected a vector of "
                 "numbers for each axis. For the grid that the data lie on, use `Grid.from_xarray(data)`."
             )
     own = {axis.name for axis in labelled if axis.dims == (axis.name,) and axis.equals(axis[axis.name])}
     if len(own) < len(axes) or not all(axis.indexes for axis in axes):
-        return None
+        is_labelled = any(Clock.of(axis) or is_span(axis) for axis in axes)
+        return Frame(_plain_dimensions(axes), None, {}) if is_labelled else None
     frames = [read_frame(axis, None, "days") for axis in axes]
     return Frame(tuple(frame.dimensions[0] for frame in frames), frames[0].crs, frames[0].grid_mapping)
 
 
+def _plain_dimensions(axes: Sequence[Any]) -> tuple[Dimension, ...]:
+    """Dimensions with the axes' own names, or else "time" for dates, and xarray's default names dim_0, dim_1, …."""
+    dimensions: dict[Hashable, Dimension] = {}
+    for number, axis in enumerate(axes):
+        clock = Clock.of(axis)
+        choices = getattr(axis, "name", None), "time" if clock and clock.holds_dates else None, f"dim_{number}"
+        name = next(each for each in choices if each is not None and each not in dimensions)
+        coordinates = _held(as_index(axis)) if clock or is_span(axis) else as_numpy(axis)
+        dimensions[name] = Dimension(name, coordinates, {}, DAY)
+    return tuple(dimensions.values())
+
+
 def unnamed_frame(axes: Sequence[Tensor]) -> Frame:
-    """The frame of a plain grid, with xarray's default names dim_0, dim_1, …."""
-    unit = as_time_unit("days")
-    return Frame(tuple(Dimension(f"dim_{i}", as_numpy(axis), {}, unit) for i, axis in enumerate(axes)), None, {})
+    """The frame of a plain grid."""
+    return Frame(_plain_dimensions(axes), None, {})
 
 
 def aligned(data: Any, frame: Frame, axes: Sequence[Tensor], name: str, broadcast: bool) -> np.ndarray:
@@ -79,14 +92,14 @@ def frame_found_in(data: Any, axes: Sequence[Tensor]) -> Frame | None:
     """A frame for a plain grid, named after the DataArray's dimensions that have its axes' coordinates, or None."""
     if _is_dataset(data) or not hasattr(data, "indexes"):
         return None
-    unit, numbers = as_time_unit("days"), list(map(as_numpy, axes))
+    numbers = list(map(as_numpy, axes))
     given = {dim: _coordinates(data, dim) for dim in data.dims if dim in data.coords and data[dim].dtype.kind in "iuf"}
     fitting = [[dim for dim in given if positions_on(axis, given[dim]) is not None] for axis in numbers]
     choices = [dims for dims in itertools.product(*fitting) if len(set(dims)) == len(axes)]
     if not choices:
         return None
     dims = next((each for each in choices if each == data.dims[-len(axes) :]), choices[0])
-    return Frame(tuple(Dimension(dim, axis, {}, unit) for dim, axis in zip(dims, numbers, strict=True)), None, {})
+    return Frame(tuple(Dimension(dim, axis, {}, DAY) for dim, axis in zip(dims, numbers, strict=True)), None, {})
 
 
 def positions_on(axis: np.ndarray, given: np.ndarray) -> np.ndarray | None:
@@ -142,22 +155,26 @@ def _read_dimension(data: Any, name: Hashable, time_unit: np.timedelta64) -> Dim
             "`assign_coords`, or leave it out with `dims=`."
         )
     coordinates = _coordinates(data, name)
-    if coordinates.dtype.kind not in "iufmM":
+    if coordinates.dtype.kind not in "iufmM" and not Clock.of(coordinates) and not is_span(coordinates):
         raise TypeError(
             f"The coordinate {name!r} holds {type(next(iter(coordinates), None)).__name__} values; expected numbers, "
-            "dates or durations. Leave it out with `dims=`, or for cftime dates use `.convert_calendar('standard')`."
+            "dates or durations. Convert it, or leave it out with `dims=`."
         )
     # These describe the coordinate's values, and would go stale on a derived grid.
     attributes = {key: value for key, value in data[name].attrs.items() if key not in _STALE}
     return Dimension(name, coordinates, attributes, time_unit)
 
 
-def _coordinates(data: Any, name: Hashable) -> np.ndarray:
-    """A copy of one dimension's coordinates, unpacked, and with dates in UTC."""
+def _coordinates(data: Any, name: Hashable) -> Any:
+    """A copy of one dimension's coordinates, unpacked."""
     if data[name].dtype.kind in "iuf" and {"scale_factor", "add_offset", "_Unsigned"} & set(data[name].attrs):
         return np.array(decoded(data[name], f"The coordinate {name!r}"))
-    index = data[name].to_index()
-    return (index.tz_convert(None) if getattr(index, "tz", None) else index).to_numpy(copy=True)
+    return _held(data[name].to_index())
+
+
+def _held(index: Any) -> Any:
+    """A pandas index as a NumPy array, unless that would lose its time zone, or it holds periods or intervals."""
+    return index.copy() if getattr(index, "tz", None) or is_span(index) else index.to_numpy(copy=True)
 
 
 def _order(data: Any, dimension: Dimension, axis: np.ndarray, name: str) -> np.ndarray:

@@ -24,6 +24,7 @@ from .._support.modules import frozen
 from ..maps._functionals import Functionals
 from ..maps._grid import Grid
 from ..maps._labels import is_labelled
+from ..maps._layout import Layout
 from ..maps._map import AffineMap, as_map, as_maps, as_support, row_labels_of
 from .coefficients import Coefficients, named
 from .covariates import as_trend
@@ -170,6 +171,7 @@ class AffineModel(gpytorch.Module):
             return query.rows(device)
         if is_list_of_maps(query):
             query = joined_maps(as_maps(query, layout), kernel_outputs(self.covar_module))
+        self._check_times(query)
         if isinstance(query, AffineMap | Grid):
             rows = as_map(query, layout).rows(device)
         else:
@@ -178,6 +180,20 @@ class AffineModel(gpytorch.Module):
             check_comparable(rows, self.observed.rows(device))
             check_query(self.trend, rows)
         return rows
+
+    def _check_times(self, query: Any) -> None:
+        """Raise for times where the observed points are plain numbers. A grid's may be what those were taken from."""
+        if self.observed.layout.clocks or isinstance(query, Grid | Tensor):
+            return
+        if isinstance(query, AffineMap):
+            has_times = query.layout.clocks and not any(isinstance(part.support, Grid) for part in query.rows().parts)
+        else:
+            has_times = Layout.of(query).clocks
+        if has_times:
+            raise TypeError(
+                "The query holds dates or durations, and the observed points are plain numbers; expected the same "
+                "kind. Build the model on dates, or ask in its numbers."
+            )
 
     def _outputs(self, rows: Functionals) -> int | None:
         return None if rows.names_outputs else kernel_outputs(self.covar_module)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from .._labelled.crs import read_crs
+from .._labelled.dates import Clock, as_bounds, as_index, as_numbers, is_span, is_text, spans_of
 from .._labelled.frame import axis_key
 from .._labelled.xarray import frame_found_in, read_frame
 from .._priors.covariates import Covariates, Raster, Table
 from .._priors.trend import TrendLike
-from .._support.arrays import as_finite, as_numpy, as_targets, listing
+from .._support.arrays import as_numpy, as_targets, listing, refuse_entries
 from .._support.decode import is_xarray, without_unit
 from ..maps._functionals import Support, joined
 from ..maps._grid import Grid
@@ -123,15 +124,14 @@ class _Reader:
             source = self._by_position(_as_values(data))
             return _numbered(data.name, source.values.shape[-1]), source
         is_complete = len(columns) == self._rows.dimension
-        if len(others) > 1 or (others and not is_complete and data[others[0]].dtype.kind not in "OUST"):
+        if len(others) > 1 or (others and not is_complete and not is_text(data[others[0]])):
             raise self._dimensions_error(data)
         data = data.transpose(*columns, *others)
         values = _as_values(data).reshape(*data.shape[: len(columns)], -1)
         names = _numbered(data.name, values.shape[-1])
-        if others and data[others[0]].dtype.kind in "OUST":
+        if others and is_text(data[others[0]]):
             names = data[others[0]].values.tolist()
-        axes = [self._numbers(column, data[dim]) for dim, column in columns.items()]
-        return names, self._on_axes(tuple(columns.values()), axes, values)
+        return names, self._on_axes({column: data[dim] for dim, column in columns.items()}, values)
 
     def _dimensions_error(self, data: Any) -> ValueError:
         return ValueError(
@@ -143,17 +143,21 @@ class _Reader:
     def _columns_of(self, data: Any) -> dict[Hashable, int]:
         """For each of a DataArray's dimensions that is one of the points' coordinates, which it is."""
         layout = self._observed.layout
-        dims = [dim for dim in data.dims if dim in data.coords and data[dim].dtype.kind not in "UST"]
-        if not layout.names:
+        dims = [dim for dim in data.dims if dim in data.coords and not is_text(data[dim])]
+        if not layout.names and not layout.clocks:
             frame = next(filter(None, (frame_found_in(data, grid.axes) for grid in self._grids)), None)
             if frame is not None:
                 return {name: column for column, name in enumerate(frame.names)}
             return {dims[0]: 0} if len(dims) == 1 and self._is_coordinate(data.indexes[dims[0]]) else {}
-        found = {dim: self._column(dim, _key_of(data, dim)) for dim in dims}
+        found = {dim: self._column(dim, _key_of(data, dim), data[dim]) for dim in dims}
         return {dim: column for dim, column in found.items() if column is not None}
 
-    def _column(self, name: Hashable, key: Hashable) -> int | None:
-        names, keys = self._observed.layout[:2]
+    def _column(self, name: Hashable, key: Hashable, values: Any) -> int | None:
+        """Which of the points' coordinates these values are. Times need no name if just one holds times."""
+        layout = self._observed.layout
+        names, keys, timed = layout.names, layout.keys, [column for column, clock in enumerate(layout.clocks) if clock]
+        if Clock.of(values) and len(timed) < 2:
+            return next(iter(timed), None)
         return names.index(name) if name in names else keys.index(key) if key in keys else None
 
     def _pandas(self, data: Any, name: Hashable = None) -> Named:
@@ -163,8 +167,7 @@ class _Reader:
         names, values = _numeric_columns(data)
         index, points = data.index, self._observed.provenance.points
         levels = [index.get_level_values(level) for level in range(index.nlevels)]
-        keys = ["time" if self._frame and level.dtype.kind == "M" else axis_key(level.name) for level in levels]
-        columns = [self._column(level.name, key) for level, key in zip(levels, keys, strict=True)]
+        columns = [self._column(level.name, axis_key(level.name), level) for level in levels]
         own = self._observed.layout.names
         if None not in columns and len(set(columns)) == len(columns):
             return names, self._at_coordinates(dict(zip(columns, levels, strict=True)), values)
@@ -186,6 +189,8 @@ class _Reader:
     def _is_coordinate(self, index: Any) -> bool:
         """Whether an index with no telling names holds coordinates: numbers, among which are the observed points."""
         levels = [index.get_level_values(level) for level in range(index.nlevels)]
+        if len(levels) == self._rows.dimension == 1 and is_span(index) and not Clock.of(index):
+            return True
         if len(levels) != self._rows.dimension or any(level.dtype.kind not in "iuf" for level in levels):
             return False
         if self._rows.has_boxes:
@@ -199,7 +204,7 @@ class _Reader:
     def _at_coordinates(self, coordinates: dict[Any, Any], values: Tensor) -> Raster | Table:
         points, columns = self._points(coordinates), tuple(coordinates)
         if len(columns) == 1 and len(points.unique()) == len(points):
-            return self._on_axes(columns, [points[:, 0]], values)
+            return self._on_axes(coordinates, values)
         return _table(columns, points, values)
 
     def _points(self, coordinates: dict[int, Any]) -> Tensor:
@@ -210,20 +215,44 @@ class _Reader:
         return self._observed.layout.snapped(points)[:, list(coordinates)]
 
     def _numbers(self, column: int, values: Any) -> Tensor:
-        name = "A coordinate of trend"
-        if self._frame is None:
-            return as_finite(values, name).double()
-        return self._frame.dimensions[column].to_numbers(values, name).double()
+        return as_numbers(values, self._clock(column, values), "A coordinate of trend").double()
 
-    def _on_axes(self, columns: tuple[int, ...], axes: list[Tensor], values: Tensor) -> Raster | Table:
-        if len(axes) == 1 and not (self._has_cells and len(axes[0]) > 1):
-            return _table(columns, axes[0].unsqueeze(-1), values)
-        for number, axis in enumerate(axes):
-            axes[number], order = axis.sort()
-            values = values.index_select(number, order.to(values.device))
+    def _clock(self, column: int, values: Any) -> Clock | None:
+        clocks = self._observed.layout.clocks
+        return clocks[column] if clocks and (Clock.of(values) or is_text(values)) else None
+
+    def _on_axes(self, axes: dict[int, Any], values: Tensor) -> Raster | Table:
+        """Values of shape (*axes, k) as a raster, unless they are a plain series for scattered points."""
+        first = next(iter(axes.values()))
+        if len(axes) == 1 and not is_span(first) and not (self._has_cells and len(first) > 1):
+            return _table(tuple(axes), self._points(axes), values)
+        faces = []
+        for number, (column, axis) in enumerate(axes.items()):
+            own, order = self._cells(column, axis)
+            faces.append(own)
+            values = torch.cat([values, torch.full_like(values.narrow(number, 0, 1), torch.nan)], number).index_select(
+                number, order
+            )
+        return Raster(tuple(axes), tuple(faces), values)
+
+    def _cells(self, column: int, axis: Any) -> tuple[Tensor, Tensor]:
+        """An axis's ascending faces, and for each cell its place in the axis, or the axis's length if it has none."""
+        centres, order = self._numbers(column, axis).sort()
+        spans = (
+            spans_of(as_index(axis)[as_numpy(order)]) if is_span(axis) or (Clock.of(axis) and not self._grids) else None
+        )
+        if spans is None:
             if self._grids:
-                _check_same_cells(axes[number], self._grids[0], columns[number])
-        return Raster(columns, Grid(*axes).faces, values.cpu())
+                _check_same_cells(centres, self._grids[0], column)
+            return Grid(centres).faces[0], order
+        lower, upper = as_bounds(spans, self._clock(column, axis), "A coordinate of trend")
+        refuse_entries(
+            lower[1:] < upper[:-1], "The period of trend", "overlapped by the next", "Expected one value at a time"
+        )
+        faces = torch.cat([lower, upper]).unique()
+        return faces, order.new_full((len(faces) - 1,), len(order)).index_copy(
+            0, torch.searchsorted(faces, lower), order
+        )
 
 
 def _as_values(data: Any) -> Tensor:

@@ -180,6 +180,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         >>> round(model.get_fantasy_model([0.0], [1.0])([1.0]).mean.item(), 6)
         3.0
         """
+        self._check_times(inputs)
         new = as_map(inputs, self.observed.layout)
         shape, outputs = self._shape_of(new), kernel_outputs(self.covar_module)
         batched = isinstance(targets, Tensor) and targets.dim() > len(shape) and targets.shape[-len(shape) :] == shape

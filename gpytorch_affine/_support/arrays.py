@@ -99,7 +99,7 @@ def _as_floats(values: Any, name: str) -> np.ndarray:
     if array.dtype.kind in "mM":
         raise TypeError(
             f"{name} holds dates or durations ({array.dtype}); expected numbers. Choose a unit, for example "
-            "`(times - times.min()) / np.timedelta64(1, 'D')`."
+            "`durations / np.timedelta64(1, 'D')`."
         )
     if array.dtype.kind == "O" and array.ndim:
         gaps = np.array([is_missing(item) for item in array.flat], dtype=bool).reshape(array.shape)

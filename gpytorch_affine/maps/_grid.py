@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from .._labelled import xarray as _xarray
-from .._labelled.frame import Frame
+from .._labelled.dates import is_span
+from .._labelled.frame import Dimension, Frame
+from .._labelled.results import as_xarray
 from .._support import memory
 from .._support.arrays import as_finite, as_numpy, common_device, refuse_entries
 from .._support.autograd import outside_inference_mode
@@ -25,7 +27,8 @@ class Grid:
 
     Args:
         axes: The coordinates along each axis, strictly ascending or descending, evenly spaced or not. An axis that is
-            even but for rounding, to float32 or to a few decimals, stands for the even one.
+            even but for rounding, to float32 or to a few decimals, stands for the even one. Dates become days since
+            1970-01-01 UTC, and a period or an interval stands for its middle.
 
     Attributes:
         shape: The length of each axis. Values at the points reshape to it.
@@ -42,6 +45,8 @@ class Grid:
         if not axes:
             raise ValueError("Grid got no axes; expected the coordinates along each, as in `Grid(y, x)`.")
         self.frame = _xarray.frame_of_axes(axes)
+        if self.frame is not None:
+            axes = tuple(_undated(axis, each) for axis, each in zip(axes, self.frame.dimensions, strict=True))
         checked = [_as_axis(axis, f"Axis {index}") for index, axis in enumerate(axes)]
         self.given = tuple(axis.to(common_device(*checked)) for axis in checked)
         self.axes = tuple(map(_unrounded, self.given))
@@ -69,24 +74,21 @@ class Grid:
         numbers = (each.to_numbers(each.coordinates, name) for each, name in zip(frame.dimensions, names, strict=True))
         return _framed(list(map(_as_axis, numbers, names)), frame)
 
-    def to_xarray(self, posterior: Any, *, dim: Hashable = "output") -> Any:
+    def to_xarray(self, posterior: Any, *, dim: Hashable = "output", where: Any = None) -> Any:
         """A Dataset of a distribution at this grid's points. Read it as ``ds["mean"]`` and ``ds["std"]``.
 
         Args:
             posterior: The result of ``model(grid)`` or ``model.components(grid)``, or of a map whose ``grid`` this is.
+                Draws from one give a DataArray, whose first dimension is "draw".
             dim: The name of the last dimension, if there are several outputs or components.
+            where: The mask of a query ``AffineMap(grid)[mask]``. The other cells are NaN.
 
         >>> from gpytorch.distributions import MultivariateNormal
         >>> Grid([0, 1]).to_xarray(MultivariateNormal(torch.zeros(2), 4 * torch.eye(2)))["std"].values.tolist()
         [2.0, 2.0]
         """
-        frame = self.frame or _xarray.unnamed_frame(self.given)
-        mean, deviation = rasters(posterior, self)
-        batch = mean.ndim - len(self.shape) - (len(values_shape(posterior)) - 1)
-        names = [*(f"batch_{index}" for index in range(batch)), *frame.names, dim][: mean.ndim]
-        if len(set(names)) < len(names):
-            raise ValueError(f"The grid has a dimension named {dim!r} already; name the outputs' with `dim=`.")
-        return _xarray.to_dataset({"mean": mean, "std": deviation}, frame, names)
+        frame, mask = self.frame or _xarray.unnamed_frame(self.given), by_coordinate(where, self, "where")
+        return as_xarray(posterior, frame, dim, None if where is None else as_numpy(mask))
 
     def points_at(self, coordinates: Any) -> Tensor:
         """Points in this grid's numbers, (N, D), from labelled coordinates. They need not lie on the grid.
@@ -259,6 +261,11 @@ def _framed(axes: Sequence[Tensor], frame: Frame | None, units: tuple[Any, ...] 
     grid = Grid(*axes)
     grid.frame, grid.units = frame, units
     return grid
+
+
+def _undated(axis: Any, dimension: Dimension) -> Any:
+    is_plain = not dimension.holds_times and not is_span(axis)
+    return axis if is_plain else dimension.to_numbers(axis, f"The axis {dimension.name!r}")
 
 
 def _unrounded(axis: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._labelled.dates import Clock, is_span
 from .._labelled.xarray import positions_on
 from .._matrices.base import as_positions, normal_index
 from .._support.arrays import as_numpy, as_tensor, listing
@@ -127,7 +128,7 @@ def _order_along_axis(grid: Grid, axis: int, index: Any) -> Any:
     It changes nothing unless the labels are exactly that axis's coordinates, and not just the row numbers 0, 1, ….
     """
     dimension = grid.frame and grid.frame.dimensions[axis]
-    if dimension and dimension.holds_times and index.dtype.kind == dimension.coordinates.dtype.kind:
+    if dimension and (Clock.of(index) if dimension.holds_times else is_span(index) and not Clock.of(index)):
         numbers = as_numpy(dimension.to_numbers(index, "The index"))
     elif index.dtype.kind == "f" or (index.dtype.kind in "iu" and not is_row_numbers(index.sort_values())):
         numbers = index.to_numpy(dtype=float)
@@ -159,7 +160,8 @@ def _label_positions(values: Any, index: Any, observed: Any, name: str) -> Any:
     if index.has_duplicates:
         repeated = index[index.duplicated()].unique().tolist()
         raise ValueError(f"{name} repeats the label {listing(repeated)}; expected one value for each. Aggregate them.")
-    places = index.get_indexer(labels)
+    # Intervals are labels like any other, where pandas would look for those that hold a label, and refuse overlaps.
+    places = (index.astype(object) if hasattr(index, "is_overlapping") else index).get_indexer(labels)
     if (places < 0).any():
         raise ValueError(
             f"{name} has no value for the label {listing(labels[places < 0].tolist())}; its index holds "
@@ -181,7 +183,9 @@ def is_row_numbers(index: Any) -> bool:
 
 
 def index_of(values: Any) -> Any:
-    """The index along the first axis of a pandas or xarray object, if it has one."""
+    """The index along the first axis of a pandas or xarray object, if it has one. An index of times is its own."""
+    if hasattr(values, "get_indexer") and (Clock.of(values) or is_span(values)):
+        return values
     if is_xarray(values) and hasattr(values, "indexes") and hasattr(values, "ndim") and values.ndim:
         return values.indexes.get(values.dims[0])
     return values.index if is_pandas(values) else None

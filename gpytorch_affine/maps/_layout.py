@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._labelled.dates import Clock, as_numbers, is_span, is_text
 from .._labelled.frame import axis_key, is_misordered
 from .._support.arrays import as_points
 from .._support.decode import in_unit, is_xarray, unit_of, without_unit
 from ._grid import Grid
+
+# Takes one coordinate's values, its clock and a name for messages, and returns numbers.
+Reader = Callable[[Any, Clock | None, str], Tensor]
 
 
 class Layout(NamedTuple):
@@ -22,12 +27,14 @@ class Layout(NamedTuple):
         keys: The ``axis_key`` of each, by which "lon" and "x" count as one.
         units: The astropy or pint unit of each.
         rounded: A grid whose axes were given rounded, so that points at its given coordinates can be snapped to it.
+        clocks: How each counts dates or durations, or None for one that holds numbers.
     """
 
     names: tuple[Hashable, ...] = ()
     keys: tuple[Hashable, ...] = ()
     units: tuple[Any, ...] = ()
     rounded: Grid | None = None
+    clocks: tuple[Clock | None, ...] = ()
 
     @staticmethod
     def of(points: Any) -> Layout:
@@ -35,15 +42,21 @@ class Layout(NamedTuple):
             if points.frame is None and not points.units and not points.is_rounded:
                 return UNKNOWN
             keys = () if points.frame is None else points.frame.keys
-            return Layout(points.dims or (), keys, points.units, points if points.is_rounded else None)
+            clocks = () if points.frame is None else _if_any([each.clock for each in points.frame.dimensions])
+            return Layout(points.dims or (), keys, points.units, points if points.is_rounded else None, clocks)
         names = tuple(points.columns) if hasattr(points, "iloc") and points.ndim == 2 else ()
         if is_xarray(points) and getattr(points, "ndim", 0) == 2:
             index = getattr(points, "indexes", {}).get(points.dims[1], ())
             names = tuple(index) if all(isinstance(name, str) for name in index) else ()
         unit = unit_of(points)
         units = () if unit is None else (unit,) * as_points(without_unit(points, "points")).shape[-1]
-        keys = tuple(map(axis_key, names))
-        return Layout(names, keys if len(set(keys)) == len(keys) else names, units) if names or units else UNKNOWN
+        clocks = _if_any([Clock.of(column) for column in columns_of(points)])
+        keys = tuple(
+            "time" if clock and clock.holds_dates else axis_key(name)
+            for name, clock in zip(names, clocks or repeat(None), strict=False)
+        )
+        layout = Layout(names, keys if len(set(keys)) == len(keys) else names, units, clocks=clocks)
+        return layout if names or units or clocks else UNKNOWN
 
     def joined(self, other: Layout) -> Layout:
         """The layout of two sets of points that are used together. Raises if their orders or units conflict."""
@@ -57,12 +70,17 @@ class Layout(NamedTuple):
         for ours, theirs in zip(self.units, other.units, strict=False):
             if ours is not None and theirs is not None and str(ours) != str(theirs):
                 raise ValueError(f"Some points have the unit {ours} and others {theirs}; expected one. Convert them.")
-        named = self if self.names else other
-        return Layout(named.names, named.keys, self.units or other.units, self.rounded or other.rounded)
+        for first, second in zip(self.clocks, other.clocks, strict=False):
+            if first and second:
+                first.check_agrees(second)
+        named, clocks = self if self.names else other, self.clocks or other.clocks
+        return Layout(named.names, named.keys, self.units or other.units, self.rounded or other.rounded, clocks)
 
-    def adopt(self, points: Any, name: str = "points") -> tuple[Any, Layout]:
+    def adopt(self, points: Any, name: str = "points", read: Reader = as_numbers) -> tuple[Any, Layout]:
         """The points with their columns in this layout's order and units, and the joined layout of both."""
         own = Layout.of(points)
+        if not isinstance(points, Grid | Tensor):
+            points, own = self._undated(points, own, name, read)
         if isinstance(points, Grid) or own is UNKNOWN:
             return points, self.joined(own)
         if own.units:
@@ -71,8 +89,32 @@ class Layout(NamedTuple):
             columns = [as_points(in_unit(points, unit, name), name)[..., i] for i, unit in enumerate(units)]
             points, own = torch.stack(columns, -1), own._replace(units=units)
         if own.keys != self.keys and len(own.keys) == len(set(own.keys)) and set(own.keys) == set(self.keys):
-            points, own = as_points(points, name)[..., [own.keys.index(key) for key in self.keys]], UNKNOWN
+            order = [own.keys.index(key) for key in self.keys]
+            points = as_points(points, name)[..., order]
+            own = Layout(clocks=tuple(own.clocks[i] for i in order)) if own.clocks else UNKNOWN
         return points, self.joined(own)
+
+    def _undated(self, points: Any, own: Layout, name: str, read: Reader) -> tuple[Any, Layout]:
+        """Points of the layout ``own`` with their times and intervals as numbers, by this layout's clocks."""
+        columns = columns_of(points)
+        if not (own.clocks or any(map(is_span, columns)) or (self.clocks and any(map(is_text, columns)))):
+            return points, own
+        # A column of text is known as the time only by its name.
+        keys = tuple(
+            dict(zip(self.names, self.keys, strict=True)).get(*each) for each in zip(own.names, own.keys, strict=True)
+        )
+        by_key = self.clocks and keys and set(keys) == set(self.keys)
+        known = [self.clocks[self.keys.index(key)] for key in keys] if by_key else self.clocks
+        if len(known) not in (0, len(columns)):
+            raise ValueError(f"{name} has {len(columns)} coordinates; expected {len(known)}, as the other points have.")
+        clocks, numbers = [], []
+        for column, ours, theirs in zip(columns, known or repeat(None), own.clocks or repeat(None), strict=False):
+            if known and theirs and not ours:
+                raise TypeError(f"{name} has {theirs} where the other points have numbers; expected their order.")
+            clocks.append(ours or theirs)
+            numbers.append(read(column, clocks[-1] if theirs or is_text(column) else None, name).double())
+        points = torch.stack(numbers, -1) if len(numbers) > 1 else numbers[0]
+        return points, own._replace(keys=keys, clocks=_if_any(clocks))
 
     def snapped(self, points: Tensor) -> Tensor:
         """Points with any of a grid's rounded coordinates replaced by the exact ones that they stand for."""
@@ -88,3 +130,13 @@ class Layout(NamedTuple):
 
 
 UNKNOWN = Layout()
+
+
+def columns_of(points: Any) -> list[Any]:
+    """A table's columns. Any other points are taken whole, since an array holds values of one kind."""
+    is_table = hasattr(points, "iloc") and points.ndim == 2
+    return [column for _, column in points.items()] if is_table else [points]
+
+
+def _if_any(clocks: list[Clock | None]) -> tuple[Clock | None, ...]:
+    return tuple(clocks) if any(clocks) else ()
