@@ -115,7 +115,7 @@ def test_targets_are_matched_to_the_index(index):
 def test_named_axes_may_come_in_either_order(dims):
     x, y = sorted(dims, key=lambda name: name in ("y", "lat"))
     values = xr.DataArray(np.random.default_rng(0).random((8, 10)), {y: UNEVEN[::-1], x: EVEN}, (y, x))
-    totals = ga.maps.polygons(ga.Grid.from_xarray(values, dims), SHAPES, weights=values, total=True)
+    totals = ga.maps.polygons(ga.Grid.from_xarray(values, dims, sphere=False), SHAPES, weights=values, total=True)
     np.testing.assert_allclose(totals.apply(values), overlaps(UNEVEN[::-1], EVEN, SHAPES) @ values.values.ravel() ** 2)
 
 

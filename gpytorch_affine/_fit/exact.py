@@ -90,7 +90,7 @@ def _covariance_terms(model: ExactGP) -> list[CovarianceTerm]:
     inputs = model.train_inputs[0]
     if isinstance(inputs, AffineMap):
         rows = inputs.rows(model.train_targets.device)
-        return covariance_terms(flatten_kernel(model.covar_module), rows, rows)
+        return covariance_terms(model._terms(), rows, rows)
     lazy = model(*model.train_inputs).lazy_covariance_matrix
     if not hasattr(lazy, "x1"):
         return []

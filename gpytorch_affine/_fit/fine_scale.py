@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._matrices.sparse import Sparse, explicit
 from .._models.defaults import extent
+from .._priors.sphere import in_space
 from ..maps._functionals import Functionals, joined
 from .starts import Starts
 
@@ -44,7 +45,9 @@ class FineScale(NamedTuple):
         """None if the rows are mostly single points."""
         rows, values = model.pseudo_observations()
         present = values.isfinite().reshape(-1, len(rows)).all(0).nonzero().squeeze(-1)
-        domain, (sizes, gains) = extent(rows), _shapes(rows.select(present[:: math.ceil(len(present) / _SAMPLED_ROWS)]))
+        sample, sphere = rows.select(present[:: math.ceil(len(present) / _SAMPLED_ROWS)]), model._sphere
+        domain, (sizes, gains) = extent(rows, sphere), _shapes(in_space(sample, sphere) if sphere else sample)
+        sizes = sphere.widths(sizes) if sphere else sizes
         is_wide = (sizes > 1e-9 * domain).any(-1)
         if 4 * int(is_wide.sum()) < len(sizes):
             return None

@@ -20,6 +20,7 @@ from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
 from .._support.autograd import Promoting
 from .._support.modules import twin
 from ..maps._functionals import Functionals, finest_spacing
+from ..maps._sphere import Sphere
 from .problem import Problem, fixed_uniform
 
 _PROBES = 3
@@ -32,11 +33,13 @@ class Inputs(NamedTuple):
         centres: One point for each row, (..., R, D).
         corners: The least and the greatest coordinates that the rows read, (2, D).
         nodes: The spacing along each axis of quadrature nodes that the user fixed, (D,), or None.
+        shared_lengthscale: The sphere whose x and y share a lengthscale, or None.
     """
 
     centres: Tensor
     corners: Tensor
     nodes: Tensor | None = None
+    shared_lengthscale: Sphere | None = None
 
 
 def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
@@ -53,6 +56,7 @@ def _inputs_of_terms(parts: Iterable[CovarianceTerm]) -> Iterator[tuple[Kernel, 
     inputs_of = cache(_inputs_of_rows)  # Terms often share their rows.
     for part in parts:
         kernel, inputs = part.term.leaf.original, inputs_of(part.left.rows)
+        inputs = inputs._replace(shared_lengthscale=part.term.shared_lengthscale)
         yield kernel, inputs
         if any(isinstance(each, Kernel) for each in list(kernel.modules())[1:]):
             yield from _with_affine_bases(_inner_inputs(kernel, inputs))
@@ -105,7 +109,7 @@ def _corners(points: list[Tensor]) -> Tensor:
 
 def _inner_inputs(wrapper: Kernel, inputs: Inputs) -> dict[Kernel, Inputs]:
     """The inputs of the kernels inside ``wrapper``, found by running it, since it may select or warp its own."""
-    centres, corners, nodes = inputs
+    centres, corners, nodes, _ = inputs
 
     def passed_on(points: Tensor) -> dict[Kernel, Tensor]:
         return _record_inputs(wrapper, lambda copy: to_dense(copy.eval().forward(points, points[..., :1, :])))

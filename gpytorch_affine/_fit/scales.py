@@ -49,9 +49,13 @@ class Spread(NamedTuple):
         core = whole.new_tensor(np.diff(np.quantile(points, [0.1, 0.9], axis=0), axis=0)[0] / 0.8)
         core = torch.where(core > 1e-12 * whole, core, whole)
         whole, core = (whole, core) if each_axis else (whole.amax(0, True), core.amax(0, True))
+        axes = [slice(axis, axis + 1) for axis in range(len(core))]
+        if sphere := inputs.shared_lengthscale:  # No direction in space is special.
+            axes[sphere.space] = [sphere.space] * 3
+            whole, core = (torch.stack([each[axis].max() for axis in axes]) for each in (whole, core))
         points = (points - points[0]) / as_numpy(core)
         spacing = core * _neighbour_distance(points)
-        by_axis = [_neighbour_distance(axis[:, None]) for axis in points.T] if len(core) > 1 else None
+        by_axis = [_neighbour_distance(points[:, axis]) for axis in axes] if len(core) > 1 else None
         return Spread(spacing if by_axis is None else core * core.new_tensor(by_axis), spacing, core, whole)
 
 
@@ -118,8 +122,10 @@ class Scales:
             parameter = kernel.raw_period_length if inputs.centres.shape[-1] > 1 and self._is_unset(kernel) else None
         else:
             parameter = kernel.raw_mixture_scales if inverse else getattr(kernel, "raw_lengthscale", None)
-        if parameter in self._parameters and parameter.shape[-1:] in ((1,), inputs.centres.shape[-1:]):
+        sphere = inputs.shared_lengthscale
+        if parameter in self._parameters and (sphere or parameter.shape[-1:] in ((1,), inputs.centres.shape[-1:])):
             spread = Spread.of(inputs, each_axis=parameter.shape[-1] > 1)
+            spread = Spread(*map(sphere.by_axis, spread)) if sphere else spread
             lower = torch.minimum(1e-6 * spread.core, 1e-2 * spread.axis_spacing)
             # Below their spacing, a lengthscale would fit the nodes and not the integrals.
             if inputs.nodes is not None:

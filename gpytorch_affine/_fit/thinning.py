@@ -37,7 +37,10 @@ def probes(model: Any) -> list[Functionals]:
     if is_stock and all(term.leaf.stationary and not term.transforms for term in flatten_kernel(model.covar_module)):
         lower = torch.cat([part.points.detach() for part in rows.parts]).amin(0)
         shares = (1 + 2 * _MARGIN) * fixed_uniform(2 * _PROBES, rows.dimension, like=points) - _MARGIN
-        inside = torch.cat([inside, lower + shares * extent(rows)])
+        around = lower + shares * extent(rows)
+        if model._sphere:
+            around[:, model._sphere.latitude].clamp_(-90, 90)
+        inside = torch.cat([inside, around])
     outputs = sorted({part.output for part in rows.parts}, key=str)
     queries = [some.trimmed(grids=False), *(Functionals.at(inside).of_output(output) for output in outputs)]
     has_grid = any(isinstance(part.support, Grid) for part in rows.parts)  # Its rows keep their own fast route.

@@ -18,7 +18,7 @@ from .._models.expectations import is_gaussian
 from .._models.induced import InducedModel
 from .._models.inducing import FIRST_POINTS, reads_only
 from .._models.likelihood import noise_of
-from .._priors.terms import covariance_terms, flatten_kernel
+from .._priors.terms import covariance_terms
 from .._support import parallel
 from .._support.progress import Progress
 from .blocks import BlockLikelihood
@@ -320,7 +320,7 @@ class VariationalFit:
     @torch.no_grad()
     def _starts(self) -> Starts:
         model, (rows, values) = self._model, self._model.pseudo_observations()
-        parts = covariance_terms(flatten_kernel(model.covar_module), rows, rows)
+        parts = covariance_terms(model._terms(), rows, rows)
         noise = (lambda: noise_of(model.likelihood, values.shape).diagonal()) if is_gaussian(model.likelihood) else None
         return Starts(Problem(model, lambda: model._prior_of(rows), parts, values, noise), self._hyperparameters)
 

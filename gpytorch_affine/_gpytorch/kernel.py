@@ -13,9 +13,11 @@ from torch import Tensor
 
 from .._matrices.base import BatchChange, batch_change, broadcast_batches
 from .._priors.mixing import Mixing, as_base, each_base
+from .._priors.sphere import StoresSphere, check_active_dims, on_sphere
 from .._priors.terms import KernelTerm, as_leaf, behind, flatten_kernel, kernel_outputs, kernel_terms, mixture
 from .._priors.transform import Transform
 from .._support.modules import hyperparameter, rebatch_
+from ..maps._sphere import Sphere
 from .lazy import LazyKernel, covariance_at
 from .operator import with_output_dtype
 from .private import own_batch_shape
@@ -66,7 +68,7 @@ class ExactKernel(Kernel):
         return rebatch_(copy.deepcopy(self), change, change(torch.empty(self.batch_shape), 0).shape)
 
 
-class AffineKernel(ExactKernel):
+class AffineKernel(StoresSphere, ExactKernel):
     """The covariance A K Aᵀ of a transformed prior. It nests, scales, adds and multiplies like any kernel.
 
     Args:
@@ -86,7 +88,12 @@ class AffineKernel(ExactKernel):
         self.transform = transform
         transform.check_base(self.batch_shape)
         self.batch_shape = broadcast_batches(own_batch_shape(self), transform.batch_shape)
+        check_active_dims(self.base_kernel, transform.sphere)
         kernel_outputs(self)
+
+    @property
+    def _sphere(self) -> Sphere | None:  # type: ignore[override]
+        return self.transform.sphere
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
@@ -117,7 +124,7 @@ def _(kernel: AffineKernel) -> list[KernelTerm]:
 def _transformed_terms(kernel: AffineKernel) -> list[KernelTerm]:
     transform = kernel.transform
     if not isinstance(transform, Mixing):
-        terms = behind(transform.pull_back, flatten_kernel(kernel.base_kernel))
+        terms = behind(transform.pull_back, on_sphere(flatten_kernel(kernel.base_kernel), transform.sphere))
         return [replace(term, transforms=(transform, *term.transforms)) for term in terms]
     weight, bases = hyperparameter(transform, "weight"), each_base(kernel.base_kernel)
     sharers: dict[Kernel, tuple[int, ...]] = {}  # Latents with one kernel share its terms.

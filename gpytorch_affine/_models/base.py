@@ -15,7 +15,16 @@ from torch import Tensor, nn
 from .. import settings
 from .._gpytorch.distributions import gaussian
 from .._priors.covariates import Covariates
-from .._priors.terms import Prior, check_comparable, flatten_kernel, frozen_terms, kernel_outputs, mean_outputs
+from .._priors.sphere import StoresSphere, check_active_dims, in_space, on_sphere
+from .._priors.terms import (
+    KernelTerm,
+    Prior,
+    check_comparable,
+    flatten_kernel,
+    frozen_terms,
+    kernel_outputs,
+    mean_outputs,
+)
 from .._priors.trend import TrendLike, check_query, coefficient_names
 from .._support.arrays import concatenated
 from .._support.autograd import outside_inference_mode
@@ -47,7 +56,7 @@ class _Cached(NamedTuple):
         return unchanged and self.posterior.members[0].is_current()  # The members share the user's code.
 
 
-class AffineModel(gpytorch.Module):
+class AffineModel(StoresSphere):
     observed: AffineMap
     train_targets: Tensor
     likelihood: Any
@@ -61,7 +70,7 @@ class AffineModel(gpytorch.Module):
         self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None, trend: Any = None
     ) -> None:
         """Take checked data, and start any default prior on their scale. The likelihood is in place already."""
-        self.observed, self.train_targets = observed, targets
+        self.observed, self.train_targets, self._sphere = observed, targets, observed.layout.sphere
         # A module is registered, where the class's None would hide it.
         self.trend = self.__dict__["trend"] = as_trend(trend, observed)
         outputs = None if kernel is None else kernel_outputs(kernel)
@@ -70,7 +79,8 @@ class AffineModel(gpytorch.Module):
         if mean is None:
             mean = default_mean(rows, values, outputs).to(targets) if self.trend is None else ZeroMean()
         self.mean_module = mean
-        self.covar_module = default_kernel(rows, values).to(targets) if kernel is None else kernel
+        self.covar_module = default_kernel(rows, values, self._sphere).to(targets) if kernel is None else kernel
+        check_active_dims(self.covar_module, self._sphere)
         self.ensemble = Ensemble()
         for module in (self.mean_module, self.covar_module, self.likelihood):
             module.to(targets.device)  # The user's keep their dtype, since another model may share them.
@@ -106,6 +116,7 @@ class AffineModel(gpytorch.Module):
         given = self.observed if inputs is None else inputs, self.train_targets if targets is None else targets
         sets = as_data_sets(*given, None, None, outputs, self.observed.layout, self._columns)
         observed = joined_maps([each.observed for each in sets], outputs)
+        observed.layout.check_sphere(self._sphere)
         values = flat_targets(sets).to(self.train_targets)
         if strict and len(observed) != len(self.observed):
             raise ValueError(f"Got {len(observed)} rows in place of {len(self.observed)}; pass `strict=False`.")
@@ -173,7 +184,9 @@ class AffineModel(gpytorch.Module):
             query = joined_maps(as_maps(query, layout), kernel_outputs(self.covar_module))
         self._check_times(query)
         if isinstance(query, AffineMap | Grid):
-            rows = as_map(query, layout).rows(device)
+            query = as_map(query, layout)
+            query.layout.check_sphere(self._sphere)
+            rows = query.rows(device)
         else:
             rows = Functionals.at(as_support(query, layout).to(device))
         if isinstance(self.trend, Covariates):
@@ -203,13 +216,17 @@ class AffineModel(gpytorch.Module):
         outputs = kernel_outputs(self.covar_module)
         return torch.Size([len(query)] if outputs is None or query.names_outputs else [len(query), outputs])
 
+    def _terms(self) -> list[KernelTerm]:
+        """Those of the kernel, for functionals in the coordinates of the observed points."""
+        return on_sphere(flatten_kernel(self.covar_module), self._sphere)
+
     def _prior(self) -> Prior:
-        kernel = self.covar_module
-        return Prior(self.mean_module, flatten_kernel(kernel), kernel_outputs(kernel), self.trend)
+        return Prior(self.mean_module, self._terms(), kernel_outputs(self.covar_module), self.trend)
 
     def _frozen_prior(self, rows: Functionals) -> Prior:
-        kernel = self.covar_module
-        return Prior(frozen(self.mean_module), frozen_terms(kernel, rows), kernel_outputs(kernel), frozen(self.trend))
+        kernel, sphere = self.covar_module, self._sphere
+        terms = on_sphere(frozen_terms(kernel, in_space(rows, sphere) if sphere else rows), sphere)
+        return Prior(frozen(self.mean_module), terms, kernel_outputs(kernel), frozen(self.trend))
 
     @property
     def _predicts_with_gradients(self) -> bool:

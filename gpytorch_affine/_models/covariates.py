@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from .._labelled.dates import Clock, as_bounds, as_index, as_numbers, is_span, i
 from .._labelled.frame import axis_key
 from .._labelled.xarray import frame_found_in, read_frame
 from .._priors.covariates import Covariates, Raster, Table
-from .._priors.trend import TrendLike
+from .._priors.trend import LinearInSpace, TrendLike
 from .._support.arrays import as_numpy, as_targets, listing, refuse_entries
 from .._support.decode import is_xarray, without_unit
 from ..maps._functionals import Support, joined
@@ -36,6 +37,9 @@ def as_trend(trend: Any, observed: AffineMap) -> TrendLike | None:
             "trend is a module with parameters to learn; expected a fixed basis, since the restricted likelihoods of "
             "two bases cannot be compared. Freeze it with `.requires_grad_(False)`, or learn it as part of `mean`."
         )
+    sphere = observed.layout.sphere
+    if sphere and isinstance(trend, str) and trend == "linear":
+        return LinearInSpace.of(sphere, observed.layout.names)
     if trend is None or callable(trend) or (isinstance(trend, str) and trend in ("constant", "linear")):
         return trend
     is_data = isinstance(trend, Mapping | list | tuple) or getattr(trend, "ndim", 0) > 0
@@ -47,7 +51,8 @@ def as_trend(trend: Any, observed: AffineMap) -> TrendLike | None:
             "DataFrame, or a function from (N, D) points to (N, p)."
         )
     names = [f"covariate_{number}" if name is None else name for number, name in enumerate(names)]
-    return Covariates(("constant", *names), tuple(source for _, source in found))
+    sources = (replace(s, longitude=sphere.longitude) if sphere and isinstance(s, Raster) else s for _, s in found)
+    return Covariates(("constant", *names), tuple(sources))
 
 
 class _Reader:

@@ -5,14 +5,18 @@ from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
 from .._matrices.base import generic_vector
+from .._priors.sphere import in_space
 from ..maps._functionals import Functionals
+from ..maps._sphere import Sphere
 from .field_kernel import FieldKernel
 
 
-def extent(rows: Functionals) -> Tensor:
-    """The range of each coordinate. One that does not vary takes the largest range."""
+def extent(rows: Functionals, sphere: Sphere | None = None) -> Tensor:
+    """The range of each coordinate, in km on a ``sphere``. One that does not vary takes the largest range."""
     points = torch.cat([term.points.detach().flatten(0, -2) for term in rows.parts])
     ranges = points.amax(0) - points.amin(0) if len(points) else points.new_zeros(rows.dimension)
+    if sphere is not None and len(points):
+        ranges = sphere.extent(points)
     return torch.where(ranges > 0, ranges, positive_or(ranges.max(), 1.0))
 
 
@@ -65,11 +69,12 @@ def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mea
     return MultitaskMean(list(map(constant, levels)), outputs)
 
 
-def default_kernel(rows: Functionals, targets: Tensor) -> FieldKernel:
+def default_kernel(rows: Functionals, targets: Tensor, sphere: Sphere | None = None) -> FieldKernel:
     """The default kernel has a lengthscale for each coordinate, so that each may have its own unit."""
     variance = level_and_variance(rows, targets)[1]
-    kernel = FieldKernel(rows.dimension).to(variance)
-    kernel.base_kernel.lengthscale = 0.2 * extent(rows)
+    kernel = FieldKernel(rows.dimension, sphere).to(variance)
+    kernel.base_kernel.lengthscale = 0.2 * extent(rows, sphere)
+    rows = rows if sphere is None else in_space(rows, sphere)
     smooth = rows.evaluate(lambda term: _wave(term.points, extent(rows))) - rows.offset
     kernel.outputscale = variance / positive_or(smooth.detach().square().mean(), 1.0)
     return kernel

@@ -19,7 +19,7 @@ from .._covariances.base import Covariance
 from .._inference.posterior import MeanAndCovariance, Posterior
 from .._matrices.base import Index
 from .._planning.plan import Solvers, plan
-from .._priors.terms import kernel_outputs, prior_covariance
+from .._priors.terms import covariance_terms, kernel_outputs, total_covariance
 from .._priors.trend import check_defined, check_identified, trend_basis
 from .._solvers.base import Job, System
 from .._support.arrays import as_targets
@@ -160,12 +160,12 @@ class ExactAffineGP(AffineModel, ExactGP):
         Routes(covariance=('radial',), solver='cholesky')
         """
         rows, noise = self._rows(self.observed), noise_of(self.likelihood, self._shape_of(self.observed))
-        solvers = Solvers(System.of(prior_covariance(self.covar_module, rows, rows), noise))
+        solvers = Solvers(System.of(self._prior().covariance_of(rows), noise))
         system = solvers.without_gaps(self._flat_targets().unsqueeze(-1))[0].system
         solver, offer = plan(system, Job("likelihood" if query is None else "mean"), settings.solver_route.value())
         shown = system.signal.when_formed() if offer.dense else system.signal
         if query is not None:
-            shown = prior_covariance(self.covar_module, self._rows(query), rows)
+            shown = total_covariance(covariance_terms(self._terms(), self._rows(query), rows))
         return Routes(tuple(sorted(shown.routes())), solver.name)
 
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None) -> Self:
@@ -182,6 +182,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         """
         self._check_times(inputs)
         new = as_map(inputs, self.observed.layout)
+        new.layout.check_sphere(self._sphere)
         shape, outputs = self._shape_of(new), kernel_outputs(self.covar_module)
         batched = isinstance(targets, Tensor) and targets.dim() > len(shape) and targets.shape[-len(shape) :] == shape
         first = targets[(0,) * (targets.dim() - len(shape))] if batched else targets

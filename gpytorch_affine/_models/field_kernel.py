@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from gpytorch.constraints import Positive
-from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
-from .._priors.terms import KernelTerm, flatten_kernel, kernel_terms
+from .._priors.terms import KernelTerm, kernel_terms
 from .._routes.traits import Leaf
-from .._support.modules import hyperparameter
+from .._support.modules import hyperparameter, twin
+from ..maps._sphere import Sphere
 
 
 def log_scale() -> Positive:
@@ -25,17 +26,31 @@ class FieldKernel(ScaleKernel):
     """k = outputscale · Matérn(ν, lengthscale) + fine_variance · RBF(fine_lengthscale), with ARD in both.
 
     It starts as a Matérn-3/2 with no fine-scale term. Only ``fit`` sets ν and that term, so they are not parameters.
+
+    On a ``sphere`` the lengthscales are in km. That of longitude serves for x and y, and that of latitude for z, so
+    the kernel is the same all round the Earth's axis.
     """
 
     raw_fine_variance: Tensor
+    sphere: Sphere | None = None
 
-    def __init__(self, dimension: int) -> None:
+    def __init__(self, dimension: int, sphere: Sphere | None = None) -> None:
         matern = MaternKernel(nu=1.5, ard_num_dims=dimension, lengthscale_constraint=log_scale())
         super().__init__(matern, outputscale_constraint=log_scale())
         self.fine_kernel = RBFKernel(ard_num_dims=dimension, lengthscale_constraint=log_scale())
         del self.fine_kernel.raw_lengthscale
         self.fine_kernel.register_buffer("raw_lengthscale", torch.zeros(1, dimension))
         self.register_buffer("raw_fine_variance", torch.tensor(-math.inf))
+        self.sphere = sphere
+
+    def in_space(self, part: Kernel) -> Kernel:
+        """The Matérn or the RBF, with a lengthscale for each coordinate that it is evaluated at."""
+        if self.sphere is None:
+            return part
+        sources, own = self.sphere.sources(part.ard_num_dims), part.raw_lengthscale
+        expanded = twin(part, lambda tensor: tensor[..., sources] if tensor is own else tensor)
+        expanded.ard_num_dims = len(sources)
+        return expanded
 
     @property
     def fine_variance(self) -> Tensor:
@@ -49,10 +64,10 @@ class FieldKernel(ScaleKernel):
         self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool = False, diag: bool = False, **params: Any
     ) -> Any:
         options = {"last_dim_is_batch": last_dim_is_batch, "diag": diag, **params}
-        smooth = super().forward(x1, x2, **options)
-        return (
-            smooth + self.fine_variance * self.fine_kernel.forward(x1, x2, **options) if self.has_fine_scale else smooth
-        )
+        smooth = self.outputscale * self.in_space(self.base_kernel).forward(x1, x2, **options)
+        if not self.has_fine_scale:
+            return smooth
+        return smooth + self.fine_variance * self.in_space(self.fine_kernel).forward(x1, x2, **options)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.base_kernel.nu)
@@ -69,9 +84,13 @@ class FieldKernel(ScaleKernel):
 
 @kernel_terms.register(FieldKernel)
 def _(kernel: FieldKernel) -> list[KernelTerm]:
-    terms = [replace(term, scale=hyperparameter(kernel, "outputscale")) for term in flatten_kernel(kernel.base_kernel)]
-    if kernel.has_fine_scale:
-        terms.append(
-            KernelTerm(Leaf.of(kernel.fine_kernel), kernel.raw_fine_variance.double().exp(), is_fine_scale=True)
-        )
-    return terms
+    def term(part: Kernel, scale: Tensor) -> KernelTerm:
+        leaf = replace(Leaf.of(kernel.in_space(part)), original=part)
+        return KernelTerm(leaf, scale, is_fine_scale=part is kernel.fine_kernel, shared_lengthscale=kernel.sphere)
+
+    smooth = term(kernel.base_kernel, hyperparameter(kernel, "outputscale"))
+    return (
+        [smooth, term(kernel.fine_kernel, kernel.raw_fine_variance.double().exp())]
+        if kernel.has_fine_scale
+        else [smooth]
+    )

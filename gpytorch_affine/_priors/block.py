@@ -15,6 +15,7 @@ from .._support.fingerprint import GrowingList
 from ..maps._functionals import Functionals, points_of, stacked, total
 from ..maps._grid import Grid
 from ..maps._map import AffineMap, as_support
+from ..maps._sphere import Sphere
 from .numbering import Entry, Numbering, is_numbered
 from .transform import Transform
 
@@ -48,6 +49,10 @@ class Block(Transform):
             self._entry_of(each, is_held=True)
         device = common_device(*(each.offset for each in maps))
         self.register_buffer("_place", torch.empty(0, dtype=torch.long, device=device), persistent=False)
+
+    @property
+    def sphere(self) -> Sphere | None:
+        return self._numbering.layout.sphere
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -17,6 +17,7 @@ from .._support.arrays import as_numpy, listing
 from .._support.autograd import outside_inference_mode
 from ..maps._functionals import Boxes, FunctionalPart, Support, points_of
 from ..maps._grid import Grid
+from ..maps._sphere import nearest_turn
 
 _SLACK = 1e-6  # A point this far outside a raster, as a share of a cell, is on its edge.
 
@@ -29,11 +30,13 @@ class Raster:
         columns: Which of the points' coordinates each axis is. The functions do not depend on the others.
         faces: The ascending bounds of the cells along each axis.
         values: (*cells, k).
+        longitude: Which of the points' coordinates repeats every 360, if any.
     """
 
     columns: tuple[int, ...]
     faces: tuple[Tensor, ...]
     values: Tensor
+    longitude: int | None = None
 
     def at(self, support: Support) -> Tensor:
         """The (..., N, k) values at a grid's cells or at points."""
@@ -43,9 +46,10 @@ class Raster:
             coordinates = support.detach().double().unbind(-1)
         cells, inside = [], torch.ones_like(coordinates[0], dtype=torch.bool)
         for column, faces in zip(self.columns, self.faces, strict=True):
-            faces = faces.to(support.device)
-            cells.append(_cell_of(coordinates[column], faces))
-            inside &= _is_within(coordinates[column], faces)
+            faces, along = faces.to(support.device), coordinates[column]
+            along = nearest_turn(along, (faces[0] + faces[-1]) / 2) if column == self.longitude else along
+            cells.append(_cell_of(along, faces))
+            inside &= _is_within(along, faces)
         values = self.values.to(support.device)[tuple(cells)].where(inside.unsqueeze(-1), torch.nan)
         return values.flatten(0, -2) if isinstance(support, Grid) else values
 

@@ -65,6 +65,8 @@ class Numbering:
     def add(self, query: AffineMap, is_permanent: bool, dtype: torch.dtype = torch.float64) -> Entry:
         """Number a new map's rows, within the whole numbers of ``dtype``, and forget idle maps."""
         self.layout.joined(query.layout)
+        if self._count:
+            query.layout.check_sphere(self.layout.sphere)
         forgotten = sorted((each for each in self.entries if each.is_idle), key=lambda each: each.last_read)[:-_SPARED]
         self.entries = [each for each in self.entries if each not in forgotten]
         first = self.stop if is_numbered(self.stop + len(query), dtype) else self._first_gap(len(query))

@@ -38,6 +38,7 @@ from .._support.autograd import Promoting
 from .._support.modules import frozen, hyperparameter
 from .._support.training import keeping_state
 from ..maps._functionals import Functionals, check_frames
+from ..maps._sphere import Sphere
 from .box_means import covariance_of_box_means
 from .integrals import Nodes
 from .outputs import OutputSelection
@@ -62,6 +63,7 @@ class KernelTerm:
         transforms: The transforms among those steps.
         is_fine_scale: Whether the leaf is an RBF far shorter than the rows. Its means over boxes are then taken in
             closed form, and its covariance is nearly diagonal.
+        shared_lengthscale: The sphere whose x and y share one of the original kernel's lengthscales, or None.
     """
 
     leaf: Leaf
@@ -72,6 +74,7 @@ class KernelTerm:
     steps: tuple[Step, ...] = ()
     transforms: tuple[nn.Module, ...] = ()
     is_fine_scale: bool = False
+    shared_lengthscale: Sphere | None = None
 
     def between(self, left: Functionals, right: Functionals) -> Covariance:
         """scale · L K Rᵀ, for single-output functionals of the leaf."""
@@ -98,6 +101,11 @@ def _on_active_dims(kernel: Kernel, terms: list[KernelTerm]) -> list[KernelTerm]
     if kernel.active_dims is None:
         return terms
     return behind(partial(Functionals.on_dimensions, dimensions=kernel.active_dims.clone()), terms)
+
+
+def selects_coordinates(step: Step) -> bool:
+    """Whether this is the step through a kernel's ``active_dims``."""
+    return any(getattr(change, "func", None) is Functionals.on_dimensions for change in getattr(step, "args", ()))
 
 
 def frozen_terms(kernel: Kernel, rows: Functionals, *, selected: bool = False) -> list[KernelTerm]:
@@ -215,7 +223,8 @@ class CovarianceTerm(NamedTuple):
     @property
     def has_boxes(self) -> bool:
         """Whether it needs quadrature rules."""
-        return (self.left.rows.has_boxes or self.right.rows.has_boxes) and not self.term.is_fine_scale
+        parts = (*self.left.rows.parts, *self.right.rows.parts)
+        return any(part.boxes is not None and not (self.term.is_fine_scale and part.boxes.is_plain) for part in parts)
 
     def on_nodes(self, level: int = 0) -> CovarianceTerm:
         """This term with a quadrature rule in each box that is fine enough for the prior, refined ``level`` times."""

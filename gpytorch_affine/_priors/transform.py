@@ -14,12 +14,18 @@ from .._matrices.gaps import evaluated_with_gaps, scale_columns_with_gaps
 from .._support.arrays import as_finite, as_tensor, has_finite_sum
 from .._support.autograd import Promoting
 from ..maps._functionals import FunctionalPart, Functionals, points_of
+from ..maps._sphere import Sphere
 
 
 class Transform(nn.Module):
     """An affine map from a process f to a process g, shared by an ``AffineMean`` and an ``AffineKernel``."""
 
     batch_shape = torch.Size()
+
+    @property
+    def sphere(self) -> Sphere | None:
+        """Which coordinates of the points that it pulls back to are latitude and longitude, if it knows of any."""
+        return None
 
     def pull_back(self, rows: Functionals) -> Functionals:
         """Functionals L g + c as functionals of f: (L A) f + (L b + c) for g = A f + b. The prior follows from it."""

@@ -1,6 +1,7 @@
 """The basis of a trend whose coefficients are integrated out."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
@@ -13,10 +14,26 @@ from .._matrices.gaps import evaluated_with_gaps, multiply_with_gaps
 from .._support.arrays import as_tensor, listing, refuse_entries
 from .._support.autograd import Promoting
 from ..maps._functionals import FunctionalPart, Functionals
+from ..maps._sphere import Sphere
 from .covariates import Covariates
 from .outputs import OutputSelection
 
 TrendLike = str | Callable[[Tensor], Any]
+
+
+@dataclass(frozen=True)
+class LinearInSpace:
+    """The basis of a linear trend on the sphere: 1 and a kernel's coordinates. Longitude itself would have a seam."""
+
+    sphere: Sphere
+    names: tuple[Hashable, ...]
+
+    @staticmethod
+    def of(sphere: Sphere, coordinates: Sequence[Hashable]) -> "LinearInSpace":
+        return LinearInSpace(sphere, ("constant", *sphere.with_space("xyz", coordinates)))
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return _at_points("linear", self.sphere.cartesian(points))
 
 
 def trend_basis(trend: TrendLike, rows: Functionals, outputs: int | None, roughened: bool = False) -> Tensor:
@@ -60,7 +77,9 @@ def coefficient_names(trend: TrendLike, count: int, coordinates: Sequence[Hashab
     """A name for each of ``count`` basis functions. ``coordinates`` are the points' own names, if they have any."""
     if isinstance(trend, str):
         return ["constant", *(coordinates or (f"coordinate_{number}" for number in range(count)))][:count]
-    return trend.names if isinstance(trend, Covariates) else [f"basis_{number}" for number in range(count)]
+    return (
+        trend.names if isinstance(trend, Covariates | LinearInSpace) else [f"basis_{number}" for number in range(count)]
+    )
 
 
 def check_defined(trend: TrendLike, basis: Tensor, present: Tensor) -> None:

@@ -15,7 +15,9 @@ from .._support import memory
 _ADVICE = "Use fewer polygons or a coarser grid"
 
 
-def covered_areas(edges: Tensor, owners: Tensor, count: int, faces: Sequence[Tensor]) -> tuple[Pattern, Tensor]:
+def covered_areas(
+    edges: Tensor, owners: Tensor, count: int, faces: Sequence[Tensor], south: float | None = None
+) -> tuple[Pattern, Tensor]:
     """The area that each of ``count`` polygons has in each cell.
 
     Args:
@@ -23,8 +25,9 @@ def covered_areas(edges: Tensor, owners: Tensor, count: int, faces: Sequence[Ten
         owners: The polygon of each edge.
         count: The number of polygons.
         faces: The cells' faces along the two axes, ascending.
+        south: On the sphere, the latitude at which the first axis is 0. Areas are then ∫ cos φ dφ dλ, in degrees.
     """
-    heights, widths = (each.diff() for each in faces)
+    heights, widths = _rises(faces[0].unfold(0, 2, 1), south)[0], faces[1].diff()
     cells = len(heights) * len(widths)
     source, rows, pieces = _cut(edges, 0, faces[0])
     lines = owners[source] * len(heights) + rows
@@ -34,8 +37,9 @@ def covered_areas(edges: Tensor, owners: Tensor, count: int, faces: Sequence[Ten
     def by_cell(values: Tensor) -> Tensor:
         return values.new_zeros(len(keys)).index_add(0, places, values)
 
-    rise = pieces[:, 0, 1] - pieces[:, 0, 0]
-    rises, beside = by_cell(rise), by_cell(rise * (faces[1][columns + 1, None] - pieces[:, 1]).mean(-1))
+    rise, middle = _rises(pieces[:, 0], south)
+    start, end = faces[1][columns + 1] - pieces[:, 1].mT
+    rises, beside = by_cell(rise), by_cell(rise * start.lerp(end, middle))
     lines, height, width = keys // len(widths), heights[keys % cells // len(widths)], widths[keys % len(widths)]
     # Each row's rises cancel, so one running sum serves them all, less the rounding error of earlier rows.
     before = rises.cumsum(0).roll(1).index_fill(0, keys.new_zeros(1), 0)
@@ -43,12 +47,23 @@ def covered_areas(edges: Tensor, owners: Tensor, count: int, faces: Sequence[Ten
     partial = (before * width + beside).abs()
     whole = torch.where((before + rises).abs() > height / 2, keys.diff(append=keys[-1:] + 1) - 1, 0)
     # A boundary that only touches a cell leaves rounding error there.
-    touched = partial > 1e-14 * width * by_cell(rise.abs()).maximum(before.abs())
+    touched = partial > (1e-14 if south is None else 1e-11) * width * by_cell(rise.abs()).maximum(before.abs())
 
     memory.require(int(whole.sum()) + len(keys), 8, what=f"Storing the cells of {count:,} polygons", advice=_ADVICE)
     source, entries = ranges(keys + ~touched, whole + touched)
     areas = torch.where(entries == keys[source], partial[source], height[source] * widths[entries % len(widths)])
     return Pattern(entries // cells, entries % cells, (count, cells)), areas
+
+
+def _rises(ends: Tensor, south: float | None) -> tuple[Tensor, Tensor]:
+    """∫ dy over intervals (N, 2), and their centres of mass as shares of the way. On the sphere dy is cos φ dφ."""
+    rises = ends[:, 1] - ends[:, 0]
+    if south is None:
+        return rises, torch.full_like(rises, 0.5)
+    middles, halves = (ends.mean(-1) + south).deg2rad(), rises.deg2rad() / 2
+    # (1 / h − cot h) / 2 by its series, where the difference would lose its digits.
+    lean = torch.where(halves.abs() < 0.01, halves / 6 + halves**3 / 90, (1 / halves - 1 / halves.tan()) / 2)
+    return rises * middles.cos() * (halves / torch.pi).sinc(), 0.5 - middles.tan() * lean
 
 
 def _cut(edges: Tensor, axis: int, faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:

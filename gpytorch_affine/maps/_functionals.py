@@ -45,6 +45,11 @@ class Boxes:
     def __len__(self) -> int:
         return self.lower.shape[-2]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the means are of f itself, over the whole of each box."""
+        return not self.steps
+
     def changed(self, change: Callable[[Tensor], Tensor]) -> Boxes:
         """These boxes with ``change`` applied to both corners."""
         return replace(self, lower=change(self.lower), upper=change(self.upper))

@@ -14,7 +14,7 @@ from .._support.decode import decoded
 from ._grid import Grid
 from ._labels import by_cell, by_label, check_same_order, index_of, is_pandas
 from ._map import AffineMap, as_support
-from ._weights import RowNames, as_weights, one_for_each_point, weighted
+from ._weights import RowNames, as_weights, is_mask, one_for_each_point, weighted
 
 
 def average(points: Any, groups: Any, weights: Any = None, *, output: int | None = None) -> AffineMap:
@@ -25,7 +25,8 @@ def average(points: Any, groups: Any, weights: Any = None, *, output: int | None
         groups: A label for each point (numbers, strings or dates), in the grid's shape or flat. There is one row
             for each distinct label, in the order given by ``labels``: sorted, or that of an ordered Categorical.
             A negative or missing label leaves the point out.
-        weights: A weight for each point, such as its area or population. None weighs them equally.
+        weights: A weight for each point, such as its area or population. None weighs them equally, or on the
+            sphere by area, as do weights that are only 0 or 1.
         output: Which output of a multi-output prior to read. None reads them all.
 
     >>> means = average([0.0, 1.0, 2.0, 3.0], ["b", "a", "b", None])
@@ -64,13 +65,16 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
         labels, rows = labels[ranks], np.argsort(ranks)[rows]
     order = np.argsort(rows, kind="stable")
     pattern = Pattern(torch.from_numpy(rows[order]), torch.from_numpy(members[order]), (len(labels), len(flat)))
+    weights, shares = as_weights(weights, support, normalise), torch.ones_like(pattern.columns, dtype=torch.float64)
+    if normalise and isinstance(support, Grid) and support.sphere and is_mask(weights):
+        shares = support.areas.flatten()[pattern.columns.to(support.device)]
     result = AffineMap._built_by(
         weighted,
         torch.from_numpy(labels) if isinstance(groups, Tensor) else labels,
         points=points,
-        weights=as_weights(weights, support, normalise),
+        weights=weights,
         pattern=pattern,
-        shares=torch.ones_like(pattern.columns, dtype=torch.float64),
+        shares=shares,
         names=RowNames(labels, "group", "leave it out with a missing label"),
         normalise=normalise,
     )

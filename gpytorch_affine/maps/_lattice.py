@@ -17,7 +17,7 @@ from ._map import AffineMap, as_map, multiplied
 
 
 def pool(grid: Grid | AffineMap, factor: Any, *, output: int | None = None) -> AffineMap:
-    """The means of blocks of cells, in row-major order.
+    """The means of blocks of cells, in row-major order. On the sphere, cells are weighed by area.
 
     Args:
         grid: A ``Grid``, or a map whose rows lie on one, such as a convolution.
@@ -35,7 +35,22 @@ def pool(grid: Grid | AffineMap, factor: Any, *, output: int | None = None) -> A
             "Crop the grid, or label the blocks and use `maps.average`."
         )
     taps = torch.ones(factors, dtype=torch.float64, device=lattice.device)
-    return _filter(source, lattice, taps / taps.numel(), factors)
+    if lattice.sphere is None:
+        result = _filter(source, lattice, taps / taps.numel(), factors)
+    else:
+        result = source.then(Kronecker(*map(_block_means, lattice.area_factors(), factors)))
+    result.grid = lattice.in_blocks(factors)
+    return result
+
+
+def _block_means(weights: Tensor, factor: int) -> Sparse | Identity:
+    """The matrix of the weighted means of each ``factor`` consecutive values."""
+    if factor == 1:
+        return Identity.of(len(weights), weights)
+    cells, blocks = torch.arange(len(weights), device=weights.device), weights.view(-1, factor)
+    return Sparse.from_entries(
+        cells // factor, cells, (blocks / blocks.sum(-1, True)).flatten(), (len(blocks), len(cells))
+    )
 
 
 def convolve(

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .._labelled.dates import Clock, as_numbers, is_span, is_text
 from .._labelled.frame import axis_key, is_misordered
-from .._support.arrays import as_points
+from .._labelled.geographic import geographic_columns
+from .._support.arrays import as_points, as_tensor
 from .._support.decode import in_unit, is_xarray, unit_of, without_unit
 from ._grid import Grid
+from ._sphere import HIGHEST_LATITUDE, Places, Sphere
 
 # Takes one coordinate's values, its clock and a name for messages, and returns numbers.
 Reader = Callable[[Any, Clock | None, str], Tensor]
@@ -28,6 +30,8 @@ class Layout(NamedTuple):
         units: The astropy or pint unit of each.
         rounded: A grid whose axes were given rounded, so that points at its given coordinates can be snapped to it.
         clocks: How each counts dates or durations, or None for one that holds numbers.
+        sphere: Which are latitude and longitude, if the points are on the Earth.
+        is_settled: Whether ``sphere`` is final, as a grid's is. That of stations gives way to it.
     """
 
     names: tuple[Hashable, ...] = ()
@@ -35,15 +39,22 @@ class Layout(NamedTuple):
     units: tuple[Any, ...] = ()
     rounded: Grid | None = None
     clocks: tuple[Clock | None, ...] = ()
+    sphere: Sphere | None = None
+    is_settled: bool = False
 
     @staticmethod
     def of(points: Any) -> Layout:
         if isinstance(points, Grid):
-            if points.frame is None and not points.units and not points.is_rounded:
+            if not points.names and not points.units and not points.is_rounded:
                 return UNKNOWN
-            keys = () if points.frame is None else points.frame.keys
             clocks = () if points.frame is None else _if_any([each.clock for each in points.frame.dimensions])
-            return Layout(points.dims or (), keys, points.units, points if points.is_rounded else None, clocks)
+            rounded = points if points.is_rounded else None
+            return Layout(
+                points.names, points.axis_keys, points.units, rounded, clocks, points.sphere, bool(points.names)
+            )
+        if isinstance(points, Places):
+            names, keys, sphere = points.meaning
+            return Layout(names, keys, sphere=sphere)
         names = tuple(points.columns) if hasattr(points, "iloc") and points.ndim == 2 else ()
         if is_xarray(points) and getattr(points, "ndim", 0) == 2:
             index = getattr(points, "indexes", {}).get(points.dims[1], ())
@@ -55,7 +66,9 @@ class Layout(NamedTuple):
             "time" if clock and clock.holds_dates else axis_key(name)
             for name, clock in zip(names, clocks or repeat(None), strict=False)
         )
-        layout = Layout(names, keys if len(set(keys)) == len(keys) else names, units, clocks=clocks)
+        layout = Layout(
+            names, keys if len(set(keys)) == len(keys) else names, units, None, clocks, _sphere_of(points, names)
+        )
         return layout if names or units or clocks else UNKNOWN
 
     def joined(self, other: Layout) -> Layout:
@@ -73,8 +86,26 @@ class Layout(NamedTuple):
         for first, second in zip(self.clocks, other.clocks, strict=False):
             if first and second:
                 first.check_agrees(second)
-        named, clocks = self if self.names else other, self.clocks or other.clocks
-        return Layout(named.names, named.keys, self.units or other.units, self.rounded or other.rounded, clocks)
+        named, settled = self if self.names else other, [each for each in (self, other) if each.is_settled]
+        sphere = settled[0].sphere if settled else self.sphere or other.sphere
+        self.check_sphere(sphere)
+        other.check_sphere(sphere)
+        units, rounded = self.units or other.units, self.rounded or other.rounded
+        return Layout(named.names, named.keys, units, rounded, self.clocks or other.clocks, sphere, bool(settled))
+
+    def check_sphere(self, sphere: Sphere | None) -> None:
+        """Raise unless these points can be used with others that are on this sphere, or with None on a plane."""
+        if sphere and self.sphere and sphere != self.sphere:
+            raise ValueError(
+                f"Some points have latitude and longitude as the coordinates {tuple(sphere)} and others as "
+                f"{tuple(self.sphere)}; expected one order. Reorder the table's columns, or the grid's axes."
+            )
+        if self.is_settled and sphere != self.sphere:
+            raise ValueError(
+                "Some points are on the sphere and others on a plane; expected one or the other. For the sphere, give "
+                "stations as `grid.points_at(...)` or a table with columns 'lat' and 'lon', and grids `sphere=True`. "
+                "For a plane in degrees, give every grid `sphere=False`, and stations as plain numbers."
+            )
 
     def adopt(self, points: Any, name: str = "points", read: Reader = as_numbers) -> tuple[Any, Layout]:
         """The points with their columns in this layout's order and units, and the joined layout of both."""
@@ -127,6 +158,14 @@ class Layout(NamedTuple):
             for axis, given, i, column in zip(grid.axes, grid.given, grid.nearest(columns), columns, strict=True)
         ]
         return points.double() + torch.stack(shifts, -1)
+
+
+def _sphere_of(table: Any, names: tuple[Hashable, ...]) -> Sphere | None:
+    """That of a table with columns of latitudes and longitudes."""
+    if (found := geographic_columns(names)) is None:
+        return None
+    latitudes = as_tensor(table.iloc[:, found[0]] if hasattr(table, "iloc") else table[:, found[0]], "The latitude")
+    return None if (abs(latitudes) > HIGHEST_LATITUDE).any() else Sphere(*found)
 
 
 UNKNOWN = Layout()

@@ -32,6 +32,11 @@ def rays(grid: Grid, start: Any, end: Any, *, output: int | None = None) -> Affi
     """
     if not isinstance(grid, Grid):
         raise TypeError(f"maps.rays got a {type(grid).__name__}; expected a Grid. Build one with `Grid(y, x)`.")
+    if grid.sphere is not None:
+        raise ValueError(
+            "maps.rays got a grid on the sphere; expected a plane, where lengths are in the grid's units. Project "
+            "the data, or for lengths in degrees, build the grid with `sphere=False`."
+        )
     return AffineMap._built_by(_integrals, grid=grid, start=start, end=end).of_output(output)
 
 

@@ -28,6 +28,14 @@ def as_weights(weights: Any, support: Support, normalise: bool) -> Any:
     return by_cell(without_unit(weights, "weights") if normalise else weights, support, "weights", broadcast=True)
 
 
+def is_mask(weights: Any) -> bool:
+    """Whether weights only say which points count: they are None, or fixed and all 0 or 1 where not missing."""
+    if weights is None:
+        return True
+    values = as_tensor(weights, "weights").nan_to_num()
+    return not values.requires_grad and bool(((values == 0) | (values == 1)).all())
+
+
 def weighted(
     points: Any, weights: Any, pattern: Pattern, shares: Tensor, names: RowNames, normalise: bool
 ) -> Functionals:
