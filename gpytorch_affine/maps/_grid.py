@@ -32,9 +32,9 @@ class Grid:
         axes: The coordinates along each axis, strictly ascending or descending, evenly spaced or not. An axis that is
             even but for rounding, to float32 or to a few decimals, stands for the even one. Dates become days since
             1970-01-01 UTC, and a period or an interval stands for its middle.
-        sphere: True puts the grid on the Earth: its first two axes of numbers are latitude and longitude in degrees, unless
-            xarray names others. Kernels then see three Cartesian coordinates in km, and means weigh cells by area.
-            A pair gives the positions of those two axes. None is True if xarray's coordinates say that they are such.
+        sphere: True puts the grid on the Earth: its first two axes of numbers are latitude and longitude in degrees,
+            unless xarray names others. Kernels then see three Cartesian coordinates in km, and means weigh cells by
+            area. A pair gives the positions of those axes. None is True if xarray's coordinates say they are such.
 
     Attributes:
         shape: The length of each axis. Values at the points reshape to it.
