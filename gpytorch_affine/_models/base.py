@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import gpytorch
 import torch
@@ -65,6 +65,8 @@ class AffineModel(StoresSphere):
     _columns: list[Any] | None = None  # The outputs' names, if the targets were a DataFrame.
     _learns_form = True  # Whether `fit` may change the default kernel's order, and add a fine-scale term.
     _keeps_graph = False  # A fantasy's predictions have gradients to its new rows.
+    # Until `train` or `eval` is called, a model is in training mode only by default. Once loaded, it then predicts.
+    mode_origin: Literal["default", "loaded", "chosen"] = "default"
 
     def _set_up(
         self, observed: AffineMap, targets: Tensor, kernel: Kernel | None, mean: Mean | None, trend: Any = None
@@ -243,6 +245,15 @@ class AffineModel(StoresSphere):
 
     def _keep(self, posterior: AveragedPosterior) -> None:
         self.prediction_strategy = _Cached(posterior, Fingerprint(self, lambda part: True), settings.snapshot())
+
+    def train(self, mode: bool = True) -> Self:
+        self.mode_origin = "chosen"
+        return super().train(mode)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.mode_origin == "default":
+            self.mode_origin = "loaded"
 
     def _clear_cache(self) -> None:
         self.prediction_strategy = None

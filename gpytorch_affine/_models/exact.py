@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from typing import Any, NamedTuple, Self
 
 import gpytorch
@@ -16,8 +17,8 @@ from torch import Tensor
 from .. import settings
 from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
-from .._inference.posterior import MeanAndCovariance, Posterior
-from .._matrices.base import Index
+from .._inference.posterior import MeanAndCovariance, Posterior, agree
+from .._matrices.base import Index, generic_vector
 from .._planning.plan import Solvers, plan
 from .._priors.terms import covariance_terms, kernel_outputs, total_covariance
 from .._priors.trend import check_defined, check_identified, trend_basis
@@ -25,6 +26,7 @@ from .._solvers.base import Job, System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen
+from ..maps._functionals import Functionals
 from ..maps._groups import group_numbers
 from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data
@@ -58,6 +60,7 @@ class ExactAffineGP(AffineModel, ExactGP):
     """Exact regression on targets = A f(points) + b + noise.
 
     Call it on a map, a grid or points. In training mode that gives their prior, and in eval mode their posterior.
+    A new model that has loaded a ``state_dict`` gives the posterior, except to a loop that calls it on its own rows.
     Results are float32 if the targets are, and all arithmetic is float64.
 
     Args:
@@ -108,9 +111,31 @@ class ExactAffineGP(AffineModel, ExactGP):
             raise TypeError("Cannot assign train_inputs; use `set_train_data(observed, targets, strict=False)`.")
 
     def __call__(self, query: Any) -> MultivariateNormal:
-        if self.training or gpytorch.settings.prior_mode.on() or self.train_targets.isnan().all():
+        if gpytorch.settings.prior_mode.on() or self.train_targets.isnan().all() or self._is_training_on(query):
             return self.forward(query)
         return self._posterior_of(self._rows(query), query)
+
+    def _is_training_on(self, query: Any) -> bool:
+        if self.mode_origin != "loaded" or not self.training:
+            return self.training
+        if resumes := self._may_resume_training(query):
+            warnings.warn(
+                "A freshly loaded model was called on its observed rows, and gives their prior, as a training loop "
+                "needs. Call `model.eval()` for their posterior, or `model.train()` to go on training.",
+                stacklevel=3,
+            )
+        return resumes
+
+    def _may_resume_training(self, query: Any) -> bool:
+        """Whether a call to a freshly loaded model may be a loop's: it is on the observed rows, or a minibatch of them.
+
+        Without gradients, a call on parameters that ``fit`` left is a prediction.
+        """
+        if not torch.is_grad_enabled() and self.ensemble.applies_to(self):
+            return False
+        if isinstance(query, AffineMap) and next(iter(self.observed.origins)) in query.origins:
+            return True
+        return agree(*(_sampled(self._rows(each)) for each in (self.observed, query)))
 
     @torch.no_grad()
     def leave_one_out(self, groups: Any = None) -> LeaveOneOut:
@@ -228,3 +253,9 @@ class ExactAffineGP(AffineModel, ExactGP):
         prior, solved = earlier or (self._frozen_prior(rows) if detached else self._prior(), None)
         data = frozen(noise) if detached else noise, self._flat_targets(), prior.mean_of(rows), prior.basis_of(rows)
         return ModelPosterior(prior, Posterior(prior.terms, rows, *data, solved))
+
+
+@torch.no_grad()
+def _sampled(rows: Functionals) -> Tensor:
+    """The rows' values for one rough function, by which equal maps are told from others."""
+    return rows.evaluate(lambda part: (part.points @ generic_vector(rows.dimension, part.points)).sin())

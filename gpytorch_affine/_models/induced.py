@@ -198,7 +198,8 @@ class InducedModel(AffineModel, ApproximateGP):
         return distribution.mean.double(), distribution.lazy_covariance_matrix.cholesky().to_dense().double()
 
     def _members(self) -> list[tuple[float, Self]]:
-        return [(1.0, self)] if self.training else super()._members()  # A training loop optimises its own bound.
+        is_in_loop = self.training and self.mode_origin != "loaded"  # A training loop optimises its own bound.
+        return [(1.0, self)] if is_in_loop else super()._members()
 
     def _conditioned(self, detached: bool) -> ModelPosterior:
         if not detached and (parts := training_parts(self.covar_module)):

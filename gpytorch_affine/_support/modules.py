@@ -94,6 +94,7 @@ def rebatch_(module: Any, change: Callable[[Tensor, int], Tensor], batch_shape: 
 def predicting(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients, for as long as this lasts."""
     modes = {part: part.training for part in model.modules()}
+    origin = {name: getattr(model, name) for name in ["mode_origin"] if hasattr(model, name)}  # A ready model's.
     model.eval()
     try:
         with torch.no_grad():
@@ -102,3 +103,4 @@ def predicting(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():  # Parents come first, so each part ends in its own mode.
             if part.training != training:
                 part.train(training)
+        vars(model).update(origin)
