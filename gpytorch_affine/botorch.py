@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.model import FantasizeMixin
 from botorch.posteriors import GPyTorchPosterior
+from botorch.sampling.pathwise import SamplePath, draw_kernel_feature_paths, gaussian_update
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor, nn
 
 from ._covariances.algebra import Diagonal, Sum
 from ._covariances.base import Covariance
 from ._fit.fit import fit
-from ._gpytorch.distributions import LikelihoodWithGaps, gaussian
+from ._fit.inputs import row_centres
+from ._gpytorch import pathwise  # noqa: F401  # It registers the wrapped kernels with BoTorch.
+from ._gpytorch.distributions import LikelihoodWithGaps, MultiOutputGaussian, gaussian
 from ._gpytorch.private import fit_as_botorch_would
 from ._models.exact import ExactAffineGP
 from ._models.likelihood import AveragedNoise, KnownNoiseLikelihood, Part, noise_of
+from ._models.paths import PosteriorPaths
 from ._priors.terms import kernel_outputs
 from ._support.arrays import as_finite
+from .maps._functionals import Functionals
 from .maps._map import AffineMap
 
 __all__ = ["BoTorchAffineGP"]
@@ -53,6 +60,8 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
 
     _learns_form = False  # An acquisition function needs a smooth posterior, and boxes then need few nodes.
 
+    _subset: list[int] | None = None  # The outputs that `subset_output` has kept.
+
     # BoTorch's version reads the training inputs as a tensor, to apply transforms that this model does not have.
     load_state_dict = nn.Module.load_state_dict
 
@@ -75,8 +84,33 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
     def batch_shape(self) -> torch.Size:
         return self.train_targets.shape[: -len(self._shape_of(self.observed))]
 
+    @ExactAffineGP.train_inputs.getter  # type: ignore[attr-defined]
+    def train_inputs(self) -> tuple[Tensor]:
+        """The observed rows' centres, for acquisition functions that compare candidates with the designs so far.
+
+        With several outputs they are repeated for each, as in ``SingleTaskGP``. The tensor carries the map, so that
+        ``model(*model.train_inputs)`` is of what was measured.
+        """
+        centres: Any = row_centres(self._rows(self.observed)).to(self.train_targets.dtype, copy=True)
+        if self.num_outputs > 1:
+            centres = centres.unsqueeze(-3).expand(*centres.shape[:-2], self.num_outputs, -1, -1)
+        centres.observed = self.observed
+        return (centres,)
+
+    def _rows(self, query: Any) -> Functionals:
+        return super()._rows(getattr(query, "observed", query) if isinstance(query, Tensor) else query)
+
+    def subset_output(self, idcs: list[int]) -> BoTorchAffineGP:
+        """A copy whose objective and measurement have only these outputs. It still knows all of the data."""
+        kept, model = _among(self._subset or list(range(self.num_outputs)), idcs), copy.deepcopy(self)
+        if self.num_outputs > 1:
+            model._subset = kept
+        return model
+
     @property
     def num_outputs(self) -> int:
+        if self._subset is not None:
+            return len(self._subset)
         if kernel_outputs(self.covar_module) is None:
             return 1
         sample = self.train_targets.new_zeros(1, self.observed.dimension)
@@ -97,12 +131,18 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
         """The model that has also measured Y, of shape (..., q, m), at X. ``noise`` holds their known variances."""
         new = self._viewed(self.measurement, X)
         shape = self._shape_of(new)
-        if Y.shape[-2:] != (len(new), shape[1:].numel()):
-            raise ValueError(f"Y has shape {tuple(Y.shape)}; expected it to end in {(len(new), shape[1:].numel())}.")
+        if Y.shape[-2:] != (expected := (len(new), len(self._shown(new)))):
+            raise ValueError(f"Y has shape {tuple(Y.shape)}; expected it to end in {expected}.")
+        Y = self._for_every_output(new, Y, torch.nan)
         return self._with_rows(new, Y.reshape(*Y.shape[:-2], *shape), self._noise_for(new, noise))
 
-    def fantasize(self, X: Tensor, sampler: Any, observation_noise: Tensor | None = None) -> BoTorchAffineGP:
-        """A batch of models, each conditioned on one of the sampler's draws of the measurements at X."""
+    def fantasize(
+        self, X: Tensor, sampler: Any, observation_noise: Tensor | None = None, propagate_grads: bool = False
+    ) -> BoTorchAffineGP:
+        """A batch of models, each conditioned on one of the sampler's draws of the measurements at X.
+
+        Gradients reach the designs of earlier fantasies, whatever ``propagate_grads`` is.
+        """
         noise = True if observation_noise is None else observation_noise
         draws = sampler(self._posterior_through(self.measurement, X, None, noise))
         return self.condition_on_observations(X, draws, observation_noise)
@@ -136,19 +176,33 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
         mean, covariance = self.eval()._posterior().at(self._rows(query))
         if noise is not False:
             covariance = Sum.of(covariance, self._added_noise(query, noise))
-        if chosen is not None:
-            if not chosen or not all(-outputs <= output < outputs for output in chosen):
-                raise ValueError(f"output_indices is {chosen}; expected some of the {outputs} outputs.")
+        chosen = self._shown(query) if chosen is None else _among(self._shown(query), chosen)
+        if chosen != list(range(outputs)):
             places = torch.arange(mean.shape[-1], device=mean.device).view(-1, outputs)[:, chosen].flatten()
             mean, covariance, outputs = mean[..., places], covariance._select(places, places), len(chosen)
-        return GPyTorchPosterior(gaussian(mean, covariance, designs.dtype, outputs if outputs > 1 else None))
+        if outputs == 1:
+            return GPyTorchPosterior(gaussian(mean, covariance, designs.dtype))
+        return _MultiOutputPosterior(gaussian(mean, covariance, designs.dtype, outputs))
+
+    def _shown(self, query: AffineMap) -> list[int]:
+        """The outputs of a query that BoTorch sees."""
+        outputs = self._shape_of(query)[1:].numel()
+        return self._subset if self._subset is not None and outputs > 1 else list(range(outputs))
+
+    def _for_every_output(self, query: AffineMap, values: Tensor, fill: float) -> Tensor:
+        """Values (..., q, m) of the outputs that are ``_shown``, with ``fill`` for the others."""
+        shown, outputs = self._shown(query), self._shape_of(query)[1:].numel()
+        if shown == list(range(outputs)) or values.shape[-1:] != (len(shown),):
+            return values
+        result = values.new_full((*values.shape[:-1], outputs), fill)
+        return result.index_copy(-1, torch.tensor(shown, device=values.device), values)
 
     def _added_noise(self, query: AffineMap, noise: bool | Tensor) -> Covariance:
         if not isinstance(noise, Tensor):
             likelihood, own_shape = self._noise_for(query, None) or self._own_noise(query)
             averaged = self._posterior().likelihoods if isinstance(likelihood, AveragedNoise) else {}
             return noise_of(averaged.get(likelihood, likelihood), own_shape).detach()
-        shape = len(query), self._shape_of(query)[1:].numel()
+        shape, noise = (len(query), self._shape_of(query)[1:].numel()), self._for_every_output(query, noise, 1.0)
         if noise.dim() < 2 or any(
             given not in (1, wanted) for given, wanted in zip(noise.shape[-2:], shape, strict=True)
         ):
@@ -171,9 +225,47 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
         return KnownNoiseLikelihood(variances[0], variances[0]), shape
 
 
+def _among(outputs: list[int], positions: list[int]) -> list[int]:
+    if not len(positions) or not all(-len(outputs) <= each < len(outputs) for each in positions):
+        raise ValueError(f"Got the output indices {positions}; expected some of the {len(outputs)} outputs.")
+    return [outputs[each] for each in positions]
+
+
+class _MultiOutputPosterior(GPyTorchPosterior):
+    @property
+    def mvn(self) -> MultivariateNormal:
+        """The distribution with one output after another, as predictive entropy search takes it to be."""
+        joint = self.distribution
+        order = torch.arange(joint.event_shape.numel(), device=joint.loc.device).view(joint.event_shape).mT.flatten()
+        return MultiOutputGaussian(joint.mean, joint.lazy_covariance_matrix._select(order, order), interleaved=False)
+
+
+class _ObjectivePaths(SamplePath):
+    """Draws of a model's objective as functions of designs (..., q, d), in the shapes of a ``SingleTaskGP``'s paths."""
+
+    def __init__(self, model: BoTorchAffineGP, sample_shape: torch.Size) -> None:
+        super().__init__()
+        self.model, self._paths = model, PosteriorPaths(model.eval()._posterior(), sample_shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        model, has_outputs = self.model, self.model.num_outputs > 1
+        if has_outputs and x.dim() > 2:
+            if x.shape[-3] != 1:
+                raise ValueError(f"X has shape {tuple(x.shape)}; expected (..., 1, q, d), the same for all outputs.")
+            x = x.squeeze(-3)
+        query = model._viewed(model.objective, x)
+        values = self._paths(model._rows(query)).unflatten(-1, (len(query), -1))[..., model._shown(query)].to(x.dtype)
+        return values.mT if has_outputs else values.squeeze(-1)
+
+    def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
+        """Nothing changes: each path has drawn its own hyperparameters."""
+
+
 @DrawMatheronPaths.register(BoTorchAffineGP)
-def _refuse_paths(model: BoTorchAffineGP, **options: Any) -> NoReturn:
-    raise TypeError(
-        "Got a BoTorchAffineGP for pathwise sampling, which expects a model trained on points. For Thompson sampling, "
-        "use `botorch.generation.MaxPosteriorSampling` on a set of candidates."
-    )
+def _(model: BoTorchAffineGP, *, sample_shape: torch.Size, prior_sampler: Any, update_strategy: Any) -> SamplePath:
+    if prior_sampler is not draw_kernel_feature_paths or update_strategy is not gaussian_update:
+        raise ValueError(
+            "Got a prior_sampler or update_strategy for a BoTorchAffineGP; expected the defaults, since BoTorch's "
+            "parts take the data to be at points. To use them, give a SingleTaskGP an AffineKernel with a Block."
+        )
+    return _ObjectivePaths(model, torch.Size(sample_shape))

@@ -15,7 +15,6 @@ from .._priors.integrals import searching
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
 from .._support.progress import Progress
 from ..maps._functionals import Functionals
-from ..maps._map import AffineMap
 from .coordinates import Coordinates
 from .descent import descend
 from .modes import Evidence, begin_with_plain_form, learns_form
@@ -81,15 +80,14 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
 def _likelihood_inputs(model: Any) -> list[Tensor]:
     """The training inputs, after any BoTorch input transform, for noise that depends on them, as by task."""
     transform = getattr(model, "transform_inputs", lambda inputs: inputs)
-    return [transform(inputs) for inputs in model.train_inputs if isinstance(inputs, Tensor)]
+    return [] if isinstance(model, AffineModel) else list(map(transform, model.train_inputs))
 
 
 @torch.no_grad()
 def _covariance_terms(model: ExactGP) -> list[CovarianceTerm]:
     """The terms of the training rows' prior covariance, or none if ``forward`` does not return one kernel's."""
-    inputs = model.train_inputs[0]
-    if isinstance(inputs, AffineMap):
-        rows = inputs.rows(model.train_targets.device)
+    if isinstance(model, AffineModel):
+        rows = model.observed.rows(model.train_targets.device)
         return covariance_terms(model._terms(), rows, rows)
     lazy = model(*model.train_inputs).lazy_covariance_matrix
     if not hasattr(lazy, "x1"):

@@ -7,6 +7,7 @@ GPyTorch asks only the outermost kernel how to solve, and tells a kernel nothing
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -41,6 +42,8 @@ def make_exact(module: M) -> M:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"make_exact got a {type(module).__name__}; expected a kernel, a model or another module.")
+    if "botorch.sampling.pathwise" in sys.modules:
+        from . import pathwise  # noqa: F401  # It registers this package's kernels with BoTorch.
     for part in list(module.modules()):
         if is_botorch_model(part):
             allow_for_transforms(part)

@@ -14,7 +14,6 @@ from botorch.models import KroneckerMultiTaskGP, MultiTaskGP, SingleTaskGP, Sing
 from botorch.models.transforms import Log, Normalize, Standardize
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
-from botorch.sampling.pathwise import draw_matheron_paths
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import gpytorch_affine as ga
@@ -306,11 +305,6 @@ def test_a_state_stored_with_a_plain_constant_mean_loads():
     stored = {key.replace("base_mean.", ""): value for key, value in model.state_dict().items()}
     model.load_state_dict({**stored, "mean_module.raw_constant": torch.tensor(0.25)})
     assert model.mean_module.base_mean.constant == 0.25
-
-
-def test_pathwise_sampling_is_refused_with_an_alternative():
-    with pytest.raises(TypeError, match="MaxPosteriorSampling"):
-        draw_matheron_paths(BoTorchAffineGP([0.0, 1.0], [3.0, 5.0]), torch.Size([2]))
 
 
 def test_the_knowledge_gradient_has_the_right_slope_behind_an_input_transform():
