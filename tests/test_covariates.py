@@ -81,6 +81,21 @@ def test_covariates_at_points(trend):
     assert_close(model(GRID.points.flip(0).float()).mean, model(GRID).mean.flip(0))
 
 
+def test_points_without_names_take_the_order_in_which_they_lie_in_a_raster():
+    check(model_of(ga.maps.average(GRID.points, ZONES), RASTERS.transpose("x", "y")), GRID.points)
+    with pytest.raises(ValueError, match="in 2 of their orders"):
+        model_of(RNG.random((8, 2)), RASTERS.assign_coords(y=np.arange(4), x=np.arange(6)))
+
+
+def test_longitudes_may_differ_by_a_turn():
+    rasters = RASTERS.rename(y="lat", x="lon").assign_coords(lat=np.arange(4), lon=np.arange(-3, 3))
+    observed = ga.maps.average(grid := ga.Grid.from_xarray(rasters), ZONES)
+    model = model_of(observed, rasters.assign_coords(lon=rasters.lon % 360))
+    assert_close(model(grid).mean, model_of(observed, VALUES)(grid).mean)
+    with pytest.raises(ValueError, match="unknown in the query"):
+        model([[1.0, 40.0]])
+
+
 def test_coordinates_among_the_columns_place_the_rows():
     model = model_of(ga.maps.average(GRID, ZONES), SHUFFLED[["y", "x", "height"]].reset_index(drop=True))
     centred = CELLS[["y", "x", "height"]] - [5e6, 4e5, 0]

@@ -151,6 +151,9 @@ def test_a_table_may_have_a_column_of_dates():
     query = table.assign(when=table.when.astype(str))[["when", "depth"]]
     assert_close(model(query).mean, expected(expected.observed).mean)
     assert ga.to_pandas(model(query)).index.equals(table.index)
+    assert ga.to_pandas(model.components(query))["mean"][0].to_dict() == pytest.approx(
+        dict(zip("abcd", model(query).mean.tolist(), strict=True))
+    )
     assert_close(model(ga.maps.boxes(table, table[["when", "depth"]])).mean, model(table).mean)
 
 

@@ -28,6 +28,7 @@ from benchmarks.scattered import dense_groups, our_groups
 
 from . import simulated_device
 from .oracle import StockGP, assert_close, assert_posterior, constant, log_likelihood, matern
+from .test_row_data import Trials
 from .test_variational_drop_in import SVGP, randomised, wrapped
 
 CPU = torch.device("cpu")
@@ -124,6 +125,16 @@ def anisotropy(at):
         found = results(at, model)
         assert model(grid).sample().device == at.device
     return [*found, *results(at, at.model(at.zones(at.rand(30, 2)), kernel=kernel)), kernel.lengthscales]
+
+
+@scenario
+def covariates_and_data_for_each_row(at):
+    grid, points, box = at.grid(), at.rand(12, 2), ga.maps.boxes([[0.1, 0.1]], [[0.4, 0.3]], total=True)
+    on_grid = at.model(at.zones(grid), trend=at.rand(6, 4))
+    scattered = at.model(at.zones(points), trend=at.rand(12))
+    binomial = at.moved(ga.VariationalAffineGP(points[:4], at.given([1.0, 0, 5, 2]), likelihood=Trials([3, 4, 9, 2])))
+    found = [*step(on_grid), *moments(on_grid.eval()(box)), *moments(scattered.eval()(points[:3]))]
+    return [*found, *scattered.trend_coefficients().interval(), binomial.elbo([2, 0])]
 
 
 def sparse(rows, columns):

@@ -144,7 +144,8 @@ class AffineModel(StoresSphere):
         """
         posterior, rows = self._posterior(), self._rows(query)
         mean, covariance = posterior.moments(lambda member: member.of_components(rows))
-        return gaussian(mean, covariance, self.train_targets.dtype, posterior.members[0].component_count)
+        count = posterior.members[0].component_count
+        return gaussian(mean, covariance, self.train_targets.dtype, count, row_labels=row_labels_of(query))
 
     def trend_coefficients(self) -> Coefficients:
         """The Gaussian posterior of the trend's coefficients, (p,) or (p, outputs), with the constant first.
@@ -158,7 +159,7 @@ class AffineModel(StoresSphere):
         (('constant', 'height'), [1.0, 2.0])
         """
         if self.trend is None:
-            raise ValueError("The model has no trend; build it with `trend='constant'`, 'linear' or covariates.")
+            raise ValueError("The model has no trend; build it with `trend=`, which a variational model lacks.")
         mean, covariance = self._posterior().moments(lambda member: member.conditioned.coefficients())
         outputs = kernel_outputs(self.covar_module)
         names = coefficient_names(self.trend, mean.shape[-1] // (outputs or 1), self.observed.layout.names)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from ..maps._functionals import Support, joined
 from ..maps._grid import Grid
 from ..maps._labels import by_cell, is_pandas, is_row_numbers
 from ..maps._map import AffineMap
+from ..maps._sphere import nearest_turn
 
 # Some covariates' names, with None for one that has none, and their values.
 Named = tuple[Sequence[Hashable], Raster | Table]
@@ -153,9 +155,28 @@ class _Reader:
             frame = next(filter(None, (frame_found_in(data, grid.axes) for grid in self._grids)), None)
             if frame is not None:
                 return {name: column for column, name in enumerate(frame.names)}
+            if not self._grids and len(dims) == self._rows.dimension > 1:
+                return self._columns_by_extent(data, dims)
             return {dims[0]: 0} if len(dims) == 1 and self._is_coordinate(data.indexes[dims[0]]) else {}
         found = {dim: self._column(dim, _key_of(data, dim), data[dim]) for dim in dims}
         return {dim: column for dim, column in found.items() if column is not None}
+
+    def _columns_by_extent(self, data: Any, dims: list[Hashable]) -> dict[Hashable, int]:
+        """For points with no names, the one order of a raster's dimensions in which it holds most of them."""
+        points = torch.cat([part.points.detach().flatten(0, -2) for part in self._rows.parts]).cpu()
+        faces = {dim: Grid(as_numbers(data[dim], None, "A coordinate of trend").sort().values).faces[0] for dim in dims}
+
+        def share(order: tuple[Hashable, ...]) -> float:
+            lower, upper = torch.stack([faces[dim][[0, -1]] for dim in order], -1)
+            return float(((points >= lower) & (points <= upper)).all(-1).double().mean())
+
+        orders = [order for order in permutations(dims) if share(order) > 0.5]
+        if len(orders) != 1:
+            raise ValueError(
+                f"trend has the dimensions {tuple(dims)}, and the observed points lie within it in {len(orders)} of "
+                "their orders; expected one. Give the points as a DataFrame with those names as its columns."
+            )
+        return {dim: column for column, dim in enumerate(orders[0])}
 
     def _column(self, name: Hashable, key: Hashable, values: Any) -> int | None:
         """Which of the points' coordinates these values are. Times need no name if just one holds times."""
@@ -220,7 +241,9 @@ class _Reader:
         return self._observed.layout.snapped(points)[:, list(coordinates)]
 
     def _numbers(self, column: int, values: Any) -> Tensor:
-        return as_numbers(values, self._clock(column, values), "A coordinate of trend").double()
+        numbers = as_numbers(values, self._clock(column, values), "A coordinate of trend").double()
+        grid = next((each for each in self._grids if each.sphere and each.sphere.longitude == column), None)
+        return numbers if grid is None else nearest_turn(numbers, float(grid.axes[column][[0, -1]].mean()))
 
     def _clock(self, column: int, values: Any) -> Clock | None:
         clocks = self._observed.layout.clocks
@@ -235,29 +258,24 @@ class _Reader:
         for number, (column, axis) in enumerate(axes.items()):
             own, order = self._cells(column, axis)
             faces.append(own)
-            values = torch.cat([values, torch.full_like(values.narrow(number, 0, 1), torch.nan)], number).index_select(
-                number, order
-            )
+            gap = torch.full_like(values.narrow(number, 0, 1), torch.nan)
+            values = torch.cat([values, gap], number).index_select(number, order)
         return Raster(tuple(axes), tuple(faces), values)
 
     def _cells(self, column: int, axis: Any) -> tuple[Tensor, Tensor]:
         """An axis's ascending faces, and for each cell its place in the axis, or the axis's length if it has none."""
         centres, order = self._numbers(column, axis).sort()
-        spans = (
-            spans_of(as_index(axis)[as_numpy(order)]) if is_span(axis) or (Clock.of(axis) and not self._grids) else None
-        )
+        may_span = is_span(axis) or (Clock.of(axis) and not self._grids)
+        spans = spans_of(as_index(axis)[as_numpy(order)]) if may_span else None
         if spans is None:
             if self._grids:
                 _check_same_cells(centres, self._grids[0], column)
             return Grid(centres).faces[0], order
         lower, upper = as_bounds(spans, self._clock(column, axis), "A coordinate of trend")
-        refuse_entries(
-            lower[1:] < upper[:-1], "The period of trend", "overlapped by the next", "Expected one value at a time"
-        )
+        refuse_entries(lower[1:] < upper[:-1], "A period of trend", "overlapped", "Expected one value at a time")
         faces = torch.cat([lower, upper]).unique()
-        return faces, order.new_full((len(faces) - 1,), len(order)).index_copy(
-            0, torch.searchsorted(faces, lower), order
-        )
+        places = order.new_full((len(faces) - 1,), len(order))
+        return faces, places.index_copy(0, torch.searchsorted(faces, lower), order)
 
 
 def _as_values(data: Any) -> Tensor:
