@@ -10,11 +10,16 @@ from torch import Tensor
 
 from .._matrices.sparse import Sparse, explicit
 from .._models.defaults import extent
+from .._models.separable_kernel import SeparableFieldKernel
 from .._priors.sphere import in_space
+from .._support.random import spread_over
 from ..maps._functionals import Functionals, joined
+from ..maps._products import factor_spheres, factored
+from ..maps._sphere import Sphere
 from .starts import Starts
 
 _SAMPLED_ROWS = 64
+_USUAL_PATCHES = 16
 
 
 class FineScale(NamedTuple):
@@ -41,11 +46,17 @@ class FineScale(NamedTuple):
 
     @staticmethod
     @torch.no_grad()
-    def of(model: Any, starts: Starts) -> FineScale | None:
+    def of(model: Any, starts: Starts) -> FineScale | FactorScales | None:
         """None if the rows are mostly single points."""
-        rows, values = model.pseudo_observations()
+        (rows, values), variance = model.pseudo_observations(), starts.residuals.variances.mean()
+        if isinstance(model.covar_module, SeparableFieldKernel):
+            return FactorScales.of(rows, model.covar_module.split, model._sphere, variance)
         present = values.isfinite().reshape(-1, len(rows)).all(0).nonzero().squeeze(-1)
-        sample, sphere = rows.select(present[:: math.ceil(len(present) / _SAMPLED_ROWS)]), model._sphere
+        return FineScale.of_rows(rows, present, model._sphere, variance)
+
+    @staticmethod
+    def of_rows(rows: Functionals, present: Tensor, sphere: Sphere | None, variance: Tensor) -> FineScale | None:
+        sample = rows.select(present[:: math.ceil(len(present) / _SAMPLED_ROWS)])
         domain, (sizes, gains) = extent(rows, sphere), _shapes(in_space(sample, sphere) if sphere else sample)
         sizes = sphere.widths(sizes) if sphere else sizes
         is_wide = (sizes > 1e-9 * domain).any(-1)
@@ -57,7 +68,46 @@ class FineScale(NamedTuple):
             return None
         overlap = (len(present) / (1 + domain / size)[has_width].prod()).clamp_min(1)
         size = torch.where(has_width, size / overlap ** (1 / axes), domain / len(present))
-        return FineScale(size, axes, starts.residuals.variances.mean() / gains.square().mean())
+        return FineScale(size, axes, variance / gains.square().mean())
+
+
+class FactorScales(NamedTuple):
+    """A ``FineScale`` for each factor of the separable kernel. Its methods give the values of both, joined.
+
+    A factor of single points has one too, far shorter than their spacing: weather that differs from day to day is
+    shared between places, so it cannot be left to the noise.
+    """
+
+    factors: list[FineScale]
+
+    @property
+    def variance(self) -> Tensor:
+        return torch.stack([each.variance for each in self.factors])
+
+    def lengthscale(self, patches: int) -> Tensor:
+        return torch.cat([each.lengthscale(patches) for each in self.factors])
+
+    def whole_variance(self, lengthscale: Tensor) -> Tensor:
+        own = lengthscale.flatten().split([len(each.size) for each in self.factors])
+        return torch.stack(list(map(FineScale.whole_variance, self.factors, own)))
+
+    @staticmethod
+    def of(rows: Functionals, split: int, sphere: Sphere | None, variance: Tensor) -> FactorScales:
+        summands = (each for part in rows.parts for each in factored(part, split))
+        sides = max(summands, key=lambda each: (each.is_product, each.outer.shape[-1])).factors
+        variance, factors = variance / _gain(rows), []
+        for side, own in zip(sides, factor_spheres(sphere, split), strict=True):
+            found = FineScale.of_rows(side, torch.arange(len(side), device=variance.device), own, variance)
+            spacing = extent(side, own) / len(side) ** (1 / side.dimension)
+            size, axes = (spacing, side.dimension) if found is None else found[:2]
+            factors.append(FineScale(size, axes, variance / (_USUAL_PATCHES if found is None else 1)))
+        return FactorScales(factors)
+
+
+def _gain(rows: Functionals) -> Tensor:
+    """The mean square of Σ |A| over a few rows."""
+    some = rows.select(spread_over(len(rows), _SAMPLED_ROWS // 8, rows.offset.device).unique())
+    return _shapes(some)[1].square().mean()
 
 
 def _shapes(rows: Functionals) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from .._gpytorch.kernel import AffineKernel
 from .._gpytorch.lazy import leaves
 from .._matrices.base import multiply
 from .._matrices.sparse import Identity
+from .._models.separable_kernel import SeparableFieldKernel
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
 from .._support.autograd import Promoting
 from .._support.modules import twin
@@ -56,6 +57,7 @@ def _inputs_of_terms(parts: Iterable[CovarianceTerm]) -> Iterator[tuple[Kernel, 
     inputs_of = cache(_inputs_of_rows)  # Terms often share their rows.
     for part in parts:
         kernel, inputs = part.term.leaf.original, inputs_of(part.left.rows)
+        kernel = kernel.base_kernel if isinstance(kernel, SeparableFieldKernel) else kernel
         inputs = inputs._replace(shared_lengthscale=part.term.shared_lengthscale)
         yield kernel, inputs
         if any(isinstance(each, Kernel) for each in list(kernel.modules())[1:]):

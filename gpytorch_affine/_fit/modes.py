@@ -12,6 +12,7 @@ from torch import Tensor
 from .._models.ensemble import set_values, values_in
 from .._models.field_kernel import FieldKernel
 from .._models.posterior import ModelPosterior
+from .._models.separable_kernel import SeparableFieldKernel
 from .._priors.integrals import searching
 from .coordinates import Coordinates, Group, group_of
 from .descent import descend
@@ -102,6 +103,8 @@ class Hyperposterior:
         self._fine = FineScale.of(model, starts) if self._chooses_form and allows_fine_scale else None
         tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
         count = likelihood.count
+        # Separability is an approximation, under which every time would count as new evidence of the form in space.
+        self._evidence = math.sqrt(count) if isinstance(model.covar_module, SeparableFieldKernel) else count
         self.objective = Objective(
             lambda: likelihood.loss() - self._log_prior() / count, tensors, count, likelihood.bar
         )
@@ -113,7 +116,7 @@ class Hyperposterior:
         if self._fine is None or not kernel.has_fine_scale:
             return total
         median = self._fine.whole_variance(kernel.fine_kernel.lengthscale)
-        return total + half_cauchy(kernel.raw_fine_variance, median)
+        return total + half_cauchy(kernel.raw_fine_variance, median).sum()
 
     @property
     def _has_fine_scale(self) -> bool:
@@ -160,7 +163,7 @@ class Hyperposterior:
         self._take(form)
         if loss < (guessed := self.objective.without_gradients()):
             set_values(self.model, values)
-        return is_promising or -min(loss, guessed) * self.objective.count > best - 2 * NEGLIGIBLE
+        return is_promising or -min(loss, guessed) * self._evidence > best - 2 * NEGLIGIBLE
 
     def _try_more_fine_detail(self) -> None:
         """Start the fine-scale term larger if that is better, since a small one gives a descent little slope."""
@@ -189,11 +192,11 @@ class Hyperposterior:
         converged = False
         with objective.keeping_the_best():
             if math.isfinite(start := objective.without_gradients()):
-                limit = (log_probability - useless) / objective.count
+                limit = (log_probability - useless) / self._evidence
                 coordinates = Coordinates(self.groups(all_learned))
                 _, converged = descend(objective, coordinates, start, max_steps, span, useless=limit)
         if self._has_boxes:  # The descent may have spared nodes. A form that needs too many is ruled out.
             with searching(False):
                 objective.lowest = objective.without_gradients()
-        height = log_probability - objective.lowest * objective.count
+        height = log_probability - objective.lowest * self._evidence
         return Mode(values_in(self.model), height, converged, self._has_fine_scale)

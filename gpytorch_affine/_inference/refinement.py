@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from .._covariances.base import Covariance
-from .._priors.integrals import Nodes
 from .._priors.terms import CovarianceTerm
 from ..maps._functionals import Functionals
 from ..maps._quadrature import QuadratureError
@@ -72,8 +71,8 @@ def with_true_integrals(
     if not any(part.has_boxes for part in parts):
         return condition(parts, 0)
     exact, parts = [part for part in parts if not part.has_boxes], [part for part in parts if part.has_boxes]
-    observed = [Nodes(part.right.rows, part.term.variances) for part in parts]
-    asked = [Nodes(part.left.rows, part.term.variances, beside) for part, beside in zip(parts, observed, strict=True)]
+    observed = [part.term.nodes(part.right.rows) for part in parts]
+    asked = [part.term.nodes(part.left.rows, beside) for part, beside in zip(parts, observed, strict=True)]
     has_boxes = {
         "query": any(part.left.rows.has_boxes for part in parts),
         "observed": any(part.right.rows.has_boxes for part in parts),

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,15 @@ def _plain_dimensions(axes: Sequence[Any]) -> tuple[Dimension, ...]:
 def unnamed_frame(axes: Sequence[Tensor]) -> Frame:
     """The frame of a plain grid."""
     return Frame(_plain_dimensions(axes), None, {})
+
+
+def joined_frames(first: Frame | None, second: Frame | None, axes: Sequence[Tensor]) -> Frame:
+    """The frame of a grid with the ``axes`` of two others, of which one may be plain."""
+    unnamed = unnamed_frame(axes)
+    leading, trailing = (() if each is None else each.dimensions for each in (first, second))
+    between = unnamed.dimensions[len(leading) : len(axes) - len(trailing)]
+    placed = next((each for each in (first, second) if each and each.crs), unnamed)
+    return replace(placed, dimensions=(*leading, *between, *trailing))
 
 
 def aligned(data: Any, frame: Frame, axes: Sequence[Tensor], name: str, broadcast: bool) -> np.ndarray:

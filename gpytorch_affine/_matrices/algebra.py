@@ -172,9 +172,17 @@ def scale_rows(matrix: LinearOperator, scale: Tensor) -> LinearOperator:
 
 def placed(matrix: LinearOperator, start: int, height: int) -> LinearOperator:
     """The (``height``, N) matrix that has this matrix as its rows from ``start`` on, and zeros elsewhere."""
-    if isinstance(matrix, Sparse | Identity) or (is_small(matrix.shape) and is_sparse(matrix)):
+    is_plain = is_small(matrix.shape) and is_sparse(matrix) and not outer_split(matrix)
+    if isinstance(matrix, Sparse | Identity) or is_plain:
         return explicit_once(matrix).placed(start, height)
     return compose(explicit(Identity.of(matrix.shape[-2], matrix)).placed(start, height), matrix)
+
+
+def outer_split(matrix: LinearOperator) -> int:
+    """If the matrix reads its columns through an ``Outer``, that one's ``split``. Otherwise 0."""
+    if isinstance(matrix, MatrixSum):
+        return max(map(outer_split, matrix.terms))
+    return outer_split(matrix.inner) if isinstance(matrix, Product) else getattr(matrix, "split", 0)
 
 
 def explicit_once(matrix: LinearOperator) -> Sparse:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._support import memory
 from .._support.autograd import outside_inference_mode
-from .algebra import Product, compose, scale_rows, sparse_rows
+from .algebra import MatrixSum, Product, compose, scale_rows, sparse_rows
 from .base import Matrix, entry_count, fold_batch, is_sparse, multiply
 from .sparse import Identity, Sparse, explicit, ranges
 
@@ -24,8 +24,8 @@ Shape = tuple[int, ...]
 class Kronecker(Matrix):
     """A₁ ⊗ A₂ ⊗ …, with one factor for each axis."""
 
-    def __init__(self, *factors: LinearOperator) -> None:
-        super().__init__(*factors)
+    def __init__(self, *factors: LinearOperator, **options: Any) -> None:
+        super().__init__(*factors, **options)
         self.factors = factors
 
     def _size(self) -> torch.Size:
@@ -45,6 +45,14 @@ class Kronecker(Matrix):
 
     def entry_count(self) -> float:
         return math.prod(map(entry_count, self.factors))
+
+
+class Outer(Kronecker):
+    """A₁ ⊗ A₂ from ``maps.outer``. The first ``split`` coordinates of a point are those that A₁ reads."""
+
+    def __init__(self, first: LinearOperator, second: LinearOperator, *, split: int) -> None:
+        super().__init__(first, second, split=split)
+        self.split = split
 
 
 def along_axes(factors: Sequence[LinearOperator | Tensor], rhs: Tensor) -> Tensor:
@@ -189,8 +197,8 @@ def split_axes(matrix: LinearOperator, lattice: Shape) -> tuple[LinearOperator, 
     everything = Identity.of(matrix.shape[-2], matrix)
     identities: list[LinearOperator] = [Identity.of(length, matrix) for length in lattice]
     separated = matrix.separated if isinstance(matrix, Filter) else matrix
-    if isinstance(separated, Kronecker) and tuple(factor.shape[1] for factor in separated.factors) == lattice:
-        return everything, list(separated.factors)
+    if isinstance(separated, Kronecker) and (factors := _grouped(separated.factors, lattice)):
+        return everything, factors
     if (scale := uniform_scale(matrix)) is not None:
         return everything, [scale_rows(identities[0], scale), *identities[1:]]
     if isinstance(matrix, Product):
@@ -200,6 +208,26 @@ def split_axes(matrix: LinearOperator, lattice: Shape) -> tuple[LinearOperator, 
         outer, second = split_axes(matrix.outer, tuple(factor.shape[0] for factor in first))
         return outer, [compose(*pair) for pair in zip(second, first, strict=True)]
     return matrix, identities
+
+
+def _grouped(factors: Sequence[LinearOperator], lattice: Shape) -> list[LinearOperator] | None:
+    """Kronecker factors as one for each axis of the lattice, joining neighbours if that has two axes."""
+    lengths = tuple(factor.shape[1] for factor in factors)
+    if lengths == lattice:
+        return list(factors)
+    for cut in range(1, len(factors)):
+        if (math.prod(lengths[:cut]), math.prod(lengths[cut:])) == lattice:
+            return [group[0] if len(group) == 1 else Kronecker(*group) for group in (factors[:cut], factors[cut:])]
+    return None
+
+
+def innermost_lattice(matrix: LinearOperator) -> Shape:
+    """The shape in which a matrix reads its columns, if it starts with a Kronecker product or a filter, or ()."""
+    if isinstance(matrix, Product | MatrixSum):
+        return innermost_lattice(matrix._args[-1])
+    if isinstance(matrix, Kronecker):
+        return tuple(factor.shape[1] for factor in matrix.factors)
+    return matrix.lattice if isinstance(matrix, Filter) else ()
 
 
 def uniform_scale(matrix: LinearOperator) -> Tensor | None:

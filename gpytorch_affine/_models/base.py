@@ -10,10 +10,12 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean, ZeroMean
+from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from .. import settings
 from .._gpytorch.distributions import gaussian
+from .._matrices.algebra import outer_split
 from .._priors.covariates import Covariates
 from .._priors.sphere import StoresSphere, check_active_dims, in_space, on_sphere
 from .._priors.terms import (
@@ -81,7 +83,8 @@ class AffineModel(StoresSphere):
         if mean is None:
             mean = default_mean(rows, values, outputs).to(targets) if self.trend is None else ZeroMean()
         self.mean_module = mean
-        self.covar_module = default_kernel(rows, values, self._sphere).to(targets) if kernel is None else kernel
+        split = max(outer_split(part.matrix) for part in rows.parts) if isinstance(self, ExactGP) else 0
+        self.covar_module = default_kernel(rows, values, self._sphere, split).to(targets) if kernel is None else kernel
         check_active_dims(self.covar_module, self._sphere)
         self.ensemble = Ensemble()
         for module in (self.mean_module, self.covar_module, self.likelihood):

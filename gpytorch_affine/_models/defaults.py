@@ -9,6 +9,7 @@ from .._priors.sphere import in_space
 from ..maps._functionals import Functionals
 from ..maps._sphere import Sphere
 from .field_kernel import FieldKernel
+from .separable_kernel import SeparableFieldKernel
 
 
 def extent(rows: Functionals, sphere: Sphere | None = None) -> Tensor:
@@ -69,10 +70,15 @@ def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mea
     return MultitaskMean(list(map(constant, levels)), outputs)
 
 
-def default_kernel(rows: Functionals, targets: Tensor, sphere: Sphere | None = None) -> FieldKernel:
-    """The default kernel has a lengthscale for each coordinate, so that each may have its own unit."""
+def default_kernel(rows: Functionals, targets: Tensor, sphere: Sphere | None = None, split: int = 0) -> FieldKernel:
+    """The default kernel has a lengthscale for each coordinate, so that each may have its own unit.
+
+    With a ``split`` it is a product of one kernel on so many coordinates and one on the rest.
+    """
     variance = level_and_variance(rows, targets)[1]
-    kernel = FieldKernel(rows.dimension, sphere).to(variance)
+    is_product = 0 < split < rows.dimension
+    kernel = SeparableFieldKernel(rows.dimension, split, sphere) if is_product else FieldKernel(rows.dimension, sphere)
+    kernel = kernel.to(variance)
     kernel.base_kernel.lengthscale = 0.2 * extent(rows, sphere)
     rows = rows if sphere is None else in_space(rows, sphere)
     smooth = rows.evaluate(lambda term: _wave(term.points, extent(rows))) - rows.offset

@@ -58,7 +58,7 @@ class FieldKernel(ScaleKernel):
 
     @property
     def has_fine_scale(self) -> bool:
-        return bool(self.raw_fine_variance > -math.inf)
+        return bool((self.raw_fine_variance > -math.inf).any())
 
     def forward(
         self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool = False, diag: bool = False, **params: Any

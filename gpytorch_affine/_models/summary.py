@@ -73,7 +73,8 @@ def _parameters(model: Any) -> Iterator[str]:
         yield f"{name.replace('raw_', '')}={shown}{'' if parameter.requires_grad else ' (frozen)'}"
     if isinstance(kernel := model.covar_module, FieldKernel):
         yield f"covar_module.base_kernel.nu={kernel.base_kernel.nu}"
-        yield from [f"covar_module.fine_variance={kernel.fine_variance:.4g}"] * kernel.has_fine_scale
+        variances = ", ".join(f"{each:.4g}" for each in kernel.fine_variance.view(-1).tolist())
+        yield from [f"covar_module.fine_variance={variances}"] * kernel.has_fine_scale
 
 
 def _learned(model: Any) -> Iterator[Learned]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -17,15 +18,18 @@ from .._matrices.base import generic_vector, multiply, times_vector
 from .._support import memory
 from ..maps._functionals import FunctionalPart, Functionals, joined, stacked
 from ..maps._grid import Grid
+from ..maps._products import Factored
 from .integrals import Nodes, searching
 from .off_grid import Between, LatticeDraws, SeparableDraws, Windows
-from .terms import CovarianceTerm
+from .separable import Factors, Piece, SeparableTerm
+from .terms import CovarianceTerm, KernelTerm
 
 # Takes a count, and returns that many draws, one in each column.
 Sampler = Callable[[int], Tensor]
 
 # Up to this many rows, or points, on several supports, their covariance is factorised.
 _FEW_ROWS = 4096
+_FEW_PAIRED = 1024  # Each scattered point beside an outer product lengthens both of its factors.
 # A dense root is preferred to a lattice this many times the size of the grid.
 _FAR_LARGER = 16
 # The tolerance is divided by each in turn, until the rows off the grid are drawn with their own variances.
@@ -41,7 +45,7 @@ class JointDraws:
     @cached_property
     def _samplers(self) -> list[Sampler]:
         least_share = cache(self._least_share)
-        return [_sampler(part.term.between, _joint_rows(part), least_share) for part in self._parts]
+        return [_term_sampler(part, least_share) for part in self._parts]
 
     def _least_share(self) -> float:
         """A lower bound on any posterior variance over its prior variance: 1 / (1 + Σ signal / noise)."""
@@ -60,11 +64,53 @@ class JointDraws:
         return query, observed
 
 
+def _term_sampler(part: CovarianceTerm, least_share: Callable[[], float]) -> Sampler:
+    """Draws of a term's query rows and then its observed rows."""
+    term, sides = part.term, (part.left.rows, part.right.rows)
+    if isinstance(term, SeparableTerm) and (factors := term.factors(*sides)):
+        pieces = [factors.pieces(rows) for rows in sides]
+        if sum(len(f.factors[0]) for each in pieces for f, _ in each if not f.is_product) <= _FEW_PAIRED:
+            sampler, scale = _product_sampler(factors, pieces, least_share), term.scale
+            return sampler if scale is None else lambda count: scale.sqrt() * sampler(count)
+    return _sampler(term.between, _joint_rows(part), least_share)
+
+
+def _product_sampler(factors: Factors, sides: list[list[Piece]], least_share: Callable[[], float]) -> Sampler:
+    """Draws under a separable kernel, from those of all the pieces' first factors by all their second."""
+    pieces = [piece for side in sides for piece in side]
+    sizes = [[len(piece.factored.factors[axis]) for piece in pieces] for axis in (0, 1)]
+    larger = int(sum(sizes[1]) > sum(sizes[0]))
+    rows = [list(map(stacked, zip(*(piece.rows[axis] for piece in pieces), strict=True))) for axis in (0, 1)]
+    root = factors.covariance(1 - larger, rows[1 - larger], rows[1 - larger]).dense_root[0]
+    samplers = [
+        _sampler(term.between, _on_nodes(term, own), least_share)
+        for term, own in zip(factors.terms[larger], rows[larger], strict=True)
+    ]
+
+    def draw(count: int) -> Tensor:
+        independent = reduce(torch.add, (sampler(len(root) * count) for sampler in samplers)).unflatten(-1, (-1, count))
+        blocks = zip(independent.split(sizes[larger]), root.split(sizes[1 - larger]), strict=True)
+        values = iter(_mixed(piece.factored, *block, larger) for piece, block in zip(pieces, blocks, strict=True))
+        return torch.cat([reduce(torch.add, islice(values, len(side))) for side in sides])
+
+    return partial(memory.in_batches, draw, width=sum(sizes[0]) * sum(sizes[1]))
+
+
+def _mixed(summand: Factored, independent: Tensor, root: Tensor, larger: int) -> Tensor:
+    """A summand's draws, from (rows, copies, count) of the ``larger`` factor and rows of a root of the other."""
+    if not summand.is_product:
+        return multiply(summand.outer, (root.unsqueeze(-2) @ independent).squeeze(-2))
+    return multiply(summand.outer, (root @ independent).transpose(0, larger).flatten(0, 1))
+
+
 def _joint_rows(part: CovarianceTerm) -> Functionals:
     """The query's rows and then the observed. Boxes whose means are in closed form get nodes, where f is drawn."""
-    rows = stacked([part.left.rows, part.right.rows])
+    return _on_nodes(part.term, stacked([part.left.rows, part.right.rows]))
+
+
+def _on_nodes(term: KernelTerm, rows: Functionals) -> Functionals:
     with searching():
-        return Nodes(rows, part.term.variances).rows()
+        return Nodes(rows, term.variances).rows()
 
 
 def _sampler(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:

@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 
 import torch
+from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._matrices.sparse import Sparse
+from .._matrices.sparse import Identity, Sparse
 from .._support import parallel
 from ..maps._functionals import Boxes, FunctionalPart, Functionals, merged
+from ..maps._products import ProductBoxes, as_rows, product_part
 from ..maps._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
 from .remembered import remembering
 
@@ -48,14 +51,12 @@ class Nodes:
         beside: The observed rows' rules, whose cells a query's boxes may share.
     """
 
+    _meshes: dict[FunctionalPart, Mesh | _ProductMesh]
+
     def __init__(self, rows: Functionals, variances: Variances, beside: Nodes | None = None) -> None:
         other = None if beside is None else next(iter(beside._meshes.values()), None)
         self._rows = rows
-        self._meshes: dict[FunctionalPart, Mesh] = {
-            term: Mesh.of(term.boxes.lower, term.boxes.upper, _orders(term.boxes, variances), other)
-            for term in rows.parts
-            if term.boxes is not None
-        }
+        self._meshes = {term: _mesh(term.boxes, variances, other) for term in rows.parts if term.boxes is not None}
 
     def rows(self, level: int = 0, shared_level: int = 0) -> Functionals:
         """The rows as weighted sums of f at nodes: own cells refined ``level`` times, shared ones ``shared_level``."""
@@ -66,6 +67,32 @@ class Nodes:
             for term in self._rows.parts
         )
         return replace(self._rows, parts=merged(terms))
+
+
+def _mesh(boxes: Boxes, variances: Variances, beside: Mesh | _ProductMesh | None) -> Mesh | _ProductMesh:
+    if isinstance(boxes, ProductBoxes):
+        return _ProductMesh(boxes, variances, beside if isinstance(beside, _ProductMesh) else None)
+    return Mesh.of(boxes.lower, boxes.upper, _orders(boxes, variances), beside if isinstance(beside, Mesh) else None)
+
+
+class _ProductMesh:
+    """The product of each factor's rules, which are chosen with the other factor held at one point."""
+
+    def __init__(self, boxes: ProductBoxes, variances: Variances, beside: _ProductMesh | None) -> None:
+        def with_other(side: int, rows: Functionals) -> Tensor:
+            point = Functionals.at(boxes.factors[1 - side].points[:1]).parts[0]
+            product = product_part(*((point, rows.parts[0]) if side else (rows.parts[0], point)))
+            return variances(as_rows(boxes.part_on(product.points, product.matrix)))
+
+        self.shares = Identity.of(len(boxes), boxes.lower)
+        self._factors: list[Nodes] = [
+            Nodes(as_rows(part), partial(with_other, side), None if beside is None else beside._factors[side])
+            for side, part in enumerate(boxes.one_row_each())
+        ]
+
+    def rule(self, level: int, shared_level: int) -> tuple[Tensor, LinearOperator]:
+        product = product_part(*(nodes.rows(level, shared_level).parts[0] for nodes in self._factors))
+        return product.points, product.matrix
 
 
 @torch.no_grad()

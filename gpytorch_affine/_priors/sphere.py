@@ -15,6 +15,7 @@ from torch import nn
 from .._support.autograd import outside_inference_mode
 from ..maps._functionals import Boxes, FunctionalPart, Functionals
 from ..maps._grid import Grid
+from ..maps._products import ProductBoxes, as_rows, factor_boxes, factor_spheres
 from ..maps._sphere import Sphere
 from .outputs import OutputSelection
 from .terms import KernelTerm, Step, selects_coordinates
@@ -70,6 +71,9 @@ def _embedded(part: FunctionalPart, sphere: Sphere) -> FunctionalPart:
         _check_narrow(part.boxes, sphere)
     points = support.cartesian if isinstance(support, Grid) and support.sphere else sphere.cartesian(part.points)
     boxes = None if part.boxes is None else part.boxes.then(_box_step(sphere))
+    if factors := factor_boxes(part):  # Only one of the two is on the sphere, so they stay a product.
+        spheres = factor_spheres(sphere, as_rows(factors[0]).dimension)
+        boxes = ProductBoxes.of(*(_embedded(f, own) if own else f for f, own in zip(factors, spheres, strict=True)))
     return replace(part, support=points, spacing=None, boxes=boxes)
 
 

@@ -88,6 +88,10 @@ class KernelTerm:
         """diag(L K Lᵀ), without the scale."""
         return replace(self, leaf=self.leaf.in_eval_mode(), scale=None).between(rows, rows).diagonal()
 
+    def nodes(self, rows: Functionals, beside: Nodes | None = None) -> Nodes:
+        """The quadrature rules that this term needs in the rows' boxes."""
+        return Nodes(rows, self.variances, beside)
+
 
 def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm]:
     """The terms that add up to a kernel, at its present hyperparameters and with gradients to them.
@@ -223,7 +227,7 @@ class CovarianceTerm(NamedTuple):
     @property
     def has_boxes(self) -> bool:
         """Whether it needs quadrature rules."""
-        parts = (*self.left.rows.parts, *self.right.rows.parts)
+        parts = (part for rows in (self.left.rows, self.right.rows) if rows.has_boxes for part in rows.parts)
         return any(part.boxes is not None and not (self.term.is_fine_scale and part.boxes.is_plain) for part in parts)
 
     def on_nodes(self, level: int = 0) -> CovarianceTerm:
@@ -232,7 +236,7 @@ class CovarianceTerm(NamedTuple):
             return self
 
         def with_nodes(rows: Functionals) -> Functionals:
-            return remembered_nodes(self.term.leaf, rows, level, lambda: Nodes(rows, self.term.variances).rows(level))
+            return remembered_nodes(self.term.leaf, rows, level, lambda: self.term.nodes(rows).rows(level))
 
         return self.with_rows(*both(with_nodes, self.left.rows, self.right.rows))
 

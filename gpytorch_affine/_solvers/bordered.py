@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from .._support.autograd import with_gradient_of
 from .base import WITH_GRADIENT, Job, Offer, Solver, System
 from .kronecker import KroneckerSolver, eigenbasis_seconds, solves_for
 
+_LEAST_RATIO = 1e-11  # Of the least eigenvalue to the greatest.
+
 
 class Border(NamedTuple):
     """How rows relate to a lattice: E picks their cells, with an empty row for each of ``extra``."""
@@ -30,7 +33,7 @@ class Border(NamedTuple):
 
 
 def find_border(signal: Covariance, noise: Tensor) -> Border | None:
-    """The lattice inside a covariance, if it has positive, even noise and gaps or other rows that fit in memory."""
+    """The lattice inside a covariance, if it has even noise, and gaps or other rows that fit in memory."""
     form = signal.structure(KroneckerTerm)
     if form is None or form.right is not form.left or isinstance(form.left, Identity) or not is_selection(form.left):
         return None
@@ -40,7 +43,10 @@ def find_border(signal: Covariance, noise: Tensor) -> Border | None:
     if not len(rows) or not memory.fits(6, corrections, max(picks.shape)):
         return None
     plain = not picks.requires_grad and bool((picks.values == 1).all()) and picks.pattern.transposed[0].is_selection
-    if not plain or not (noise[rows] == noise[rows[0]]).all() or noise[rows[0]] <= 0 or not _holds_on(form, signal):
+    if not plain or not (noise[rows] == noise[rows[0]]).all() or not _holds_on(form, signal):
+        return None
+    # Without noise, the whole lattice must have an inverse, and other rows could be determined by it.
+    if noise[rows[0]] <= 0 and (len(rows) < picks.shape[0] or not _is_well_conditioned(form.factors)):
         return None
     gaps, extra = (
         torch.isin(torch.arange(n, device=rows.device), used, invert=True).nonzero()[:, 0]
@@ -49,6 +55,11 @@ def find_border(signal: Covariance, noise: Tensor) -> Border | None:
     return Border(
         picks, form.factors, noise[rows[0]].expand(picks.shape[1]).index_copy(0, cells, noise[rows]), gaps, extra
     )
+
+
+def _is_well_conditioned(factors: Sequence[Tensor]) -> bool:
+    spectra = (torch.linalg.eigvalsh(factor.detach()) for factor in factors)
+    return math.prod(max(0.0, float(each[0] / each[-1])) for each in spectra) > _LEAST_RATIO
 
 
 @torch.no_grad()

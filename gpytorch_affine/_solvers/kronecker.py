@@ -95,4 +95,5 @@ class KroneckerSolver(Solver):
         if not is_selection(form.left) or [factor.shape[1] for factor in form.factors] != list(map(len, self._vectors)):
             return None
         squares = [(factor @ vectors).square() for factor, vectors in zip(form.factors, self._vectors, strict=True)]
-        return explicit(form.left).squared()._matmul(along_axes(squares, self._inverse)).squeeze(-1)
+        explained = along_axes(squares, self._inverse)
+        return (explained if isinstance(form.left, Identity) else explicit(form.left).squared() @ explained).squeeze(-1)

@@ -3,8 +3,9 @@
 from ._boxes import boxes
 from ._groups import average, total
 from ._lattice import convolve, difference, pool
+from ._outer import outer
 from ._polygons import polygons
 from ._radon import radon
 from ._rays import rays
 
-__all__ = ["average", "boxes", "convolve", "difference", "polygons", "pool", "radon", "rays", "total"]
+__all__ = ["average", "boxes", "convolve", "difference", "outer", "polygons", "pool", "radon", "rays", "total"]

@@ -16,7 +16,7 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from .._matrices.algebra import MatrixSum, Product, add, compacted, compose, is_small, placed, take_rows
+from .._matrices.algebra import MatrixSum, Product, add, compacted, compose, is_small, outer_split, placed, take_rows
 from .._matrices.base import is_sparse, joined_along, times_vector
 from .._matrices.convert import cast
 from .._matrices.gaps import multiply_with_gaps
@@ -53,6 +53,13 @@ class Boxes:
     def changed(self, change: Callable[[Tensor], Tensor]) -> Boxes:
         """These boxes with ``change`` applied to both corners."""
         return replace(self, lower=change(self.lower), upper=change(self.upper))
+
+    def to(self, device: torch.device) -> Boxes:
+        return self.changed(lambda corner: corner.to(device))
+
+    def owners(self, nodes: int) -> Tensor:
+        """The box that each node of a coarse rule with so many nodes lies in."""
+        return torch.arange(nodes, device=self.lower.device) * len(self) // max(1, nodes)
 
     def then(self, step: Callable[[FunctionalPart], FunctionalPart]) -> Boxes:
         return replace(self, steps=(*self.steps, step))
@@ -110,10 +117,7 @@ class FunctionalPart:
     def over_boxes(self) -> LinearOperator:
         """The (R, P) matrix B with A f = B (box means): the sum of A's columns in each box, whose weights total 1."""
         assert self.boxes is not None
-        columns = torch.arange(self.matrix.shape[-1], device=self.matrix.device)
-        return compose(
-            self.matrix, Sparse.selection(columns * len(self.boxes) // max(1, len(columns)), len(self.boxes))
-        )
+        return compose(self.matrix, Sparse.selection(self.boxes.owners(self.matrix.shape[-1]), len(self.boxes)))
 
     def applied_to(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The (..., R, k) values of these rows, for a function from points (..., N, D) to values (..., N, k)."""
@@ -121,7 +125,7 @@ class FunctionalPart:
             return multiply_with_gaps(self.matrix, function(self.points))
         return multiply_with_gaps(self.over_boxes, self.boxes.means(function))
 
-    def on_nodes(self, nodes: Tensor, weights: Sparse, shares: LinearOperator) -> FunctionalPart:
+    def on_nodes(self, nodes: Tensor, weights: LinearOperator, shares: LinearOperator) -> FunctionalPart:
         """This part with the mean of each box taken as ``shares @ weights @ f(nodes)``."""
         assert self.boxes is not None
         part = self.boxes.part_on(nodes, weights)
@@ -230,7 +234,7 @@ class Functionals:
 
 
 def _on_device(part: FunctionalPart, device: torch.device) -> FunctionalPart:
-    boxes = None if part.boxes is None else part.boxes.changed(lambda corner: corner.to(device))
+    boxes = None if part.boxes is None else part.boxes.to(device)
     return replace(part, support=part.support.to(device), matrix=cast(part.matrix, torch.float64, device), boxes=boxes)
 
 
@@ -239,7 +243,7 @@ def _on_dimensions(part: FunctionalPart, dimensions: list[int]) -> FunctionalPar
     grid, spacing = part.support, part.spacing and tuple(part.spacing[d] for d in dimensions)
     if not isinstance(grid, Grid) or len({d % len(grid.shape) for d in dimensions}) < len(dimensions):
         boxes = part.boxes
-        if boxes is not None and boxes.steps:  # They may read the other coordinates.
+        if boxes is not None and not boxes.is_plain:  # They may read the other coordinates.
             boxes = boxes.then(partial(_on_dimensions, dimensions=dimensions))
         elif boxes is not None:
             boxes = boxes.changed(lambda corner: corner[..., dimensions])
@@ -254,7 +258,7 @@ def _trimmed(part: FunctionalPart) -> FunctionalPart:
     """The part restricted to the points that A reads, if A is sparse and reads at most half of them."""
     # Only a selection of rows is written out, since a whole filter could be far larger than its grid.
     selected = isinstance(part.matrix, Sparse) or 2 * part.matrix.shape[-2] <= _inner_rows(part.matrix)
-    if not selected or not is_sparse(part.matrix):
+    if not selected or not is_sparse(part.matrix) or outer_split(part.matrix):
         return part
     matrix, used = compacted(part.matrix)
     if 2 * len(used) > part.matrix.shape[-1]:
@@ -360,13 +364,17 @@ def merged(parts: Iterable[FunctionalPart]) -> tuple[FunctionalPart, ...]:
     for distinct in by_output.values():
         kinds: dict[Any, list[FunctionalPart]] = {}
         for part in sorted(distinct, key=_is_scattered):
-            kinds.setdefault(part if isinstance(part.support, Grid) else _kind_of_boxes(part), []).append(part)
+            kinds.setdefault(part if _has_structure(part) else _kind_of_boxes(part), []).append(part)
         result += map(joined, kinds.values())
     return tuple(result)
 
 
+def _has_structure(part: FunctionalPart) -> bool:
+    return isinstance(part.support, Grid) or bool(outer_split(part.matrix))
+
+
 def _is_scattered(part: FunctionalPart) -> bool:
-    return not isinstance(part.support, Grid) and part.boxes is None
+    return not _has_structure(part) and part.boxes is None
 
 
 def _read_the_same(first: FunctionalPart, second: FunctionalPart) -> bool:
@@ -389,7 +397,7 @@ def joined(parts: Sequence[FunctionalPart]) -> FunctionalPart:
         matrices.append(compose(part.matrix, take_rows(everything, slice(start, stop))))
         start = stop
     boxes, each_boxes = None, [part.boxes for part in parts if part.boxes is not None]
-    if each_boxes and len(set(map(_kind_of_boxes, parts))) == 1:
+    if each_boxes and len(set(map(_kind_of_boxes, parts))) == 1 and not any(map(_has_structure, parts)):
         lower, upper = joined_along(-2, [p.lower for p in each_boxes]), joined_along(-2, [p.upper for p in each_boxes])
         boxes = replace(each_boxes[0], lower=lower, upper=upper)
     return FunctionalPart(points, reduce(add, matrices), parts[0].output, finest_spacing(parts), boxes)

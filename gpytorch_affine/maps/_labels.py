@@ -1,5 +1,6 @@
 """pandas and xarray objects, put in the order of a map's rows."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Provenance(NamedTuple):
         table: The pandas index of the rows, if each is one point, box or ray of a table.
         points: The pandas index of the points that the rows read.
         parts: The maps that were stacked, if it is a stack of them.
+        factors: The two maps' ``RowLabels``, if the rows are all those of a ``maps.outer``.
     """
 
     root: str
@@ -33,6 +35,7 @@ class Provenance(NamedTuple):
     table: Any = None
     points: Any = None
     parts: tuple[Any, ...] = ()
+    factors: tuple[Any, ...] = ()
 
 
 class RowLabels(NamedTuple):
@@ -43,6 +46,12 @@ class RowLabels(NamedTuple):
     grid: Grid | None
     provenance: Provenance
     origins: Mapping[str, Tensor | None] = {}
+
+    @property
+    def shape(self) -> torch.Size:
+        if self.grid is not None:
+            return self.grid.shape
+        return torch.Size([size for factor in self.provenance.factors for size in factor.shape] or [self.length])
 
 
 def is_pandas(values: Any) -> bool:
@@ -60,6 +69,8 @@ def by_label(values: Any, observed: Any, name: str) -> Any:
     """
     if not is_labelled(values):
         return values
+    if observed.provenance.factors and (observed.grid is None or is_pandas(values)):
+        return _by_factors(values, observed.provenance.factors, name)
     if observed.grid is not None:
         return _on_grid(values, observed.grid, name)
     if observed.labels is None:
@@ -79,6 +90,42 @@ def by_label(values: Any, observed: Any, name: str) -> Any:
         return values
     values = values.transpose(dim, ...)
     return values.isel({dim: _label_positions(values, values.indexes[dim], observed, name)})
+
+
+def _by_factors(values: Any, factors: tuple[RowLabels, ...], name: str) -> Any:
+    """``by_label`` for an outer product: a table or DataArray with the two in either order, or a Series of pairs."""
+    if is_pandas(values) and values.ndim == 1 and values.index.nlevels == 2:
+        values = values.unstack()
+    if hasattr(values, "data_vars") or values.ndim < 2:
+        return values
+    try:
+        matched = _along_both(values, factors, name)
+    except ValueError as error:
+        try:
+            matched = _along_both(values, factors[::-1], name).swapaxes(0, 1)
+        except ValueError:
+            raise error from None
+    return matched.reshape(-1, *matched.shape[2:])
+
+
+def _along_both(values: Any, factors: tuple[RowLabels, ...], name: str) -> np.ndarray:
+    """The (R₁, R₂, ...) values, with their leading axes matched to one map and the next to the other."""
+    start, orders, sizes = 0, [], []
+    for factor in factors:
+        axes = slice(start, start + (1 if is_pandas(values) else len(factor.shape)))
+        positions = np.arange(math.prod(values.shape[axes])).reshape(values.shape[axes])
+        if is_pandas(values):
+            labelled = type(values.iloc[0])(positions, values.axes[start])
+        else:
+            coordinates = {dim: values[dim].variable for dim in values.dims[axes] if dim in values.coords}
+            labelled = type(values)(positions, coordinates, values.dims[axes])
+        order, start = np.asarray(by_label(labelled, factor, name)).ravel().astype(int), axes.stop
+        if len(order) != factor.length:
+            expected = tuple(size for each in factors for size in each.shape)
+            raise ValueError(f"{name} has shape {values.shape}; expected {expected}, the shapes of the two maps.")
+        orders.append(order)
+        sizes.append(positions.size)
+    return decoded(values, name).reshape(*sizes, *values.shape[start:])[orders[0]][:, orders[1]]
 
 
 def by_parts(values: Any, stack: Any) -> Any:

@@ -13,9 +13,10 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor, nn
 
-from .._matrices.algebra import scale_rows
+from .._matrices.algebra import outer_split, scale_rows
 from .._matrices.convert import as_matrix, cast, is_operator
 from .._matrices.gaps import multiply_with_gaps
+from .._matrices.lattice import innermost_lattice
 from .._matrices.sparse import Identity, Pattern
 from .._support.arrays import as_finite, as_numpy, as_points, as_tensor, common_device
 from .._support.autograd import outside_inference_mode
@@ -57,7 +58,7 @@ class AffineMap(nn.Module):
     Attributes:
         labels: What each row stands for, if the map was built from labels; otherwise None.
         grid: Where the rows are centred, if they lie on a lattice; otherwise None.
-        shape: That grid's shape, or (R,).
+        shape: That grid's shape, those of the two maps in a ``maps.outer``, or (R,).
 
     >>> slope = AffineMap([0.0, 0.5], [[-2.0, 2.0]])
     >>> (2 * slope + 1).apply([1.0, 4.0])
@@ -167,7 +168,7 @@ class AffineMap(nn.Module):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([len(self)]) if self.grid is None else self.grid.shape
+        return RowLabels(len(self), None, self.grid, self.provenance).shape
 
     @property
     def points(self) -> Tensor:
@@ -199,6 +200,12 @@ class AffineMap(nn.Module):
         values = by_cell(without_unit(values, "values"), part.support, "values")
         values = as_tensor(values, "values").to(rows.offset.device)
         shape = part.support.shape if isinstance(part.support, Grid) else part.matrix.shape[-1:]
+        if (
+            outer_split(part.matrix) and len(shape) == 1
+        ):  # Values may have an axis or more for each of the two supports.
+            endings = (values.shape[-axes:] for axes in range(1, values.dim() + 1))
+            lattice = innermost_lattice(part.matrix)
+            shape = next((e for e in endings if e.numel() == shape.numel() and _refines(e, lattice)), shape)
         if values.shape[-len(shape) :] == shape:
             values = values.flatten(-len(shape))
         if values.shape[-1:] != part.matrix.shape[-1:]:
@@ -251,7 +258,8 @@ class AffineMap(nn.Module):
             labels = labels[positions] if isinstance(labels, Tensor) else labels[as_numpy(positions)]
         result = self._built_by(_selected, labels, source=self, positions=positions)
         result.origins[next(iter(self.origins))] = positions
-        result.provenance = self.provenance._replace(table=None if table is None else table[as_numpy(positions)])
+        table = None if table is None else table[as_numpy(positions)]
+        result.provenance = self.provenance._replace(table=table, factors=())
         return result
 
     def __add__(self, other: Any) -> AffineMap:
@@ -479,11 +487,16 @@ class _Computed(_Definition):
         return self.built().rows(next((parameter.device for parameter in self.parameters()), None))
 
 
+def _refines(shape: torch.Size, lattice: tuple[int, ...]) -> bool:
+    """Whether the leading axes of this shape make up the first of a lattice of two."""
+    return any(shape[:axes].numel() in lattice[:1] for axes in range(len(shape)))
+
+
 def _in_one_layout(inputs: dict[str, Any]) -> Layout:
     """Put the coordinates among a builder's inputs in one order and unit, in place, and return their layout."""
     layout = UNKNOWN
-    for name, value in inputs.items():  # A chained map reads only the inner one's points.
-        if isinstance(value, AffineMap) and not (name == "source" and "inner" in inputs):
+    for name, value in inputs.items():  # A chained map reads only the inner one's points, and a product new ones.
+        if isinstance(value, AffineMap) and not (name == "source" and "inner" in inputs) and "second" not in inputs:
             layout = layout.joined(value.layout)
     for name in (name for name in _COORDINATES if name in inputs and not isinstance(inputs[name], AffineMap)):
         inputs[name], layout = layout.adopt(inputs[name], name)

@@ -1,0 +1,163 @@
+"""A kernel k₁(x₁, x₁′) k₂(x₂, x₂′) on the rows of ``maps.outer``: (A₁ K₁ B₁ᵀ) ⊗ (A₂ K₂ B₂ᵀ).
+
+Each factor is an ordinary covariance, which takes its own route and its own quadrature rules.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from gpytorch.kernels import Kernel, ProductKernel, RBFKernel
+
+from .._covariances.algebra import Sum, transformed
+from .._covariances.base import Covariance
+from .._covariances.outer import OuterCovariance, RowwiseKronecker
+from .._kernels.factors import factor_kernels
+from .._matrices.algebra import outer_split
+from ..maps._functionals import FunctionalPart, Functionals
+from ..maps._products import Factored, as_rows, factor_boxes, factored
+from ..maps._quadrature import QuadratureError
+from .integrals import Nodes, Variances
+from .outputs import OutputSelection
+from .remembered import remembered_nodes
+from .terms import CovarianceTerm, KernelTerm, both, flatten_kernel, kernel_terms, pull_back, total_covariance
+
+_MOST_LEVELS = 6
+
+
+class Piece(NamedTuple):
+    """A summand of some rows, and for each of the two factors the rows of each of its terms, on nodes."""
+
+    factored: Factored
+    rows: list[list[Functionals]]
+
+
+class Factors(NamedTuple):
+    """The terms of a kernel on the coordinates before ``split``, and those of a kernel on the rest."""
+
+    split: int
+    terms: tuple[list[KernelTerm], list[KernelTerm]]
+
+    def pieces(self, rows: Functionals) -> list[Piece]:
+        rule = rows.rule if isinstance(rows, _WithRule) else _Rule()
+        found = (each for part in rows.parts for each in factored(part, self.split))
+        return [Piece(each, [self._on_nodes(each, side, rule) for side in (0, 1)]) for each in found]
+
+    def _on_nodes(self, summand: Factored, side: int, rule: _Rule) -> list[Functionals]:
+        def on_nodes(term: KernelTerm, selection: OutputSelection) -> Functionals:
+            if not CovarianceTerm(term, selection, selection).has_boxes:
+                return selection.rows
+            if rule.beside is None:
+                choose = partial(_on_nodes, term, selection.rows, None, rule)
+                return remembered_nodes(term.leaf, selection.rows, rule.level, choose)
+            (observed,) = pull_back([term], factored(rule.beside, self.split)[0].factors[side])
+            return _on_nodes(term, selection.rows, term.nodes(observed.rows), rule)
+
+        return list(map(on_nodes, self.terms[side], pull_back(self.terms[side], summand.factors[side])))
+
+    def parts(self, side: int, left: list[Functionals], right: list[Functionals]) -> list[CovarianceTerm]:
+        """The terms of one factor's covariance, from the rows of each."""
+        terms = zip(self.terms[side], left, right, strict=True)
+        return [CovarianceTerm(term, *both(OutputSelection, *rows)) for term, *rows in terms]
+
+    def covariance(self, side: int, left: list[Functionals], right: list[Functionals]) -> Covariance:
+        """One factor's covariance. It is exact, since no solver would see an approximation in it to judge that."""
+        return total_covariance(self.parts(side, left, right)).approximated(0.0)
+
+
+def _on_nodes(term: KernelTerm, rows: Functionals, beside: Nodes | None, rule: _Rule) -> Functionals:
+    return term.nodes(rows, beside).rows(rule.level, rule.shared_level)
+
+
+@dataclass(frozen=True, eq=False)
+class SeparableTerm(KernelTerm):
+    """A term whose leaf may be a product over two groups of coordinates. Without an outer product it is as any term."""
+
+    def factors(self, *sides: Functionals) -> Factors | None:
+        """The leaf's factors, if they are those of an outer product among these rows."""
+        parts = [part for rows in sides for part in rows.parts if outer_split(part.matrix)]
+        if not parts or self.leaf.batch_shape or self.leaf.stateful:
+            return None
+        parts = list(filter(factor_boxes, parts)) or parts
+        for split in range(1, sides[0].dimension):
+            kernels = factor_kernels(self.leaf.kernel, split, sides[0].dimension)
+            if kernels and any(_is_cut_at(split, part) for part in parts):
+                first, second = map(flatten_kernel, kernels)
+                is_plain = all(term.weights is None and not term.transforms for term in first + second)
+                return Factors(split, (first, second)) if is_plain else None
+        return None
+
+    def between(self, left: Functionals, right: Functionals) -> Covariance:
+        if (factors := self.factors(left, right)) is None:
+            return super().between(left, right)
+        firsts, seconds = both(factors.pieces, left, right)
+        return self.scaled(Sum.of(*(self._block(factors, first, second) for first in firsts for second in seconds)))
+
+    def _block(self, factors: Factors, left: Piece, right: Piece) -> Covariance:
+        ours, theirs = left.factored, right.factored
+        if not ours.is_product and not theirs.is_product:
+            return KernelTerm(self.leaf).between(*both(Factored.rows, ours, theirs))
+        if not theirs.is_product:
+            return self._block(factors, right, left).mT
+        first, second = (factors.covariance(side, left.rows[side], right.rows[side]) for side in (0, 1))
+        if ours.is_product:
+            return transformed(ours.outer, OuterCovariance(first, second), theirs.outer)
+        return transformed(ours.outer, RowwiseKronecker(first.to_dense(), second.to_dense()), theirs.outer)
+
+    def nodes(self, rows: Functionals, beside: Nodes | None = None) -> Nodes:
+        if any(map(factor_boxes, rows.parts)) and self.factors(rows):
+            return _FactorNodes(rows, self.variances, beside)
+        return super().nodes(rows, beside)
+
+
+@kernel_terms.register(ProductKernel)
+@kernel_terms.register(RBFKernel)
+def _(kernel: Kernel) -> list[KernelTerm]:
+    terms = kernel_terms.dispatch(Kernel)(kernel)
+    return [SeparableTerm(term.leaf) for term in terms] if type(kernel) in (ProductKernel, RBFKernel) else terms
+
+
+def _is_cut_at(split: int, part: FunctionalPart) -> bool:
+    if factors := factor_boxes(part):
+        return as_rows(factors[0]).dimension == split
+    return any(each.is_product and not outer_split(each.outer) for each in factored(part, split))
+
+
+class _Rule(NamedTuple):
+    """The arguments of ``Nodes.rows``, and the observed part whose cells a query's boxes may share."""
+
+    level: int = 0
+    shared_level: int = 0
+    beside: FunctionalPart | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class _WithRule(Functionals):
+    """Rows whose only boxes are those of factors, which each term of a factor will put on nodes by this rule."""
+
+    rule: _Rule
+
+    @property
+    def has_boxes(self) -> bool:
+        return False
+
+
+class _FactorNodes(Nodes):
+    """``Nodes`` that leaves the boxes of outer products to their factors, and so never joins the two sets of nodes."""
+
+    def __init__(self, rows: Functionals, variances: Variances, beside: Nodes | None) -> None:
+        self._products: tuple[FunctionalPart, ...] = tuple(filter(factor_boxes, rows.parts))
+        self._observed = beside._products[0] if isinstance(beside, _FactorNodes) else None
+        others = tuple(part for part in rows.parts if part not in self._products)
+        super().__init__(replace(rows, parts=others), variances, beside)
+
+    def rows(self, level: int = 0, shared_level: int = 0) -> Functionals:
+        if level > _MOST_LEVELS:
+            raise QuadratureError(
+                "The posterior is too sharp for any affordable rule over the boxes in `maps.outer`. Use smaller boxes, "
+                "a smoother kernel or more noise, or accept a fixed rule with `maps.boxes(..., nodes=...)`."
+            )
+        others = super().rows(level, shared_level)
+        return _WithRule((*self._products, *others.parts), others.offset, _Rule(level, shared_level, self._observed))
