@@ -62,10 +62,12 @@ class Nodes:
         """The rows as weighted sums of f at nodes: own cells refined ``level`` times, shared ones ``shared_level``."""
         if not self._meshes:
             return self._rows
-        terms = (
-            term.on_nodes(*mesh.rule(level, shared_level), mesh.shares) if (mesh := self._meshes.get(term)) else term
-            for term in self._rows.parts
-        )
+        terms = []
+        for term in self._rows.parts:
+            if mesh := self._meshes.get(term):
+                nodes, weights = mesh.rule(level, shared_level)
+                term = term.on_nodes(nodes, weights, mesh.shares)
+            terms.append(term)
         return replace(self._rows, parts=merged(terms))
 
 
