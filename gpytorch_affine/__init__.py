@@ -10,6 +10,7 @@ from ._kernels.anisotropic import AnisotropicKernel
 from ._matrices.convert import check_adjoint
 from ._models.counts import PoissonAffineGP
 from ._models.exact import ExactAffineGP, LeaveOneOut, Routes
+from ._models.positive import PositiveAffineGP
 from ._models.rates import Rate
 from ._models.variational import VariationalAffineGP
 from ._priors.block import Block
@@ -42,6 +43,7 @@ __all__ = [
     "NotConvergedError",
     "Pointwise",
     "PoissonAffineGP",
+    "PositiveAffineGP",
     "QuadratureError",
     "Rate",
     "Routes",

@@ -119,8 +119,7 @@ def test_two_diseases_on_different_regions():
 @pytest.mark.parametrize(
     ("matrix", "counts", "message"),
     [
-        ([[1, 1], [0, 1]], [1, -2], "negative or fractional at index 1"),
-        ([[1, 1], [0, 1]], [0.5, 2], "negative or fractional at index 0"),
+        ([[1, 1], [0, 1]], [1, -2], "counts is negative at index 1"),
         ([[1, -1], [0, 1]], [1, 2], "negative weights"),
         ([[1, 1], [0, 0]], [1, 2], "no exposure at index 1"),
     ],
@@ -153,9 +152,7 @@ def test_error_bars_on_rough_fields_with_large_counts():
     observed = ga.maps.total(points, torch.arange(60) // 5)
     for truth in 10 + torch.randn(12, 60) @ torch.linalg.cholesky(gram(kernel, points)).mT:
         counts = torch.poisson(observed.apply(truth.exp()))
-        model = ga.PoissonAffineGP(
-            observed, counts, kernel=kernel, mean=frozen(constant(10)), learn_inducing_locations=False
-        )
+        model = ga.PoissonAffineGP(observed, counts, kernel=kernel, mean=frozen(constant(10)))
         result = ga.fit(model)
         assert result.converged
         assert_close(model.elbo(), result.log_likelihood, 1e-4)

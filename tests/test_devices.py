@@ -433,6 +433,13 @@ def counts(at):
 
 
 @scenario
+def positive_totals(at):
+    model = at.moved(ga.PositiveAffineGP(at.zones(at.grid()), at.given([1.0, 0, 3, 2, 2]), noise=0))
+    totals = model.rate(model.observed).sample()
+    return [totals, *model.rate(at.zones(at.grid(), 2)).interval(), model.rate(np.eye(2)).mean]
+
+
+@scenario
 def fantasies_and_design(at):
     model = at.model(at.zones(at.grid()), noise=0.1).get_fantasy_model(np.eye(2), [1, 2])
     model = model.get_fantasy_model(at.zones(at.grid(), 2), at.rand(2), noise=[0.1, 0.2])

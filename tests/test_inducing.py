@@ -69,7 +69,7 @@ def test_blocks_of_many_rows_find_the_scale_in_any_units(monkeypatch):
 
 def test_counts_learn_what_a_point_in_every_cell_would():
     grid, truth, observed, counts = zone_counts()
-    model = ga.PoissonAffineGP(observed, counts)
+    model = ga.PoissonAffineGP(observed, counts, inducing="auto")
     full = ga.PoissonAffineGP(observed, counts, inducing=grid.points, learn_inducing_locations=False)
     assert ga.fit(model, uncertainty=False).converged
     assert ga.fit(full, uncertainty=False).converged

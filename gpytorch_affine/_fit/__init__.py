@@ -1,7 +1,8 @@
 """Learning hyperparameters by L-BFGS-B from several starts.
 
-``fit.py`` hands a model to ``exact.py``, ``variational.py`` or ``counts.py``. Each builds an ``Objective`` and calls
-``search``, which ranks the guesses of ``Starts`` and runs ``descend`` from the promising ones, in ``Coordinates``.
+``fit.py`` hands a model to ``exact.py``, ``linearised.py``, ``variational.py`` or ``counts.py``. Each builds an
+``Objective`` and calls ``search``, which ranks the guesses of ``Starts`` and runs ``descend`` from the promising ones,
+in ``Coordinates``.
 
 ``Starts`` draws on the rest: ``inputs`` (where the rows lie), ``scales`` and ``periods`` (lengthscales and periods to
 try), ``stretches`` (directions), ``residuals`` (the least-squares mean), ``weights`` (the mixing of outputs), and

@@ -12,7 +12,7 @@ from gpytorch.models import ExactGP
 
 from .._models.base import AffineModel
 from .._models.counts import PoissonAffineGP
-from .._models.induced import InducedModel
+from .._models.log_link import LogLinkModel
 from .._priors.integrals import searching
 from .._support import parallel
 from .._support.cost import TimeLimitError, repeated
@@ -21,6 +21,7 @@ from .._support.training import repeatable
 from .counts import CountFit
 from .exact import fit_exact
 from .growth import too_few_advice
+from .linearised import LinearisedFit
 from .precision import in_double_precision
 from .unregistered import UnregisteredError, check_registered, last_steps
 from .variational import VariationalFit
@@ -83,15 +84,18 @@ def fit(
     >>> fit(ExactAffineGP([0.0, 1.0, 2.0, 3.0], [0.1, 0.9, 2.1, 2.9])).converged
     True
     """
-    if not isinstance(model, ExactGP | InducedModel) or model.train_targets is None:
+    if not isinstance(model, ExactGP | AffineModel) or model.train_targets is None:
         raise TypeError(f"fit got a {type(model).__name__}; expected a model of this package, or an ExactGP with data.")
     for name, value in (("max_steps", max_steps), ("batch_size", 1 if batch_size is None else batch_size)):
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1.")
     if not isinstance(uncertainty, bool):
         raise TypeError(f"uncertainty is {uncertainty!r}; expected True or False.")
-    if batch_size is not None and isinstance(model, ExactGP):
-        raise ValueError("Got batch_size for an exact model, which takes all rows at once. Use a VariationalAffineGP.")
+    if batch_size is not None and getattr(model, "variational_strategy", None) is None:
+        raise ValueError(
+            "Got batch_size for an exact model, which takes all rows at once. Use a VariationalAffineGP, or for counts "
+            "pass `inducing='auto'`."
+        )
     team = parallel.current_team()
     team.check_same(model.train_targets, *model.parameters())
     if model.train_targets.isnan().all():
@@ -127,6 +131,9 @@ def _fitted(
     if isinstance(model, ExactGP):
         with repeated(min(max_steps + 10, _USUAL_EVALUATIONS)):
             return FitResult(*fit_exact(model, max_steps, uncertainty, bar)), _MORE_STEPS
+    if isinstance(model, LogLinkModel) and getattr(model, "variational_strategy", None) is None:
+        with repeated(min(max_steps + 10, _USUAL_EVALUATIONS)):
+            return FitResult(*LinearisedFit(model, bar).run(max_steps, uncertainty)), _MORE_STEPS
     method = (CountFit if isinstance(model, PoissonAffineGP) else VariationalFit)(model, bar)
     result = FitResult(*method.run(max_steps, batch_size, uncertainty))
     return result, too_few_advice(model) if method.has_too_few else _MORE_STEPS

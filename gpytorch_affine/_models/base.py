@@ -102,6 +102,10 @@ class AffineModel(StoresSphere):
         """The posterior at the present parameters: of frozen copies of the model's parts, or with gradients to them."""
         raise NotImplementedError
 
+    def _conditioner(self, detached: bool) -> Callable[[Self, int], ModelPosterior]:
+        """What gives each member's posterior in turn, for ``_averaged``."""
+        return lambda member, _: member._conditioned(detached)
+
     def _members(self) -> list[tuple[float, Self]]:
         return self.ensemble.of(self)
 
@@ -229,6 +233,9 @@ class AffineModel(StoresSphere):
     def _prior(self) -> Prior:
         return Prior(self.mean_module, self._terms(), kernel_outputs(self.covar_module), self.trend)
 
+    def _log_prior(self) -> Tensor | float:
+        return sum(prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in self.named_priors())
+
     def _frozen_prior(self, rows: Functionals) -> Prior:
         kernel, sphere = self.covar_module, self._sphere
         terms = on_sphere(frozen_terms(kernel, in_space(rows, sphere) if sphere else rows), sphere)
@@ -241,10 +248,10 @@ class AffineModel(StoresSphere):
     @outside_inference_mode
     def _posterior(self) -> AveragedPosterior:
         if self._predicts_with_gradients:
-            return self._averaged(lambda member, _: member._conditioned(detached=False))
+            return self._averaged(self._conditioner(detached=False))
         if self.prediction_strategy is None or not self.prediction_strategy.is_of(self):
             with torch.set_grad_enabled(self._keeps_graph):
-                self._keep(self._averaged(lambda member, _: member._conditioned(detached=True)))
+                self._keep(self._averaged(self._conditioner(detached=True)))
         return self.prediction_strategy.posterior
 
     def _keep(self, posterior: AveragedPosterior) -> None:
@@ -294,6 +301,11 @@ def checked_outputs(kernel: Any, mean: Any) -> int | None:
     if mean is not None and mean_outputs(mean) not in (None, outputs):
         raise ValueError(f"The mean has {mean_outputs(mean)} outputs and the kernel {outputs or 1}; expected the same.")
     return outputs
+
+
+def check_unbatched(kernel: Kernel | None, mean: Mean | None) -> None:
+    if any(module is not None and getattr(module, "batch_shape", ()) for module in (kernel, mean)):
+        raise ValueError("The kernel or mean has a batch shape; expected none. Use one model for each element.")
 
 
 def in_model_precision(targets: Tensor, *given: Any) -> Tensor:

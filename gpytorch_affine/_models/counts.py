@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor, nn
+from torch.distributions import Normal
 
 from .._covariances.algebra import Diagonal
-from .._inference.posterior import MeanAndCovariance
 from .._inference.refinement import Levels, Moments, refined, work
-from .._matrices.sparse import Sparse
-from .._priors.integrals import Nodes
 from .._priors.outputs import with_every_output
 from .._priors.terms import kernel_outputs
-from .._support.arrays import as_numpy, refuse_entries
+from .._support.arrays import as_numpy
 from ..maps._functionals import Functionals
-from ..maps._map import AffineMap, row_labels_of
-from .base import checked_outputs, in_model_precision
-from .data import as_data_sets, flat_targets, joined_maps
+from .base import check_unbatched, checked_data
+from .data import output_columns
+from .defaults import default_mean
+from .exact import LeaveOneOut
+from .exposures import Exposures
 from .induced import InducedModel
-from .posterior import ModelPosterior
-from .rates import LogRates, Rate, exposures
+from .likelihood import noise_of
+from .linearised import Data, Linearisation
+from .log_link import LogLinkModel
+from .posterior import AveragedPosterior, ModelPosterior
+from .rates import LogRates, linear_rows
 
 _HELD_CHUNKS = 64
+_FIRST_EFFECT = 0.1
 
 
-class _NoLikelihood(nn.Module):
-    """Tells a user who passes it to one of GPyTorch's objectives what to do instead."""
+class _Counting(nn.Module):
+    """Holds any variances of the areas' ``effects``, and tells a user of GPyTorch's objectives what to do instead."""
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -41,31 +47,37 @@ class _NoLikelihood(nn.Module):
     expected_log_prob = log_marginal = forward
 
 
-class PoissonAffineGP(InducedModel):
-    """A sparse variational model of counts y ~ Poisson(A exp f + b), as for disease mapping from regional totals.
+_NoLikelihood = _Counting  # Its name in pickles.
 
-    Calling it gives the posterior of maps of f, the log rate. ``rate`` gives that of maps of exp f. Sums of exp f
-    are taken to be log-normal, so ``elbo`` is a bound only to first order in the variance of f within a row.
+
+class PoissonAffineGP(LogLinkModel, InducedModel):
+    """A model of counts y ~ Poisson(A exp f + b), as for disease mapping from regional totals.
+
+    Calling it gives the posterior of maps of f, the log rate. ``rate`` gives that of maps of exp f. The counts are
+    linearised and solved by the exact routes, unless ``inducing`` asks for a sparse variational model.
 
     Args:
         observed: A map whose weights are exposures, such as ``maps.total(points, regions, population)``. Weights and
             offsets must not be negative. For several data sets, pass lists here and as ``counts``.
-        counts: One for each row, or (rows, outputs). NaN is a gap.
-        kernel: The covariance of f. The default is a Matérn with a lengthscale for each coordinate.
-        mean: The mean of f. The default is a learned constant for each output.
-        inducing: Points of f, or how many to spread over the observed ones. With None, ``fit`` takes as many as
-            the data need.
-        learn_inducing_locations: Whether the inducing points are parameters.
+        counts: One for each row, or (rows, outputs). They may be fractional. NaN is a gap.
+        kernel: The covariance of f. The default is as for ``ExactAffineGP``.
+        mean: The mean of f. The default is a learned constant for each output, or zero if there is a trend.
+        trend: Covariates of f, or any other trend, as for ``ExactAffineGP``.
+        area_effect: True multiplies each row's A exp f by its own independent log-normal factor, of mean 1. The
+            variance of its logarithm is learned for each data set and output.
+        inducing: For a variational model: points of f, how many to spread over the observed ones, or "auto" for as
+            many as ``fit`` finds that the data need.
+        learn_inducing_locations: Whether any inducing points are parameters.
 
-    >>> from gpytorch_affine import fit
+    >>> from gpytorch_affine import AffineMap, fit
     >>> model = PoissonAffineGP(AffineMap([0.0, 1.0], [[6000.0, 4000.0]]), [200])
     >>> result = fit(model)
     >>> round(model.rate([0.5]).mean.item(), 3)
     0.02
     """
 
-    _is_linear = False
-    # While `fit` runs: the posterior about which rows are held linear, and those worked out so far.
+    _is_linear, _values_name = False, "counts"
+    # While a variational `fit` runs: the posterior about which rows are held linear, and those worked out so far.
     _linearised: tuple[ModelPosterior, dict[bytes, Functionals]] | None = None
 
     def __init__(
@@ -75,67 +87,144 @@ class PoissonAffineGP(InducedModel):
         *,
         kernel: Kernel | None = None,
         mean: Mean | None = None,
+        trend: Any = None,
+        area_effect: bool = False,
         inducing: Any = None,
         learn_inducing_locations: bool = True,
     ) -> None:
-        outputs = checked_outputs(kernel, mean)
-        sets = as_data_sets(observed, counts, None, None, outputs)
-        observed = joined_maps([each.observed for each in sets], outputs)
-        counts = in_model_precision(flat_targets(sets), kernel, mean)
-        super().__init__(observed, counts, _NoLikelihood(), kernel, mean, inducing, learn_inducing_locations)
+        if not isinstance(area_effect, bool):
+            raise TypeError(f"area_effect is {area_effect!r}; expected True or False.")
+        if inducing is not None and (trend is not None or area_effect):
+            raise ValueError(
+                "Got `inducing` with `trend` or `area_effect`; expected one, as a variational model lacks those."
+            )
+        self._columns, self._learns_locations = output_columns(counts), learn_inducing_locations
+        self._has_default_mean = mean is None and trend is None
+        observed, counts, effects = checked_data(observed, counts, kernel, mean, None, None)
+        check_unbatched(kernel, mean)
+        super(InducedModel, self).__init__(None)
+        self.likelihood = _Counting()
+        if area_effect:
+            self.likelihood.effects = effects
+            for raw_variances in effects.parameters():
+                raw_variances.data.fill_(math.log(_FIRST_EFFECT))
+        if inducing is None:
+            self._set_up_with_level(observed, counts, kernel, mean, trend)
+        else:
+            self._set_up(observed, counts, kernel, mean)
+            self._induce(
+                None if isinstance(inducing, str) and inducing == "auto" else inducing, learn_inducing_locations
+            )
 
-    def rate(self, query: Any) -> Rate:
-        """The posterior of exp f at a grid or points, or of A exp f + b for a map: a region's expected count or rate.
+    @property
+    def _engine(self) -> Any:
+        """The class whose methods give the posterior."""
+        return LogLinkModel if self.variational_strategy is None else InducedModel
 
-        For joint draws, use ``model(points).rsample().exp()``.
+    def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
+        return self._engine.__call__(self, query, prior)
+
+    def _conditioned(self, detached: bool, *earlier: Any) -> ModelPosterior:
+        return self._engine._conditioned(self, detached, *earlier)
+
+    def _conditioner(self, detached: bool) -> Callable[[Self, int], ModelPosterior]:
+        return self._engine._conditioner(self, detached)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.variational_strategy is None and f"{prefix}variational_strategy.inducing_points" in state:
+            if self._has_default_mean:  # Up to release 0.4, the default model was variational.
+                outputs = kernel_outputs(self.covar_module)
+                self.trend, self.mean_module = None, default_mean(*self.pseudo_observations(), outputs)
+                self.mean_module.to(self.train_targets)
+            self._induce(None, self._learns_locations)
+            self.variational_strategy.train(self.training)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    def elbo(self, rows: Any = None) -> Tensor:
+        """The approximate log marginal likelihood, with the priors' log densities. It has gradients in any mode.
+
+        Args:
+            rows: With ``inducing``, a minibatch to estimate it from: positions in ``observed``, a slice or a mask.
         """
-        rows = self._rows(query).trimmed()
-        shape, dtype = (len(rows), *filter(None, [self._outputs(rows)])), self.train_targets.dtype
-        mean, covariance = self._posterior().moments(lambda member: self._log_normal(rows, member))
-        centre, scale = (each.to(dtype).view(shape) for each in (mean, covariance.diagonal().sqrt()))
-        rate = Rate(centre, scale, validate_args=False)
-        rate.row_labels = row_labels_of(query)
-        return rate
+        if self.variational_strategy is not None:
+            return super().elbo(rows)
+        if rows is not None:
+            raise ValueError("Got rows for a model that takes all at once. For minibatches, pass `inducing='auto'`.")
+        known = self._conditioned(detached=True).conditioned
+        return self._log_likelihood(known.data, known.about).to(self.train_targets.dtype)
 
-    def _log_normal(self, rows: Functionals, posterior: ModelPosterior) -> MeanAndCovariance:
-        """The mean and variance of the logarithm of each row of A exp f + b."""
-        nodes = self._nodes(rows, posterior)
+    def leave_one_out(self, groups: Any = None) -> LeaveOneOut:
+        if self.variational_strategy is not None:
+            raise TypeError("A variational model has no leave-one-out. Build the model without `inducing`.")
+        return super().leave_one_out(groups)
+
+    @torch.no_grad()
+    def area_effects(self) -> Normal:
+        """The posterior of the logarithm of each row's own factor, in the counts' shape. ``rate`` leaves them out."""
+        if not hasattr(self.likelihood, "effects"):
+            raise ValueError("The model has no area effects; build it with `area_effect=True`.")
+
+        def of_member(member: ModelPosterior) -> tuple[Tensor, Diagonal]:
+            mean, variances = member.conditioned.own_effects()
+            return mean, Diagonal(variances)
+
+        mean, covariance = self._posterior().moments(of_member)
+        return Normal(
+            *(each.view_as(self.train_targets).to(self.train_targets) for each in (mean, covariance.diagonal().sqrt()))
+        )
+
+    def _data(self) -> Data:
+        """With no cases, a flat prior on the level leaves no posterior. Jeffreys' prior is half a case in all."""
+        data = super()._data()
+        if self.trend is None or (lacking := 0.5 - data.targets.nansum()) <= 0:
+            return data
+        sums = data.exposures.matrix.detach() @ torch.ones_like(data.is_zero, dtype=torch.float64)
+        return data._replace(targets=data.targets + lacking * sums / sums.sum())
+
+    def _first_levels(self, excess: Tensor, sums: Tensor) -> Tensor:
+        return excess.clamp_min(0) + 0.5
+
+    def _variances(self, shape: torch.Size) -> Tensor:
+        if hasattr(self.likelihood, "effects"):
+            return noise_of(self.likelihood.effects, shape).diagonal()
+        return self.train_targets.new_zeros(shape.numel(), dtype=torch.float64)
+
+    def _noise(self, variances: Tensor, levels: Tensor, background: Tensor) -> tuple[Tensor, Tensor]:
+        return variances, (1 + background / levels) / levels
+
+    def _log_ratios(self, data: Data, about: Linearisation) -> Tensor:
+        counts, expected = data.targets, about.log_levels.exp() + data.exposures.offset
+        poisson = counts * expected.log() - expected - (counts + 1).lgamma()
+        gaussian = -((counts - expected).square() / expected + (2 * math.pi * expected).log()) / 2
+        return poisson - gaussian - about.log_levels
+
+    # The rest is the variational model's.
+
+    def _rates(self, rows: Functionals, posterior: AveragedPosterior) -> tuple[Exposures, list[tuple[Tensor, Tensor]]]:
+        if self.variational_strategy is None:
+            return super()._rates(rows, posterior)
+        rows = rows.trimmed()
+        return Exposures(self._on_nodes(rows)), [self._log_normal(rows, member) for member in posterior.members]
+
+    def _log_normal(self, rows: Functionals, posterior: ModelPosterior) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of the logarithm of each row of A exp f + b, on nodes that are fine enough."""
+        nodes = self._nodes(rows, posterior.prior)
 
         def on_nodes(levels: Levels) -> tuple[Callable[[], tuple[Tensor, Tensor]], float]:
             summed = nodes.rows(levels.query)
-            return lambda: LogRates.of(summed, posterior).log_normal(), work(summed, posterior.conditioned.rows)
+            return lambda: LogRates.of(Exposures(summed), posterior)[0].log_normal(), work(
+                summed, posterior.conditioned.rows
+            )
 
         sides = ["query"] if rows.has_boxes else []
-        centre, scale = refined(on_nodes, sides, lambda result: Moments.independent(result[0], result[1].square()))
-        return centre, Diagonal(scale.square())
+        return refined(on_nodes, sides, lambda result: Moments.independent(result[0], result[1].square()))
 
-    def _log_rates(self, rows: Functionals, posterior: ModelPosterior) -> LogRates:
-        return LogRates.of(self._nodes(rows, posterior).rows(), posterior)
-
-    def _nodes(self, rows: Functionals, posterior: ModelPosterior) -> Nodes:
-        """One rule for the whole kernel, since exp f is not a sum over its terms."""
-
-        def variances(some: Functionals) -> Tensor:
-            return posterior.prior.covariance_of(some).diagonal().view(len(some), -1).sum(-1)
-
-        return Nodes(with_every_output(rows, kernel_outputs(self.covar_module)), variances)
-
-    def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
-        rows = observed.rows(targets.device)
-        exposures(rows)
-        counts = targets.nan_to_num()
-        advice = "Expected whole numbers from 0, with NaN for a missing one. For rates, use a VariationalAffineGP"
-        refuse_entries((counts < 0) | (counts % 1 != 0), "counts", "negative or fractional", advice)
-        unexposed = (rows.row_sums + rows.offset == 0).view(-1, *[1] * (counts.dim() - 1))
-        advice = "Expected a positive weight in each row that has cases: check the weights, or make the count NaN"
-        refuse_entries(unexposed & (counts > 0), "counts", "positive with no exposure", advice)
-
-    def pseudo_observations(self) -> tuple[Functionals, Tensor]:
-        rows, counts = self._rows(self.observed), self.train_targets
-        sums = rows.row_sums.detach()
-        log_rates = (((counts.movedim(0, -1) - rows.offset).clamp_min(0) + 0.5) / sums).log()
-        averages = rows.shifted(-rows.offset).after(Sparse.diagonal_of(1 / sums.where(sums > 0, 1.0)))
-        return averages, log_rates.where(sums > 0, torch.nan).movedim(-1, 0).detach().to(counts)
+    def _rows_about(self, positions: Tensor, posterior: ModelPosterior) -> Functionals:
+        """These rows' log Λ, linearised about a posterior."""
+        rows = with_every_output(self._batch(positions), kernel_outputs(self.covar_module))
+        exposures = Exposures(self._nodes(rows, posterior.prior).rows())
+        rates, mean = LogRates.of(exposures, posterior)
+        return linear_rows(exposures.points, rates.shares, rates.log_mean - rates.spread() / 2, mean)
 
     @torch.no_grad()
     def _linearise(self) -> None:
@@ -147,13 +236,13 @@ class PoissonAffineGP(InducedModel):
 
     def _linear_rows(self, posterior: ModelPosterior | None, positions: Tensor) -> Functionals:
         if self._linearised is None:
-            return self._log_rates(self._batch(positions), posterior or self._posterior().members[0]).rows
+            return self._rows_about(positions, posterior or self._posterior().members[0])
         (posterior, known), key = self._linearised, as_numpy(positions).tobytes()
         if key not in known:
             if len(known) >= _HELD_CHUNKS:
                 known.clear()
             with torch.no_grad():
-                known[key] = self._log_rates(self._batch(positions), posterior).rows
+                known[key] = self._rows_about(positions, posterior)
         return known[key]
 
     def _expected_log_likelihoods(self, positions: Tensor, mean: Tensor, variance: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from .._support.training import training_parts
 from ..maps._functionals import Functionals, check_frames
 from ..maps._labels import row_positions
 from ..maps._map import AffineMap
-from .base import AffineModel
+from .base import AffineModel, check_unbatched
 from .bound import Bound, Expectation
 from .inducing import Inducing, inducing_points
 from .posterior import ModelPosterior
@@ -86,14 +86,18 @@ class InducedModel(AffineModel, ApproximateGP):
         inducing: Any,
         learn_inducing_locations: bool,
     ) -> None:
-        if any(module is not None and getattr(module, "batch_shape", ()) for module in (kernel, mean)):
-            raise ValueError("The kernel or mean has a batch shape; expected none. Use one model for each element.")
+        check_unbatched(kernel, mean)
         if kernel is not None and any(isinstance(part, InducingPointKernel) for part in kernel.modules()):
             raise ValueError("Got an InducingPointKernel; expected its base kernel, with its points as `inducing`.")
-        points = inducing_points(inducing, observed.rows(targets.device), observed.layout).double()
         super().__init__(None)
         self.likelihood = likelihood
         self._set_up(observed, targets, kernel, mean)
+        self._induce(inducing, learn_inducing_locations)
+
+    def _induce(self, inducing: Any, learn_inducing_locations: bool) -> None:
+        """Give the model its inducing points, and their q(u)."""
+        targets = self.train_targets
+        points = inducing_points(inducing, self._rows(self.observed), self.observed.layout).double()
         with torch.no_grad():
             count = Inducing(self._prior(), Functionals.at(points)).factor.shape[-1]
         distribution = CholeskyVariationalDistribution(count).to(targets)
@@ -187,9 +191,6 @@ class InducedModel(AffineModel, ApproximateGP):
         rows = self._rows(self.observed)
         is_all = len(positions) == len(rows) and bool((positions.diff() == 1).all())
         return rows if is_all else rows.select(positions).trimmed()
-
-    def _log_prior(self) -> Tensor | float:
-        return sum(prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in self.named_priors())
 
     def _belief(self, detached: bool = False) -> tuple[Tensor, Tensor]:
         """The mean and lower triangular root of the whitened inducing values."""

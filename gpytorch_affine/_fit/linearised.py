@@ -1,0 +1,169 @@
+"""Fitting a model of A exp f over the exact routes: its hyperparameters and its linearisation are improved in turn."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from .._models.ensemble import by_name, set_values, values_in
+from .._models.linearised import Linearised, converged
+from .._models.log_link import LogLinkModel
+from .._models.posterior import ModelPosterior
+from .._priors.terms import covariance_terms, total_covariance
+from .._support.progress import Progress
+from .amplitudes import Noise
+from .coordinates import Coordinates, Group
+from .descent import descend
+from .fine_scale import FineScale
+from .modes import Evidence, Hyperposterior, begin_with_plain_form, learns_form
+from .objective import Objective
+from .problem import Problem
+from .search import FEW_ROWS, search
+from .starts import Starts
+from .uncertainty import settle
+
+_MOST_ROUNDS = 30
+_SMALL_GAIN = 0.05  # In nats, from a descent after linearising again.
+_MOST_WITHIN = 4.0  # About the largest variance of f within a row.
+_FINER, _FINER_SHARE = 8, 0.5  # How many times as many patches the finer detail has, and its weight.
+
+
+class LinearisedFit:
+    """The search of an exact model, on rows that are held linear between one descent and the next."""
+
+    def __init__(self, model: LogLinkModel, bar: Progress) -> None:
+        self._model, self._is_settled = model, True
+        with torch.no_grad():
+            self._data = model._data()
+            self._about = model._first_linearisation(self._data)
+            self._rows = self._about.rows(self._data)
+        count, self._learned = len(self._rows), [each for each in model.parameters() if each.requires_grad]
+        self._objective = Objective(
+            lambda: (self._penalty() - self._log_likelihood()) / count, self._learned, count, bar
+        )
+        self._fine: FineScale | None = None
+
+    def _log_likelihood(self) -> Tensor:
+        return self._model._log_likelihood(self._data, self._about, self._rows)
+
+    def _penalty(self) -> Tensor | float:
+        """A prior that keeps the default kernel's variance within a row to where linearising holds."""
+        if self._fine is None:
+            return 0.0
+        kernel, lags = self._model.covar_module, self._fine.size * self._fine.size.new_tensor([[0.0], [1 / 3]])
+        parts = (kernel.outputscale, kernel.base_kernel), (kernel.fine_variance, kernel.fine_kernel)
+        within = sum(variance * (1 - part.forward(*lags.split(1)).sum()) for variance, part in parts)
+        return (within / _MOST_WITHIN) ** 4
+
+    def run(self, max_steps: int, uncertainty: bool) -> tuple[bool, float, int]:
+        """Whether the fit converged, the approximate log likelihood, and the number of evaluations."""
+        model, objective, starts, is_done = self._model, self._objective, cache(self._starts), True
+        if self._learned and self._data.targets.isfinite().any():
+            if has_forms := learns_form(model):
+                begin_with_plain_form(model, objective)
+                self._fine = cast(FineScale | None, FineScale.of(model, starts()))
+            with objective.keeping_the_best():
+                search(objective, self._learned, starts, max_steps, cheap=objective.count <= FEW_ROWS)
+            evidence = Evidence(objective, starts(), self._conditioned, has_forms)
+            if has_forms:
+                self._linearise()
+                settle(model, evidence, max_steps, uncertainty=False)
+                is_done = self._alternate_under_priors(evidence, max_steps)
+            else:
+                is_done = self._alternate(objective, starts().groups, max_steps)
+            if uncertainty:
+                settle(model, evidence, max_steps, uncertainty)
+            if uncertainty and has_forms and not self._data.boxes:  # Their nodes would not resolve it.
+                self._allow_for_finer_detail()
+        else:
+            self._linearise()
+        with torch.no_grad():
+            return is_done and self._is_settled, float(self._log_likelihood()), objective.evaluations
+
+    def _alternate_under_priors(self, evidence: Evidence, max_steps: int) -> bool:
+        posterior = Hyperposterior(self._model, evidence, set(self._learned))
+        try:
+            return self._alternate(posterior.objective, posterior.groups, max_steps)
+        finally:
+            self._model.covar_module.raw_fine_variance.requires_grad_(False)
+            self._objective.evaluations = posterior.objective.evaluations
+
+    def _alternate(self, objective: Objective, groups: Callable[[], list[Group]], max_steps: int) -> bool:
+        """Linearise and descend in turn, until a descent gains little. Say whether it then converged."""
+        for _ in range(_MOST_ROUNDS):
+            self._linearise()
+            with objective.keeping_the_best():
+                before = objective.anew()
+                _, is_done = descend(objective, Coordinates(groups()), before, max_steps, (0.0, 0.0))
+            if (before - objective.lowest) * objective.count < _SMALL_GAIN:
+                return is_done
+        return False
+
+    @torch.no_grad()
+    def _linearise(self) -> None:
+        model = self._model
+        if self._data.boxes:  # Their nodes follow the kernel.
+            self._data = model._data()
+            self._about = model._first_linearisation(self._data)
+        self._data = model._with_gradients(self._data)
+        known, self._is_settled = converged(model._frozen_prior(self._rows), self._data, self._about)
+        self._about, self._rows = known.about, known.rows
+
+    @torch.no_grad()
+    def _allow_for_finer_detail(self) -> None:
+        """Add a member in which the rows' scatter comes from finer and stronger detail.
+
+        Totals show how much the rate varies where it is high, but not where it is low, and there real fields vary most.
+        So the likelihood's preference for coarse detail is not trusted. The share of this member is an assumption.
+        """
+        model, kernel = self._model, self._model.covar_module
+        fitted, members, weights, ranges = model.ensemble.take()
+        variances = by_name(model, members)["covar_module.raw_fine_variance"].exp()
+        if (share := _FINER_SHARE * weights[variances > 0].sum()) > 0:
+            set_values(model, members[(weights * variances).argmax()])
+            kernel.raw_fine_variance.fill_((weights @ variances / weights[variances > 0].sum()).log())
+            before = self._from_fine_scale()
+            kernel.fine_kernel.raw_lengthscale -= math.log(_FINER) / self._rows.dimension
+            most = kernel.raw_fine_variance.clamp_min(math.log(_MOST_WITHIN))
+            kernel.raw_fine_variance.add_((before / self._from_fine_scale()).log()).clamp_(max=most)
+            members = torch.cat([members, values_in(model).unsqueeze(0)])
+            weights = torch.cat([weights * (1 - _FINER_SHARE * (variances > 0)), share.unsqueeze(0)])
+            set_values(model, fitted)
+        model.ensemble.store(fitted, members, weights, ranges)
+
+    def _from_fine_scale(self) -> Tensor:
+        """The variance that the fine-scale term adds to all rows."""
+        return total_covariance(covariance_terms(self._model._terms()[-1:], self._rows, self._rows)).diagonal().sum()
+
+    def _conditioned(self) -> ModelPosterior:
+        prior = self._model._frozen_prior(self._rows)
+        return ModelPosterior(prior, Linearised(prior, self._model._with_own_noise(self._data), self._about))
+
+    @torch.no_grad()
+    def _starts(self) -> Starts:
+        """Those of the first linearisation, in which each row's value is about the logarithm of its target."""
+        model, data, about, rows = self._model, self._data, self._about, self._rows
+        parts = covariance_terms(model._terms(), rows, rows)
+        targets = about.log_levels.where(data.targets.isfinite(), torch.nan)
+
+        def noise() -> Tensor:
+            return torch.add(*about.noise(model._with_own_noise(data)))
+
+        starts = Starts(Problem(model, lambda: model._prior_of(rows), parts, targets, noise), self._learned)
+        # A noise in the data's units adds to each logarithm in inverse proportion to the square of its level.
+        levels, zeros = about.log_levels.exp(), torch.zeros_like(targets)
+        weights = torch.add(*model._noise(zeros + 1, levels, zeros)) - torch.add(*model._noise(zeros, levels, zeros))
+        starts.noises = [_reweighted(each, weights, targets.isfinite()) for each in starts.noises]
+        return starts
+
+
+def _reweighted(noise: Noise, weights: Tensor, present: Tensor) -> Noise:
+    """A noise that adds to each value in proportion to its weight. Its scale follows their geometric mean."""
+    masks = noise.masks * present
+    usual = (masks @ weights.log() / masks.sum(-1).clamp_min(1)).exp()
+    return Noise(noise.parameter, noise.masks * weights, noise.variance / usual)
