@@ -15,6 +15,7 @@ from .._priors.integrals import searching
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
 from .._support.progress import Progress
 from ..maps._functionals import Functionals
+from .collocation import prepare_collocation
 from .coordinates import Coordinates
 from .descent import descend
 from .modes import Evidence, begin_with_plain_form, learns_form
@@ -45,7 +46,7 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
     count = torch.broadcast_shapes(targets.shape, current.mean.shape, current.batch_shape + current.event_shape).numel()
 
     def loss() -> Tensor:
-        return -likelihood(prior(), targets, *_likelihood_inputs(model)).mean()
+        return -likelihood(prior(), targets, *_likelihood_inputs(model)).mean() + penalty() / count
 
     def noise() -> Tensor:
         if not (inputs := _likelihood_inputs(model)):
@@ -55,8 +56,10 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
 
     @cache
     def starts() -> Starts:
-        return Starts(Problem(model, prior, _covariance_terms(model), targets, noise), learned)
+        return Starts(problem, learned)
 
+    problem = Problem(model, prior, _covariance_terms(model), targets, noise)
+    penalty = prepare_collocation(problem, starts) if learned and problem.parts else float
     objective = Objective(loss, learned, count, bar)
     if has_forms := learns_form(model):
         begin_with_plain_form(model, objective)
@@ -74,7 +77,8 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
         if (settled := settle(model, evidence, max_steps, uncertainty)) is not None:
             with searching(False):
                 converged, _ = settled, objective.anew()
-    return converged, -objective.lowest * count, objective.evaluations
+    with torch.no_grad():
+        return converged, float(penalty()) - objective.lowest * count, objective.evaluations
 
 
 def _likelihood_inputs(model: Any) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from .._support.autograd import Promoting
 from .._support.modules import twin
 from ..maps._functionals import Functionals, finest_spacing
 from ..maps._sphere import Sphere
+from .collocation import Collocation
 from .problem import Problem, fixed_uniform
 
 _PROBES = 3
@@ -33,14 +35,16 @@ class Inputs(NamedTuple):
     Attributes:
         centres: One point for each row, (..., R, D).
         corners: The least and the greatest coordinates that the rows read, (2, D).
-        nodes: The spacing along each axis of quadrature nodes that the user fixed, (D,), or None.
+        nodes: The spacing along each axis, (D,), of quadrature nodes that the user fixed or of a ``collocation``.
         shared_lengthscale: The sphere whose x and y share a lengthscale, or None.
+        collocation: That of the rows, if it limits the lengthscales.
     """
 
     centres: Tensor
     corners: Tensor
     nodes: Tensor | None = None
     shared_lengthscale: Sphere | None = None
+    collocation: Collocation | None = None
 
 
 def kernel_inputs(problem: Problem) -> dict[Any, Inputs]:
@@ -76,7 +80,10 @@ def _with_affine_bases(calls: dict[Kernel, Inputs]) -> Iterator[tuple[Kernel, In
 def _inputs_of_rows(rows: Functionals) -> Inputs:
     spacing = finest_spacing(rows.parts)
     nodes = None if spacing is None else rows.offset.new_tensor(spacing)
-    return Inputs(row_centres(rows), _corners([term.points for term in rows.parts]), nodes)
+    inputs = Inputs(row_centres(rows), _corners([term.points for term in rows.parts]), nodes)
+    if (collocation := Collocation.of(rows)) is None or collocation.spacing is None:
+        return inputs
+    return inputs._replace(nodes=collocation.spacing, collocation=collocation)
 
 
 def row_centres(rows: Functionals) -> Tensor:
@@ -90,6 +97,8 @@ def row_centres(rows: Functionals) -> Tensor:
     for term in rows.parts:
         probes = 1e-3 * (fixed_uniform(term.points.shape[-2], 1, _PROBES, like=origin) - 0.5)
         probes[..., 0] = 1
+        if term.order:  # Derivatives at one point must not cancel, as in ∂f/∂t − ∂²f/∂x².
+            probes = probes * (2 + math.cos(sum(times * (axis + 1) ** 0.5 for axis, times in enumerate(term.order))))
         places = nn.functional.pad(term.points - origin, (1, 0), value=1.0).unsqueeze(-1)
         moments = moments + multiply(term.matrix, (places * probes).flatten(-2)).unflatten(-1, (-1, _PROBES))
     products = (moments * moments[..., :1, :]).sum(-1)
@@ -111,7 +120,7 @@ def _corners(points: list[Tensor]) -> Tensor:
 
 def _inner_inputs(wrapper: Kernel, inputs: Inputs) -> dict[Kernel, Inputs]:
     """The inputs of the kernels inside ``wrapper``, found by running it, since it may select or warp its own."""
-    centres, corners, nodes, _ = inputs
+    centres, corners, nodes, _, collocation = inputs
 
     def passed_on(points: Tensor) -> dict[Kernel, Tensor]:
         return _record_inputs(wrapper, lambda copy: to_dense(copy.eval().forward(points, points[..., :1, :])))
@@ -121,7 +130,12 @@ def _inner_inputs(wrapper: Kernel, inputs: Inputs) -> dict[Kernel, Inputs]:
     # One centre says nothing of the extent. Corners are the fallback only, since a wrapper may not accept them.
     ends = passed_on(corners) if len(centres.flatten(0, -2)) == 1 else seen
     return {
-        kernel: Inputs(points, _corners([ends[kernel]]), _corners([steps[kernel]]).diff(dim=0)[0] if steps else None)
+        kernel: Inputs(
+            points,
+            _corners([ends[kernel]]),
+            _corners([steps[kernel]]).diff(dim=0)[0] if steps else None,
+            collocation=collocation,
+        )
         for kernel, points in seen.items()
     }
 

@@ -14,6 +14,7 @@ from .._models.field_kernel import FieldKernel
 from .._models.posterior import ModelPosterior
 from .._models.separable_kernel import SeparableFieldKernel
 from .._priors.integrals import searching
+from .collocation import derivative_order
 from .coordinates import Coordinates, Group, group_of
 from .descent import descend
 from .fine_scale import FineScale
@@ -84,6 +85,8 @@ def begin_with_plain_form(model: Any, likelihood: Objective) -> None:
     """Prepare for a search that only finds where the descents of the forms start: rough, and with no fine scale."""
     kernel = model.covar_module
     kernel.raw_fine_variance = torch.full_like(kernel.raw_fine_variance, -math.inf)
+    if order := derivative_order(model._rows(model.observed)):
+        kernel.set_order(_FORMS[0].order + order)
     likelihood.precision, likelihood.portion = _ROUGH, (0.0, 0.3)
 
 
@@ -100,7 +103,10 @@ class Hyperposterior:
         if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
             model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
         self._has_boxes = model._rows(model.observed).has_boxes
-        self._fine = FineScale.of(model, starts) if self._chooses_form and allows_fine_scale else None
+        # The forms are those of the highest derivative that is observed. Fine detail would swamp it.
+        self._order = derivative_order(model._rows(model.observed)) if self._chooses_form else 0
+        is_fine = self._chooses_form and allows_fine_scale and not self._order
+        self._fine = FineScale.of(model, starts) if is_fine else None
         tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
         count = likelihood.count
         # Separability is an approximation, under which every time would count as new evidence of the form in space.
@@ -176,7 +182,9 @@ class Hyperposterior:
     def _take(self, form: Form, before: Form | None = None) -> None:
         """Give the kernel this form. The fine-scale term starts small, or adds to the rows what it did ``before``."""
         kernel = self.model.covar_module
-        kernel.base_kernel.nu, variance = form.order, kernel.raw_fine_variance.data
+        kernel.set_order(form.order + self._order)
+        self._starts.scales.move_within_limits()
+        variance = kernel.raw_fine_variance.data
         if self._fine is None or not form.patches:
             variance.fill_(-math.inf)
             return

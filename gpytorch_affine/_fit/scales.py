@@ -92,7 +92,7 @@ class Scale(NamedTuple):
         return 1 / (2 * math.pi * values) if self.inverse else self.clamped(values)
 
     def clamped(self, values: Tensor) -> Tensor:
-        return values if self.limits is None else values.maximum(self.limits.lower)
+        return values if self.limits is None else values.clamp(*self.limits)
 
 
 def length_count(lowest: Tensor, highest: Tensor) -> int:
@@ -110,10 +110,23 @@ class Scales:
 
     def __init__(self, inputs: dict[Any, Inputs], parameters: Parameters) -> None:
         self._inputs, self._parameters = inputs, parameters
-        found = {scale.parameter: scale for kernel in inputs for scale in self._scale_of(kernel)}
-        self.lengths = list(found.values())
+        self._found: dict[tuple[float, ...], list[Scale]] = {}
         # GPyTorch's default period means nothing, and on an even lattice it may be an alias of the true one.
         self.unset = {each.raw_period_length for each in inputs if isinstance(each, _PERIODIC) and self._is_unset(each)}
+
+    @property
+    def lengths(self) -> list[Scale]:
+        """For the kernels' present Matérn orders, on which a ``Collocation``'s limits depend."""
+        orders = tuple(getattr(each, "nu", math.inf) for each, inputs in self._inputs.items() if inputs.collocation)
+        if orders not in self._found:
+            found = {scale.parameter: scale for kernel in self._inputs for scale in self._scale_of(kernel)}
+            self._found[orders] = list(found.values())
+        return self._found[orders]
+
+    def move_within_limits(self) -> None:
+        """Clamp the lengthscales, if a ``Collocation`` limits them. Otherwise a start may lie outside."""
+        for scale in self.lengths if any(inputs.collocation for inputs in self._inputs.values()) else ():
+            self._parameters[scale.parameter] = scale.clamped(self._parameters[scale.parameter])
 
     def _scale_of(self, kernel: Any) -> Iterator[Scale]:
         inputs, inverse = self._inputs[kernel], isinstance(kernel, kernels.SpectralMixtureKernel)
@@ -129,8 +142,12 @@ class Scales:
             lower = torch.minimum(1e-6 * spread.core, 1e-2 * spread.axis_spacing)
             # Below their spacing, a lengthscale would fit the nodes and not the integrals.
             if inputs.nodes is not None:
-                lower = lower.maximum(inputs.nodes if len(lower) > 1 else inputs.nodes.max())
-            yield Scale(parameter, spread, None if inverse else Limits(lower, 1e4 * spread.whole), inverse)
+                nodes = sphere.by_axis(inputs.nodes) if sphere else inputs.nodes
+                lower = lower.maximum(nodes if len(lower) > 1 else nodes.max())
+            upper = 1e4 * spread.whole
+            if inputs.collocation is not None:
+                lower, upper = inputs.collocation.limits(lower, spread.whole, getattr(kernel, "nu", math.inf))
+            yield Scale(parameter, spread, None if inverse else Limits(lower, upper), inverse)
 
     def _is_unset(self, kernel: Any) -> bool:
         """Whether the period is learned and still GPyTorch's default. One that the user has set is the only start."""

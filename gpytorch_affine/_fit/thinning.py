@@ -31,7 +31,7 @@ def probes(model: Any) -> list[Functionals]:
     present = model.train_targets.isfinite().reshape(-1, len(rows), model._shape_of(model.observed)[1:].numel())
     present = present.all(0).any(-1).nonzero().squeeze(-1)
     some = rows.select(present[:: math.ceil(len(present) / _PROBES)])
-    points = joined(some.trimmed().parts).points.detach()
+    points = joined(some.trimmed().underived().parts).points.detach()
     inside = points[(fixed_uniform(2 * _PROBES, like=points) * len(points)).long()]
     is_stock = not (holds_user_code(model.covar_module) or holds_user_code(model.mean_module) or callable(model.trend))
     if is_stock and all(term.leaf.stationary and not term.transforms for term in flatten_kernel(model.covar_module)):

@@ -14,9 +14,21 @@ from torch import Tensor
 from .._matrices.base import BatchChange, batch_change, broadcast_batches
 from .._priors.mixing import Mixing, as_base, each_base
 from .._priors.sphere import StoresSphere, check_active_dims, on_sphere
-from .._priors.terms import KernelTerm, as_leaf, behind, flatten_kernel, kernel_outputs, kernel_terms, mixture
+from .._priors.terms import (
+    KernelTerm,
+    as_leaf,
+    behind,
+    flatten_kernel,
+    kernel_outputs,
+    kernel_terms,
+    mixture,
+    prior_covariance,
+)
 from .._priors.transform import Transform
+from .._routes.tiles.derivatives import by_autograd, kernel_derivative
+from .._support.derivatives import Order
 from .._support.modules import hyperparameter, rebatch_
+from ..maps._functionals import Functionals
 from ..maps._sphere import Sphere
 from .lazy import LazyKernel, covariance_at
 from .operator import with_output_dtype
@@ -119,6 +131,15 @@ def _(kernel: AffineKernel) -> int | None:
 @kernel_terms.register(AffineKernel)
 def _(kernel: AffineKernel) -> list[KernelTerm]:
     return _transformed_terms(kernel) if kernel.is_flattened else as_leaf(kernel)
+
+
+@kernel_derivative.register(AffineKernel)
+def _(kernel: AffineKernel, x: Tensor, y: Tensor, alpha: Order, beta: Order) -> Tensor:
+    """For a factor of a product, which is not flattened."""
+    if not kernel.is_flattened:
+        return by_autograd(kernel, x, y, alpha, beta)
+    left, right = Functionals.at(x).derived(alpha), Functionals.at(y).derived(beta)
+    return prior_covariance(kernel, left, right, selected=True).to_dense()
 
 
 def _transformed_terms(kernel: AffineKernel) -> list[KernelTerm]:

@@ -2,9 +2,12 @@
 
 from gpytorch import kernels
 
+from .matern import AnyOrderMatern
+
 COMBINERS = (kernels.ScaleKernel, kernels.ProductKernel, kernels.AdditiveKernel)
+MATERNS = (kernels.MaternKernel, AnyOrderMatern)
 # Functions of the one distance |(x − y) / lengthscale|.
-OF_DISTANCE = (kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel, kernels.PiecewisePolynomialKernel)
+OF_DISTANCE = (kernels.RBFKernel, *MATERNS, kernels.RQKernel, kernels.PiecewisePolynomialKernel)
 # Products of one function of x − y for each axis.
 SEPARABLE = (kernels.RBFKernel, kernels.PeriodicKernel, kernels.SpectralMixtureKernel, kernels.ConstantKernel)
 # Functions of |x − y| along each axis.

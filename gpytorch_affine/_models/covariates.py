@@ -91,7 +91,7 @@ class _Reader:
 
     def _supports(self) -> list[Support]:
         """What an array without coordinates may have a value for each point of."""
-        points = [] if self._rows.has_boxes else [joined(self._rows.parts).support]
+        points = [] if self._rows.has_boxes else [joined(self._rows.underived().parts).support]
         return [*self._grids, *(each.detach() for each in points if isinstance(each, Tensor) and each.dim() == 2)]
 
     def _by_position(self, values: Tensor) -> Raster | Table:

@@ -1,11 +1,14 @@
 """The default prior, started on the scale of the data."""
 
+from functools import partial
+
 import torch
 from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
 from .._matrices.base import generic_vector
 from .._priors.sphere import in_space
+from .._support.derivatives import differentiated
 from ..maps._functionals import Functionals
 from ..maps._sphere import Sphere
 from .field_kernel import FieldKernel
@@ -45,9 +48,9 @@ def variance_or_size(variance: Tensor, mean_square: Tensor) -> Tensor:
 
 
 def gain(rows: Functionals) -> Tensor:
-    """The size of A times a rough field of unit size, without the rows that are NaN."""
-    values = rows.evaluate(lambda term: generic_vector(term.matrix.shape[-1], rows.offset)) - rows.offset
-    return values.detach().nan_to_num().norm()
+    """The size of A times a rough field of unit size, without derivatives and the rows that are NaN."""
+    values = rows.evaluate(lambda term: generic_vector(term.matrix.shape[-1], rows.offset) * (not term.order))
+    return (values - rows.offset).detach().nan_to_num().norm()
 
 
 def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mean:
@@ -81,14 +84,19 @@ def default_kernel(rows: Functionals, targets: Tensor, sphere: Sphere | None = N
     kernel = kernel.to(variance)
     kernel.base_kernel.lengthscale = 0.2 * extent(rows, sphere)
     rows = rows if sphere is None else in_space(rows, sphere)
-    smooth = rows.evaluate(lambda term: _wave(term.points, extent(rows))) - rows.offset
-    kernel.outputscale = variance / positive_or(smooth.detach().square().mean(), 1.0)
+    kernel.set_order(1.5 + rows.highest_order)
+    kernel.outputscale = variance / positive_or(wave_response(rows).square().mean(), 1.0)
     return kernel
 
 
-def _wave(points: Tensor, ranges: Tensor) -> Tensor:
-    """A field of about unit size that varies on the starting lengthscale: it shows how much A amplifies f."""
-    phases = 5 * (points - points[..., :1, :]) / ranges
+def wave_response(rows: Functionals) -> Tensor:
+    """A f for an f of about unit size that varies on the starting lengthscale: it shows how much A amplifies f."""
+    wave = partial(_wave, origin=rows.parts[0].points.detach()[..., :1, :], ranges=extent(rows))
+    return (rows.evaluate(lambda term: differentiated(wave, term.points, term.order)) - rows.offset).detach()
+
+
+def _wave(points: Tensor, origin: Tensor, ranges: Tensor) -> Tensor:
+    phases = 5 * (points - origin) / ranges
     return (phases + torch.arange(points.shape[-1], device=points.device) + 0.8).cos().sum(-1) / (
         len(ranges) / 2
     ) ** 0.5

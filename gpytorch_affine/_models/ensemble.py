@@ -100,7 +100,7 @@ def _is_rounded_from(values: Tensor, fitted: Tensor) -> bool:
 
 def _set_order(model: Any, values: Tensor) -> None:
     if isinstance(model.covar_module, FieldKernel):
-        model.covar_module.base_kernel.nu = float(values[-1])
+        model.covar_module.set_order(float(values[-1]))
 
 
 class Ensemble(nn.Module):

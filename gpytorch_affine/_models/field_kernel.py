@@ -11,6 +11,7 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
+from .._kernels.matern import AnyOrderMatern
 from .._priors.terms import KernelTerm, kernel_terms
 from .._routes.traits import Leaf
 from .._support.modules import hyperparameter, twin
@@ -25,7 +26,8 @@ def log_scale() -> Positive:
 class FieldKernel(ScaleKernel):
     """k = outputscale · Matérn(ν, lengthscale) + fine_variance · RBF(fine_lengthscale), with ARD in both.
 
-    It starts as a Matérn-3/2 with no fine-scale term. Only ``fit`` sets ν and that term, so they are not parameters.
+    It starts as a Matérn-3/2, or one order more for each that an observed derivative has, with no fine-scale term. Only
+    ``fit`` sets ν and that term, so they are not parameters.
 
     On a ``sphere`` the lengthscales are in km. That of longitude serves for x and y, and that of latitude for z, so
     the kernel is the same all round the Earth's axis.
@@ -52,6 +54,10 @@ class FieldKernel(ScaleKernel):
         expanded.ard_num_dims = len(sources)
         return expanded
 
+    def set_order(self, nu: float) -> None:
+        """Set ν. Past 5/2, which is as far as GPyTorch's formula goes, the Matérn becomes an ``AnyOrderMatern``."""
+        self.base_kernel.nu, self.base_kernel.__class__ = nu, MaternKernel if nu <= 2.5 else AnyOrderMatern
+
     @property
     def fine_variance(self) -> Tensor:
         return self.raw_fine_variance.exp()
@@ -73,7 +79,7 @@ class FieldKernel(ScaleKernel):
         return torch.tensor(self.base_kernel.nu)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.base_kernel.nu = float(state)
+        self.set_order(float(state))
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}raw_outputscale" in state and f"{prefix}raw_fine_variance" not in state:  # Format 1: a Matérn-3/2.

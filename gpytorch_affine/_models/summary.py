@@ -94,7 +94,10 @@ def _learned(model: Any) -> Iterator[Learned]:
 def _in_words(model: Any, learned: list[Learned]) -> Iterator[str]:
     kinds = [each.kind for each in learned]
     if isinstance(model.covar_module, FieldKernel):
-        _, lowest, highest = (_ORDERS[order] for order in model.ensemble.ranges[:, -1].tolist())
+        _, lowest, highest = (
+            _ORDERS.get(order, f"very smooth (Matérn-{2 * order:.0f}/2)")
+            for order in model.ensemble.ranges[:, -1].tolist()
+        )
         yield f"  smoothness: {lowest if lowest == highest else f'from {lowest} to {highest}'}"
     for each in learned:
         words, is_variance = _WORDS.get(each.kind, (each.kind.removeprefix("raw_").replace("_", " "), False))

@@ -107,6 +107,11 @@ class Block(Transform):
         return None if base_outputs and self._numbering.names_outputs else base_outputs
 
     def pull_back(self, rows: Functionals) -> Functionals:
+        if rows.has_derivatives:
+            raise ValueError(
+                "Got a derivative in a Block's inputs, which number its rows; expected one of f. Pass the map to the "
+                "Block, as in `block.inputs(maps.derivative(points, order))`."
+            )
         parts = [
             self._decoded(points_of(term.support)).of_output(term.output).after(term.matrix) for term in rows.parts
         ]

@@ -152,6 +152,11 @@ class Covariates:
 
     def applied_by(self, part: FunctionalPart) -> Tensor:
         """The (..., R, 1 + k) basis of some rows."""
+        if part.order:
+            raise ValueError(
+                "Got a derivative of a model whose trend is data, which has none; expected a trend that is a function "
+                "of the coordinates. Pass such a function, or use `maps.difference`."
+            )
         if part.boxes is None:
             return multiply_with_gaps(part.matrix, self(part.support))
         means = _with_constant([source.over(part.boxes) for source in self.sources])

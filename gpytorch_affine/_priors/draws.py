@@ -115,6 +115,8 @@ def _on_nodes(term: KernelTerm, rows: Functionals) -> Functionals:
 
 def _sampler(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws of some rows: through f on their largest grid if its covariance has structure, or from a dense root."""
+    if rows.has_derivatives:
+        return between(rows, rows).draw
     rows = rows.snapped_to([term.support for term in rows.parts if isinstance(term.support, Grid)])
     if len(rows.parts) > 1 and sum(term.matrix.shape[-1] for term in rows.parts) <= _FEW_ROWS:
         rows = Functionals((joined(rows.parts),), rows.offset)

@@ -69,12 +69,18 @@ def _embedded(part: FunctionalPart, sphere: Sphere) -> FunctionalPart:
         raise ValueError(f"Got points with {dimension} coordinates; expected at least {max(sphere) + 1}, on a sphere.")
     if part.boxes is not None and part.boxes.is_plain:
         _check_narrow(part.boxes, sphere)
+    if part.order and any(part.order[axis] for axis in sphere):
+        raise ValueError(
+            "Got an exact derivative in latitude or longitude, on the sphere; expected one along another coordinate. "
+            f"Use `maps.difference`, or for a plane in degrees, {_AS_A_PLANE}."
+        )
+    order = part.order and tuple(sphere.with_space((0, 0, 0), part.order))
     points = support.cartesian if isinstance(support, Grid) and support.sphere else sphere.cartesian(part.points)
     boxes = None if part.boxes is None else part.boxes.then(_box_step(sphere))
     if factors := factor_boxes(part):  # Only one of the two is on the sphere, so they stay a product.
         spheres = factor_spheres(sphere, as_rows(factors[0]).dimension)
         boxes = ProductBoxes.of(*(_embedded(f, own) if own else f for f, own in zip(factors, spheres, strict=True)))
-    return replace(part, support=points, spacing=None, boxes=boxes)
+    return replace(part, support=points, spacing=None, boxes=boxes, order=order)
 
 
 def _check_narrow(boxes: Boxes, sphere: Sphere) -> None:

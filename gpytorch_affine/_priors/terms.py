@@ -40,6 +40,7 @@ from .._support.training import keeping_state
 from ..maps._functionals import Functionals, check_frames
 from ..maps._sphere import Sphere
 from .box_means import covariance_of_box_means
+from .derivatives import covariance_of_derivatives
 from .integrals import Nodes
 from .outputs import OutputSelection
 from .remembered import remembered_covariance, remembered_nodes
@@ -79,6 +80,13 @@ class KernelTerm:
     def between(self, left: Functionals, right: Functionals) -> Covariance:
         """scale · L K Rᵀ, for single-output functionals of the leaf."""
         in_closed_form = self.is_fine_scale and (left.has_boxes or right.has_boxes)
+        if left.has_derivatives or right.has_derivatives:
+            if in_closed_form:
+                raise ValueError(
+                    "Got a derivative of the default kernel, fitted to boxes; it allows for detail within them that "
+                    "is too rough to have one. Pass a smooth kernel, such as `ScaleKernel(MaternKernel(nu=2.5))`."
+                )
+            return self.scaled(covariance_of_derivatives(self.leaf, left, right))
         return self.scaled((covariance_of_box_means if in_closed_form else route_covariance)(self.leaf, left, right))
 
     def scaled(self, covariance: Covariance) -> Covariance:

@@ -13,7 +13,8 @@ from .._matrices.base import broadcast_batches
 from .._matrices.gaps import evaluated_with_gaps, scale_columns_with_gaps
 from .._support.arrays import as_finite, as_tensor, has_finite_sum
 from .._support.autograd import Promoting
-from ..maps._functionals import FunctionalPart, Functionals, points_of
+from .._support.derivatives import Order, differentiated, leibniz
+from ..maps._functionals import FunctionalPart, Functionals, merged, points_of
 from ..maps._sphere import Sphere
 
 
@@ -93,14 +94,19 @@ class Pointwise(Transform):
         for term in rows.parts:
             if term.boxes is not None and callable(self.scale):
                 terms.append(replace(term, boxes=term.boxes.then(self._scaled)))
+            elif term.order and callable(self.scale):
+                for count, of_scale, of_base in leibniz(term.order):
+                    terms.append(replace(self._scaled(term, of_scale, count), order=of_base))
             else:
                 terms.append(self._scaled(term))
             if not (isinstance(self.shift, float) and self.shift == 0):
                 offset = offset + term.applied_to(lambda points: self._at("shift", points).unsqueeze(-1)).squeeze(-1)
-        return Functionals(tuple(terms), offset)
+        return Functionals(merged(terms) if rows.has_derivatives else tuple(terms), offset)
 
-    def _scaled(self, term: FunctionalPart) -> FunctionalPart:
-        return replace(term, matrix=scale_columns_with_gaps(term.matrix, self._at("scale", points_of(term.support))))
+    def _scaled(self, term: FunctionalPart, order: Order = (), count: int = 1) -> FunctionalPart:
+        """The part with its columns multiplied by ``count`` times a derivative of the scale."""
+        scale = differentiated(partial(self._at, "scale"), term.points if order else points_of(term.support), order)
+        return replace(term, matrix=scale_columns_with_gaps(term.matrix, scale if count == 1 else count * scale))
 
     def _at(self, name: str, points: Tensor) -> Tensor:
         value = getattr(self, name)

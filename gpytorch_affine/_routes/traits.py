@@ -13,7 +13,7 @@ from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
 from .._kernels.anisotropic import AnisotropicKernel, is_stationary, unstretched
-from .._kernels.stock import COMBINERS, SEPARABLE
+from .._kernels.stock import COMBINERS, MATERNS, SEPARABLE
 from .._support.modules import frozen, twin
 from .._support.training import training_parts
 
@@ -91,7 +91,7 @@ def smoothness(kernel: Kernel) -> float | None:
     """ν of a stock Matérn, infinity for a stock RBF, and None for all else, subclasses included."""
     if type(kernel) is kernels.RBFKernel:
         return math.inf
-    return kernel.nu if type(kernel) is kernels.MaternKernel else None
+    return kernel.nu if type(kernel) in MATERNS else None
 
 
 def _is_even(kernel: Kernel) -> bool:

@@ -1,6 +1,7 @@
 """Affine functionals of a process, Σᵢ Aᵢ f(Xᵢ) + b, in float64: the form in which maps reach the routes.
 
-Each of the R functionals is a row. Each Aᵢ f(Xᵢ) is a part, and the grid or points Xᵢ are its support.
+Each of the R functionals is a row. Each Aᵢ f(Xᵢ) is a part, and the grid or points Xᵢ are its support. A part may read
+a partial derivative of f in place of f.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from .._matrices.lattice import Kronecker, ravel, unravel
 from .._matrices.sparse import Identity, Sparse
 from .._support import memory
 from .._support.autograd import outside_inference_mode
+from .._support.derivatives import Order, differentiated, normalised, restricted
 from ._grid import Grid
 from ._quadrature import converged_means
 
@@ -90,6 +92,7 @@ class FunctionalPart:
         spacing: The least distance between nodes along each axis, if every row is a fixed quadrature rule.
         boxes: The boxes whose exact means the rows read, or None. X then holds a coarse rule with equally many
             nodes in each box, which ``on_nodes`` replaces.
+        order: α, if the part is A ∂^α f(X). Such a part has no boxes.
     """
 
     support: Support
@@ -97,6 +100,7 @@ class FunctionalPart:
     output: int | None = None
     spacing: tuple[float, ...] | None = None
     boxes: Boxes | None = None
+    order: Order = ()
 
     @cached_property
     @outside_inference_mode
@@ -107,7 +111,7 @@ class FunctionalPart:
     @outside_inference_mode
     def row_sums(self) -> Tensor:
         """A 1, of shape (..., R): the rows' values for f = 1."""
-        if self.boxes is not None and self.boxes.steps:
+        if self.order or (self.boxes is not None and self.boxes.steps):
             return self.applied_to(lambda points: torch.ones_like(points[..., :1])).squeeze(-1)
         ones = torch.ones(self.matrix.shape[-1], dtype=torch.float64, device=self.matrix.device)
         return times_vector(self.matrix, ones)
@@ -122,7 +126,7 @@ class FunctionalPart:
     def applied_to(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The (..., R, k) values of these rows, for a function from points (..., N, D) to values (..., N, k)."""
         if self.boxes is None:
-            return multiply_with_gaps(self.matrix, function(self.points))
+            return multiply_with_gaps(self.matrix, differentiated(function, self.points, self.order))
         return multiply_with_gaps(self.over_boxes, self.boxes.means(function))
 
     def on_nodes(self, nodes: Tensor, weights: LinearOperator, shares: LinearOperator) -> FunctionalPart:
@@ -167,6 +171,23 @@ class Functionals:
     @property
     def has_boxes(self) -> bool:
         return any(part.boxes is not None for part in self.parts)
+
+    @property
+    def has_derivatives(self) -> bool:
+        return any(part.order for part in self.parts)
+
+    @property
+    def highest_order(self) -> int:
+        """The greatest total order of the derivatives that are read."""
+        return max(sum(part.order) for part in self.parts)
+
+    def derived(self, order: Order) -> Functionals:
+        """These rows with ∂^α f in place of whatever they read."""
+        return replace(self, parts=tuple(replace(part, order=normalised(order)) for part in self.parts))
+
+    def underived(self) -> Functionals:
+        """These rows with f in place of each derivative, for code that only asks where they lie."""
+        return self.derived(()) if self.has_derivatives else self
 
     @property
     def row_sums(self) -> Tensor:
@@ -240,6 +261,10 @@ def _on_device(part: FunctionalPart, device: torch.device) -> FunctionalPart:
 
 def _on_dimensions(part: FunctionalPart, dimensions: list[int]) -> FunctionalPart:
     """A grid becomes the grid of these axes, and A's columns for cells that then coincide are added."""
+    if part.order:
+        order = restricted(part.order, dimensions)
+        matrix = part.matrix if order else compose(part.matrix, _zeros(part.matrix))
+        return replace(_on_dimensions(replace(part, matrix=matrix, order=()), dimensions), order=order or ())
     grid, spacing = part.support, part.spacing and tuple(part.spacing[d] for d in dimensions)
     if not isinstance(grid, Grid) or len({d % len(grid.shape) for d in dimensions}) < len(dimensions):
         boxes = part.boxes
@@ -252,6 +277,11 @@ def _on_dimensions(part: FunctionalPart, dimensions: list[int]) -> FunctionalPar
     places = unravel(torch.arange(len(grid), device=grid.device), grid.shape)
     matrix = compose(part.matrix, _cell_selection([places[d] for d in dimensions], smaller))
     return replace(part, support=smaller, matrix=matrix, spacing=spacing)
+
+
+def _zeros(matrix: LinearOperator) -> Sparse:
+    """The square matrix of zeros that can follow this one in a product."""
+    return Sparse.diagonal_of(torch.zeros(matrix.shape[-1], dtype=torch.float64, device=matrix.device))
 
 
 def _trimmed(part: FunctionalPart) -> FunctionalPart:
@@ -338,7 +368,7 @@ def stacked(functionals: Sequence[Functionals]) -> Functionals:
 
 def _are_apart(parts: Sequence[FunctionalPart]) -> bool:
     """Whether stacking is block diagonal: the parts are sparse, read one output, and lie on distinct point sets."""
-    if any(not _is_scattered(part) or part.output != parts[0].output for part in parts):
+    if any(not _is_scattered(part) or part.order or part.output != parts[0].output for part in parts):
         return False
     are_sparse = all(isinstance(part.matrix, Sparse | Identity) for part in parts)
     return are_sparse and not any(same_support(a.support, b.support) for a, b in combinations(parts, 2))
@@ -351,10 +381,10 @@ def _block_diagonal(matrices: Sequence[Sparse | Identity]) -> Sparse | Identity:
 
 
 def merged(parts: Iterable[FunctionalPart]) -> tuple[FunctionalPart, ...]:
-    """The same sum in fewest parts: per output, one for each grid, each kind of boxes, and all scattered points."""
-    by_output: dict[int | None, list[FunctionalPart]] = {}
+    """The same sum in fewest parts: per output and order, one for each grid, kind of boxes, and scattered points."""
+    by_output: dict[tuple[int | None, Order], list[FunctionalPart]] = {}
     for part in parts:
-        distinct = by_output.setdefault(part.output, [])
+        distinct = by_output.setdefault((part.output, part.order), [])
         place = next((i for i, other in enumerate(distinct) if _read_the_same(part, other)), None)
         if place is None:
             distinct.append(part)
@@ -365,7 +395,7 @@ def merged(parts: Iterable[FunctionalPart]) -> tuple[FunctionalPart, ...]:
         kinds: dict[Any, list[FunctionalPart]] = {}
         for part in sorted(distinct, key=_is_scattered):
             kinds.setdefault(part if _has_structure(part) else _kind_of_boxes(part), []).append(part)
-        result += map(joined, kinds.values())
+        result += map(_joined, kinds.values())
     return tuple(result)
 
 
@@ -388,6 +418,15 @@ def _kind_of_boxes(part: FunctionalPart) -> tuple[Any, ...] | None:
 
 def joined(parts: Sequence[FunctionalPart]) -> FunctionalPart:
     """Σᵢ Aᵢ f(Xᵢ) as [A₁ A₂ …] f([X₁; X₂; …]). Boxes joined to anything but like boxes keep their coarse rule."""
+    if any(part.order for part in parts):
+        raise ValueError(
+            "Got a map with exact derivatives; expected weights on values of f, as `apply`, `matrix`, the left side of "
+            "`@` and models of rates need. Observe it or ask for it with a Gaussian model, or use `maps.difference`."
+        )
+    return _joined(parts)
+
+
+def _joined(parts: Sequence[FunctionalPart]) -> FunctionalPart:
     if len(parts) == 1:
         return parts[0]
     points = joined_along(-2, [points_of(part.support) for part in parts])
@@ -400,7 +439,7 @@ def joined(parts: Sequence[FunctionalPart]) -> FunctionalPart:
     if each_boxes and len(set(map(_kind_of_boxes, parts))) == 1 and not any(map(_has_structure, parts)):
         lower, upper = joined_along(-2, [p.lower for p in each_boxes]), joined_along(-2, [p.upper for p in each_boxes])
         boxes = replace(each_boxes[0], lower=lower, upper=upper)
-    return FunctionalPart(points, reduce(add, matrices), parts[0].output, finest_spacing(parts), boxes)
+    return FunctionalPart(points, reduce(add, matrices), parts[0].output, finest_spacing(parts), boxes, parts[0].order)
 
 
 def finest_spacing(parts: Sequence[FunctionalPart]) -> tuple[float, ...] | None:

@@ -173,7 +173,7 @@ class AffineMap(nn.Module):
     @property
     def points(self) -> Tensor:
         """The (N, D) points that the map reads, in the order that ``apply`` expects."""
-        support = joined(self.rows().parts).support
+        support = joined(self.rows().underived().parts).support
         return support.points if isinstance(support, Grid) else support
 
     @property

@@ -20,6 +20,7 @@ from .._matrices.lattice import Outer, innermost_lattice, split_axes
 from .._matrices.sparse import Identity, Sparse
 from .._support import memory
 from .._support.autograd import outside_inference_mode
+from .._support.derivatives import Order, normalised
 from ._functionals import Boxes, FunctionalPart, Functionals, Support
 from ._grid import Grid
 from ._layout import UNKNOWN, Layout
@@ -89,6 +90,10 @@ def factor_spheres(sphere: Sphere | None, split: int) -> tuple[Sphere | None, Sp
 def product_part(first: FunctionalPart, second: FunctionalPart) -> FunctionalPart:
     """(A₁ ⊗ A₂) f(X₁ × X₂)."""
     support: Support
+    if (first.order or second.order) and (first.boxes or second.boxes):
+        raise ValueError(
+            "Got the outer product of a derivative and boxes; expected a fixed rule. Give the boxes `nodes`."
+        )
     if isinstance(first.support, Grid) and isinstance(second.support, Grid):
         support = product_grid(first.support, second.support)
     else:
@@ -101,10 +106,15 @@ def product_part(first: FunctionalPart, second: FunctionalPart) -> FunctionalPar
         second.output if first.output is None else first.output,
         spacing if any(spacing) else None,
         None if first.boxes is None and second.boxes is None else ProductBoxes.of(first, second),
+        _joined_orders(as_rows(first), as_rows(second)),
     )
     factors = as_rows(replace(first, output=None)), as_rows(replace(second, output=None))
     _known[part] = {sizes[0]: [Factored(Identity.of(part.matrix.shape[-2], part.matrix), factors, True)]}
     return part
+
+
+def _joined_orders(*factors: Functionals) -> Order:
+    return normalised(times for each in factors for times in each.parts[0].order or (0,) * each.dimension)
 
 
 def as_rows(part: FunctionalPart) -> Functionals:
@@ -205,7 +215,8 @@ class Factored(NamedTuple):
 
     def rows(self) -> Functionals:
         """The rows again, if the factors are paired points."""
-        return Functionals.at(torch.cat([each.parts[0].points for each in self.factors], -1)).after(self.outer)
+        points = torch.cat([each.parts[0].points for each in self.factors], -1)
+        return Functionals.at(points).derived(_joined_orders(*self.factors)).after(self.outer)
 
 
 # Searches and routes recognise rows that they have seen by their identity.
@@ -216,8 +227,13 @@ def factored(part: FunctionalPart, split: int) -> list[Factored]:
     """The summands of a part, with its coordinates cut before ``split``. Only ``factor_boxes`` stay boxes."""
     known = _known.setdefault(part, {})
     if split not in known:
-        known[split] = _factored(part, split)
+        known[split] = [_derived(each, part.order, split) if part.order else each for each in _factored(part, split)]
     return known[split]
+
+
+def _derived(summand: Factored, order: Order, split: int) -> Factored:
+    first, second = summand.factors
+    return summand._replace(factors=(first.derived(order[:split]), second.derived(order[split:])))
 
 
 @outside_inference_mode

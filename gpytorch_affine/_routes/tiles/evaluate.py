@@ -18,6 +18,10 @@ from .radial import Radial
 _COMBINERS = (ScaleKernel.forward, ProductKernel.forward, AdditiveKernel.forward, AnisotropicKernel.forward)
 
 
+class DirectKernel(Kernel):
+    """A kernel of this package's own around a ``base_kernel``, whose ``forward`` can be called as it stands."""
+
+
 def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = False) -> Tensor:
     """K(first, second). ``selected`` says that the kernel's ``active_dims`` has been applied."""
     if kernel.active_dims is not None and not selected:
@@ -25,6 +29,8 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
     forward, nu = type(kernel).forward, smoothness(kernel)
     if nu is not None:
         return Radial(nu, kernel.batch_shape).block(first, second, kernel.lengthscale)
+    if isinstance(kernel, DirectKernel):
+        return kernel.forward(first, second)
     if forward is ScaleKernel.forward:
         return kernel.outputscale[..., None, None] * evaluate(kernel.base_kernel, first, second, selected=True)
     if forward is AnisotropicKernel.forward:
@@ -55,7 +61,7 @@ def run_forward(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor | Linea
 
 def is_thread_safe(kernel: Kernel) -> bool:
     """Whether several threads can ``evaluate`` copies of this kernel at once."""
-    if type(kernel).forward not in _COMBINERS:
+    if type(kernel).forward not in _COMBINERS and not isinstance(kernel, DirectKernel):
         return not _calls_kernels(kernel)
     return all(map(is_thread_safe, getattr(kernel, "kernels", None) or [kernel.base_kernel]))
 

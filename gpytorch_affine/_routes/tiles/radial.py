@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.anisotropic import AnisotropicKernel
+from ..._kernels.matern import bessel_at_zero, bessel_polynomial
 from ..._matrices.base import BatchChange
 from ..._support import memory
 from ..._support.autograd import first_order
@@ -75,6 +76,10 @@ class Radial(KernelEvaluator):
         decay = torch.exp2(exponent, out=first)
         if self.nu == 0.5:
             return decay, torch.div(decay, exponent, out=exponent) if slope else exponent
+        if self.nu > 2.5:
+            degree, r = int(self.nu), exponent.mul_(-_LN2)
+            value = bessel_polynomial(degree, r).mul_(decay).div_(bessel_at_zero(degree))
+            return value, bessel_polynomial(degree - 1, r).mul_(decay) if slope else decay
         linear = torch.addcmul(decay, exponent, decay, value=-_LN2, out=exponent)
         if self.nu == 1.5:
             return linear, decay
@@ -82,7 +87,7 @@ class Radial(KernelEvaluator):
 
     @property
     def _slope_factor(self) -> float:
-        return {0.5: -_LN2, 1.5: _LN2**2, 2.5: _LN2**2 / 3, math.inf: 2 * _LN2}[self.nu]
+        return {0.5: -_LN2, math.inf: 2 * _LN2}.get(self.nu) or _LN2**2 / bessel_at_zero(int(self.nu))
 
     @property
     def _sign(self) -> int:

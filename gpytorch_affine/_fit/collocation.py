@@ -1,0 +1,208 @@
+"""What a fit must allow for in a differential equation: derivatives that fill a region, and conditions on its edge.
+
+The likelihood of such rows has no upper bound. Conditions such as f = 0 are the likelier the smaller f is, and a tiny f
+can have any derivatives, if its lengthscale is below their spacing or if they are called noise. So the lengthscales are
+kept well above that spacing, and those conditions count as given and not as data. So does an equation whose right side
+is 0, which would otherwise favour whichever coefficients make its left side small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from .._matrices.base import entry_count, generic_vector
+from .._matrices.sparse import Sparse, explicit
+from .._models.base import AffineModel
+from .._models.defaults import extent, positive_or, wave_response
+from .._support.arrays import as_numpy
+from ..maps._functionals import Functionals
+from .problem import Problem
+
+if TYPE_CHECKING:
+    from .amplitudes import Noise
+    from .starts import Starts
+
+_MOST_ROWS, _MOST_ENTRIES, _MOST_CONDITIONS = 2**16, 2**21, 4096
+_HIGHEST_ORDER = 6
+_CANCELLED = 0.1  # A moment is taken for zero below this share of its terms' sizes.
+_LONGEST, _LEAST_SHARE, _STEP_ALLOWANCE = 3.0, 1e-10, 2e3  # The first is in domains.
+# A kernel that is far longer along one axis can explain rows on a lattice by ripples that vanish on its lines.
+_MOST_UNEVEN, _STEEPNESS = 2.0, 10.0
+_NEARLY_EXACT = 1e-3
+_QUIET = 0.3  # A condition is within this share of the variation that the derivatives imply.
+
+
+class Collocation(NamedTuple):
+    """What is known of such rows.
+
+    Attributes:
+        orders: The order of derivative that each row is, exactly or as a finite difference, (R,).
+        is_bordered: Whether the rows of lower order lie beside those of the highest, and not densely among them. If
+            not, they hold the lengthscales in place themselves.
+        spacing: That of the rows of the highest order along each axis, (D,), if it is bordered. It is None too if they
+            are differences that join up, since those determine f at their points whatever the kernel.
+        edge_spacing: That of the other rows, as a multiple of the spacing of those.
+        step: That of their finite differences, as a share of their spacing. Infinite for exact derivatives.
+    """
+
+    orders: Tensor
+    is_bordered: bool = False
+    spacing: Tensor | None = None
+    edge_spacing: float = math.inf
+    step: float = math.inf
+
+    def limits(self, spacing: Tensor, domain: Tensor, nu: float) -> tuple[Tensor, Tensor]:
+        """The least and the greatest lengthscale, for k-th derivatives of a Matérn of order ν or of a smoother kernel.
+
+        Below the least, neighbouring rows would be correlated by under about a third. Past the greatest, the share of
+        a row's variance that its neighbours leave, about (spacing / ℓ)^2(ν − k), would be lost in rounding error. That
+        comes sooner for the rows of lower order, and for differences, whose terms are far larger than their sum.
+        """
+        order = int(self.orders.max())
+        margin = max(0.5, nu - order)
+        lower, upper = spacing * (1.5 + 1.25 * order / margin), _LONGEST * domain
+        if nu < math.inf:
+            others = min(self.edge_spacing, (_STEP_ALLOWANCE * self.step ** (2 * order)) ** (0.5 / nu))
+            upper = upper.minimum(spacing * min(_LEAST_SHARE ** (-0.5 / margin), others * _LEAST_SHARE ** (-0.5 / nu)))
+        return lower, upper.maximum(2 * lower)
+
+    @staticmethod
+    @torch.no_grad()
+    def of(rows: Functionals) -> Collocation | None:
+        """None unless there are a few rows of one order, and some of a lower one."""
+        if not _may_hold_derivatives(rows):
+            return None
+        orders, centres, widths = _shapes(rows)
+        highest, ranges = orders == orders.max(), extent(rows)
+        inner, outer = (np.unique(as_numpy(centres[each]).round(9), axis=0) for each in (highest, ~highest))
+        if len(inner) < 3 or not len(outer):
+            return None
+        tree, edge = KDTree(inner), KDTree(outer)
+        spacing = np.median(tree.query(inner, [2])[0])
+        if np.median(edge.query(inner)[0]) < 0.9 * spacing or np.median(tree.query(outer)[0]) > 6 * spacing:
+            return Collocation(orders)
+        # A lattice may be coarser along one axis.
+        steps = [np.median(gaps) if len(gaps := np.diff(np.unique(axis))) else 0.0 for axis in inner.T]
+        spacings = ranges.new_tensor(np.maximum(steps, spacing))
+        step = float((widths[highest].median(0).values / orders.max() / spacings).max())
+        edge_spacing = float(np.median(edge.query(outer, [2])[0]) / spacing)
+        return Collocation(orders, True, None if step > 0.9 else spacings * ranges, edge_spacing, step or math.inf)
+
+
+def derivative_order(rows: Functionals) -> int:
+    """How many times f must be differentiable for these rows."""
+    found = Collocation.of(rows)
+    return rows.highest_order if found is None or found.spacing is None else int(found.orders.max())
+
+
+def _may_hold_derivatives(rows: Functionals) -> bool:
+    """A quick test: some rows are exact derivatives or nearly cancel a constant, and they can be written out."""
+    if len(rows) > _MOST_ROWS or sum(entry_count(part.matrix) for part in rows.parts) > _MOST_ENTRIES:
+        return False
+    if rows.has_boxes or any(part.matrix.batch_shape or part.points.dim() > 2 for part in rows.parts):
+        return False
+    rough = rows.evaluate(lambda part: generic_vector(len(part.points), part.points)) - rows.offset
+    return rows.has_derivatives or int((rough.abs() > 3 * rows.row_sums.abs()).sum()) > 1
+
+
+def _shapes(rows: Functionals) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's order, (R,), and its centre and widths as shares of the domain, (R, D).
+
+    The order of a finite difference is that of its first moment Σ aᵢ (xᵢ − centre)ᵏ which does not cancel.
+    """
+    pieces = []
+    for part in rows.parts:
+        if isinstance(matrix := explicit(part.matrix), Sparse):
+            row, column, weights = matrix.pattern.rows, matrix.pattern.columns, matrix.values
+        else:
+            row, column = matrix.tensor.nonzero().mT
+            weights = matrix.tensor[row, column]
+        entries = row, part.points[column], weights, torch.full_like(row, sum(part.order))
+        pieces.append([each[weights.nan_to_num() != 0] for each in entries])
+    row, points, weights, exact = map(torch.cat, zip(*pieces, strict=True))
+    points = (points - points[:1]) / extent(rows)
+
+    def by_row(values: Tensor, reduction: str) -> Tensor:
+        places = row.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+        empty = values.new_zeros(len(rows), *values.shape[1:])
+        return empty.scatter_reduce(0, places, values, reduction, include_self=False)
+
+    lower, upper, orders = by_row(points, "amin"), by_row(points, "amax"), by_row(exact, "amax")
+    centres, widths = (lower + upper) / 2, upper - lower
+    directions = generic_vector(3 * rows.dimension, points).view(-1, 3)
+    offsets = ((points - centres[row]) / positive_or(widths, torch.inf)[row]) @ directions
+    terms = weights[:, None, None] * offsets.unsqueeze(-1) ** torch.arange(_HIGHEST_ORDER + 1, device=row.device)
+    remains = (by_row(terms, "sum").abs() > _CANCELLED * by_row(terms.abs(), "sum")).any(-2)
+    return torch.where(orders > 0, orders, remains.int().argmax(-1)), centres, widths
+
+
+def prepare_collocation(problem: Problem, starts: Callable[[], Starts]) -> Callable[[], Tensor | float]:
+    """Move the starts within their limits, and return what is to be added to the negative log likelihood: mostly 0."""
+    model = problem.model
+    rows = model._rows(model.observed) if isinstance(model, AffineModel) else problem.parts[0].left.rows
+    if (found := Collocation.of(rows)) is None:
+        return float
+    with torch.no_grad():
+        starts().scales.move_within_limits()
+        conditions = _conditions(problem, rows, found, starts().noises)
+
+    def penalty() -> Tensor | float:
+        total = 0.0 if found.spacing is None else len(rows) * _unevenness(starts())
+        return total if conditions is None else total - _half_logdet(problem, *conditions)
+
+    return penalty
+
+
+def _unevenness(starts: Starts) -> Tensor | float:
+    """A steep wall where a kernel's lengthscales, counted in spacings, differ by more than ``_MOST_UNEVEN``."""
+    total: Tensor | float = 0.0
+    for parameter, _, limits, _ in starts.scales.lengths:
+        if limits is not None and (constraint := starts.parameters.constraints[parameter]) is not None:
+            logs = (constraint.transform(parameter) / limits.lower).log()
+            excess = logs.unsqueeze(-1) - logs.unsqueeze(-2) - math.log(_MOST_UNEVEN)
+            total = total + _STEEPNESS * excess.relu().square().sum()
+    return total
+
+
+def _conditions(
+    problem: Problem, rows: Functionals, found: Collocation, noises: list[Noise]
+) -> tuple[Tensor, ...] | None:
+    """The places of the rows that count as given, and their noise variances. Or None.
+
+    They are those of the highest order if all are 0, and otherwise the rows on the edge in which f is nearly constant.
+    A noise that is learned is replaced by their own scatter, so that the likelihood still finds it. And a data set
+    whose rows all agree, which gives its noise no scale to be sought on, gets a tiny one in ``noises``.
+    """
+    if problem.targets.shape != (len(rows),) or problem.noise is None:
+        return None
+    orders = found.orders
+    values, sums, responses = problem.targets - rows.offset, rows.row_sums, wave_response(rows)
+    if (orders == 0).any():
+        values = values - sums * (values / sums)[orders == 0].nanmedian().nan_to_num()
+    sizes = torch.zeros_like(values)  # How far a smooth f of unit size moves the rows of each order.
+    for order in orders.unique():
+        sizes[orders == order] = responses[orders == order].square().nanmean().sqrt()
+    highest, amplitudes = orders == orders.max(), (values / sizes).abs()
+    inner, outer = (amplitudes[each].square().nanmean().sqrt() for each in (highest, ~highest))
+    is_condition = highest if inner < 1e-9 * outer else ~highest & (amplitudes < _QUIET * inner * found.is_bordered)
+    noise = problem.noise().expand(len(rows))
+    for learned in noises:
+        for variance, mask in zip(learned.variance.view(-1), learned.masks.bool(), strict=False):
+            noise = torch.where(mask, values[mask & is_condition].square().mean(), noise)
+            if amplitudes[mask].nan_to_num().amax() < 1e-9 * (inner + outer):
+                variance.copy_((_NEARLY_EXACT * (inner + outer) * sizes[mask]).square().mean())
+    return (is_condition.nonzero()[:, 0], noise[is_condition]) if 0 < is_condition.sum() <= _MOST_CONDITIONS else None
+
+
+def _half_logdet(problem: Problem, places: Tensor, noise: Tensor) -> Tensor:
+    """½ log det S of these rows, which is what they take from the log likelihood if they lie on the prior's mean."""
+    prior = problem.covariance(places).to_dense()
+    root = torch.linalg.cholesky(prior + torch.diag_embed(noise + 1e-12 * prior.diagonal(0, -2, -1)))
+    return root.diagonal(0, -2, -1).log().sum()
