@@ -144,7 +144,7 @@ def groups(points):
 
 # In four dimensions, where no fast summation applies.
 TOO_LONG = {
-    "rows": lambda: log_likelihood(model_of(torch.rand(100_000, 4))),
+    "rows": lambda: log_likelihood(model_of(torch.rand(400_000, 4))),
     "points": lambda: log_likelihood(model_of(groups(2_000_000))),
     "fit": lambda: ga.fit(model_of(groups(400_000))),
 }

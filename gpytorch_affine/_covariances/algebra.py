@@ -11,12 +11,13 @@ from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from .._matrices.algebra import compose, take_rows
-from .._matrices.base import BatchChange, Index, broadcast_batches, expanded, multiply, multiply_transposed
+from .._matrices.base import BatchChange, Index, broadcast_batches, expanded, is_sparse, multiply, multiply_transposed
 from .._matrices.sparse import Identity, Sparse, explicit, has_no_entries
 from .._support import memory
 from .._support.cost import Cost, rates_on
 from .base import Covariance, S, WrappedOperator, to_float64, with_sides
 from .passes import PlusDiagonal, TimesNumber
+from .row_batches import RowBatches
 
 _LARGE = 2**16  # Below this many entries, autograd's passes cost less than a custom function's call.
 
@@ -59,6 +60,9 @@ class Diagonal(Covariance):
 
     def _diagonal(self) -> Tensor:
         return self.variances
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return (rows.unsqueeze(-1) == columns.unsqueeze(-2)) * self.variances[rows].unsqueeze(-1)
 
     def to_dense(self) -> Tensor:
         self._require_dense()
@@ -128,6 +132,9 @@ class Scaled(Covariance):
 
     def _whole(self) -> Tensor:
         return self._scale(self.inner.to_dense())
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self._scale(self.inner.submatrices(rows, columns))
 
     def draw(self, count: int) -> Tensor:
         if not self.is_psd:
@@ -209,6 +216,9 @@ class Sum(Covariance):
         if isinstance(last, Diagonal) and self.shape.numel() > _LARGE:
             return PlusDiagonal.apply(dense.expand(self.shape), last.variances.expand(self.shape[:-1]))
         return dense + last.to_dense()
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return reduce(torch.add, (term.submatrices(rows, columns) for term in self.terms))
 
     def draw(self, count: int) -> Tensor:
         if not self.is_psd:
@@ -294,6 +304,14 @@ class Sandwich(Covariance):
 
     def _whole(self) -> Tensor:
         return expanded(self.inner.sandwich(self.left, self.right), self.shape)
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        if not is_sparse(self.left) or not is_sparse(self.right):
+            return super().submatrices(rows, columns)
+        first = RowBatches(self.left, rows)
+        return first.sandwiches(
+            self.inner, first if self.is_symmetric and columns is rows else RowBatches(self.right, columns)
+        )
 
     def draw(self, count: int) -> Tensor:
         rows, columns = self.left.shape[-2:]

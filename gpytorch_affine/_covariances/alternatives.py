@@ -60,6 +60,9 @@ class Alternatives(Covariance):
     def _diagonal(self) -> Tensor:
         return self.for_products.diagonal()
 
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self.for_products.submatrices(rows, columns)
+
     def _matmul(self, rhs: Tensor) -> Tensor:
         return self.for_products._matmul(rhs)
 

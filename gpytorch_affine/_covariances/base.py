@@ -56,6 +56,7 @@ if TYPE_CHECKING:
         def __init__(self, *parts: Any, **options: Any) -> None: ...
         def __getitem__(self, index: Any) -> Any: ...
         def representation(self) -> tuple[Tensor, ...]: ...
+        def representation_tree(self) -> Callable[..., Self]: ...
         def detach(self) -> Self: ...
         def _expand_batch(self, batch_shape: torch.Size) -> Covariance: ...
         def _getitem(self, rows: Index, columns: Index) -> Covariance: ...
@@ -143,6 +144,11 @@ class Covariance(_Inherited):
         rows, columns = self.shape[-2:]
         left = Identity.of(rows, self)
         return self._sandwich(left, left if rows == columns else Identity.of(columns, self))
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Small blocks of an unbatched C, (B, m, n), from (B, m) rows and (B, n) columns, which may be one object."""
+        pairs = ((each, each) for each in rows) if columns is rows else zip(rows, columns, strict=True)
+        return torch.stack([self._select(*pair).to_dense() for pair in pairs])
 
     def draw(self, count: int) -> Tensor:
         """Draws from N(0, C), one in each column."""
@@ -299,6 +305,11 @@ class WrappedOperator(Covariance):
 
     def _rebatch(self, change: BatchChange) -> WrappedOperator:
         return WrappedOperator(change(self.operator, 2), is_psd=self.is_psd)
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        if isinstance(self.operator, stock.DenseLinearOperator):
+            return self.operator.tensor[rows.unsqueeze(-1), columns.unsqueeze(-2)]
+        return super().submatrices(rows, columns)
 
     def _diagonal(self) -> Tensor:
         return self.operator.diagonal(dim1=-2, dim2=-1)

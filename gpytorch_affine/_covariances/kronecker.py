@@ -17,6 +17,7 @@ from .._support.cost import Cost, rates_on
 from .base import WrappedOperator
 from .cosine import cosine_transform
 from .lattice import OnLattice, lattice_cost
+from .places import Places
 from .structure import KroneckerForm, LatticeForm
 
 
@@ -32,9 +33,9 @@ def kronecker_cost(
 class KroneckerCovariance(OnLattice):
     """C₁ ⊗ C₂ ⊗ …, from dense factors."""
 
-    def __init__(self, *factors: Tensor, symmetric: bool) -> None:
-        super().__init__(*factors, symmetric=symmetric)
-        self.factors = factors
+    def __init__(self, *factors: Tensor, symmetric: bool, places: Places | None = None) -> None:
+        super().__init__(*factors, symmetric=symmetric, places=places)
+        self.factors, self._places = factors, places
         self.is_psd = symmetric
 
     def routes(self) -> set[str]:
@@ -47,7 +48,10 @@ class KroneckerCovariance(OnLattice):
         return torch.Size(math.prod(factor.shape[dim] for factor in self.factors) for dim in (0, 1))
 
     def _transpose_nonbatch(self) -> KroneckerCovariance:
-        return self if self.is_psd else KroneckerCovariance(*(factor.mT for factor in self.factors), symmetric=False)
+        if self.is_psd:
+            return self
+        places = self._places and self._places.transposed()
+        return KroneckerCovariance(*(factor.mT for factor in self.factors), symmetric=False, places=places)
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         return along_axes(self.factors, rhs)
@@ -65,11 +69,13 @@ class KroneckerCovariance(OnLattice):
         return outer_product([factor.diagonal() for factor in self.factors]).flatten()
 
     def structure(self, kind: Any) -> Any:
+        if kind is Places:
+            return self._places
         left = Identity.of(self.shape[0], self)
         if issubclass(kind, KroneckerForm):
             return kind(left, self.factors, left if self.is_psd else Identity.of(self.shape[1], self))
         shape = tuple(map(len, self.factors))
-        return LatticeForm(left, shape, self._cosine_variances, self._entries) if kind is LatticeForm else None
+        return LatticeForm(left, shape, self._cosine_variances) if kind is LatticeForm else None
 
     def _cosine_variances(self) -> Tensor:
         return outer_product([cosine_transform(cosine_transform(factor).mT).diagonal() for factor in self.factors])

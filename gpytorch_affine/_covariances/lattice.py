@@ -50,6 +50,9 @@ class OnLattice(Covariance):
         """The dense block of these rows and columns."""
         raise NotImplementedError
 
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self._entries(rows, columns)
+
     def _sandwich_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         return super()._sandwich(left, right)
 

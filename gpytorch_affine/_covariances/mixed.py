@@ -15,6 +15,7 @@ from .._matrices.sparse import Identity, Pattern, Sparse, explicit, is_selection
 from .._support.cost import Cost
 from .algebra import picked
 from .base import Covariance, with_sides
+from .places import Places
 from .structure import LatentForm, OutputForm
 
 
@@ -84,6 +85,11 @@ class Mixed(Covariance):
 
         return reduce(torch.add, map(term, range(self.left.shape[-1])))
 
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        first, second = self.left.shape[-2], self.right.shape[-2]
+        between = self.left[rows % first] @ self.right[columns % second].mT
+        return self.inner.submatrices(rows // first, columns // second) * between
+
     def _select(self, rows: Index, columns: Index) -> Covariance:
         return picked(self, rows, columns)
 
@@ -99,6 +105,9 @@ class Mixed(Covariance):
         if kind is LatentForm and self.right is self.left:
             copies = torch.eye(self.left.shape[-1], dtype=self.dtype, device=self.device)
             return kind([(spread(self.left, self.inner.shape[-1]), lambda: kron(self.inner.to_dense(), copies))])
+        if kind is Places and (places := self.inner.structure(Places)) is not None:
+            ones = (torch.ones_like(each[..., :1]) for each in (self.left, self.right))
+            return places.through(*map(spread, ones, self.inner.shape[-2:]))
         if kind is OutputForm and not self.batch_shape:
             return kind(Identity.of(self.shape[-2], self), [(self.inner, self.left, self.right)])
         return None

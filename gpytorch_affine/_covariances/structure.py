@@ -74,22 +74,16 @@ class LatticeForm(Structure):
 
     Attributes:
         cosine_variances: Gives the variance of each cosine coefficient under L, in the lattice's shape.
-        entries: Gives blocks of L, from cells (..., m) and (..., n).
         is_even: Whether L is the same when any one axis is reversed. If not, the cosine basis is far from its own.
     """
 
     outer: LinearOperator
     shape: tuple[int, ...]
     cosine_variances: Callable[[], Tensor]
-    entries: Callable[[Tensor, Tensor], Tensor]
     is_even: bool = True
 
     def scaled(self, factor: Tensor) -> Self | None:
-        return replace(
-            self,
-            cosine_variances=lambda: factor * self.cosine_variances(),
-            entries=lambda *at: factor * self.entries(*at),
-        )
+        return replace(self, cosine_variances=lambda: factor * self.cosine_variances())
 
     @classmethod
     def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
@@ -100,7 +94,6 @@ class LatticeForm(Structure):
         return replace(
             found[0],
             cosine_variances=lambda: reduce(torch.add, (form.cosine_variances() for form in alike)),
-            entries=lambda *at: reduce(torch.add, (form.entries(*at) for form in alike)),
             is_even=all(form.is_even for form in alike),
         )
 

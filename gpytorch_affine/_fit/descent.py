@@ -21,6 +21,7 @@ _VALUE_TOLERANCE = 1e-9
 _STALLED_GRADIENT = 1e-2
 _RECENT_ITERATIONS = 10
 _DIFFERENCE, _MOST_DIFFERENCES = 1e-5, 32
+_CURVATURE_STEPS = (1e-2, 3e-4, 1e-5)
 
 
 def descend(
@@ -142,3 +143,22 @@ class LossAndGradient:
     def _loss_at(self, point: np.ndarray) -> float:
         self._coordinates.write(point)
         return self._objective.without_gradients()
+
+
+def curvature_of(
+    evaluate: LossAndGradient, coordinates: Coordinates, count: int
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """``count`` times the loss at the start, its gradient, and its Hessian by differences of that."""
+    start = coordinates.start
+    (loss, gradient), columns = evaluate(start), np.zeros((len(start),) * 2)
+    if gradient is None:
+        return loss * count, columns[0], columns
+    for index, unit in enumerate(np.eye(len(start))):
+        for step in _CURVATURE_STEPS:  # The likelihood of a period, for one, is far too sharp for the first.
+            step = step if start[index] + step <= coordinates.upper[index] else -step
+            moved_loss, moved = evaluate(start + step * unit)
+            if moved is not None:
+                columns[index] = (moved - gradient) / step
+                if (moved_loss - loss) * count < 1:
+                    break
+    return loss * count, gradient * count, (columns + columns.T) * count / 2

@@ -1,6 +1,9 @@
 """Maximum marginal likelihood."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,22 +13,29 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from .._models.base import AffineModel
+from .._models.exact import ExactAffineGP
 from .._models.likelihood import noise_of
 from .._priors.integrals import searching
 from .._priors.terms import CovarianceTerm, covariance_terms, flatten_kernel
+from .._solvers.neighbours.likelihood import by_neighbours
+from .._support.cost import repeated
 from .._support.progress import Progress
 from ..maps._functionals import Functionals
 from .collocation import prepare_collocation
 from .coordinates import Coordinates
 from .descent import descend
+from .finishing import finish
 from .modes import Evidence, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
+from .samples import FINISHING_EVALUATIONS, Sample, likelihood_seconds, patch_of, samples_of
 from .search import FEW_ROWS, search
 from .starts import Starts
 from .uncertainty import settle
 
 _SAME_LIKELIHOOD = 0.01  # In nats.
+_MOST_FOR_REAL_LIKELIHOOD = 4000  # With more values, the search may take a likelihood by neighbours.
+_MOST_REPORTING_SECONDS = 5.0  # A real likelihood that would take longer is reported as the search saw it.
 
 
 class _BatchLikelihood(ExactMarginalLogLikelihood):
@@ -58,27 +68,60 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
     def starts() -> Starts:
         return Starts(problem, learned)
 
-    problem = Problem(model, prior, _covariance_terms(model), targets, noise)
+    def sampled_loss(sample: Sample) -> Tensor:
+        return -likelihood._add_other_terms(sample.log_likelihood(), ()) / sample.count
+
+    problem, has_forms = Problem(model, prior, _covariance_terms(model), targets, noise), learns_form(model)
     penalty = prepare_collocation(problem, starts) if learned and problem.parts else float
-    objective = Objective(loss, learned, count, bar)
-    if has_forms := learns_form(model):
-        begin_with_plain_form(model, objective)
-    with objective.keeping_the_best():
-        converged = search(objective, learned, starts, max_steps, cheap=current.event_shape.numel() <= FEW_ROWS)
-    if not has_forms and any(part.has_boxes for part in _covariance_terms(model)):
-        searched = objective.lowest  # The search may have spared nodes that the boxes need.
-        with searching(False), objective.keeping_the_best():
-            if abs(objective.anew() - searched) * count > _SAME_LIKELIHOOD:
-                converged = descend(objective, Coordinates(starts().groups()), objective.lowest, max_steps, (0.9, 0.1))[
-                    1
-                ]
-    if isinstance(model, AffineModel) and learned and (uncertainty or has_forms):
-        evidence = Evidence(objective, starts(), partial(model._conditioned, detached=True), has_forms)
-        if (settled := settle(model, evidence, max_steps, uncertainty)) is not None:
-            with searching(False):
-                converged, _ = settled, objective.anew()
+    objective, is_large = Objective(loss, learned, count, bar), count > _MOST_FOR_REAL_LIKELIHOOD
+    with by_neighbours(is_large):
+        found = samples_of(problem, starts) if isinstance(model, ExactAffineGP) and learned and penalty is float else []
+        samples = [objective.beside(partial(sampled_loss, each), each.count) for each in found]
+        with repeated(FINISHING_EVALUATIONS) if samples else nullcontext():
+            if has_forms:
+                begin_with_plain_form(model, (*samples, objective)[0])
+            converged = _maximised([*samples, objective], starts, max_steps, current.event_shape.numel(), has_forms)
+            if not has_forms and not samples and any(part.has_boxes for part in problem.parts):
+                converged = _on_all_nodes(objective, starts(), max_steps, converged)
+            if isinstance(model, AffineModel) and learned and (uncertainty or has_forms):
+                settled = settle(
+                    model, _evidence(model, objective, samples, starts(), has_forms), max_steps, uncertainty
+                )
+                converged = converged if settled is None else settled
+        if has_forms or samples or is_large:
+            with by_neighbours(False):
+                is_quick = not is_large or likelihood_seconds(problem) < _MOST_REPORTING_SECONDS
+            with searching(False), repeated(1), by_neighbours(False) if is_quick else nullcontext():
+                objective.anew()
     with torch.no_grad():
         return converged, float(penalty()) - objective.lowest * count, objective.evaluations
+
+
+def _maximised(
+    levels: list[Objective], starts: Callable[[], Starts], max_steps: int, rows: int, has_forms: bool
+) -> bool:
+    """Search the first likelihood, and unless the kernel's forms will do so, carry its peak through the others."""
+    with levels[0].keeping_the_best():
+        converged = search(levels[0], levels[0].parameters, starts, max_steps, cheap=rows <= FEW_ROWS)
+    for sample, level in () if has_forms else pairwise(levels):
+        converged = finish(level, sample, Coordinates(starts().groups()), max_steps)
+    return converged
+
+
+def _evidence(model: Any, objective: Objective, samples: list[Objective], starts: Starts, has_forms: bool) -> Evidence:
+    if not samples:
+        return Evidence(objective, starts, partial(model._conditioned, detached=True), has_forms)
+    patch = patch_of(model, starts, samples[0].count)  # Members differ on it much as on all rows.
+    return Evidence(objective, starts, patch.conditioned, has_forms, True, samples, (patch.rows(), patch.targets))
+
+
+def _on_all_nodes(objective: Objective, starts: Starts, max_steps: int, converged: bool) -> bool:
+    """Descend again if the search spared nodes that the boxes need, and say whether the last descent converged."""
+    searched = objective.lowest
+    with searching(False), objective.keeping_the_best():
+        if abs(objective.anew() - searched) * objective.count <= _SAME_LIKELIHOOD:
+            return converged
+        return descend(objective, Coordinates(starts.groups()), objective.lowest, max_steps, (0.9, 0.1))[1]
 
 
 def _likelihood_inputs(model: Any) -> list[Tensor]:

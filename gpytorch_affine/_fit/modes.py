@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,15 +17,18 @@ from .._models.field_kernel import FieldKernel
 from .._models.posterior import ModelPosterior
 from .._models.separable_kernel import SeparableFieldKernel
 from .._priors.integrals import searching
+from ..maps._functionals import Functionals
 from .collocation import derivative_order
 from .coordinates import Coordinates, Group, group_of
-from .descent import descend
-from .fine_scale import FineScale
+from .descent import LossAndGradient, curvature_of, descend
+from .fine_scale import FactorScales, FineScale
+from .finishing import expected_curvature, finish
 from .hyperpriors import Hyperpriors, half_cauchy
 from .objective import Objective
 from .starts import Starts
 
 NEGLIGIBLE = 5.0  # A peak this many nats below the best is dropped.
+_SAMPLING_ERROR = 0.5  # In nats, for the square root of the values in a sample.
 _ROUGH, _PRECISION = 0.5, 0.05
 _FIRST_FINE_SHARE = 1e-3  # Of the data's variance.
 _MORE_FINE_DETAIL = math.log(30)
@@ -66,6 +72,8 @@ class Evidence(NamedTuple):
         conditioned: Gives the posterior of f at their present values.
         chooses_form: Whether the default kernel's form is to be learned.
         allows_fine_scale: Whether that may have a fine-scale term.
+        samples: The likelihoods of ever more of the rows, if that of all is costly. The search has been on the first.
+        given: The rows and targets that ``conditioned`` is given, if they are not all of the model's.
     """
 
     likelihood: Objective
@@ -73,6 +81,8 @@ class Evidence(NamedTuple):
     conditioned: Callable[[], ModelPosterior]
     chooses_form: bool
     allows_fine_scale: bool = True
+    samples: Sequence[Objective] = ()
+    given: tuple[Functionals, Tensor] | None = None
 
 
 def learns_form(model: Any) -> bool:
@@ -98,7 +108,7 @@ class Hyperposterior:
     """
 
     def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
-        likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale = evidence
+        likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale, samples, self.given = evidence
         self.model, self._starts, self._free, self._priors = model, starts, free, Hyperpriors(model, starts)
         if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
             model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
@@ -108,30 +118,33 @@ class Hyperposterior:
         is_fine = self._chooses_form and allows_fine_scale and not self._order
         self._fine = FineScale.of(model, starts) if is_fine else None
         tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
-        count = likelihood.count
-        # Separability is an approximation, under which every time would count as new evidence of the form in space.
-        self._evidence = math.sqrt(count) if isinstance(model.covar_module, SeparableFieldKernel) else count
-        self.objective = Objective(
-            lambda: likelihood.loss() - self._log_prior() / count, tensors, count, likelihood.bar
-        )
-        self.objective.precision, self.objective.evaluations = _PRECISION, likelihood.evaluations
-        self.objective.portion = sum(likelihood.portion), 1 - sum(likelihood.portion)
+        self._levels = [each.beside(partial(self._loss, each), each.count, tensors) for each in (*samples, likelihood)]
+        done, self.objective = sum((*samples, likelihood)[0].portion), self._levels[-1]
+        share = (1 - done) / len(self._levels)
+        for place, level in enumerate(self._levels):
+            level.precision, level.portion = _PRECISION, (done + place * share, share)
 
-    def _log_prior(self) -> Tensor | float:
-        total, kernel = self._priors.log_density(), self.model.covar_module
-        if self._fine is None or not kernel.has_fine_scale:
-            return total
-        median = self._fine.whole_variance(kernel.fine_kernel.lengthscale)
-        return total + half_cauchy(kernel.raw_fine_variance, median).sum()
+    def _loss(self, likelihood: Objective) -> Tensor:
+        log_prior, kernel = self._priors.log_density(), self.model.covar_module
+        if (fine := self._fine_in_use) is not None:
+            median = fine.whole_variance(kernel.fine_kernel.lengthscale)
+            log_prior = log_prior + half_cauchy(kernel.raw_fine_variance, median).sum()
+        return likelihood.loss() - log_prior / likelihood.count
 
     @property
-    def _has_fine_scale(self) -> bool:
-        return self._fine is not None and self.model.covar_module.has_fine_scale
+    def _fine_in_use(self) -> FineScale | FactorScales | None:
+        return self._fine if self._fine is not None and self.model.covar_module.has_fine_scale else None
+
+    def curvature(self, coordinates: Coordinates) -> tuple[float, np.ndarray, np.ndarray]:
+        """The negative log posterior, its gradient and its Hessian. With samples, the start is taken for a peak."""
+        if len(self._levels) == 1:
+            return curvature_of(LossAndGradient(self.objective, coordinates), coordinates, self.objective.count)
+        return math.nan, 0 * coordinates.start, expected_curvature(self._levels[-2], coordinates, self.objective.count)
 
     def groups(self, all_learned: bool = False) -> list[Group]:
         """Coordinates around the model's present values."""
         groups = [group for group in self._starts.groups() if all_learned or self._free.issuperset(group.parameters)]
-        if self._has_fine_scale:
+        if self._fine_in_use:
             groups.append(group_of(self.model.covar_module.raw_fine_variance.requires_grad_(), None, None, lambda: 1.0))
         return groups
 
@@ -140,16 +153,53 @@ class Hyperposterior:
         if not self._chooses_form:
             return [self._climb(0.0, max_steps, -math.inf)]
         found: dict[Form, Mode] = {}
+        self.objective = self._levels[0]
         for form in _FORMS_FOR_POINTS if self._fine is None else _FORMS:
             best = max((mode.height for mode in found.values()), default=-math.inf)
             if self._start(form, found, best):
-                found[form] = self._climb(math.log(form.probability), max_steps, best - NEGLIGIBLE)
+                found[form] = self._climb(math.log(form.probability), max_steps, best - self._margin)
         if not self._free.issuperset(self._starts.parameters.learned):  # The others follow the best form alone.
             form = max(found, key=lambda form: found[form].mass)
             set_values(self.model, found[form].values)
             found[form] = self._climb(math.log(form.probability), max_steps, -math.inf, all_learned=True)
+        for sample, level in pairwise(self._levels):
+            found = self._finished(found, sample, level, max_steps)
         ranked = sorted(found.values(), key=lambda mode: -mode.mass)
         return ranked[:1] + [mode for mode in ranked[1:] if mode.mass > ranked[0].mass - NEGLIGIBLE]
+
+    @property
+    def _evidence(self) -> float:
+        """How many values judge a form. Under separability each time would count as new evidence of that in space."""
+        return self.objective.count ** (0.5 if isinstance(self.model.covar_module, SeparableFieldKernel) else 1)
+
+    @property
+    def _margin(self) -> float:
+        """The nats by which a form may fall short and still matter. Other rows may differ from a sample's."""
+        return NEGLIGIBLE + _SAMPLING_ERROR * math.sqrt(self.objective.count) * (self.objective is not self._levels[-1])
+
+    def _finished(
+        self, found: dict[Form, Mode], sample: Objective, level: Objective, max_steps: int
+    ) -> dict[Form, Mode]:
+        """The peaks on more rows, from those on a sample that may still matter."""
+        ranked = sorted(found, key=lambda form: -found[form].mass)
+        ranked = [form for form in ranked if found[form].mass >= found[ranked[0]].mass - self._margin]
+        finished: dict[Form, Mode] = {}
+        self.objective, best = level, -math.inf
+        for form in ranked:
+            mode, alike = found[form], next((other for other in finished if other.order == form.order), None)
+            if alike is not None and mode.mass > found[alike].mass - NEGLIGIBLE and level is self._levels[-1]:
+                # The rows barely show how fine the detail is, so the two peaks move together.
+                values = mode.values + (finished[alike].values - found[alike].values).nan_to_num()
+                height = mode.height + finished[alike].height - found[alike].height
+                finished[form] = mode._replace(values=values, height=height)
+                continue
+            set_values(self.model, mode.values)
+            useless = (math.log(form.probability) - best + self._margin) / self._evidence
+            converged = finish(level, sample, Coordinates(self.groups(all_learned=True)), max_steps, useless)
+            height = math.log(form.probability) - level.lowest * self._evidence
+            finished[form] = mode._replace(values=values_in(self.model), height=height, converged=converged)
+            best, level.fraction = max(best, height), len(finished) / len(ranked)
+        return finished
 
     def _start(self, form: Form, found: dict[Form, Mode], best: float) -> bool:
         """Move to the peak of the nearest order, or to a new guess if that is higher. Say whether to go on."""
@@ -160,7 +210,7 @@ class Hyperposterior:
         nearest = min(found, key=lambda other: (abs(other.order - form.order), -found[other].height))
         set_values(self.model, found[nearest].values)
         self._take(form, nearest)
-        is_promising = found[nearest].height > best - NEGLIGIBLE
+        is_promising = found[nearest].height > best - self._margin
         if nearest.order == form.order:
             return is_promising
         values, loss = values_in(self.model), self.objective.without_gradients()
@@ -169,11 +219,11 @@ class Hyperposterior:
         self._take(form)
         if loss < (guessed := self.objective.without_gradients()):
             set_values(self.model, values)
-        return is_promising or -min(loss, guessed) * self._evidence > best - 2 * NEGLIGIBLE
+        return is_promising or -min(loss, guessed) * self._evidence > best - NEGLIGIBLE - self._margin
 
     def _try_more_fine_detail(self) -> None:
         """Start the fine-scale term larger if that is better, since a small one gives a descent little slope."""
-        if self._has_fine_scale:
+        if self._fine_in_use:
             variance, loss = self.model.covar_module.raw_fine_variance.data, self.objective.without_gradients()
             variance += _MORE_FINE_DETAIL
             if self.objective.without_gradients() > loss:
@@ -203,8 +253,9 @@ class Hyperposterior:
                 limit = (log_probability - useless) / self._evidence
                 coordinates = Coordinates(self.groups(all_learned))
                 _, converged = descend(objective, coordinates, start, max_steps, span, useless=limit)
-        if self._has_boxes:  # The descent may have spared nodes. A form that needs too many is ruled out.
+        # The descent may have spared nodes. A form that needs too many is ruled out.
+        if self._has_boxes and objective is self._levels[-1]:
             with searching(False):
                 objective.lowest = objective.without_gradients()
         height = log_probability - objective.lowest * self._evidence
-        return Mode(values_in(self.model), height, converged, self._has_fine_scale)
+        return Mode(values_in(self.model), height, converged, self._fine_in_use is not None)

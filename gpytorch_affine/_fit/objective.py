@@ -37,10 +37,20 @@ class Objective:
 
     def __init__(self, loss: Callable[[], Tensor], parameters: list[nn.Parameter], count: int, bar: Progress) -> None:
         self.loss, self.parameters, self.count, self.bar = loss, parameters, count, bar
-        self.best, self.lowest, self.evaluations = state_of(parameters), math.inf, 0
+        self.best, self.lowest, self._tally = state_of(parameters), math.inf, [0]
         self.failure: Exception | None = None
         self.fraction, self.portion = 0.0, (0.0, 1.0)
         self.precision, self.team = 0.0, parallel.current_team()
+
+    @property
+    def evaluations(self) -> int:
+        return self._tally[0]
+
+    def beside(self, loss: Callable[[], Tensor], count: int, parameters: list[nn.Parameter] | None = None) -> Objective:
+        """Another loss in the same fit. The two count their evaluations together."""
+        other = Objective(loss, parameters or self.parameters, count, self.bar)
+        other._tally = self._tally
+        return other
 
     @contextmanager
     def keeping_the_best(self) -> Iterator[None]:
@@ -69,7 +79,7 @@ class Objective:
 
     def __call__(self) -> Tensor:
         """The loss at the model's parameters; infinite where they make the data impossible."""
-        self.evaluations += 1
+        self._tally[0] += 1
         self.bar.update(self.portion[0] + self.portion[1] * self.fraction, f"evaluation {self.evaluations}")
         self.team.follow_(*map(values_of, self.parameters))
         try:

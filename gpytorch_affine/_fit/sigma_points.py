@@ -17,12 +17,10 @@ from torch import Tensor
 
 from .._models.ensemble import set_values, values_in
 from .coordinates import Coordinates
-from .descent import LossAndGradient
 from .modes import Hyperposterior, Mode
 
 _RADIUS = 2.0  # In standard deviations.
 _WIDEST = 3.0  # No standard deviation is larger, in `Coordinates`. It stands for the priors that are flat.
-_DIFFERENCES = (1e-2, 3e-4, 1e-5)
 _TRIALS = 4
 
 
@@ -69,7 +67,7 @@ def sigma_points(posterior: Hyperposterior, mode: Mode, measured: bool) -> Sigma
     model, objective = posterior.model, posterior.objective
     set_values(model, mode.values)
     coordinates = Coordinates(posterior.groups())
-    lowest, slope, curvature = _curvature(LossAndGradient(objective, coordinates), coordinates, objective.count)
+    lowest, slope, curvature = posterior.curvature(coordinates)
     values, axes = np.linalg.eigh(curvature)
     values = np.maximum(values, _WIDEST**-2)
 
@@ -97,23 +95,6 @@ def sigma_points(posterior: Hyperposterior, mode: Mode, measured: bool) -> Sigma
     sides = widths / widths.sum(-1, keepdim=True)
     shortfall = float((slope @ axes) ** 2 @ (0.5 / values))
     return SigmaPoints(mode.values, torch.stack(points).unflatten(0, (-1, 2)), radii, sides, log_mass, shortfall)
-
-
-def _curvature(evaluate: LossAndGradient, coordinates: Coordinates, count: int) -> tuple[float, np.ndarray, np.ndarray]:
-    """The negative log posterior at the start, its gradient, and its Hessian by differences of that."""
-    start = coordinates.start
-    (loss, gradient), columns = evaluate(start), np.zeros((len(start),) * 2)
-    if gradient is None:
-        return loss * count, columns[0], columns
-    for index, unit in enumerate(np.eye(len(start))):
-        for step in _DIFFERENCES:  # The likelihood of a period, for one, is far too sharp for the first.
-            step = step if start[index] + step <= coordinates.upper[index] else -step
-            moved_loss, moved = evaluate(start + step * unit)
-            if moved is not None:
-                columns[index] = (moved - gradient) / step
-                if (moved_loss - loss) * count < 1:
-                    break
-    return loss * count, gradient * count, (columns + columns.T) * count / 2
 
 
 def _measure(drop_at: Callable[[float], float], length: float) -> tuple[float, float]:

@@ -115,7 +115,7 @@ class Starts:
 
         In both the mean is the least-squares one, and each term has about the variance of the data.
         """
-        parameters, subset = self.parameters, self._subset
+        parameters, subset = self.parameters, self.subset
         for parameter, value in setting.items():
             parameters[parameter] = value
         self.residuals.set_coefficients()
@@ -138,11 +138,11 @@ class Starts:
         """Scale the weights so that each output's prior variance is its targets'."""
         if self._weights:
             scale_outputs(self._weights, self.parameters, 1 / output_variances(self._weights, self.parameters))
-            scale_outputs(self._weights, self.parameters, 1 / positive_or(self._subset.variances_by_output(), 1.0))
+            scale_outputs(self._weights, self.parameters, 1 / positive_or(self.subset.variances_by_output(), 1.0))
         return state_of(self.parameters.learned)
 
     @cached_property
-    def _subset(self) -> SubsetLikelihood:
+    def subset(self) -> SubsetLikelihood:
         count, like = self.residuals.values.shape[-1], self.residuals.values
         centres = torch.linspace(0, 1, count).to(like).unsqueeze(-1)  # Unless a kernel says where the rows are.
         for inputs in self._inputs.values():
@@ -224,7 +224,7 @@ class Starts:
         restore(self.parameters.learned, base)
         for parameter, value in setting.items():
             self.parameters[parameter] = value
-        scores = self._subset.tune()
+        scores = self.subset.tune()
         return Guess(setting, state_of(self.parameters.learned), scores)
 
     @property

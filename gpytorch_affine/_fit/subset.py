@@ -39,10 +39,20 @@ class SubsetLikelihood:
         keys = fixed_uniform(len(centres), like=centres) * sizes[groups]
         order = keys.masked_fill(~present, torch.inf).argsort()[: int(present.sum())]
         self._variance_places = order[: _VALUES_FOR_VARIANCES * len(sizes)].sort().values
-        self._places = (order if len(order) <= _ALL_VALUES else _sample(order, centres)).sort().values
+        self._order, self._all_centres = order, centres
+        half = min(_MOST_VALUES, max(_FEWEST_VALUES, len(order) // 8)) // 2
+        self._places = (
+            order.sort().values if len(order) <= _ALL_VALUES else self.sample(half, half // _NEIGHBOURS, _NEIGHBOURS)
+        )
         self._variances, self._outputs, self._centres = residuals.variances, residuals.outputs, centres[self._places]
         self._deviations = residuals.variances[..., self._places].sqrt()
         self._values = residuals.values[..., self._places] / self._deviations
+
+    def sample(self, scattered: int, clusters: int, size: int) -> Tensor:
+        """The sorted places of some values at random, and of the ``size`` values around each of the first few."""
+        centres = self._all_centres[self._order]
+        near = [(centres - seed).norm(dim=-1).topk(size, largest=False).indices for seed in centres[:clusters]]
+        return torch.cat([self._order[:scattered], self._order[torch.cat(near)]]).unique()
 
     def variances(self) -> Tensor:
         """Prior over residual variance, (..., few), for a few values of each output in each data set."""
@@ -140,13 +150,3 @@ def _mean_variance(term: Tensor, amplitude: Amplitude) -> Tensor:
 def _update_ratio(observed: Tensor, expected: Tensor, like: Tensor, least: float) -> Tensor:
     """αᵀKα / tr(S⁻¹K), each averaged over the batch elements that share a parameter, and clamped."""
     return (mean_to(observed, like.shape) / mean_to(expected, like.shape)).nan_to_num(1.0).clamp(least, _GREATEST_RATIO)
-
-
-def _sample(order: Tensor, centres: Tensor) -> Tensor:
-    """The first values in ``order``, and about as many again from the neighbourhoods of the very first."""
-    half = min(_MOST_VALUES, max(_FEWEST_VALUES, len(order) // 8)) // 2
-    places = centres[order]
-    near = [
-        (places - seed).norm(dim=-1).topk(_NEIGHBOURS, largest=False).indices for seed in places[: half // _NEIGHBOURS]
-    ]
-    return torch.cat([order[:half], order[torch.cat(near)]]).unique()

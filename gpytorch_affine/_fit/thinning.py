@@ -25,10 +25,9 @@ _MARGIN = 0.15  # Beyond the observed points, as a share of their range.
 _TOLERANCE = 0.08
 
 
-def probes(model: Any) -> list[Functionals]:
+def probes(model: Any, rows: Functionals, targets: Tensor) -> list[Functionals]:
     """What users ask for: some observed rows, points that they read, and if the prior takes any point, others."""
-    rows = model._rows(model.observed)
-    present = model.train_targets.isfinite().reshape(-1, len(rows), model._shape_of(model.observed)[1:].numel())
+    present = targets.isfinite().reshape(-1, len(rows), model._shape_of(model.observed)[1:].numel())
     present = present.all(0).any(-1).nonzero().squeeze(-1)
     some = rows.select(present[:: math.ceil(len(present) / _PROBES)])
     points = joined(some.trimmed().underived().parts).points.detach()

@@ -47,7 +47,7 @@ def settle(model: Any, evidence: Evidence, max_steps: int, uncertainty: bool) ->
         set_values(model, fitted)
         if evidence.chooses_form:
             model.covar_module.raw_fine_variance.requires_grad_(False)
-    evidence.likelihood.evaluations, evidence.likelihood.portion = posterior.objective.evaluations, (1.0, 0.0)
+    evidence.likelihood.portion = 1.0, 0.0
     return converged
 
 
@@ -100,7 +100,8 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
     members = torch.cat(candidates)
     if (members == fitted).all():
         return fitted, members[:1], shares.new_ones(1), _ranges(model, rules, shares)
-    queries, size = probes(model), model._shape_of(model.observed).numel()
+    queries = probes(model, *(posterior.given or (model._rows(model.observed), model.train_targets)))
+    size = model._shape_of(model.observed).numel()
 
     moments = {}
     for number, values in enumerate(members):
@@ -109,6 +110,7 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
         with torch.no_grad(), suppress(*IMPOSSIBLE if number else ()):
             moments[number] = predictions(posterior.conditioned(), queries)
     most = next((count for count in range(_MOST_MEMBERS, 1, -1) if memory.fits(count + 4, size, size)), 1)
+    most = most if memory.fits(4, size, size) else 2  # Those too large to factorise hold little.
     usable, chosen = torch.cat(weights)[list(moments)], fitted.new_zeros(len(members))
     usable[0] += 1 - usable.sum()
     chosen[list(moments)] = thinned(torch.stack(list(moments.values())), usable, most)

@@ -8,16 +8,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import settings
 from .._covariances.base import Covariance
 from .._matrices.base import EVERYTHING, generic_vector, joined_along, multiply
 from .._planning.plan import Solvers
 from .._priors.integrals import is_searching
-from .._solvers.accuracy import finer, first_accuracy, worst
-from .._solvers.base import Job, Solver
+from .._solvers.accuracy import allowed_error, finer, first_accuracy, worst
+from .._solvers.base import Job, Solver, System
+from .._solvers.neighbours.factor import cholesky_of
+from .._solvers.neighbours.layout import layout_of
 from .._support.random import spread_over
 
-_SAMPLED_ROWS, _COMBINATIONS = 16, 2
+_SAMPLED_ROWS, _COMBINATIONS, _NEAR_ROWS = 16, 2, 128
 _UNSAMPLED = 8.0  # Rows outside the sample may be this much worse, where their posterior deviations are small.
 _POLISHING_STEPS = 2
 # A posterior variance counts as at least this share of the prior's, since it may be zero.
@@ -36,15 +37,15 @@ def judged_cross(
         return cross, None
     accuracy = solvers.accuracy
     if accuracy is None:
-        accuracy = first_accuracy(solvers.system, Job("mean"), cross)
+        accuracy = first_accuracy(solvers.system, Job("mean"), cross, solver.is_iterative)
     cross = cross.approximated(accuracy)
     if not accuracy or is_searching():  # A search only compares posteriors, to several percent.
         return cross, None
-    return cross, finer(accuracy, _excess(solver, weights, prior, cross))
+    return cross, finer(accuracy, _excess(solver, solvers.system, weights, prior, cross))
 
 
 @torch.no_grad()
-def _excess(solver: Solver, weights: Tensor, prior: Covariance, cross: Covariance) -> float:
+def _excess(solver: Solver, system: System, weights: Tensor, prior: Covariance, cross: Covariance) -> float:
     """The error of the posterior over what is allowed, for errors E in S and D in X.
 
     They move the mean by D α − X S⁻¹ E α. They move the variance of a combination q of rows by wᵀE w − 2 qᵀD w, where
@@ -52,7 +53,7 @@ def _excess(solver: Solver, weights: Tensor, prior: Covariance, cross: Covarianc
     """
     rows = spread_over(cross.shape[-2], _SAMPLED_ROWS, cross.device).unique()
     sample, variances = cross._select(rows, EVERYTHING).to_dense().mT, prior._select(rows, rows).diagonal()
-    gains = solver._solve(sample)
+    gains = _gains(solver, system, sample)
     left = (variances - (sample * gains).sum(-2)).clamp_min(0)
     deviations = (left + LEAST_VARIANCE * variances).sqrt()
     inverse = torch.where(deviations > 0, 1 / deviations, 0.0)
@@ -66,11 +67,22 @@ def _excess(solver: Solver, weights: Tensor, prior: Covariance, cross: Covarianc
         else multiply(error, vectors)
         for each in (solver.operator, cross)
     )
-    means = (in_cross[..., :1] - multiply(cross, solver._solve(in_marginal[..., :1]))).squeeze(-1).abs()
+    means = (in_cross[..., :1] - multiply(cross, solver.solve_roughly(in_marginal[..., :1]))).squeeze(-1).abs()
     parts = (vectors * in_marginal)[..., 1:], 2 * combinations * in_cross[..., rows, 1:]
     changes = parts[0].sum(-2).abs() + parts[1].sum(-2).abs()  # They need not cancel on every route to X.
     ratios = [means[..., rows] * inverse, means.amax(-1, keepdim=True) * inverse.amax(-1, keepdim=True)]
-    return _UNSAMPLED * worst(joined_along(-1, [*ratios, changes]) / settings.summation_tolerance.value())
+    return _UNSAMPLED * worst(joined_along(-1, [*ratios, changes]) / allowed_error(solver))
+
+
+def _gains(solver: Solver, system: System, sample: Tensor) -> Tensor:
+    """S⁻¹ sample. To spare an iterative solver, each column is solved for on the local rows where it is largest."""
+    layout = layout_of(system.signal) if solver.is_iterative and sample.dim() == 2 else None
+    if layout is None:
+        return solver._solve(sample)
+    near = layout.local[sample[layout.local].abs().topk(_NEAR_ROWS, dim=0).indices.mT]
+    factors = cholesky_of(system.signal.submatrices(near, near), system.noise[near], near >= 0)
+    solved = torch.cholesky_solve(sample.mT.gather(1, near).unsqueeze(-1), factors).squeeze(-1)
+    return torch.zeros_like(sample.mT).scatter_(1, near, solved).mT
 
 
 def polished(solver: Solver, residuals: Tensor, weights: Tensor) -> Tensor:

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from .._covariances.algebra import transformed
 from .._covariances.base import Covariance, in_memory
-from .._matrices.base import BatchChange, Index, broadcast_batches, multiply, multiply_transposed
+from .._covariances.places import Places
+from .._matrices.algebra import take_rows
+from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.sparse import Identity
 from .._planning.plan import Solvers
 from .._solvers.base import Job, Solver
 from .._solvers.sampling import draws_needed, mean_square
 from .._support import memory, random
 from .extended import solvers_of
+from .nearby import explained_nearby
 from .variances import explained_variances
 
 # Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
@@ -92,14 +95,22 @@ class PosteriorCovariance(Covariance):
         are_variances, count = right is left and self.is_psd, left.shape[-2]
         draws = self._draws if are_variances and not self.left.requires_grad else None
         solver = self._solver(Job("mean" if draws is None else "variances", count, self._rooted(count)))
-        if draws is not None and solver.is_iterative and count > draws_needed(solver.sampling_tolerance) // 2:
-            return self._sampled_variances(left, draws, solver)
         whole = isinstance(left, Identity) and isinstance(right, Identity)
         prior = self.prior.diagonal() if whole else self.prior.sandwich_diagonal(left, right)
         first, second = self._crosses(left, right)
         if not are_variances:
             return prior - solver.cross_inv_quad_diagonal(first, second)
-        return above_rounding(prior - explained_variances(solver, first, prior), prior)
+        if draws is None or not solver.is_iterative or self.batch_shape:
+            return above_rounding(prior - explained_variances(solver, first, prior), prior)
+        variances = prior - explained_nearby(solver, self._solvers.system, first, prior, first.structure(Places))
+        rest = variances.isnan().nonzero().squeeze(-1)
+        rows: Index = EVERYTHING if len(rest) == count else rest
+        if len(rest) > draws_needed(solver.sampling_tolerance) // 2:
+            variances[rows] = self._sampled_variances(take_rows(left, rows), draws, solver)
+        elif len(rest):
+            first = first._getitem(rows, EVERYTHING)
+            variances[rows] = prior[rows] - solver.cross_inv_quad_diagonal(first, first)
+        return above_rounding(variances, prior)
 
     def _sampled_variances(self, matrix: LinearOperator, joint: JointDraws, solver: Solver) -> Tensor:
         """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""

@@ -22,6 +22,7 @@ from .._support.autograd import outside_inference_mode
 from .accuracy import judged_cross, polished
 from .covariance import JointDraws, PosteriorCovariance, selected_draws
 from .extended import ExtendedSolver, extended
+from .nearby import inverse_diagonal
 
 _HELD_ENTRIES = 2**20
 _NEGLIGIBLE_NOISE = 1e-10  # As a share of each row's variance.
@@ -98,12 +99,11 @@ class Observations:
 
     def log_density(self) -> Tensor:
         """With a trend, this is the restricted likelihood."""
-        quadratic, logdet = self.solver.inv_quad_logdet(self._residuals)
-        rank = self.solver.rank
+        deviance, rank = self.solver.deviance(self._residuals), self.solver.rank
         rank = rank.double() if isinstance(rank, Tensor) else rank
         if self._basis is not None:
-            logdet, rank = logdet + self._trend.logdet, rank - self._basis.shape[-1]
-        return -0.5 * (quadratic.squeeze(-1) + logdet + rank * math.log(2 * math.pi))
+            deviance, rank = deviance + self._trend.logdet, rank - self._basis.shape[-1]
+        return -0.5 * (deviance + rank * math.log(2 * math.pi))
 
     def posterior(
         self,
@@ -124,7 +124,8 @@ class Observations:
         cross, accuracy = judged_cross(self._solvers, self.solver, self._weights, prior, cross)
         if accuracy is not None:
             return self._at_accuracy(accuracy).posterior(*query)
-        if cross.shape.numel() <= _HELD_ENTRIES and cross.own_cost.is_evaluated_whole:  # Once, for the variances too.
+        is_small = cross.shape.numel() <= _HELD_ENTRIES and not self.solver.is_iterative
+        if is_small and cross.own_cost.is_evaluated_whole:  # Once, for the variances too.
             cross = WrappedOperator(cross.to_dense())
         weights = self.solver.weights_for(cross, self._residuals, self._weights)
         products = multiply(cross, weights if basis is None else joined_along(-1, [weights, self._trend.solved]))
@@ -144,7 +145,8 @@ class Observations:
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Each row's target less its prediction from the other rows, and the variance of that."""
-        precisions = self._solvers.for_job(Job("variances", self._weights.shape[-2])).inverse_diagonal()
+        solver = self._solvers.for_job(Job("variances", self._weights.shape[-2]))
+        precisions = inverse_diagonal(solver, self._solvers.system)
         if self._basis is not None:
             remaining = precisions - self._trend.solved.square().sum(-1)
             precisions = torch.where(remaining > 1e-12 * precisions.nan_to_num(posinf=0), remaining, 0.0)

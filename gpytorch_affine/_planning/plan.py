@@ -34,6 +34,7 @@ from .._solvers.cholesky import CholeskySolver, factorisation_seconds
 from .._solvers.fallback import FallbackSolver
 from .._solvers.kronecker import KroneckerSolver
 from .._solvers.latent import LatentSolver
+from .._solvers.neighbours.likelihood import NeighbourSolver
 from .._solvers.outputs import OutputSolver
 from .._support import memory
 from .._support.autograd import outside_inference_mode
@@ -59,6 +60,7 @@ SOLVERS: list[type[Solver]] = [
     OutputSolver,
     LatentSolver,
     ConjugateGradientSolver,
+    NeighbourSolver,
 ]
 settings.solver_route.choose_among(SOLVERS)
 
@@ -70,7 +72,8 @@ _NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
 _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
-_ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
+_NEIGHBOUR_HANDICAP, _LEAST_WORTH_NEIGHBOURS = 4.0, 0.2  # Likewise.
+ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
 
 def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covariance:
@@ -178,7 +181,7 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
     solver, offer = min(
         [each for each in plans if each.solver in fitting] or plans, key=lambda each: _price(each.offer, spent)
     )
-    memory.require(*offer.dense, what=f"Factorising the covariance of {system.rows:,} rows", advice=_ADVICE)
+    memory.require(*offer.dense, what=f"Factorising the covariance of {system.rows:,} rows", advice=ADVICE)
     if solver is ConjugateGradientSolver and CholeskySolver in fitting:
         # A likelihood is patient, since an estimate that gave way at some hyperparameters would jump there.
         patience = math.inf if job.kind == "likelihood" else 2 * fitting[CholeskySolver].seconds / offer.seconds
@@ -188,6 +191,8 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
 
 def _price(offer: Offer, spent: float) -> float:
     """An offer's seconds, marked up if it is not direct."""
+    if offer.result == "by neighbours":
+        return max(_NEIGHBOUR_HANDICAP * offer.seconds, _LEAST_WORTH_NEIGHBOURS)
     if offer.result == "estimated":
         return max(_ESTIMATE_HANDICAP * offer.seconds + spent, _LEAST_WORTH_ESTIMATING)
     return _ITERATIVE_HANDICAP * offer.seconds + spent if offer.result == "iterated" else offer.seconds
@@ -226,7 +231,10 @@ class Solvers:
         if is_judged or self.system.signal.error(formed=True) is None:
             return self._solver(job)
         if self.accuracy is None:
-            self._approximate(first_accuracy(self.system, job, self.system.signal))
+            result = plan(self.system, job, self._wanted).offer.result
+            if result == "by neighbours":  # Its small blocks are exact.
+                return self._solver(job)
+            self._approximate(first_accuracy(self.system, job, self.system.signal, result != "direct"))
         while self.accuracy:
             try:
                 accuracy = finer(self.accuracy, likelihood_excess(self._solver(job), residuals))
@@ -255,7 +263,7 @@ class Solvers:
         with torch.set_grad_enabled(self._with_gradients):
             solver, offer = plan(self.system, job, self._wanted, self._spent)
             seconds = offer.seconds if offer.seconds < math.inf else 0.0
-            require_time(seconds, f"Evaluating the kernel for {self.system.rows:,} rows and solving", _ADVICE)
+            require_time(seconds, f"Evaluating the kernel for {self.system.rows:,} rows and solving", ADVICE)
             self._spent += seconds
             # A direct solver that turned out to iterate has parts that were planned for the last job.
             if solver not in self._built or (offer.result == "direct" and job != self._last_job):

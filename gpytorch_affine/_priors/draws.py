@@ -15,6 +15,7 @@ from .._covariances.algebra import Sum
 from .._covariances.base import Covariance
 from .._matrices.algebra import take_rows
 from .._matrices.base import generic_vector, multiply, times_vector
+from .._solvers.neighbours.draws import neighbour_sampler
 from .._support import memory
 from ..maps._functionals import FunctionalPart, Functionals, joined, stacked
 from ..maps._grid import Grid
@@ -123,7 +124,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     *others, main = sorted(rows.parts, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
     grid = main.support
     if not isinstance(grid, Grid) or (others and len(rows) <= _FEW_ROWS):
-        return between(rows, rows).draw
+        return _scattered(between, rows, least_share)
     memory.require(20, len(grid), what=f"Drawing {grid}", advice="Coarsen it")
     cells = Functionals.at(grid)
     field = between(cells, cells)
@@ -135,6 +136,8 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     off = joined(others)
     involved = times_vector(off.matrix, generic_vector(len(off.points), off.points) + 2).nonzero().squeeze(-1)
     size, off = len(involved), FunctionalPart(off.points, take_rows(off.matrix, involved))
+    if size > _FEW_ROWS:
+        return _scattered(between, rows, least_share)
     memory.require(6, size, size, what=f"Drawing {size:,} rows off the grid", advice="Use one Grid")
     joint: SeparableDraws | LatticeDraws | None = None
     if field.routes() == {"kronecker"}:
@@ -142,13 +145,26 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     elif field.routes() == {"fft"}:
         joint = _lattice_draws(between, grid, off, least_share(), dense_fits=memory.fits(4, len(rows), len(rows)))
     if joint is None:
-        return between(rows, rows).draw
+        return _scattered(between, rows, least_share)
 
     def draw(count: int) -> Tensor:
         on_grid, off_grid = joint(count)
         return multiply(main.matrix, on_grid).index_add(0, involved, off_grid)
 
     return partial(memory.in_batches, draw, width=joint.cells)
+
+
+def _scattered(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
+    """Draws from a dense root or, of many rows, through f at their points, each drawn given its neighbours."""
+    whole = between(rows, rows)
+    if len(rows) <= _FEW_ROWS or (whole.requires_grad and torch.is_grad_enabled()):
+        return whole.draw
+    part = joined(rows.trimmed().parts)
+    points = Functionals.at(part.points)
+    sampler = neighbour_sampler(between(points, points), least_share()) if len(points) > _FEW_ROWS else None
+    if sampler is None:
+        return whole.draw
+    return partial(memory.in_batches, lambda count: multiply(part.matrix, sampler(count)), width=len(points))
 
 
 def _union(rows: Functionals) -> Functionals | None:

@@ -41,7 +41,7 @@ def remembered_covariance(
     if not _applies_to(leaf) or left is not right or settings.solver_route.value() != "auto":
         return route()
     lengthscale, room = leaf.kernel.lengthscale, min(_MOST_ENTRIES, memory.small_share()) // max(1, len(left)) ** 2
-    if room < 2 or (torch.is_grad_enabled() and (lengthscale.requires_grad or _is_learned(left))):
+    if room < 2 or (torch.is_grad_enabled() and (lengthscale.requires_grad or is_learned(left))):
         return route()
 
     def formed() -> Covariance:
@@ -57,7 +57,7 @@ def remembered_covariance(
 
 def remembered_nodes(leaf: Leaf, rows: Functionals, level: int, choose: Callable[[], Functionals]) -> Functionals:
     """``choose()``, which is the rows on nodes. Lengthscales within a factor of √2 share them."""
-    if not _applies_to(leaf) or not rows.has_boxes or _is_learned(rows):
+    if not _applies_to(leaf) or not rows.has_boxes or is_learned(rows):
         return choose()
     size = max((part.boxes.upper - part.boxes.lower).max() for part in rows.parts if part.boxes is not None)
     steps = (2 * (leaf.kernel.lengthscale / size).log2()).floor().flatten().tolist()
@@ -68,7 +68,7 @@ def _applies_to(leaf: Leaf) -> bool:
     return _kept.get() is not None and leaf.radial and leaf.even and not leaf.batch_shape
 
 
-def _is_learned(rows: Functionals) -> bool:
+def is_learned(rows: Functionals) -> bool:
     """Whether the rows have gradients, or steps that may bring some."""
     return rows.offset.requires_grad or any(
         part.matrix.requires_grad or part.points.requires_grad or bool(part.boxes and part.boxes.steps)

@@ -6,13 +6,14 @@ from linear_operator import LinearOperator
 from .._covariances.algebra import transformed
 from .._covariances.base import Covariance
 from .._covariances.kronecker import KroneckerCovariance, kronecker_cost
-from .._matrices.lattice import split_axes
+from .._matrices.lattice import Kronecker, split_axes
 from .._matrices.sparse import Identity, is_selection
 from .._support.cost import Cost
 from ..maps._functionals import FunctionalPart
 from ..maps._grid import Grid
 from .base import Block, Route
 from .tiles.any_kernel import TilesRoute
+from .tiles.evaluate import places_on_grids
 from .tiles.radial import RadialRoute
 
 _LONGEST_AXIS = 4096  # Each axis has a dense covariance, and may get an eigendecomposition.
@@ -42,7 +43,8 @@ class KroneckerRoute(Route):
         # Each factor holds the other axes at lag 0, and so has k(0) from each of them.
         origin = FunctionalPart(lefts[0].points[:1], Identity.of(1, factors[0]))
         factors[0] = factors[0] / tiles.build(Block(leaf, origin, origin)).diagonal() ** (len(factors) - 1)
-        return transformed(left, KroneckerCovariance(*factors, symmetric=rights is lefts), right)
+        places = places_on_grids(block).through(Kronecker(*left_factors), Kronecker(*right_factors))
+        return transformed(left, KroneckerCovariance(*factors, symmetric=rights is lefts, places=places), right)
 
 
 def _split(block: Block) -> list[tuple[LinearOperator, list[LinearOperator]]]:

@@ -19,18 +19,24 @@ _MARGIN = 2.0  # The estimates of errors are no closer than this factor.
 _NATS, _SHARE = 10.0, 1e-3  # A log likelihood may be off by this many tolerances, or by that many of itself.
 _MOST_LOGDET = 20.0  # The most that a row's share of the determinant is taken to offset, in nats.
 # The first accuracy, as a multiple of the tolerance and of the share that is left unexplained, over the rows.
-_FOR_LIKELIHOODS, _FOR_POSTERIORS, _FEWEST_ROWS = 3.0, 0.04, 100
+_FOR_LIKELIHOODS, _FOR_POSTERIORS, _FOR_ITERATIONS, _FEWEST_ROWS = 3.0, 0.04, 10.0, 100
+_WITH_ITERATIONS = 10.0
 GROSS_EXCESS = 1e3  # A larger error may have ruined the solve, and then says little of the accuracy that is needed.
 _FINEST, _ROUNDING_EXCESS = 1e-15, 30.0
 
 
+def allowed_error(solver: Solver) -> float:
+    """``settings.summation_tolerance``, or more beside an iterative solver's own errors."""
+    return settings.summation_tolerance.value() * (_WITH_ITERATIONS if solver.is_iterative else 1)
+
+
 @torch.no_grad()
-def first_accuracy(system: System, job: Job, approximated: Covariance) -> float:
+def first_accuracy(system: System, job: Job, approximated: Covariance, iterates: bool) -> float:
     """An accuracy of the kernel that should do. Noise and roughness keep S well conditioned, and allow more error."""
     rows = random.spread_over(system.rows, _SAMPLED_ROWS, system.noise.device)
     noise = float((system.noise[..., rows] / system.signal._select(rows, rows).diagonal()).nan_to_num(1.0).min())
     share = min(noise + approximated.unexplained_share(system.rows), 1.0)
-    factor = _FOR_LIKELIHOODS if job.kind == "likelihood" else _FOR_POSTERIORS
+    factor = _FOR_ITERATIONS if iterates else _FOR_LIKELIHOODS if job.kind == "likelihood" else _FOR_POSTERIORS
     return max(factor * settings.summation_tolerance.value() * share / max(system.rows, _FEWEST_ROWS), _FINEST)
 
 
@@ -62,11 +68,11 @@ def likelihood_excess(solver: Solver, residuals: Tensor | None) -> float:
     error: Covariance | None = solver.operator.error(formed=not solver.is_iterative)
     if error is None:
         return 0.0
-    rows, tolerance = error.shape[-1], settings.summation_tolerance.value()
+    rows, tolerance = error.shape[-1], allowed_error(solver)
     with random.private_stream(error.device, seed=2):
         probes = solver.whitening_probes(random.normal((*solver.operator.batch_shape, rows, _PROBES), error))
     residuals = probes[..., :0] if residuals is None else residuals
-    weights = solver._solve(residuals)
+    weights = solver.solve_roughly(residuals)
     vectors = DenseLinearOperator(joined_along(-1, [probes, weights]).mT)
     forms = error.sandwich(vectors, vectors)
     diagonal = forms.diagonal(dim1=-2, dim2=-1)

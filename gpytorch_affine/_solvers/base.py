@@ -16,7 +16,7 @@ from .._covariances.base import Covariance
 from .._matrices.base import EVERYTHING, Index
 from .._support import memory
 from .._support.autograd import first_order
-from .._support.cost import Cost, Rates, rates_on, require_time, shown
+from .._support.cost import TYPICAL_VECTORS, Cost, Rates, rates_on, require_time, shown
 
 # Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
 Whitener = Callable[[slice], Tensor]
@@ -87,13 +87,14 @@ class Offer(NamedTuple):
         seconds: The estimated time.
         build: Makes the solver. It is given a function that plans and builds one for any smaller system.
         dense: The shape of all the dense arrays that it holds at once.
-        result: Whether it is "direct", "iterated" to a tolerance, or "estimated" with a sampling error.
+        result: Whether it is "direct", "iterated" to a tolerance, "estimated" with a small error that is checked, or
+            an approximation "by neighbours".
     """
 
     seconds: float
     build: Callable[[Callable[[System], Solver]], Solver]
     dense: tuple[int, ...] = ()
-    result: Literal["direct", "iterated", "estimated"] = "direct"
+    result: Literal["direct", "iterated", "estimated", "by neighbours"] = "direct"
 
 
 class Solver:
@@ -164,6 +165,18 @@ class Solver:
         """S⁻¹ rhs for draws of the rows, only as closely as sampled variances need."""
         return self._solve(rhs)
 
+    def solve_roughly(self, rhs: Tensor) -> Tensor:
+        """S⁻¹ rhs, to within a small factor in each direction, for the size of an error."""
+        return self._solve(rhs)
+
+    def inverse_draws(self, count: int) -> Tensor:
+        """Draws from N(0, S⁻¹), one in each column, to within the sampling tolerance."""
+        return self.solve_for_variances(self.operator.draw(count))
+
+    def draw_seconds(self) -> float:
+        """The expected time of each of several ``inverse_draws``."""
+        return 10 * self.operator.own_cost.of_products(1 / TYPICAL_VECTORS, TYPICAL_VECTORS)
+
     def whitening_probes(self, white: Tensor) -> Tensor:
         """Vectors u of about the covariance S⁻¹, from white noise z. The default is S⁻¹z, scaled to uᵀSu = R."""
         solved = self._solve(white)
@@ -178,6 +191,11 @@ class Solver:
 
     def inv_quad_logdet(self, rhs: Tensor) -> tuple[Tensor, Tensor]:
         return self.inv_quad(rhs), self.logdet()
+
+    def deviance(self, residuals: Tensor) -> Tensor:
+        """rᵀ S⁻¹ r + log det S, for one column r."""
+        quadratic, logdet = self.inv_quad_logdet(residuals)
+        return quadratic.squeeze(-1) + logdet
 
     def inverse_diagonal(self) -> Tensor:
         """The diagonal of S⁻¹: infinite for a row that the others determine."""

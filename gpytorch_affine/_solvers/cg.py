@@ -15,22 +15,27 @@ from .. import settings
 from .._covariances.base import Covariance
 from .._matrices.base import fold_batch
 from .._matrices.matrix_free import has_rounded_products
-from .._support import memory, parallel
+from .._support import memory, parallel, random
 from .._support.arrays import as_numpy
 from .._support.autograd import with_gradient_of
-from .._support.cost import Cost, shown
+from .._support.cost import TYPICAL_VECTORS, Cost, shown
 from .base import Job, Offer, Solver, System
 from .cholesky import factorisation_seconds
+from .neighbours.factor import block_seconds
+from .neighbours.layout import layout_of
 from .preconditioners import Apply, PreconditionerPlan, plan_preconditioner
 from .sampling import draws_needed, sampled_inverse_diagonal
 
 _BLOCK = 256  # The most vectors that are solved for at once.
-_CHECK_EVERY = 4
+_CHECK_EVERY = 4  # Steps, on a device that the host would wait for.
 _MOST_STEPS = 10_000
 _PATIENCE = 1000  # Steps in which some residual must halve.
 _MOST_RESTARTS = 3
 # Probes for a log determinant need not be solved for more closely than they sample it.
 _PROBE_TOLERANCE = 1e-5
+_USUAL_WIDTH, _USUAL_DRAWS = 192, 24  # For variances from nearby rows.
+_MOST_ROOTED = 4096  # More local rows are drawn by neighbours.
+_DRAW_SHARE = 0.25  # Of the steps of a solve, those that a draw takes.
 
 
 class NotConvergedError(RuntimeError):
@@ -57,6 +62,7 @@ class ConjugateGradientSolver(Solver):
             return None
         preconditioner, tolerance = plan_preconditioner(system), settings.sampling_tolerance.value()
         solve, draws = _cost_of_solves(system, preconditioner), draws_needed(tolerance)
+        layout = layout_of(system.signal) if job.kind in ("variances", "draws") else None
         is_sampled = job.kind == "variances" and job.size > draws // 2
         if job.kind == "likelihood":  # Probes and draws are solved for less closely.
             seconds = solve.of_products(1, 1) + solve.of_products(0.75, _probes_needed(tolerance))
@@ -65,9 +71,15 @@ class ConjugateGradientSolver(Solver):
         else:
             seconds = solve.of_products(math.ceil(job.size / _BLOCK), min(job.size, _BLOCK))
         if is_sampled or job.kind == "draws":
-            seconds += factorisation_seconds(job.rooted, Job("mean"), system.rates)
+            rooted = job.rooted if layout is None else min(job.rooted, _MOST_ROOTED)
+            seconds += factorisation_seconds(rooted, Job("mean"), system.rates)
         # Prior draws off a grid are kriged from it, to the sampling tolerance.
         is_estimate = is_sampled or job.kind == "likelihood" or (job.kind == "draws" and job.rooted > 0)
+        if job.kind == "variances" and layout is not None:
+            blocks = min(job.size, system.rows / _USUAL_WIDTH * 4) * block_seconds(_USUAL_WIDTH, layout, system.rates)
+            nearby = blocks + solve.of_products(_DRAW_SHARE, _USUAL_DRAWS)
+            if is_sampled or seconds > max(2 * nearby, 1.0):
+                seconds, is_estimate = min(seconds, nearby), True
         offer = Offer(preconditioner.setup + seconds, lambda _: ConjugateGradientSolver(system))
         return offer._replace(result="estimated" if is_estimate else "iterated")
 
@@ -112,6 +124,51 @@ class ConjugateGradientSolver(Solver):
         # A residual of this size in noise deviations moves a draw by no more in posterior deviations.
         return self._solve(rhs, self.sampling_tolerance * (len(self._noise) * self._noise.min()).sqrt())
 
+    def solve_roughly(self, rhs: Tensor) -> Tensor:
+        if not self._preconditioner.is_close:
+            return self._solve(rhs)
+        return fold_batch(lambda columns: self._preconditioner.solve(columns.mT).mT, rhs)
+
+    def whitening_probes(self, white: Tensor) -> Tensor:
+        if not self._preconditioner.is_close:
+            return super().whitening_probes(white)
+        return self._preconditioner.whiten_transposed(white.mT).mT
+
+    def _solve_whitened(
+        self, white: Tensor, tolerance: float, on_residuals: Apply = torch.clone
+    ) -> tuple[Tensor, list[Tensor]]:
+        """CG on B = G S Gᵀ."""
+
+        def product(vectors: Tensor) -> Tensor:
+            return self._preconditioner.whiten(self._times(self._preconditioner.whiten_transposed(vectors)))
+
+        return _iterate(product, on_residuals, white, tolerance * white.norm(dim=-1), self.most_steps)
+
+    def inverse_draws(self, count: int) -> Tensor:
+        """Gᵀ B^(−1/2) z for white noise z, by Lanczos, if G is good enough for its few vectors to be kept."""
+        if not self._preconditioner.is_close:
+            return super().inverse_draws(count)
+        white = random.normal((count, self._fixed.shape[-1]), self._noise)
+
+        def work(some: slice) -> Tensor:
+            basis: list[Tensor] = []
+
+            def kept(residuals: Tensor) -> Tensor:
+                basis.append(residuals.float() / residuals.norm(dim=-1, keepdim=True).clamp_min(1e-30).float())
+                return residuals.clone()
+
+            _, history = self._solve_whitened(white[some], self.sampling_tolerance, kept)
+            weights = white.new_tensor(
+                np.stack([_lanczos(each, lambda values: values**-0.5) for each in _by_vector(history)])
+            )
+            total = sum(weight.unsqueeze(-1) * vector for weight, vector in zip(weights.mT, basis, strict=True))
+            return self._preconditioner.whiten_transposed(total * white[some].norm(dim=-1, keepdim=True))
+
+        return self._in_blocks(work, count).mT
+
+    def draw_seconds(self) -> float:
+        return self._cost.of_products(_DRAW_SHARE / TYPICAL_VECTORS, TYPICAL_VECTORS)
+
     def inverse_diagonal(self) -> Tensor:
         return sampled_inverse_diagonal(self)
 
@@ -141,14 +198,9 @@ class ConjugateGradientSolver(Solver):
         memory.require(6, count, self._fixed.shape[-1], what="Estimating the likelihood", advice="Use fewer rows")
         probes = _coloured_signs(preconditioner.order, count)
 
-        def whitened(vectors: Tensor) -> Tensor:
-            return preconditioner.whiten(self._times(preconditioner.whiten_transposed(vectors)))
-
         def work(some: slice) -> Tensor:
-            solutions, history = _iterate(
-                whitened, torch.clone, probes[some], _PROBE_TOLERANCE * probes[some].norm(dim=-1), self.most_steps
-            )
-            logs = [_lanczos_log(*each) for each in as_numpy(torch.stack(history, -1).movedim(0, 1))]
+            solutions, history = self._solve_whitened(probes[some], _PROBE_TOLERANCE)
+            logs = [each[1, 0] * _lanczos(each, np.log)[0] for each in _by_vector(history)]
             return torch.cat(
                 [preconditioner.whiten_transposed(solutions), solutions.new_tensor(logs).unsqueeze(-1)], -1
             )
@@ -186,7 +238,7 @@ def _iterate(
     for step in range(most_steps):
         norms = residuals.norm(dim=-1)
         active, lowest = norms > limits, torch.minimum(lowest, norms)
-        if step % _CHECK_EVERY == 0 and step and not active.any():
+        if step and (rhs.is_cpu or step % _CHECK_EVERY == 0) and not active.any():
             if not norms.isfinite().all():
                 break
             return solution, history
@@ -218,14 +270,18 @@ def _coloured_signs(order: Tensor, count: int) -> Tensor:
     return vectors
 
 
-def _lanczos_log(lengths: np.ndarray, energies: np.ndarray) -> float:
-    """zᵀ log(B) z from the steps of CG on B and z, which give the Lanczos tridiagonal matrix."""
-    lengths, energies = lengths[lengths > 0], energies[lengths > 0]
+def _by_vector(history: list[Tensor]) -> np.ndarray:
+    return as_numpy(torch.stack(history, -1).movedim(0, 1))
+
+
+def _lanczos(steps: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """f(B) z / |z| in the basis of CG's unit residuals, from its steps on B and z, which give B in that basis."""
+    lengths, energies = steps[:, steps[0] > 0]
     ratios = energies[1:] / energies[:-1]
     values, vectors = eigh_tridiagonal(
         1 / lengths + np.append(0, ratios / lengths[:-1]), -np.sqrt(ratios) / lengths[:-1]
     )
-    return float(energies[0] * np.log(values) @ vectors[0] ** 2)
+    return np.pad(vectors @ (function(values) * vectors[0]), (0, steps.shape[1] - len(lengths)))
 
 
 def _not_converged(residuals: Tensor, rhs: Tensor) -> NotConvergedError:

@@ -67,6 +67,15 @@ class FallbackSolver(Solver):
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
         return self._attempt(lambda solver: solver.solve_for_variances(rhs))
 
+    def solve_roughly(self, rhs: Tensor) -> Tensor:
+        return self._attempt(lambda solver: solver.solve_roughly(rhs))
+
+    def inverse_draws(self, count: int) -> Tensor:
+        return self._attempt(lambda solver: solver.inverse_draws(count))
+
+    def draw_seconds(self) -> float:
+        return self._solvers[-1].draw_seconds()
+
     def logdet(self) -> Tensor:
         return self._attempt(lambda solver: solver.logdet())
 

@@ -8,22 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
+from linear_operator import LinearOperator
 from torch import Tensor
 
-from .._covariances.base import Covariance
 from .._covariances.cosine import cosine_transform, inverse_cosine_transform
 from .._covariances.structure import KroneckerForm, LatticeForm
-from .._matrices.base import entry_count
 from .._matrices.lattice import along_axes, unravel
-from .._matrices.sparse import Identity, Sparse, explicit, is_selection
+from .._matrices.sparse import Identity, Sparse, explicit
 from .._support import memory
-from .._support.arrays import as_numpy
 from .base import System
 from .kronecker import eigenbasis
+from .neighbours.factor import SparseFactor, factor_costs, groups_of
+from .neighbours.layout import Layout, layout_of
 
 _LOW_RANK = 256
-_NEIGHBOURS = 40
 _EVEN_NOISE = 10  # The largest ratio of noise variances that one level stands for.
 _LONGEST_DENSE_AXIS = 256  # Up to here a matrix product is a faster cosine transform than an FFT.
 
@@ -31,8 +29,12 @@ Apply = Callable[[Tensor], Tensor]
 
 
 class Preconditioner:
-    """G, with log det (GᵀG)⁻¹ and the order of its rows from the most global to the most local."""
+    """G, with log det (GᵀG)⁻¹ and the order of its rows from the most global to the most local.
 
+    It ``is_close`` if CG usually takes a few steps for each digit.
+    """
+
+    is_close = True
     logdet: Tensor
     order: Tensor
 
@@ -62,58 +64,60 @@ class PreconditionerPlan(NamedTuple):
 
 
 def plan_preconditioner(system: System) -> PreconditionerPlan:
-    """One in a lattice's own terms if most rows are cells of one, and otherwise a low-rank approximation."""
+    """A lattice's own basis if the rows are all of one, else a sparse factor if they are local, else low rank."""
     form, rates, count = system.signal.structure(LatticeForm), system.rates, system.rows
-    picked = min(entry_count(form.outer), count) if form is not None and is_selection(form.outer) else 0
-    if form is None or 2 * picked <= count:
+    is_lattice = form is not None and form.is_even and count == form.outer.shape[-1] and _keeps_cells(form.outer)
+    if is_lattice:
+        setup, build = 100 * rates.call + rates.fft * 10 * count, partial(_on_lattice, system)
+        return PreconditionerPlan(28, setup, 4 * rates.fft * count, build)
+    return _plan_off_lattice(system)
+
+
+def _keeps_cells(matrix: LinearOperator) -> bool:
+    return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.is_diagonal)
+
+
+def _plan_off_lattice(system: System) -> PreconditionerPlan:
+    rates, count = system.rates, system.rows
+    if (layout := layout_of(system.signal)) is None:
         rank = min(_LOW_RANK, count)
         setup = system.cost().of_products(3, rank) + 25 * rates.flop * (count + rank) * rank**2
         return PreconditionerPlan(max(20, count**0.5), setup, 8 * rates.flop * count * rank, partial(LowRank, system))
-    build, steps = partial(_on_lattice, system, form), 28 + (count - picked) ** 0.5
-    if picked == form.outer.shape[-1] and form.is_even:
-        return PreconditionerPlan(steps, 100 * rates.call + rates.fft * 10 * count, 4 * rates.fft * count, build)
-    setup = 200 * rates.call + 3 * rates.lookup * count * _NEIGHBOURS**2
-    return PreconditionerPlan(0.6 * steps, setup, 2 * rates.entry * count * _NEIGHBOURS, build)
+    grouping, building, entries = factor_costs(layout, rates)
+    build = partial(Neighbours, system, layout)
+    return PreconditionerPlan(20 + 2 * len(layout.wide) ** 0.5, grouping + building, rates.entry * entries / 2, build)
 
 
-def _on_lattice(system: System, form: LatticeForm) -> Preconditioner:
-    """For a whole lattice with even noise, the eigenbasis of a Kronecker product, or else the cosine basis. For part
-    of one, uneven noise or oblique correlations, a regression of each row on its neighbours. Other rows are scaled by
-    their deviations.
-    """
-    (signal, noise), picks = system, explicit(form.outer)
-    rows, cells, gains = (part[picks.values != 0] for part in (picks.pattern.rows, picks.pattern.columns, picks.values))
-    if 2 * len(rows) <= len(noise):
-        return LowRank(system)
-
-    variances, noise = form.cosine_variances(), noise[rows] / gains.square()
-    is_whole = len(cells) == variances.numel() and bool((cells.diff() == 1).all())
-    inner: Preconditioner
-    if not is_whole or not form.is_even or noise.max() > _EVEN_NOISE * noise.min():
-        inner = Neighbours(form, cells, noise)
-    elif (kronecker := signal.structure(KroneckerForm)) is not None:
-        vectors, variances = eigenbasis(kronecker.factors)
-        inner = Spectral(variances, noise, *(partial(_rotated, each) for each in ([v.mT for v in vectors], vectors)))
-    else:
-        inner = Spectral(variances, noise, *_cosine_pair(variances))
-    return inner if isinstance(form.outer, Identity) else Embedded(system.covariance(), inner, rows, gains)
+def _on_lattice(system: System) -> Preconditioner:
+    """With even noise, the eigenbasis of a Kronecker product, or else the cosine basis."""
+    form = system.signal.structure(LatticeForm)
+    assert form is not None
+    gains = explicit(form.outer).values
+    noise = system.noise / gains.square()
+    if not noise.max() <= _EVEN_NOISE * noise.min() or not gains.all():
+        return _plan_off_lattice(system).build()
+    if (kronecker := system.signal.structure(KroneckerForm)) is None:
+        variances = form.cosine_variances()
+        return Spectral(variances, noise, gains, *_cosine_pair(variances))
+    vectors, variances = eigenbasis(kronecker.factors)
+    return Spectral(variances, noise, gains, *(partial(_rotated, each) for each in ([v.mT for v in vectors], vectors)))
 
 
 class Spectral(Preconditioner):
-    """G = Λ^(−1/2) Q, for an orthogonal Q that nearly diagonalises S."""
+    """G = Λ^(−1/2) Q / gains, for an orthogonal Q that nearly diagonalises S once the rows' gains are taken out."""
 
-    def __init__(self, variances: Tensor, noise: Tensor, forward: Apply, backward: Apply) -> None:
-        self._forward, self._backward = forward, backward
+    def __init__(self, variances: Tensor, noise: Tensor, gains: Tensor, forward: Apply, backward: Apply) -> None:
+        self._forward, self._backward, self._scales = forward, backward, 1 / gains
         values = variances.flatten().clamp_min(1e-15 * variances.max()) + noise.median()
-        self._weights, self.logdet = values.rsqrt(), values.log().sum()
+        self._weights, self.logdet = values.rsqrt(), (values * gains.square()).log().sum()
         modes = unravel(torch.arange(len(values), device=values.device), variances.shape)
         self.order = torch.stack([m / n for m, n in zip(modes, variances.shape, strict=True)]).norm(dim=0).argsort()
 
     def whiten(self, vectors: Tensor) -> Tensor:
-        return self._forward(vectors) * self._weights
+        return self._forward(vectors * self._scales) * self._weights
 
     def whiten_transposed(self, vectors: Tensor) -> Tensor:
-        return self._backward(vectors * self._weights)
+        return self._backward(vectors * self._weights) * self._scales
 
 
 def _rotated(factors: list[Tensor], vectors: Tensor) -> Tensor:
@@ -135,74 +139,28 @@ def _by_fft(transform: Apply, shape: torch.Size, vectors: Tensor) -> Tensor:
 
 
 class Neighbours(Preconditioner):
-    """Vecchia's sparse G: in a random order, each row less its prediction from the nearest earlier ones."""
+    """Vecchia's sparse G."""
 
-    def __init__(self, form: LatticeForm, cells: Tensor, noise: Tensor) -> None:
-        order = np.random.default_rng(0).permutation(len(cells))
-        places = as_numpy(torch.stack(unravel(cells, form.shape), -1))[order]
-        self.order = torch.as_tensor(order, device=cells.device)
-        earlier = torch.as_tensor(_nearest_earlier(places), device=cells.device)
-        present, members = earlier >= 0, self.order[earlier]
-
-        def regress(some: slice) -> Tensor:
-            near, kept = cells[members[some]], present[some]
-            blocks = form.entries(near, near).mul_(kept.unsqueeze(-1) & kept.unsqueeze(-2))
-            blocks.diagonal(dim1=1, dim2=2).mul_(1 + 1e-12).add_(torch.where(kept, noise[members[some]], 1.0))
-            last = torch.zeros_like(blocks[..., :1])
-            last[:, -1] = 1
-            return torch.linalg.solve_triangular(torch.linalg.cholesky(blocks).mT, last, upper=True).squeeze(-1)
-
-        chunks = memory.spans(len(cells), memory.chunk_length(4 * members.shape[1] ** 2, cells.device))
-        weights = memory.in_chunks(regress, chunks, dim=0, requires_grad=False, threads_on=cells.device)
-        owners = members[:, -1:].expand_as(members)
-        self._matrix = Sparse.from_entries(owners[present], members[present], weights[present], (len(cells),) * 2)
-        self._transposed, self.logdet = self._matrix.mT, -2 * weights[:, -1].log().sum()
+    def __init__(self, system: System, layout: Layout) -> None:
+        _, seconds, entries = factor_costs(layout, system.rates)
+        memory.require(entries, what=f"Preconditioning {system.rows:,} rows", advice="Merge or drop rows")
+        self._factor = SparseFactor(system, groups_of(layout), seconds)
+        self.logdet, self.order = self._factor.logdet, self._factor.order
 
     def whiten(self, vectors: Tensor) -> Tensor:
-        return self._matrix._matmul(vectors.mT).mT.contiguous()
+        return self._factor.times(vectors.mT).mT.contiguous()
 
     def whiten_transposed(self, vectors: Tensor) -> Tensor:
-        return self._transposed._matmul(vectors.mT).mT.contiguous()
+        return self._factor.transposed_times(vectors.mT).mT.contiguous()
 
-
-def _nearest_earlier(places: np.ndarray) -> np.ndarray:
-    """Each point's nearest earlier ones, padded with −1 and followed by the point itself."""
-    result, start = np.full((len(places), _NEIGHBOURS + 1), -1), 0
-    result[:, -1] = np.arange(len(places))
-    while start < len(places):
-        stop = min(len(places), start + min(max(_NEIGHBOURS, start // 3), 2**16))
-        _, found = KDTree(places[:stop]).query(
-            places[start:stop], 3 * _NEIGHBOURS // 2, workers=torch.get_num_threads()
-        )
-        found = np.where(found < result[start:stop, -1:], found, -1)
-        result[start:stop, :-1] = np.take_along_axis(found, np.argsort(found < 0, kind="stable")[:, :_NEIGHBOURS], 1)
-        start = stop
-    return result
-
-
-class Embedded(Preconditioner):
-    """Another preconditioner for some rows, which have gains of their own, and 1 / deviation for the rest."""
-
-    def __init__(self, operator: Covariance, inner: Preconditioner, rows: Tensor, gains: Tensor) -> None:
-        self._inner, self._rows = inner, rows
-        self._scales = gains.new_zeros(operator.shape[-1]).index_copy_(0, rows, 1 / gains)
-        others = (self._scales == 0).nonzero().squeeze(-1)
-        if len(others):
-            self._scales[others] = operator._select(others, others).diagonal().clamp_min(1e-300).rsqrt()
-        self.logdet = inner.logdet - self._scales.square().log().sum()
-        self.order = torch.cat([others, rows[inner.order]])
-
-    def whiten(self, vectors: Tensor) -> Tensor:
-        scaled = vectors * self._scales
-        return scaled.index_copy_(1, self._rows, self._inner.whiten(scaled.index_select(1, self._rows)))
-
-    def whiten_transposed(self, vectors: Tensor) -> Tensor:
-        inner = self._inner.whiten_transposed(vectors.index_select(1, self._rows))
-        return vectors.index_copy(1, self._rows, inner).mul_(self._scales)
+    def solve(self, vectors: Tensor) -> Tensor:
+        return self._factor.solve(vectors.mT).mT.contiguous()
 
 
 class LowRank(Preconditioner):
     """Flattens the leading eigenvalues of S, found by a randomised range finder on the scale of the noise."""
+
+    is_close = False
 
     def __init__(self, system: System) -> None:
         operator, noise, rows = system.covariance(), system.noise, system.rows

@@ -28,10 +28,8 @@ def mean_square(draw: Callable[[int], Tensor], count: int, size: int, device: to
 
 
 def sampled_inverse_diagonal(solver: Solver) -> Tensor:
-    """diag S⁻¹ as the variances of S⁻¹ y for y ~ N(0, S), unless a solve for each row is as cheap."""
+    """diag S⁻¹ as the variances of draws from N(0, S⁻¹), unless a solve for each row is as cheap."""
     operator, count = solver.operator, draws_needed(solver.sampling_tolerance)
     if operator.shape[-1] <= count // 2:
         return Solver.inverse_diagonal(solver)
-    return mean_square(
-        lambda n: solver.solve_for_variances(operator.draw(n)), count, operator.shape[-1], operator.device
-    )
+    return mean_square(solver.inverse_draws, count, operator.shape[-1], operator.device)

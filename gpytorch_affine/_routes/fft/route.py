@@ -9,6 +9,7 @@ from ..._support import memory
 from ..._support.cost import Cost
 from ...maps._grid import Grid
 from ..base import Block, Route
+from ..tiles.evaluate import places_on_grids
 from .circulant import CirculantSampler
 from .lags import Lags
 from .toeplitz import Toeplitz, toeplitz_cost
@@ -36,7 +37,8 @@ class FFTRoute(Route):
         memory.require(*(2 * n for n in grid.shape), copies, what=f"The FFTs on {grid}", advice="Coarsen the grid")
         lags = Lags(grid.steps, [length - 1 for length in grid.shape], leaf.even)
         sampler = CirculantSampler(leaf, grid.steps, grid.shape)
-        covariance = Toeplitz(lags.mirrored(lags.tabulate(kernel)), even=leaf.even, sampler=sampler)
+        table = lags.mirrored(lags.tabulate(kernel))
+        covariance = Toeplitz(table, even=leaf.even, sampler=sampler, places=places_on_grids(block))
         outer, window = split_filter(left.matrix, tuple(grid.shape))
         if right is left and window is not None:
             return transformed(outer, covariance.filtered(window), outer)

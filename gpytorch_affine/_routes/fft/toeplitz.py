@@ -15,6 +15,7 @@ from torch import Tensor
 from ..._covariances.base import Covariance
 from ..._covariances.cosine import cosine_diagonal
 from ..._covariances.lattice import OnLattice, lattice_cost
+from ..._covariances.places import Places
 from ..._covariances.structure import LatticeForm
 from ..._matrices.base import fold_batch, is_sparse
 from ..._matrices.lattice import Filter, circular, ravel, unravel
@@ -52,13 +53,16 @@ class Toeplitz(OnLattice):
         table: The covariance at each lag.
         even: Whether the table is the same when any one axis is reversed.
         sampler: How to draw from C without factorising it.
+        places: Where its cells lie.
     """
 
     is_psd = True
 
-    def __init__(self, table: Tensor, *, even: bool, sampler: Sampler | None = None) -> None:
-        super().__init__(table, even=even, sampler=sampler)
-        self.table, self._even, self._sampler = table, even, sampler
+    def __init__(
+        self, table: Tensor, *, even: bool, sampler: Sampler | None = None, places: Places | None = None
+    ) -> None:
+        super().__init__(table, even=even, sampler=sampler, places=places)
+        self.table, self._even, self._sampler, self._places = table, even, sampler, places
         self.lattice = tuple((length + 1) // 2 for length in table.shape)
         self._periods = _periods(self.lattice)
 
@@ -145,12 +149,12 @@ class Toeplitz(OnLattice):
         if factor.dim() or factor <= 0:
             return None
         sampler = self._sampler and partial(_transformed_draws, factor.detach().sqrt().mul, self._sampler)
-        return Toeplitz(factor * self.table, even=self._even, sampler=sampler)
+        return Toeplitz(factor * self.table, even=self._even, sampler=sampler, places=self._places)
 
     def plus(self, other: Toeplitz) -> Toeplitz:
         """The sum with another on the same lattice. Their draws add."""
         sampler = self._sampler and other._sampler and partial(_added_draws, self._sampler, other._sampler)
-        return Toeplitz(self.table + other.table, even=self._even and other._even, sampler=sampler)
+        return Toeplitz(self.table + other.table, even=self._even and other._even, sampler=sampler, places=self._places)
 
     def filtered(self, window: Filter) -> Toeplitz:
         """F C Fᵀ, which is stationary on the filter's outputs."""
@@ -160,13 +164,14 @@ class Toeplitz(OnLattice):
         sizes = zip(self.lattice, window.outputs, window.stride, strict=True)
         kept = tuple(slice(n - 1 - (m - 1) * step, n + (m - 1) * step, step) for n, m, step in sizes)
         sampler = self._sampler and partial(_transformed_draws, window._matmul, self._sampler)
-        return Toeplitz(table[kept].contiguous(), even=self._even and _keeps_even(window), sampler=sampler)
+        even, places = self._even and _keeps_even(window), self._places and self._places.through(window, window)
+        return Toeplitz(table[kept].contiguous(), even=even, sampler=sampler, places=places)
 
     def structure(self, kind: Any) -> Any:
         if kind is not LatticeForm:
-            return None
+            return self._places if kind is Places else None
         cells = Identity.of(self.shape[0], self)
-        return kind(cells, self.lattice, partial(cosine_diagonal, self.table), self._entries, self._even)
+        return kind(cells, self.lattice, partial(cosine_diagonal, self.table), self._even)
 
     def draw(self, count: int) -> Tensor:
         small = self.shape[0] <= (4096 if self.requires_grad and torch.is_grad_enabled() else 256)

@@ -1,6 +1,6 @@
 """One dense block of any GPyTorch kernel, without touching GPyTorch's global settings where that can be avoided."""
 
-from functools import reduce
+from functools import partial, reduce
 
 import gpytorch
 import torch
@@ -8,10 +8,14 @@ from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, RQKernel, Sc
 from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
+from ..._covariances.places import Places
 from ..._kernels.anisotropic import AnisotropicKernel
 from ..._kernels.stock import STATIONARY
 from ..._support import parallel
 from ..._support.autograd import Promoting
+from ..._support.cost import rates_on
+from ..base import Block
+from ..places import places_of
 from ..traits import smoothness
 from .radial import Radial
 
@@ -48,6 +52,13 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
         return torch.exp(-alpha * kernel.covar_dist(first / scale, second / scale, square_dist=True).log1p())
     with Promoting():
         return to_dense(run_forward(kernel, first, second))
+
+
+def places_on_grids(block: Block) -> Places:
+    """Those of a block's K alone, whose entries are looked up in a table."""
+    leaf, left, right = block
+    kernel = partial(evaluate, leaf.kernel, selected=True)
+    return places_of(kernel, left.support, right.support, rates_on(left.matrix.device).lookup)
 
 
 def run_forward(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor | LinearOperator:

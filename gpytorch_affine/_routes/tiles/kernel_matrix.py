@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
+from ..._covariances.places import Places
 from ..._covariances.structure import LocalForm
 from ..._matrices.algebra import Product, compacted, written_out
 from ..._matrices.base import (
@@ -31,6 +32,7 @@ from ..._support.autograd import first_order
 from ..._support.cost import Cost, rates_on, require_time
 from ...maps._functionals import FunctionalPart
 from ..base import Block, Route
+from ..places import places_of
 from . import loop
 from .short_rows import row_variances
 
@@ -145,6 +147,9 @@ class KernelMatrix(Covariance):
         return tiles_cost(left, right, symmetric, self.formula.route.effort, self.batch_shape.numel())
 
     def structure(self, kind: Any) -> Any:
+        if kind is Places:
+            seconds = self.formula.route.effort * rates_on(self.device).kernel
+            return places_of(lambda *sides: self.formula.block(*sides, *self.tensors), self.first, self.second, seconds)
         if kind is not LocalForm:
             return None
         rows, columns = (Identity.of(length, self) for length in self.shape[-2:])
@@ -191,6 +196,14 @@ class KernelMatrix(Covariance):
         if not self._is_one_block(*self.shape[-2:]):
             return super()._whole()
         return self.formula.block(self.first, self.second, *self.tensors)
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        if not self.formula.takes_batches:
+            return super().submatrices(rows, columns)
+        first = self.first[rows]
+        return self.formula.block(
+            first, first if self.is_psd and columns is rows else self.second[columns], *self.tensors
+        )
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         symmetric = self.is_psd and left is right

@@ -1,0 +1,120 @@
+"""Ever larger samples of a model's rows, on which a costly likelihood is searched before it is finished on all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .. import settings
+from .._covariances.algebra import Diagonal
+from .._covariances.base import Covariance, to_float64
+from .._inference.observations import Observations
+from .._inference.posterior import Posterior
+from .._matrices.base import entry_count
+from .._models.exact import ExactAffineGP
+from .._models.likelihood import noise_of
+from .._models.posterior import ModelPosterior
+from .._planning.plan import ADVICE, Solvers, plan
+from .._priors.remembered import is_learned
+from .._solvers.base import Job, System
+from .._support.cost import repeated, require_time
+from ..maps._functionals import Functionals
+from .problem import Problem
+from .starts import Starts
+
+FINISHING_EVALUATIONS = 10
+_LEAST_SECONDS = 0.06  # A likelihood that is planned to take less is searched whole.
+# The first sample has the most rows that read no more than this many points, within the limits.
+_FIRST_POINTS, _FEWEST_ROWS, _MOST_ROWS = 4000, 160, 400
+_LEAST_GROWTH, _MOST_GROWTH = 2.5, 18
+_FEW_CELLS = 1 / 16  # A sample that reads less of a grid takes those cells as points.
+
+
+def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
+    """The smallest first. A cheap model has none."""
+    model = problem.model
+    rows, targets = model._rows(model.observed), model._flat_targets()
+    count = int(targets.isfinite().sum())
+    points = min(
+        sum(entry_count(part.matrix) for part in rows.parts), sum(part.matrix.shape[-1] for part in rows.parts)
+    )
+    first = min(max(_FIRST_POINTS * count / max(1, points), _FEWEST_ROWS), _MOST_ROWS)
+    if targets.dim() > 1 or count < _LEAST_GROWTH * first or (seconds := likelihood_seconds(problem)) < _LEAST_SECONDS:
+        return []
+    with repeated(FINISHING_EVALUATIONS):
+        require_time(seconds, f"Evaluating the likelihood of {count:,} values", ADVICE)
+    steps = math.ceil(math.log(count / first, _MOST_GROWTH))
+    sizes = [round(first * (count / first) ** (step / steps)) for step in range(steps)]
+    return [_scattered_and_clustered(model, starts(), size) for size in sizes]
+
+
+def _scattered_and_clustered(model: ExactAffineGP, starts: Starts, count: int) -> Sample:
+    """A sixth of the values are at random, for long lengthscales, and the rest in clusters."""
+    clusters = math.ceil(math.sqrt(count) / 4)
+    return Sample(model, starts.subset.sample(count // 6, clusters, 5 * count // 6 // clusters))
+
+
+def patch_of(model: ExactAffineGP, starts: Starts, count: int) -> Sample:
+    """Values that all lie together."""
+    return Sample(model, starts.subset.sample(0, 1, count))
+
+
+@torch.no_grad()
+def likelihood_seconds(problem: Problem) -> float:
+    """The planned time of the likelihood, or 0 for a batch or a forced solver, which are always searched whole."""
+    assert problem.noise is not None
+    system = System.of(to_float64(problem.prior().lazy_covariance_matrix), Diagonal(problem.noise().double()))
+    if system.batch_shape or settings.solver_route.value() != "auto":
+        return 0.0
+    return plan(system, Job("likelihood"), "auto").offer.seconds
+
+
+class Sample:
+    """A model's rows that hold these flat places of its targets.
+
+    Attributes:
+        targets: Theirs, flat.
+        count: How many of those are not gaps.
+    """
+
+    def __init__(self, model: ExactAffineGP, places: Tensor) -> None:
+        self._model, self._shape = model, model._shape_of(model.observed)
+        width = self._shape[1:].numel()
+        self._chosen = (places // width).unique()
+        self._places = (width * self._chosen.unsqueeze(-1) + torch.arange(width, device=places.device)).flatten()
+        self.targets = model._flat_targets()[self._places]
+        self.count = int(self.targets.isfinite().sum())
+        self.rows = self._rows if is_learned(model._rows(model.observed)) else cache(self._rows)
+
+    def _rows(self) -> Functionals:
+        rows = self._model._rows(self._model.observed).select(self._chosen)
+        read, cells = (sum(part.matrix.shape[-1] for part in each.parts) for each in (rows.trimmed(), rows))
+        return rows.trimmed(grids=read < _FEW_CELLS * cells)
+
+    def _noise(self) -> Covariance:
+        return noise_of(self._model.likelihood, self._shape)._select(self._places, self._places)
+
+    def _basis(self) -> Tensor | None:
+        """The trend's directions that these rows can tell apart."""
+        if (basis := self._model._prior().basis_of(self.rows())) is None:
+            return None
+        present = basis.detach()[self.targets.isfinite()]
+        triangle = torch.linalg.qr(present / present.norm(dim=0).clamp_min(1e-300), mode="r").R
+        return basis[:, triangle.diagonal().abs() > 1e-9]
+
+    def log_likelihood(self) -> Tensor:
+        prior, rows = self._model._prior(), self.rows()
+        solvers = Solvers(System.of(prior.covariance_of(rows), self._noise()))
+        return Observations(solvers, self.targets, prior.mean_of(rows), self._basis(), "likelihood").log_density()
+
+    def conditioned(self) -> ModelPosterior:
+        """The posterior given these rows alone, with their least-squares trend taken as known."""
+        prior, rows = self._model._frozen_prior(self.rows())._replace(trend=None), self.rows()
+        mean, present = prior.mean_of(rows), self.targets.isfinite()
+        if (basis := self._basis()) is not None:
+            mean = mean + basis @ (basis[present].pinverse(0.0) @ (self.targets - mean)[present])
+        return ModelPosterior(prior, Posterior(prior.terms, rows, self._noise(), self.targets, mean))

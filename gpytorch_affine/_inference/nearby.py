@@ -1,0 +1,181 @@
+"""diag X S⁻¹ Xᵀ from the observed rows near each query, with a correction that also checks it.
+
+Kriging from nearby rows N alone explains the variance x_Nᵀ S_NN⁻¹ x_N. What the other rows explain besides is the mean
+square of the difference between the full and the local prediction, on data y drawn from N(0, S). With v = S⁻¹ y, which
+is what is drawn, that difference is xᵀ v − x_Nᵀ S_NN⁻¹ (S v)_N. It is small, so a few draws give it well enough.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._covariances.algebra import Diagonal
+from .._covariances.base import Covariance
+from .._covariances.places import Places
+from .._matrices.base import EVERYTHING, multiply
+from .._solvers.base import Solver, System
+from .._solvers.neighbours.factor import Groups, batches_of, block_seconds, cholesky_of
+from .._solvers.neighbours.groups import Neighbourhoods
+from .._solvers.neighbours.layout import Layout, layout_of
+from .._solvers.sampling import draws_needed
+from .._support import memory, parallel, random
+from .._support.arrays import as_numpy
+from .._support.cost import require_time, shown
+from .accuracy import LEAST_VARIANCE
+
+_WIDTHS = (96, 192, 384, 768, 1536)  # Rows in a neighbourhood. A quarter of them lie among its queries.
+_FEWEST_DRAWS, _PILOT_GROUPS, _DRAWS_IN_A_SOLVE = 6, 12, 4
+_LEAST_SECONDS = 1.0  # Variances are solved for, or sampled, if that takes less.
+_TARGET, _MOST_ERROR = 0.5, 2.0  # The rms error that is aimed at, and the most for one query, in tolerances.
+
+
+class Estimate(NamedTuple):
+    """For some queries, the variance that is explained, and the relative error in a deviation if one draw is taken."""
+
+    queries: Tensor
+    explained: Tensor
+    spread: Tensor
+
+
+@torch.no_grad()
+def explained_nearby(
+    solver: Solver, system: System, cross: Covariance, prior: Tensor | None, places: Places | None
+) -> Tensor:
+    """diag X S⁻¹ Xᵀ, with NaN for the rows that have no place or did not reach the sampling tolerance.
+
+    Errors are judged by what is left of the ``prior`` variances, or without those by the result itself.
+    """
+    result, count = system.noise.new_full(cross.shape[-2:-1], torch.nan), cross.shape[-2]
+    if places is None or count <= _FEWEST_DRAWS or _seconds_without(solver, count) < _LEAST_SECONDS:
+        return result
+    if (layout := layout_of(system.signal)) is None or places.dimension != layout.dimension:
+        return result
+    local, centres = layout.centres_of(places)
+    if not len(local):
+        return result
+    kriging = _LocalKriging(solver, system, layout, cross, prior, local, centres, places.entry_seconds)
+    pending, tolerance, widths = np.arange(len(local)), solver.sampling_tolerance, list(_WIDTHS)
+    with random.private_stream(result.device, seed=3):
+        while len(pending) and widths and (width := kriging.prepare(pending, widths)):
+            queries, explained, spread = kriging.estimate(kriging.groups(pending, width), width)
+            errors, order = (spread / math.sqrt(kriging.draws)).nan_to_num(math.inf).sort()
+            is_good = (errors <= _MOST_ERROR * tolerance) & (
+                errors.square().cumsum(0) <= len(errors) * tolerance**2 / 2
+            )
+            result[local[queries[order[is_good]]]] = explained[order[is_good]]
+            pending, widths = as_numpy(queries[order[~is_good]]), [each for each in widths if each > width]
+    return result
+
+
+def inverse_diagonal(solver: Solver, system: System) -> Tensor:
+    """diag S⁻¹, which is the case X = I."""
+    if not solver.is_iterative or system.batch_shape:
+        return solver.inverse_diagonal()
+    identity = Diagonal(torch.ones_like(system.noise))
+    result = explained_nearby(solver, system, identity, None, system.signal.structure(Places))
+    rest = result.isnan().nonzero().squeeze(-1)
+    if len(rest) > draws_needed(solver.sampling_tolerance) // 2:
+        return result.where(~result.isnan(), solver.inverse_diagonal())
+    units = identity._select(rest, EVERYTHING)
+    return result.index_copy(0, rest, solver.cross_inv_quad_diagonal(units, units)) if len(rest) else result
+
+
+def _seconds_without(solver: Solver, count: int) -> float:
+    """The time of this many variances by a solve for each, or by draws alone."""
+    return min(_DRAWS_IN_A_SOLVE * count, draws_needed(solver.sampling_tolerance)) * solver.draw_seconds()
+
+
+class _LocalKriging:
+    def __init__(
+        self,
+        solver: Solver,
+        system: System,
+        layout: Layout,
+        cross: Covariance,
+        prior: Tensor | None,
+        local: Tensor,
+        centres: np.ndarray,
+        entry_seconds: float,
+    ) -> None:
+        self._solver, self._system, self._layout, self._cross = solver, system, layout, cross
+        self._prior, self._local, self._entry_seconds = prior, local, entry_seconds
+        self._neighbourhoods = Neighbourhoods(layout.centres(), centres)
+        self._data, self._predictions = (system.noise.new_empty(length, 0) for length in cross.shape[::-1])
+
+    @property
+    def draws(self) -> int:
+        return self._data.shape[1]
+
+    def groups(self, queries: np.ndarray, width: int) -> list[np.ndarray]:
+        return self._neighbourhoods.groups(queries, width // 4)
+
+    def prepare(self, queries: np.ndarray, widths: list[int]) -> int | None:
+        """Try a few groups, take the draws that the cheapest width needs, and return it. None if solves cost less."""
+        tolerance, each_draw = self._solver.sampling_tolerance, self._solver.draw_seconds()
+        best: tuple[float, int | None, int] = _seconds_without(self._solver, len(queries)), None, 0
+        most = memory.small_share(sum(self._cross.shape) // 16)
+        for width in widths:
+            groups = self.groups(queries, width)
+            if (seconds := self._seconds(groups, width)) >= best[0] and self.draws:
+                break
+            self._draw(_FEWEST_DRAWS)
+            pilot = self.estimate(groups[len(groups) // 24 :: math.ceil(len(groups) / _PILOT_GROUPS)], width)
+            # The worst are left for the next round.
+            spread = pilot.spread.nan_to_num(math.inf).sort().values[: math.ceil(0.95 * len(pilot.spread))]
+            needed = float(spread.square().mean()) / (_TARGET * tolerance) ** 2
+            if needed <= most:
+                option = seconds + max(0.0, needed - self.draws) * each_draw, width, math.ceil(needed)
+                best = min(best, option, key=lambda each: each[0])
+        require_time(best[0], f"Computing {len(queries):,} variances", "Ask for fewer, or only for the mean")
+        self._draw(best[2])
+        return best[1]
+
+    def _seconds(self, groups: list[np.ndarray], width: int) -> float:
+        rates, queries = self._system.rates, sum(map(len, groups))
+        each_query = width * (self._entry_seconds + rates.flop * width)
+        return len(groups) * block_seconds(width, self._layout, rates) + queries * each_query
+
+    def _draw(self, count: int) -> None:
+        """Hold at least this many draws of the data, with the full predictions from them."""
+        data, predictions = [self._data], [self._predictions]
+        for some in memory.spans(count - self.draws, memory.small_share(sum(self._cross.shape) // 2)):
+            if some.stop > some.start:
+                weights = self._solver.inverse_draws(some.stop - some.start)
+                data.append(multiply(self._solver.operator, weights))
+                predictions.append(multiply(self._cross, weights))
+        self._data, self._predictions = torch.cat(data, 1), torch.cat(predictions, 1)
+
+    def estimate(self, groups: list[np.ndarray], width: int) -> Estimate:
+        batches, parts = [groups[some] for some in batches_of(len(groups), width, self._layout)], []
+        with shown(self._seconds(groups, width), "Computing variances") as advance:
+            for part in parallel.each(partial(self._of_batch, width), batches, self._data.device):
+                parts.append(part)
+                advance(1 / len(batches))
+        return Estimate(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _of_batch(self, width: int, groups: list[np.ndarray]) -> Estimate:
+        members, nearest = self._neighbourhoods.around(groups, width)
+        near, queries = Groups.of(self._layout.local, nearest, 0), torch.as_tensor(members, device=self._data.device)
+        factors = cholesky_of(near.blocks(self._system.signal), self._system.noise[near.rows], near.is_present)
+        rows = self._local[queries]
+        columns = torch.cat([self._cross.submatrices(rows, near.rows), self._data[near.rows].mT], 1).mT
+        gains, data = torch.linalg.solve_triangular(factors, columns, upper=False).split(
+            [rows.shape[1], self.draws], -1
+        )
+        further = (self._predictions[rows] - gains.mT @ data).square().mean(-1)
+        explained = gains.square().sum(1) + further
+        left = explained
+        if self._prior is not None:
+            left = (self._prior[rows] - explained).clamp_min(0) + LEAST_VARIANCE * self._prior[rows]
+        # A few draws may miss on one query what they show on its group.
+        shares = (further / left).where(further > 0, 0.0)
+        spread = shares.maximum(shares.median(-1, keepdim=True).values) / math.sqrt(2)
+        lengths = queries.new_tensor(list(map(len, groups))).unsqueeze(-1)
+        kept = torch.arange(rows.shape[1], device=rows.device) < lengths
+        return Estimate(queries[kept], explained[kept], spread[kept])

@@ -1,0 +1,37 @@
+"""The ``Places`` of a kernel's values between two supports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._covariances.places import Places, point_moments
+from ..maps._grid import Grid
+from .summation.probes import lengths_in_octaves
+from .summation.tree import bounds
+
+Evaluate = Callable[[Tensor, Tensor], Tensor]
+
+
+def places_of(kernel: Evaluate, first: Tensor | Grid, second: Tensor | Grid, entry_seconds: float) -> Places:
+    dimension = len(first.shape) if isinstance(first, Grid) else first.shape[-1]
+    rows, columns = (partial(_moments, support) for support in (first, second))
+    return Places(rows, columns, partial(_unit, kernel, second), dimension, entry_seconds)
+
+
+def _points(support: Tensor | Grid) -> Tensor:
+    return (support.points if isinstance(support, Grid) else support).detach().double()
+
+
+def _moments(support: Tensor | Grid) -> Tensor:
+    return point_moments(_points(support))
+
+
+@torch.no_grad()
+def _unit(kernel: Evaluate, support: Tensor | Grid) -> Tensor:
+    low, high = bounds(points := _points(support))
+    octaves = lengths_in_octaves(kernel, lambda some: kernel(some, some).diagonal(), points, points)
+    return torch.where(high > low, high - low, 1.0) * 2**octaves

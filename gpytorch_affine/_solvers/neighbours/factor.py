@@ -1,0 +1,189 @@
+"""Vecchia's sparse inverse Cholesky factor, a group of rows at a time (Vecchia, 1988; Guinness, 2018).
+
+Each group is conditioned on a few earlier rows. If L Lᵀ is S among those neighbours and then the group, the last rows
+of L⁻¹ are the group's rows of a sparse triangular G, and GᵀG ≈ S⁻¹.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._covariances.base import Covariance
+from ..._support import memory, parallel
+from ..._support.cost import Rates, shown
+from ..base import System
+from .groups import ordered_groups
+from .layout import Layout
+
+_GROUP_SIZE = 32
+_NEIGHBOURS = (36, 66, 120)  # In one, two, and more dimensions.
+# Shares of a row's variance that are added to it, until its block can be factorised.
+_JITTERS = (1e-13, 1e-11, 1e-9, 1e-6, 1e-2)
+_DETERMINED = 1e-11  # A noise-free row with less of its variance left follows from its neighbours.
+_ABSENT = 1e40  # A place that is not filled holds a row with this many times its variance as noise.
+_TILES_AT_ONCE = 12
+_COSTLY = 60  # Kernel values in an entry. Such rows are means, which screen well, and their groups are smaller.
+
+
+class Groups(NamedTuple):
+    """A batch of groups, each after its neighbours.
+
+    Attributes:
+        rows: (groups, neighbours + size). Where ``is_present`` is false, any row stands in.
+        size: That of each group.
+        are_wide: Whether it is the one group of the rows that have no place.
+    """
+
+    rows: Tensor
+    is_present: Tensor
+    size: int
+    are_wide: bool = False
+
+    @staticmethod
+    def of(local: Tensor, positions: np.ndarray, size: int) -> Groups:
+        """From positions among the ``local`` rows, with −1 for none."""
+        places = torch.as_tensor(positions, device=local.device)
+        return Groups(local[places.where(places >= 0, places.amax(-1, keepdim=True))], places >= 0, size)
+
+    @property
+    def members(self) -> Tensor:
+        return self.rows[:, -self.size :]
+
+    def add_to(self, total: Tensor, values: Tensor) -> None:
+        """Add (groups, neighbours + size, k) values to their rows of an (R, k) total."""
+        flat = values.flatten(0, 1)
+        total.scatter_add_(0, self.rows.view(-1, 1).expand_as(flat), flat)
+
+    def blocks(self, signal: Covariance) -> Tensor:
+        if self.are_wide:  # They may be long enough for a fast route.
+            (rows,) = self.rows
+            return signal._select(rows, rows).to_dense().unsqueeze(0)
+        return signal.submatrices(self.rows, self.rows)
+
+
+def _sizes(layout: Layout) -> tuple[int, int]:
+    """The rows in a group, and its neighbours."""
+    neighbours = _NEIGHBOURS[min(layout.dimension, len(_NEIGHBOURS)) - 1]
+    return (_GROUP_SIZE, neighbours) if layout.effort < _COSTLY else (_GROUP_SIZE // 4, 6 * round(neighbours / 20))
+
+
+def groups_of(layout: Layout, widening: int = 1) -> list[Groups]:
+    """In batches, from coarse to fine. Wide rows come first, and are no row's neighbours."""
+    size, neighbours = _sizes(layout)
+    members, nearest = ordered_groups(layout.centres(), size, widening * neighbours)
+    positions, wide = np.concatenate([nearest, members], 1), layout.wide.unsqueeze(0)
+    spans = batches_of(len(positions), positions.shape[1], layout)
+    batches = [Groups.of(layout.local, positions[some], members.shape[1]) for some in spans]
+    return [Groups(wide, wide >= 0, wide.numel(), are_wide=True), *batches] if wide.numel() else batches
+
+
+def batches_of(count: int, width: int, layout: Layout) -> list[slice]:
+    """Ranges of blocks that fill about a tile, or a few tiles of the kernel's values if entries are sums."""
+    room = memory.tile_size(layout.local.device) ** 2 / max(1.0, layout.effort / _TILES_AT_ONCE)
+    return memory.spans(count, max(1, int(room / width**2)))
+
+
+def block_seconds(width: int, layout: Layout, rates: Rates) -> float:
+    """The time to form and factorise a block among this many local rows."""
+    return width**2 * (layout.effort * rates.kernel + 2 * rates.entry + rates.flop * width)
+
+
+def factor_costs(layout: Layout, rates: Rates) -> tuple[float, float, int]:
+    """The seconds to find the groups and to build G, and the entries of G."""
+    rows, size, width = len(layout.local), _sizes(layout)[0], sum(_sizes(layout))
+    building = rows / size * block_seconds(width, layout, rates) + rates.flop * len(layout.wide) ** 3
+    return 500 * rates.call + 10 * rates.lookup * rows * width, 100 * rates.call + building, rows * width
+
+
+def cholesky_of(blocks: Tensor, noise: Tensor, is_present: Tensor) -> Tensor:
+    """L for each block plus its noise, with the least jitter that will do. It only ever approximates S."""
+    blocks = blocks.detach().clone()
+    diagonal = blocks.diagonal(dim1=-2, dim2=-1)
+    variances = (diagonal + noise).where(diagonal + noise > 0, 1.0)
+    diagonal.copy_(variances.where(is_present, _ABSENT * variances) + _JITTERS[0] * variances)
+    factors, failures = torch.linalg.cholesky_ex(blocks.mT)  # LAPACK's layout, which spares a transposition.
+    for jitter in _JITTERS[1:]:
+        if not (failed := failures > 0).any():
+            break
+        retried = blocks[failed] + torch.diag_embed(jitter * variances[failed])
+        factors[failed], failures[failed] = torch.linalg.cholesky_ex(retried)
+    return factors
+
+
+class Conditional(NamedTuple):
+    """Some groups given their neighbours.
+
+    Attributes:
+        weights: Their rows of G, transposed: (groups, neighbours + size, size).
+        counted: Which members are present, and not determined by others, (groups, size).
+        logdet: The sum of those members' log conditional variances.
+    """
+
+    weights: Tensor
+    counted: Tensor
+    logdet: Tensor
+
+    @staticmethod
+    def of(groups: Groups, factors: Tensor, noise: Tensor) -> Conditional:
+        width, size = groups.rows.shape[1], groups.size
+        last = torch.eye(width, dtype=factors.dtype, device=factors.device)[:, -size:]
+        weights = torch.linalg.solve_triangular(factors.mT, last, upper=True)
+        pivots = factors.diagonal(dim1=-2, dim2=-1)[:, -size:].square()
+        counted = groups.is_present[:, -size:]
+        if (is_exact := noise[:, -size:] == 0).any():
+            counted = counted & ~(is_exact & (pivots < _DETERMINED * factors[:, -size:].square().sum(-1)))
+        return Conditional(weights.mul_(counted.unsqueeze(-2)), counted, pivots.log().where(counted, 0.0).sum())
+
+
+class SparseFactor:
+    """G, for vectors that are columns. A row that its neighbours determine has a row of zeros.
+
+    Attributes:
+        logdet: log det (GᵀG)⁻¹, of the other rows.
+        order: The rows, from the most global to the most local.
+    """
+
+    @torch.no_grad()
+    def __init__(self, system: System, groups: list[Groups], seconds: float = 0.0) -> None:
+        def conditional(some: Groups) -> Conditional:
+            noise = system.noise[some.rows]
+            return Conditional.of(some, cholesky_of(some.blocks(system.signal), noise, some.is_present), noise)
+
+        self._groups, self._parts = groups, []
+        with shown(seconds, "Factorising") as advance:
+            for part in parallel.each(conditional, groups, system.noise.device):
+                self._parts.append(part)
+                advance(1 / len(groups))
+        self.logdet = torch.stack([part.logdet for part in self._parts]).sum()
+        self._members = torch.cat([some.members.flatten() for some in groups])
+        self.order = self._members[torch.cat([some.is_present[:, -some.size :].flatten() for some in groups])]
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """G v."""
+        flat = torch.cat([each.flatten(0, 1) for each in self._whitened(vectors)])
+        return vectors.new_zeros(vectors.shape).scatter_add_(0, self._members.unsqueeze(-1).expand_as(flat), flat)
+
+    def transposed_times(self, vectors: Tensor) -> Tensor:
+        """Gᵀ v."""
+        return self._spread([vectors[some.members] for some in self._groups], vectors)
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        """GᵀG v."""
+        return self._spread(self._whitened(vectors), vectors)
+
+    def _whitened(self, vectors: Tensor) -> list[Tensor]:
+        vectors = vectors.contiguous()
+        return [
+            part.weights.mT @ vectors.index_select(0, some.rows.flatten()).unflatten(0, some.rows.shape)
+            for some, part in zip(self._groups, self._parts, strict=True)
+        ]
+
+    def _spread(self, whitened: list[Tensor], like: Tensor) -> Tensor:
+        result = like.new_zeros(like.shape)
+        for some, part, values in zip(self._groups, self._parts, whitened, strict=True):
+            some.add_to(result, part.weights @ values)
+        return result

@@ -1,0 +1,212 @@
+"""Work by each row's neighbours: likelihoods, preconditioned solves, variances, draws, and fits on samples."""
+
+import numpy as np
+import pytest
+import torch
+from gpytorch import kernels
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial import KDTree
+
+import gpytorch_affine as ga
+from gpytorch_affine._fit import samples
+from gpytorch_affine._priors import box_means, draws
+from gpytorch_affine._priors.terms import prior_covariance
+from gpytorch_affine._solvers import cg
+from gpytorch_affine._solvers.neighbours import factor, layout
+from gpytorch_affine._solvers.neighbours.groups import ordered_groups
+from gpytorch_affine._solvers.neighbours.likelihood import by_neighbours
+
+from .oracle import assert_close, assert_same_gradients, constant, gram, log_density, log_likelihood, matern
+
+
+class Own(kernels.Kernel):
+    def forward(self, x1, x2, diag=False, **params):
+        assert x1.dim() == 2
+        return 1 / (1 + 30 * self.covar_dist(x1, x2, diag=diag))
+
+
+def square(side):
+    return ga.Grid(torch.linspace(0, 1, side), torch.linspace(0, 1, side))
+
+
+def zones(count, rows):
+    points = torch.rand(count, 2)
+    return ga.maps.average(points, KDTree(points[:rows]).query(points)[1])
+
+
+def stations_and_totals():
+    points = torch.rand(700, 2)
+    return ga.stack([ga.AffineMap(points), ga.maps.average(points, torch.arange(700) % 3)])
+
+
+def blur():
+    return ga.maps.convolve(square(28), torch.tensor([[0.0, 0.1, 0.1], [0.1, 0.3, 0.1], [0.0, 0.1, 0.2]]))
+
+
+LAYOUTS = {
+    "line": lambda: (ga.AffineMap(torch.rand(700, 1)), matern(0.5)),
+    "plane": lambda: (
+        ga.AffineMap(torch.rand(700, 2) * torch.tensor([1e3, 1])),
+        matern(1.5, [200, 0.2], ard_num_dims=2),
+    ),
+    "space": lambda: (ga.AffineMap(torch.rand(700, 3)), matern(2.5)),
+    "clusters": lambda: (ga.AffineMap(torch.rand(7, 2).repeat(100, 1) + 0.02 * torch.randn(700, 2)), matern(0.5)),
+    "zones": lambda: (zones(1400, 600), matern() + matern(0.5, 0.05)),
+    "wide rows": lambda: (stations_and_totals(), matern()),
+    "blur": lambda: (blur(), matern()),
+    "separable with gaps": lambda: (ga.AffineMap(square(28))[torch.arange(784) % 9 > 0], kernels.RBFKernel()),
+    "stations on a raster": lambda: (ga.stack([blur(), ga.AffineMap(torch.rand(60, 2))]), matern()),
+    "own kernel": lambda: (ga.AffineMap(torch.rand(600, 2)), Own()),
+}
+
+
+def problem(name, noise=0.01):
+    """A model of a draw from its prior, with uneven noise; its dense A; and S."""
+    observed, kernel = LAYOUTS[name]()
+    matrix, noises = observed.matrix.to_dense(), noise * (0.2 + torch.rand(len(observed)))
+    marginal = matrix @ gram(kernel, observed.points).detach() @ matrix.T + noises.diag()
+    targets = 0.4 + torch.linalg.cholesky(marginal) @ torch.randn(len(matrix))
+    return ga.ExactAffineGP(observed, targets, kernel=kernel, mean=constant(0.4), noise=noises), matrix, marginal
+
+
+@pytest.fixture(autouse=True)
+def however_quick(monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._inference.nearby._LEAST_SECONDS", 0.0)
+
+
+def rms(values):
+    return values.square().mean().sqrt()
+
+
+@settings(max_examples=15, deadline=None)
+@given(st.integers(1, 400), st.integers(1, 4), st.sampled_from([8, 32]), st.booleans())
+def test_each_row_is_in_one_group_and_given_only_earlier_rows(count, dimension, size, repeats):
+    centres = np.random.default_rng(count).random((count, dimension)).round(1 if repeats else 12)
+    seen = set()
+    for members, nearest in zip(*ordered_groups(centres, size, 24), strict=True):
+        members, nearest = members[members >= 0].tolist(), nearest[nearest >= 0].tolist()
+        assert len(set(nearest)) == len(nearest) and seen >= set(nearest) and seen.isdisjoint(members)
+        seen.update(members)
+    assert seen == set(range(count))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_means_are_exact_in_few_steps_and_deviations_within_tolerance(name, monkeypatch):
+    model, matrix, marginal = problem(name)
+    points, steps, iterate = model.observed.points, [], cg._iterate
+    query = points[torch.randint(len(points), (900,))] + 0.1 * points.std(0) * torch.randn(900, points.shape[1])
+
+    def counted(*arguments):
+        solution, history = iterate(*arguments)
+        steps.append(len(history))
+        return solution, history
+
+    monkeypatch.setattr(cg, "_iterate", counted)
+    with ga.settings.solver_route("cg"), torch.no_grad():
+        posterior = model.eval()(query)
+        deviations = posterior.stddev
+        cross, inverse = gram(model.covar_module, query, points) @ matrix.T, marginal.inverse()
+        expected = (gram(model.covar_module, query).diag() - (cross @ inverse * cross).sum(-1)).sqrt()
+    assert ((posterior.mean - 0.4 - cross @ inverse @ (model.train_targets - 0.4)) / expected).abs().max() < 1e-4
+    assert rms(deviations / expected - 1) < 0.02
+    assert max(steps) < 30 and len(steps) < 12
+
+
+@pytest.mark.parametrize("name", ["plane", "wide rows"])
+def test_leave_one_out(name):
+    model, _, marginal = problem(name)
+    with ga.settings.solver_route("cg"):
+        left_out = model.leave_one_out()
+    inverse = marginal.inverse()
+    assert 0 < rms((left_out.variance * inverse.diag()).sqrt() - 1) < 0.02
+    assert rms(left_out.standardised - inverse @ (model.train_targets - 0.4) / inverse.diag().sqrt()) < 0.02
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_likelihood_is_close(name):
+    model, _, marginal = problem(name)
+    with by_neighbours(), ga.settings.solver_route("neighbours"):
+        assert abs(log_likelihood(model) - log_density(marginal, model.train_targets - 0.4)) < 0.02 * len(marginal)
+
+
+@pytest.mark.parametrize("kind", ["points", "trend", "outputs", "learned weights"])
+def test_the_likelihood_is_exact_with_all_earlier_rows_for_neighbours(kind, monkeypatch):
+    monkeypatch.setattr(layout, "_FEWEST_ROWS", 0)
+    monkeypatch.setattr(layout, "_LARGEST_SHARE", 10)
+    monkeypatch.setattr(factor, "_GROUP_SIZE", 16)
+    monkeypatch.setattr(factor, "_NEIGHBOURS", [600])
+    observed, kernel = ga.AffineMap(torch.rand(61, 2)), matern(1.5, [0.2, 0.4], ard_num_dims=2)
+    if kind == "outputs":
+        kernel = kernels.MultitaskKernel(kernel, 2)
+    if kind == "learned weights":
+        observed = ga.maps.average(torch.rand(150, 2), torch.arange(150) % 61, torch.nn.Parameter(1 + torch.rand(150)))
+    targets = torch.randn(61, 2) if kind == "outputs" else torch.randn(61)
+    targets[3] = torch.nan
+    model = ga.ExactAffineGP(observed, targets, kernel=kernel, trend="linear" if kind == "trend" else None)
+    with by_neighbours(), ga.settings.solver_route("neighbours"):
+        actual = log_likelihood(model)
+    with ga.settings.solver_route("cholesky"):  # Which other tests hold to the oracle, in each of these cases.
+        assert_same_gradients(actual, log_likelihood(model), list(model.parameters()), 1e-7)
+
+
+def test_repeated_exact_rows_add_nothing():
+    points, kernel = torch.rand(600, 2), matern(0.5)
+    values = torch.linalg.cholesky(gram(kernel, points).detach()) @ torch.randn(600)
+    model = ga.ExactAffineGP(points.repeat(2, 1), values.repeat(2), kernel=kernel, mean=constant(0.0), noise=0)
+    with by_neighbours(), ga.settings.solver_route("neighbours"):
+        assert abs(log_likelihood(model) - log_density(gram(kernel, points), values)) < 6
+    with ga.settings.solver_route("cg"):
+        assert_close(model.eval()(points).mean, values, 1e-6)
+
+
+@pytest.mark.parametrize("kernel", [matern(0.5), matern(2.5), kernels.RBFKernel()], ids=["rough", "smooth", "rbf"])
+def test_draws_at_many_points_have_the_posterior_covariance_and_keep_totals(kernel, monkeypatch):
+    monkeypatch.setattr(draws, "_FEW_ROWS", 100)
+    observed = zones(1100, 12)
+    points, matrix = observed.points, observed.matrix.to_dense()
+    model = ga.ExactAffineGP(observed, observed.apply(points.sum(-1).sin()), kernel=kernel.double(), noise=0).eval()
+    posterior, prior = model(points), gram(kernel, points).detach()
+    covariance = prior - prior @ matrix.T @ torch.linalg.solve(matrix @ prior @ matrix.T, matrix @ prior)
+    samples = (posterior.sample((3000,)) - posterior.mean).T
+    contrasts = torch.cat([torch.eye(1100)[:200], torch.eye(1100).diff(dim=0)[:200], (points > 0.3).T.double()])
+    ratios = (contrasts @ samples).square().mean(-1) / (contrasts @ covariance * contrasts).sum(-1)
+    assert rms(ratios.sqrt() - 1) < 0.025 and (ratios.sqrt() - 1).abs().max() < 0.07  # The draws' own error is 1.3%.
+    assert (matrix @ samples).abs().max() < 1e-5
+
+
+def test_close_boxes_alone_give_the_fine_scale_term(monkeypatch):
+    lower = 100 * torch.rand(150, 1)
+    upper = lower + torch.rand(150, 1) ** 8 * 20 + 0.1
+    model = ga.ExactAffineGP(ga.maps.boxes(lower, upper, nodes=None), torch.randn(150))
+    model.covar_module.raw_fine_variance.fill_(0.0)
+    model.covar_module.fine_kernel.raw_lengthscale.fill_(-4.0)
+    rows, points, blocks = (
+        model.observed.rows(),
+        ga.AffineMap(100 * torch.rand(90, 1)).rows(),
+        torch.randint(90, (4, 9)),
+    )
+    for left in (rows, points):
+        monkeypatch.setattr(box_means, "_FEWEST_PAIRS", np.inf)
+        expected = prior_covariance(model.covar_module, left, rows).to_dense()
+        monkeypatch.setattr(box_means, "_FEWEST_PAIRS", 0)
+        actual = prior_covariance(model.covar_module, left, rows)
+        assert_close(actual.to_dense(), expected)
+        assert_close(actual.submatrices(blocks, blocks), expected[blocks.unsqueeze(-1), blocks.unsqueeze(-2)])
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["default kernel", "own kernel, gaps and a rare covariate"])
+def test_a_fit_on_samples_ends_where_one_on_all_rows_does(own, monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_ROWS", 160)
+    points = torch.rand(500, 2)
+    targets = torch.linalg.cholesky(gram(matern(1.5, 0.15), points).detach() + 0.01 * torch.eye(500)) @ torch.randn(500)
+    targets[:20] += torch.nan if own else 0
+    options = {"trend": {"rare": (torch.arange(500) == 77).double()}} if own else {}
+    results = []
+    for seconds in (0.0, np.inf):
+        monkeypatch.setattr(samples, "_LEAST_SECONDS", seconds)
+        model = ga.ExactAffineGP(points, targets, kernel=matern(2.5) if own else None, **options)
+        results.append((ga.fit(model), model(points[:50])))
+    (sampled, first), (whole, second) = results
+    assert sampled.converged and abs(sampled.log_likelihood - whole.log_likelihood) < 0.5
+    assert rms((first.mean - second.mean) / second.stddev) < 0.1 and rms(first.stddev / second.stddev - 1) < 0.05
