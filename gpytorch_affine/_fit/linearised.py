@@ -91,7 +91,6 @@ class LinearisedFit:
             return self._alternate(posterior.objective, posterior.groups, max_steps)
         finally:
             self._model.covar_module.raw_fine_variance.requires_grad_(False)
-            self._objective.evaluations = posterior.objective.evaluations
 
     def _alternate(self, objective: Objective, groups: Callable[[], list[Group]], max_steps: int) -> bool:
         """Linearise and descend in turn, until a descent gains little. Say whether it then converged."""
