@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, cast
 
 import torch
+from gpytorch.utils.grid import ScaleToBounds
 from torch import Tensor, nn
 
 from .modules import in_float64
@@ -29,8 +30,9 @@ def training_parts(module: nn.Module) -> list[nn.Module]:
 @cache
 def _reads_its_mode(kind: type) -> bool:
     """Whether a method names ``training``. torch has no flag for this, and a trial run would use up random numbers."""
-    exempt = ("torch.nn.modules.module", "gpytorch.module", "gpytorch.kernels.", "gpytorch_affine.")
-    methods = (each for base in kind.__mro__ if not base.__module__.startswith(exempt) for each in vars(base).values())
+    exempt = ("torch.nn.modules.module", "gpytorch.", "gpytorch_affine.")  # These read it to cache, or to check.
+    bases = (base for base in kind.__mro__ if base is ScaleToBounds or not base.__module__.startswith(exempt))
+    methods = (each for base in bases for each in vars(base).values())
     functions = (inspect.unwrap(each) for each in methods if inspect.isfunction(each))
     return any("training" in each.__code__.co_names for each in functions if inspect.isfunction(each))
 
