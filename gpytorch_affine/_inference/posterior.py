@@ -23,7 +23,7 @@ from .._support.autograd import outside_inference_mode
 from .._support.modules import holds_user_code
 from ..maps._functionals import FunctionalPart, Functionals
 from .observations import Observations
-from .refinement import Moments, with_true_integrals
+from .refinement import Level, Moments, with_true_integrals
 
 T = TypeVar("T")
 MeanAndCovariance = tuple[Tensor, Covariance]
@@ -59,7 +59,7 @@ class Conditioned:
 
     def on_nodes(
         self, parts: list[CovarianceTerm], mean: Tensor, basis: Tensor | None
-    ) -> tuple[MeanAndCovariance, list[CovarianceTerm], int]:
+    ) -> tuple[MeanAndCovariance, list[CovarianceTerm], Level]:
         """The posterior on quadrature rules that are fine enough for it, and the arguments of ``given`` for those."""
         return with_true_integrals(
             parts,
@@ -67,7 +67,7 @@ class Conditioned:
             lambda result: Moments.of(result[0]),
         )
 
-    def given(self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+    def given(self, parts: list[CovarianceTerm], level: Level, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
         """A query's posterior from its ``cross_terms`` on nodes, with the rows' rules refined ``level`` times."""
         raise NotImplementedError
 
@@ -154,21 +154,23 @@ class Posterior(Conditioned):
         )
         self._by_level = {0: self.observations}
 
-    def _solved(self, level: int, earlier: Observations | None = None) -> Observations:
-        signal = total_covariance(part.on_nodes(level) for part in self._parts)
+    def _solved(self, level: Level, earlier: Observations | None = None) -> Observations:
+        signal = total_covariance([part.on_nodes(level) for part in self._parts] if isinstance(level, int) else level)
         return Observations(
             Solvers(System.of(signal, self.noise)), self.targets, self.mean, self.basis, earlier=earlier
         )
 
     @outside_inference_mode
-    def _at_level(self, level: int) -> Observations:
-        """The observations with the rules over their boxes refined ``level`` times."""
-        if level not in self._by_level:
-            with torch.set_grad_enabled(self._with_gradients):
+    def _at_level(self, level: Level) -> Observations:
+        """The observations with the rules over their boxes refined ``level`` times, or on a query's nodes."""
+        with torch.set_grad_enabled(self._with_gradients):
+            if not isinstance(level, int):
+                return self._solved(level)
+            if level not in self._by_level:
                 self._by_level[level] = self._solved(level)
         return self._by_level[level]
 
-    def given(self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+    def given(self, parts: list[CovarianceTerm], level: Level, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
         return self._at_level(level).posterior(mean, *query_covariances(parts), JointDraws(parts, self.noise), basis)
 
     def leave_one_out(self, groups: Tensor | None = None) -> tuple[Tensor, Tensor]:

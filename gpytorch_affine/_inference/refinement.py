@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._covariances.base import Covariance
+from .._priors.integrals import Nodes, has_regions, region_meshes
 from .._priors.terms import CovarianceTerm
 from ..maps._functionals import Functionals
 from ..maps._quadrature import QuadratureError
@@ -20,7 +21,7 @@ from ..maps._quadrature import QuadratureError
 T = TypeVar("T")
 
 # A finer rule may move a posterior mean by this share of its deviation, and a variance by this share of itself.
-_TOLERANCE = 0.02
+_TOLERANCE, _TOLERANCE_OF_THE_FINEST = 0.02, 0.05
 # A row with no posterior variance may move by this share of its prior deviation: at first, and at most.
 _FLOORS = (1e-6, 1e-4)
 _CHECKED_ROWS = 64
@@ -32,6 +33,10 @@ class Levels(NamedTuple):
 
     query: int = 0
     observed: int = 0
+
+
+# How many times the observed rows' own rules are refined, or the terms of their covariance on a query's nodes.
+Level = int | list[CovarianceTerm]
 
 
 class Moments(NamedTuple):
@@ -56,7 +61,7 @@ class Moments(NamedTuple):
 
 def with_true_integrals(
     parts: list[CovarianceTerm],
-    condition: Callable[[list[CovarianceTerm], int], T],
+    condition: Callable[[list[CovarianceTerm], Level], T],
     moments: Callable[[T], Moments],
     sides: Sequence[str] = Levels._fields,
 ) -> T:
@@ -71,6 +76,8 @@ def with_true_integrals(
     if not any(part.has_boxes for part in parts):
         return condition(parts, 0)
     exact, parts = [part for part in parts if not part.has_boxes], [part for part in parts if part.has_boxes]
+    if "query" in sides and any(has_regions(part.left.rows) and has_regions(part.right.rows) for part in parts):
+        return _on_one_overlay(parts, exact, condition, moments)
     observed = [part.term.nodes(part.right.rows) for part in parts]
     asked = [part.term.nodes(part.left.rows, beside) for part, beside in zip(parts, observed, strict=True)]
     has_boxes = {
@@ -86,6 +93,29 @@ def with_true_integrals(
     return refined(on_nodes, [side for side in sides if has_boxes[side]], moments)
 
 
+def _on_one_overlay(
+    parts: list[CovarianceTerm],
+    exact: list[CovarianceTerm],
+    condition: Callable[[list[CovarianceTerm], Level], T],
+    moments: Callable[[T], Moments],
+) -> T:
+    """``with_true_integrals`` from regions to regions, which cut each other. Sums of either side then hold exactly."""
+    nodes = []
+    for term, left, right in parts:
+        regions = region_meshes([right.rows, left.rows], term.variances)
+        observed = Nodes(right.rows, term.variances, regions=regions)
+        nodes.append((Nodes(left.rows, term.variances, observed, regions), observed))
+
+    def on_nodes(levels: Levels) -> tuple[Callable[[], T], float]:
+        level = levels.query - 1  # No solve is kept for later, so the first rules are checked against coarser ones.
+        pairs = [(left.rows(level, level), right.rows(level)) for left, right in nodes]
+        resolved = [part.with_rows(*pair) for part, pair in zip(parts, pairs, strict=True)] + exact
+        own = [part._replace(left=part.right) for part in resolved]
+        return lambda: condition(resolved, own), max(work(*pair) for pair in pairs)
+
+    return refined(on_nodes, ["query"], moments, finest=True)
+
+
 def work(query: Functionals, observed: Functionals) -> float:
     """Roughly how many kernel values a query's means and variances take."""
     asked, seen = (sum(term.matrix.shape[-1] for term in rows.parts) for rows in (query, observed))
@@ -93,15 +123,19 @@ def work(query: Functionals, observed: Functionals) -> float:
 
 
 def refined(
-    prepare: Callable[[Levels], tuple[Callable[[], T], float]], sides: Sequence[str], moments: Callable[[T], Moments]
+    prepare: Callable[[Levels], tuple[Callable[[], T], float]],
+    sides: Sequence[str],
+    moments: Callable[[T], Moments],
+    finest: bool = False,
 ) -> T:
     """The posterior under the first rules that refining on any one of ``sides`` leaves unchanged, to the tolerance.
 
     ``prepare(levels)`` gives a function that computes the posterior with those rules, and the ``work`` that it takes.
+    ``finest`` gives the posterior that they were last checked against instead, whose error is a fraction of the change.
     """
-    levels, settled = Levels(), 0
+    levels, settled, tolerance = Levels(), 0, _TOLERANCE_OF_THE_FINEST if finest else _TOLERANCE
     compute, first_work = prepare(levels)
-    current = compute()
+    current = trial = compute()
     for side in itertools.cycle(sides):
         if settled == len(sides):
             break
@@ -109,20 +143,20 @@ def refined(
         compute, needed = prepare(finer)
         if needed > max(_MOST_WORK, _MOST_GROWTH * first_work):
             raise QuadratureError(
-                f"The posterior is too sharp for any affordable rule over the {side} boxes: more nodes still change "
-                f"it by over {_TOLERANCE:g} standard deviations. Use smaller or fewer boxes, a smoother kernel or "
-                "more noise, or accept a fixed rule with `maps.boxes(..., nodes=...)`."
+                f"The posterior is too sharp for any affordable rule over the {side} boxes or regions: more nodes "
+                f"still change it by over {tolerance:g} standard deviations. Use smaller or fewer, a smoother kernel "
+                "or more noise, or accept a fixed rule with `maps.boxes(..., nodes=...)`."
             )
         trial = compute()
-        if _agree(moments(current), moments(trial), min(_FLOORS[0] * 2 ** sum(levels), _FLOORS[1])):
+        if _agree(moments(current), moments(trial), tolerance, min(_FLOORS[0] * 2 ** sum(levels), _FLOORS[1])):
             settled += 1
         else:
             levels, current, settled = finer, trial, 0
-    return current
+    return trial if finest else current
 
 
 @torch.no_grad()
-def _agree(coarse: Moments, fine: Moments, floor: float) -> bool:
+def _agree(coarse: Moments, fine: Moments, tolerance: float, floor: float) -> bool:
     """Whether max(|Δ mean|, 2 |Δ σ|) ≤ tolerance σ + ``floor`` σ_prior, with σ the finer rule's posterior deviation.
 
     Only evenly spaced rows are checked, and those whose means moved most.
@@ -135,4 +169,4 @@ def _agree(coarse: Moments, fine: Moments, floor: float) -> bool:
     rows = torch.cat([largest, torch.arange(0, count, max(1, count // _CHECKED_ROWS), device=moves.device)]).unique()
     before, _, after, prior = (each.clamp_min(0).sqrt() for each in (*coarse.variances(rows), *fine.variances(rows)))
     changes = moves[..., rows].maximum(2 * (after - before).abs())
-    return not (changes > _TOLERANCE * after + floor * prior).any()
+    return not (changes > tolerance * after + floor * prior).any()

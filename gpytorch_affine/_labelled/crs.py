@@ -54,7 +54,9 @@ def _from_cf(attributes: tuple[tuple[str, Any], ...]) -> str:
 
 
 @lru_cache(maxsize=32)
-def check_same_system(ours: str, theirs: str, corners: tuple[Any, ...], slack: float, name: str) -> None:
+def check_same_system(
+    ours: str, theirs: str, corners: tuple[Any, ...], slack: float, name: str, owner: str = "the grid"
+) -> None:
     """Raise if two reference systems differ.
 
     One system has many descriptions, so they count as equal if reprojecting from one to the other moves none of the
@@ -71,8 +73,8 @@ def check_same_system(ours: str, theirs: str, corners: tuple[Any, ...], slack: f
         if np.abs(moved - points).max() <= max(slack, 1e-9 * np.abs(points).max()):
             return
     raise ValueError(
-        f"The coordinate system of {name} is {_described(second)}, but the grid's is {_described(first)}; "
-        "expected the same. Reproject with `.to_crs(grid.crs)`, or `.rio.reproject_match(...)` for a raster."
+        f"The coordinate system of {name} is {_described(second)}, but that of {owner} is {_described(first)}; "
+        "expected the same. Reproject with `.to_crs(...)`, or `.rio.reproject_match(...)` for a raster."
     )
 
 

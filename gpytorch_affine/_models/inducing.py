@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._covariances.algebra import Diagonal
 from .._inference.posterior import Conditioned, MeanAndCovariance
+from .._inference.refinement import Level
 from .._inference.variational import Whitened, jittered_factor, whiten
 from .._matrices.algebra import compacted
 from .._matrices.sparse import Sparse
@@ -57,7 +58,7 @@ class Inducing(Conditioned):
         cross = total_covariance(map(self._on_inducing, self.cross_terms(query)))
         return whiten(self.factor, cross.to_dense().mT).mT
 
-    def given(self, parts: list[CovarianceTerm], level: int, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
+    def given(self, parts: list[CovarianceTerm], level: Level, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
         parts = list(map(self._on_inducing, parts))
         draws = JointDraws(parts, Diagonal(self._jitter))
         return Whitened(self.factor, *self._belief).posterior(mean, *query_covariances(parts), draws)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._inference.mixture import mixture_moments
 from .._inference.posterior import Conditioned, MeanAndCovariance, Posterior, agree
+from .._inference.refinement import Level
 from .._matrices.algebra import compose
 from .._matrices.base import multiply, times_vector
 from .._matrices.sparse import Sparse
@@ -52,6 +53,7 @@ class ModelPosterior(NamedTuple, Generic[Known]):
 
     def of_components(self, query: Functionals) -> MeanAndCovariance:
         """The joint posterior of a sum's terms or a mixture's latents, interleaved."""
+        level: Level
         parts, level = self.conditioned.cross_terms(query), 0
         mean, basis = self.prior.mean_of(query), self.prior.basis_of(query)
         if any(part.has_boxes for part in parts):  # The terms take the nodes of their sum, so that they add up to it.

@@ -159,6 +159,8 @@ class Covariates:
             )
         if part.boxes is None:
             return multiply_with_gaps(part.matrix, self(part.support))
+        if not part.boxes.is_plain:
+            return part.applied_to(self)
         means = _with_constant([source.over(part.boxes) for source in self.sources])
         return multiply_with_gaps(part.over_boxes, means)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -15,8 +16,10 @@ from torch import Tensor
 from .._matrices.sparse import Identity, Sparse
 from .._support import parallel
 from ..maps._functionals import Boxes, FunctionalPart, Functionals, merged
+from ..maps._overlay import RegionMesh, Regions
 from ..maps._products import ProductBoxes, as_rows, product_part
 from ..maps._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
+from .regions import nodes_needed
 from .remembered import remembering
 
 # Gives the prior variance of each of some single-output rows.
@@ -49,14 +52,29 @@ class Nodes:
         rows: Single-output functionals. Parts without boxes are left as they are.
         variances: Gives diag(L K Lᵀ) for functionals L.
         beside: The observed rows' rules, whose cells a query's boxes may share.
+        regions: The ``region_meshes`` of these rows together with others, to take in place of their own.
     """
 
-    _meshes: dict[FunctionalPart, Mesh | _ProductMesh]
+    _meshes: dict[FunctionalPart, Mesh | _ProductMesh | RegionMesh]
 
-    def __init__(self, rows: Functionals, variances: Variances, beside: Nodes | None = None) -> None:
+    def __init__(
+        self,
+        rows: Functionals,
+        variances: Variances,
+        beside: Nodes | None = None,
+        regions: dict[FunctionalPart, RegionMesh] | None = None,
+    ) -> None:
         other = None if beside is None else next(iter(beside._meshes.values()), None)
         self._rows = rows
-        self._meshes = {term: _mesh(term.boxes, variances, other) for term in rows.parts if term.boxes is not None}
+        if regions is None and isinstance(other, RegionMesh) and beside and has_regions(rows):
+            cut = region_meshes([beside._rows, rows], variances)
+            regions = {part: replace(mesh, beside=other) for part, mesh in cut.items()}
+        regions = regions or region_meshes([rows], variances)
+        self._meshes = {
+            term: regions.get(term) or _mesh(term.boxes, variances, other)
+            for term in rows.parts
+            if term.boxes is not None
+        }
 
     def rows(self, level: int = 0, shared_level: int = 0) -> Functionals:
         """The rows as weighted sums of f at nodes: own cells refined ``level`` times, shared ones ``shared_level``."""
@@ -71,7 +89,19 @@ class Nodes:
         return replace(self._rows, parts=merged(terms))
 
 
-def _mesh(boxes: Boxes, variances: Variances, beside: Mesh | _ProductMesh | None) -> Mesh | _ProductMesh:
+def has_regions(rows: Functionals) -> bool:
+    return any(isinstance(part.boxes, Regions) for part in rows.parts)
+
+
+def region_meshes(sets: Sequence[Functionals], variances: Variances) -> dict[FunctionalPart, RegionMesh]:
+    """A mesh for each part of these rows that reads regions. They are of one overlay, and so share their nodes."""
+    regions = {part: part.boxes for rows in sets for part in rows.parts if isinstance(part.boxes, Regions)}
+    thrift = 2 if is_searching() else 1
+    meshes = RegionMesh.of_all(list(regions.values()), lambda each: nodes_needed(each, variances) / thrift)
+    return dict(zip(regions, meshes, strict=True))
+
+
+def _mesh(boxes: Boxes, variances: Variances, beside: Any) -> Mesh | _ProductMesh:
     if isinstance(boxes, ProductBoxes):
         return _ProductMesh(boxes, variances, beside if isinstance(beside, _ProductMesh) else None)
     return Mesh.of(boxes.lower, boxes.upper, _orders(boxes, variances), beside if isinstance(beside, Mesh) else None)

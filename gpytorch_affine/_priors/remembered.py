@@ -71,7 +71,7 @@ def _applies_to(leaf: Leaf) -> bool:
 def is_learned(rows: Functionals) -> bool:
     """Whether the rows have gradients, or steps that may bring some."""
     return rows.offset.requires_grad or any(
-        part.matrix.requires_grad or part.points.requires_grad or bool(part.boxes and part.boxes.steps)
+        part.matrix.requires_grad or part.points.requires_grad or bool(part.boxes and part.boxes.may_learn)
         for part in rows.parts
     )
 

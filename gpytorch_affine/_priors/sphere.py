@@ -76,7 +76,7 @@ def _embedded(part: FunctionalPart, sphere: Sphere) -> FunctionalPart:
         )
     order = part.order and tuple(sphere.with_space((0, 0, 0), part.order))
     points = support.cartesian if isinstance(support, Grid) and support.sphere else sphere.cartesian(part.points)
-    boxes = None if part.boxes is None else part.boxes.then(_box_step(sphere))
+    boxes = None if part.boxes is None else part.boxes.then(_box_step(sphere), may_learn=False)
     if factors := factor_boxes(part):  # Only one of the two is on the sphere, so they stay a product.
         spheres = factor_spheres(sphere, as_rows(factors[0]).dimension)
         boxes = ProductBoxes.of(*(_embedded(f, own) if own else f for f, own in zip(factors, spheres, strict=True)))

@@ -8,6 +8,7 @@ from ._outer import outer
 from ._polygons import polygons
 from ._radon import radon
 from ._rays import rays
+from ._regions import regions
 
 __all__ = [
     "average",
@@ -20,5 +21,6 @@ __all__ = [
     "pool",
     "radon",
     "rays",
+    "regions",
     "total",
 ]

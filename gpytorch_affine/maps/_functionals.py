@@ -27,7 +27,7 @@ from .._support import memory
 from .._support.autograd import outside_inference_mode
 from .._support.derivatives import Order, differentiated, normalised, restricted
 from ._grid import Grid
-from ._quadrature import converged_means
+from ._quadrature import converged_means, rule
 
 Support = Grid | Tensor
 
@@ -37,12 +37,14 @@ class Boxes:
     """P boxes over which f is averaged, with ``lower`` and ``upper`` corners of shape (..., P, D).
 
     The quadrature rule is chosen once the kernel is known. ``steps`` are the pull-backs that need its nodes, such as
-    multiplying by α(x), in the order in which they are then applied.
+    multiplying by α(x), in the order in which they are then applied. ``may_learn`` says that one of them may have
+    parameters.
     """
 
     lower: Tensor
     upper: Tensor
     steps: tuple[Callable[[FunctionalPart], FunctionalPart], ...] = ()
+    may_learn: bool = False
 
     def __len__(self) -> int:
         return self.lower.shape[-2]
@@ -63,8 +65,20 @@ class Boxes:
         """The box that each node of a coarse rule with so many nodes lies in."""
         return torch.arange(nodes, device=self.lower.device) * len(self) // max(1, nodes)
 
-    def then(self, step: Callable[[FunctionalPart], FunctionalPart]) -> Boxes:
-        return replace(self, steps=(*self.steps, step))
+    def selected(self, kept: Tensor) -> Boxes:
+        return self.changed(lambda corner: corner[..., kept, :])
+
+    def joined_to(self, others: Sequence[Boxes]) -> Boxes:
+        """These boxes, and then others of their kind."""
+        lower, upper = zip(*((each.lower, each.upper) for each in (self, *others)), strict=True)
+        return replace(self, lower=joined_along(-2, lower), upper=joined_along(-2, upper))
+
+    def rule(self, counts: Tensor) -> tuple[Tensor, Sparse]:
+        """Nodes and (P, N) weights for the means, with these numbers of nodes along each box's axes."""
+        return rule(self.lower, self.upper, counts)
+
+    def then(self, step: Callable[[FunctionalPart], FunctionalPart], may_learn: bool = True) -> Boxes:
+        return replace(self, steps=(*self.steps, step), may_learn=self.may_learn or may_learn)
 
     def part_on(self, nodes: Tensor, matrix: LinearOperator) -> FunctionalPart:
         """The part ``matrix @ f(nodes)``, pulled back through the ``steps``."""
@@ -73,12 +87,12 @@ class Boxes:
     def means(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The (..., P, k) means of a function from points (..., N, D) to values (..., N, k)."""
 
-        def by_rule(nodes: Tensor, weights: Sparse) -> tuple[Tensor, Tensor]:
-            part = self.part_on(nodes, weights)
+        def by_rule(counts: Tensor) -> tuple[Tensor, Tensor]:
+            part = self.part_on(*self.rule(counts))
             values = function(part.points)
             return multiply_with_gaps(part.matrix, values), values
 
-        return converged_means(self.lower, self.upper, by_rule)
+        return converged_means(self.lower, by_rule)
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,8 +282,8 @@ def _on_dimensions(part: FunctionalPart, dimensions: list[int]) -> FunctionalPar
     grid, spacing = part.support, part.spacing and tuple(part.spacing[d] for d in dimensions)
     if not isinstance(grid, Grid) or len({d % len(grid.shape) for d in dimensions}) < len(dimensions):
         boxes = part.boxes
-        if boxes is not None and not boxes.is_plain:  # They may read the other coordinates.
-            boxes = boxes.then(partial(_on_dimensions, dimensions=dimensions))
+        if boxes is not None and not boxes.is_plain:  # Their steps or shapes may read the other coordinates.
+            boxes = boxes.then(partial(_on_dimensions, dimensions=dimensions), may_learn=False)
         elif boxes is not None:
             boxes = boxes.changed(lambda corner: corner[..., dimensions])
         return replace(part, support=part.points[..., dimensions], spacing=spacing, boxes=boxes)
@@ -296,7 +310,7 @@ def _trimmed(part: FunctionalPart) -> FunctionalPart:
     boxes = part.boxes
     if boxes is not None:  # A row reads all of a box's nodes or none.
         kept = (used * len(boxes) // max(1, part.matrix.shape[-1])).unique_consecutive()
-        boxes = boxes.changed(lambda corner: corner[..., kept, :])
+        boxes = boxes.selected(kept)
     return replace(part, support=points_of(part.support)[..., used, :], matrix=matrix, boxes=boxes)
 
 
@@ -412,8 +426,9 @@ def _read_the_same(first: FunctionalPart, second: FunctionalPart) -> bool:
 
 
 def _kind_of_boxes(part: FunctionalPart) -> tuple[Any, ...] | None:
-    """A key that is equal for parts whose boxes can be joined: their steps and the number of nodes in a box."""
-    return None if part.boxes is None else (part.boxes.steps, part.matrix.shape[-1] // max(1, len(part.boxes)))
+    """A key that is equal for parts whose boxes can be joined: their type, steps and nodes in a box."""
+    boxes = part.boxes
+    return None if boxes is None else (type(boxes), boxes.steps, part.matrix.shape[-1] // max(1, len(boxes)))
 
 
 def joined(parts: Sequence[FunctionalPart]) -> FunctionalPart:
@@ -437,8 +452,7 @@ def _joined(parts: Sequence[FunctionalPart]) -> FunctionalPart:
         start = stop
     boxes, each_boxes = None, [part.boxes for part in parts if part.boxes is not None]
     if each_boxes and len(set(map(_kind_of_boxes, parts))) == 1 and not any(map(_has_structure, parts)):
-        lower, upper = joined_along(-2, [p.lower for p in each_boxes]), joined_along(-2, [p.upper for p in each_boxes])
-        boxes = replace(each_boxes[0], lower=lower, upper=upper)
+        boxes = each_boxes[0].joined_to(each_boxes[1:])
     return FunctionalPart(points, reduce(add, matrices), parts[0].output, finest_spacing(parts), boxes, parts[0].order)
 
 

@@ -1,11 +1,12 @@
 """Shapely and GeoPandas geometries, checked and reduced to their edges."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._support.arrays import is_missing, listing
-from ._sphere import HIGHEST_LATITUDE
+from ._sphere import HIGHEST_LATITUDE, SQUARE_DEGREE
 
 
 class Outlines(NamedTuple):
@@ -61,6 +62,32 @@ def edges_of(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     backwards = (shapely.is_ccw(rings) != is_outer)[edge_rings]
     edges = np.stack([vertices[starts + backwards], vertices[starts + ~backwards]], -1)
     return edges, part_owners[ring_parts][edge_rings]
+
+
+def areas_of(shapes: np.ndarray, on_sphere: bool) -> np.ndarray:
+    """Planar areas, or those in km² within edges that are straight in longitude and latitude: −R² ∮ sin φ dλ."""
+    import shapely
+
+    if not on_sphere:
+        return shapely.area(shapes)
+    edges, owners = edges_of(shapes)
+    widths, latitudes = edges[:, 0, 1] - edges[:, 0, 0], np.radians(edges[:, 1])
+    sines = np.sin(latitudes.mean(-1)) * np.sinc((latitudes[:, 1] - latitudes[:, 0]) / (2 * np.pi))
+    sines -= sines[np.searchsorted(owners, owners)]  # A constant adds nothing round a ring, but would cost digits.
+    return -SQUARE_DEGREE * np.degrees(np.bincount(owners, widths * sines, len(shapes)))
+
+
+def in_one_turn(shapes: np.ndarray) -> np.ndarray:
+    """The polygons with longitudes from −180 to 180, cut at the date line."""
+    import shapely
+
+    shapes, world = shapes.copy(), shapely.box(-180, -91, 180, 91)
+    for place in np.flatnonzero(np.abs(shapely.bounds(shapes)[:, ::2]).max(-1) > 180):
+        within = shapely.intersection(
+            [shapely.transform(shapes[place], partial(np.add, (360 * turn, 0))) for turn in range(-2, 3)], world
+        )
+        shapes[place] = shapely.union_all([part for each in within for part in _polygons_in(each)])
+    return shapes
 
 
 def _unwrap(shapes: np.ndarray, names: np.ndarray, crs: Any) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from itertools import repeat
+from itertools import product, repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._labelled.crs import check_same_system
 from .._labelled.dates import Clock, as_numbers, is_span, is_text
 from .._labelled.frame import axis_key, is_misordered
 from .._labelled.geographic import geographic_columns
@@ -17,8 +18,16 @@ from .._support.decode import in_unit, is_xarray, unit_of, without_unit
 from ._grid import Grid
 from ._sphere import HIGHEST_LATITUDE, Places, Sphere
 
+_Y_X = "y", "x"
 # Takes one coordinate's values, its clock and a name for messages, and returns numbers.
 Reader = Callable[[Any, Clock | None, str], Tensor]
+
+
+class Footprint(NamedTuple):
+    """The least and the greatest x and y of some regions."""
+
+    x: tuple[float, float]
+    y: tuple[float, float]
 
 
 class Layout(NamedTuple):
@@ -32,6 +41,9 @@ class Layout(NamedTuple):
         clocks: How each counts dates or durations, or None for one that holds numbers.
         sphere: Which are latitude and longitude, if the points are on the Earth.
         is_settled: Whether ``sphere`` is final, as a grid's is. That of stations gives way to it.
+        crs: The coordinate reference system of a grid or of regions.
+        footprint: Where regions lie, if the points are theirs or are used with them.
+        is_raster: Whether they are of a grid of two unnamed axes, which to polygons are (y, x).
     """
 
     names: tuple[Hashable, ...] = ()
@@ -41,16 +53,27 @@ class Layout(NamedTuple):
     clocks: tuple[Clock | None, ...] = ()
     sphere: Sphere | None = None
     is_settled: bool = False
+    crs: str | None = None
+    footprint: Footprint | None = None
+    is_raster: bool = False
 
     @staticmethod
     def of(points: Any) -> Layout:
         if isinstance(points, Grid):
             if not points.names and not points.units and not points.is_rounded:
-                return UNKNOWN
+                return _RASTER if len(points.shape) == 2 else UNKNOWN
             clocks = () if points.frame is None else _if_any([each.clock for each in points.frame.dimensions])
             rounded = points if points.is_rounded else None
             return Layout(
-                points.names, points.axis_keys, points.units, rounded, clocks, points.sphere, bool(points.names)
+                points.names,
+                points.axis_keys,
+                points.units,
+                rounded,
+                clocks,
+                points.sphere,
+                bool(points.names),
+                points.crs,
+                is_raster=len(points.shape) == 2 and not points.names,
             )
         if isinstance(points, Places):
             names, keys, sphere = points.meaning
@@ -75,10 +98,11 @@ class Layout(NamedTuple):
         """The layout of two sets of points that are used together. Raises if their orders or units conflict."""
         if other is self or other is UNKNOWN or self is UNKNOWN:
             return other if self is UNKNOWN else self
-        if is_misordered(self.keys, other.keys):
+        if is_misordered(self.keys, other.keys) or self.order_of(other):
             raise ValueError(
-                f"Some points have the coordinates {self.names} and others {other.names}; expected one order. "
-                "Reorder the table's columns, or the grid's axes with `dims=`."
+                f"Some points have the coordinates {self.names or self.ordered_keys} and others "
+                f"{other.names or other.ordered_keys}; expected one order. Reorder the table's columns, or the grid's "
+                "axes with `dims=`."
             )
         for ours, theirs in zip(self.units, other.units, strict=False):
             if ours is not None and theirs is not None and str(ours) != str(theirs):
@@ -86,12 +110,42 @@ class Layout(NamedTuple):
         for first, second in zip(self.clocks, other.clocks, strict=False):
             if first and second:
                 first.check_agrees(second)
-        named, settled = self if self.names else other, [each for each in (self, other) if each.is_settled]
+        if (footprint := self.footprint or other.footprint) and self.crs and other.crs and self.crs != other.crs:
+            slack = 1e-4 * max(high - low for low, high in footprint)
+            check_same_system(self.crs, other.crs, tuple(product(*footprint)), slack, "some rows", "others")
+        named, settled = (
+            self if self.names or (self.keys and not other.names) else other,
+            [each for each in (self, other) if each.is_settled],
+        )
         sphere = settled[0].sphere if settled else self.sphere or other.sphere
         self.check_sphere(sphere)
         other.check_sphere(sphere)
         units, rounded = self.units or other.units, self.rounded or other.rounded
-        return Layout(named.names, named.keys, units, rounded, self.clocks or other.clocks, sphere, bool(settled))
+        geography = sphere, bool(settled), self.crs or other.crs, footprint, self.is_raster or other.is_raster
+        return Layout(named.names, named.keys, units, rounded, self.clocks or other.clocks, *geography)
+
+    @property
+    def ordered_keys(self) -> tuple[Hashable, ...]:
+        """``keys``, or for a raster (y, x)."""
+        return self.keys or _Y_X * self.is_raster
+
+    def order_of(self, other: Layout) -> list[int] | None:
+        """Which of the other's coordinates are this layout's, if they are in another order and either has regions."""
+        ours, theirs = self.ordered_keys, other.ordered_keys
+        is_reordered = (self.footprint or other.footprint) and ours != theirs and set(ours) == set(theirs)
+        return [theirs.index(key) for key in ours] if is_reordered else None
+
+    def reordered(self, order: list[int]) -> Layout:
+        """The layout of ``points[..., order]``."""
+        fields: tuple[tuple[Any, ...], ...] = (
+            self.names or self.ordered_keys,
+            self.ordered_keys,
+            self.units,
+            self.clocks,
+        )
+        names, keys, units, clocks = (tuple(each[i] for i in order) if each else () for each in fields)
+        sphere = self.sphere and Sphere(*map(order.index, self.sphere))
+        return Layout(names, keys, units, None, clocks, sphere, self.is_settled, self.crs, self.footprint)
 
     def check_sphere(self, sphere: Sphere | None) -> None:
         """Raise unless these points can be used with others that are on this sphere, or with None on a plane."""
@@ -103,7 +157,8 @@ class Layout(NamedTuple):
         if self.is_settled and sphere != self.sphere:
             raise ValueError(
                 "Some points are on the sphere and others on a plane; expected one or the other. For the sphere, give "
-                "stations as `grid.points_at(...)` or a table with columns 'lat' and 'lon', and grids `sphere=True`. "
+                "stations as `grid.points_at(...)` or a table with columns 'lat' and 'lon', and grids and regions "
+                "`sphere=True`. "
                 "For a plane in degrees, give every grid `sphere=False`, and stations as plain numbers."
             )
 
@@ -168,7 +223,7 @@ def _sphere_of(table: Any, names: tuple[Hashable, ...]) -> Sphere | None:
     return None if (abs(latitudes) > HIGHEST_LATITUDE).any() else Sphere(*found)
 
 
-UNKNOWN = Layout()
+UNKNOWN, _RASTER = Layout(), Layout(is_raster=True)
 
 
 def columns_of(points: Any) -> list[Any]:

@@ -344,7 +344,12 @@ def as_map(query: Any, layout: Layout = UNKNOWN) -> AffineMap:
 
     ``layout`` is that of the model's other points. New points are put in its order and units, and a map is checked.
     """
+    if isinstance(query, Grid) and layout.footprint:
+        query = AffineMap(query)
     if isinstance(query, AffineMap):
+        if order := layout.order_of(query.layout):
+            source, query = query, query._row_for_row(_reordered, order=tuple(order))
+            query.layout = source.layout.reordered(order)
         layout.joined(query.layout)
         return query
     if layout is UNKNOWN:
@@ -368,8 +373,13 @@ def row_labels_of(query: Any) -> RowLabels | None:
 def as_maps(queries: Iterable[Any], layout: Layout = UNKNOWN) -> list[AffineMap]:
     """``as_map`` for several queries. Points take the layout of the maps and grids among them, or of the first."""
     queries, maps = list(queries), []
-    for each in (query for query in queries if isinstance(query, AffineMap | Grid)):
-        layout = layout.joined(each.layout if isinstance(each, AffineMap) else Layout.of(each))
+    own = [
+        each.layout if isinstance(each, AffineMap) else Layout.of(each)
+        for each in queries
+        if isinstance(each, AffineMap | Grid)
+    ]
+    for each in sorted(own, key=lambda each: each.footprint is not None):  # Regions take the order of the others.
+        layout = layout.joined(each.reordered(order) if (order := layout.order_of(each)) else each)
     for query in queries:
         maps.append(as_map(query, layout))
         layout = layout.joined(maps[-1].layout)
@@ -563,6 +573,10 @@ def _shifted(source: Functionals, shift: Any, name: str = "The shift") -> Functi
 def _scaled(source: Functionals, scale: Any, power: int) -> Functionals:
     factors = per_row(as_finite(scale, "The scale").double() ** power, "The scale", len(source), source.offset.device)
     return source.after(scale_rows(Identity.of(len(source), factors), factors))
+
+
+def _reordered(source: Functionals, order: tuple[int, ...]) -> Functionals:
+    return source.on_dimensions(torch.tensor(order))
 
 
 def _selected(source: Functionals, positions: Tensor) -> Functionals:

@@ -15,10 +15,8 @@ from ._coverage import covered_areas
 from ._geometries import Outlines, read_outlines
 from ._grid import Grid, nearest_index
 from ._map import AffineMap
-from ._sphere import RADIUS
+from ._sphere import SQUARE_DEGREE
 from ._weights import RowNames, as_weights, is_mask, one_for_each_point, weighted
-
-_SQUARE_DEGREE = math.radians(RADIUS) ** 2  # In km², at the equator.
 
 
 def polygons(
@@ -127,7 +125,7 @@ def _areas(grid: Grid, outlines: Outlines, is_curved: bool) -> Sparse:
             f"it has area where {grid} has no cell. Extend the grid, or if the data allow, cut the polygons to it."
         )
     cells = along_x * grid.shape[1] + along_y if grid.has_x_first else along_y * grid.shape[1] + along_x
-    areas = areas * _SQUARE_DEGREE if is_curved else areas
+    areas = areas * SQUARE_DEGREE if is_curved else areas
     return Sparse.from_entries(pattern.rows, cells, areas, (len(outlines.names), len(grid)))
 
 

@@ -59,6 +59,7 @@ def product_layout(first: Layout, second: Layout, sizes: tuple[int, int]) -> Lay
         return (*(one or blanks[: sizes[0]]), *(two or blanks[sizes[0] :])) if one or two else ()
 
     unnamed, unknown = [f"dim_{axis}" for axis in range(sum(sizes))], [None] * sum(sizes)
+    first, second = (each._replace(keys=each.ordered_keys) for each in (first, second))
     names, clocks = joined("names", unnamed), joined("clocks", unknown)
     keys = joined("keys", ["time" if c and c.holds_dates else name for name, c in zip_longest(unnamed, clocks)])
     if len(set(names)) < len(names):
@@ -71,6 +72,8 @@ def product_layout(first: Layout, second: Layout, sizes: tuple[int, int]) -> Lay
         clocks=clocks,
         sphere=sphere,
         is_settled=(first if first.sphere else second).is_settled if sphere else first.is_settled and second.is_settled,
+        crs=first.crs or second.crs,
+        footprint=first.footprint or second.footprint,
     )
 
 

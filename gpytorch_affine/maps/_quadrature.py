@@ -76,18 +76,18 @@ def node_counts(orders: Tensor, dimension: int) -> Tensor:
     return (2 * 2 ** (orders.double() / 2)).round().long() if dimension <= _MOST_PRODUCT_AXES else 8 * 2**orders
 
 
-def converged_means(lower: Tensor, upper: Tensor, by_rule: Callable[[Tensor, Sparse], tuple[Tensor, Tensor]]) -> Tensor:
+def converged_means(lower: Tensor, by_rule: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
     """Means (..., P, k) over boxes, by ever finer rules until two agree.
 
-    ``by_rule`` takes nodes and weights, and returns the means and the (..., N, k) values that they are of.
+    ``by_rule`` takes ``counts``, and returns the means and the (..., N, k) values that they are of.
     """
     dimension, boxes = lower.shape[-1], lower.shape[:-1].numel()
     orders = lower.new_full((lower.shape[-2], order_axes(dimension)), 2 if dimension <= 2 else 1, dtype=torch.long)
-    means = by_rule(*rule(lower, upper, node_counts(orders, dimension)))[0]
+    means = by_rule(node_counts(orders, dimension))[0]
     while means.numel():
         orders = orders + (3 if dimension == 1 else 1)  # Odd steps, so that two rules seldom miss the same jump.
         counts, coarser = node_counts(orders, dimension), means.detach()
-        means, values = by_rule(*rule(lower, upper, counts))
+        means, values = by_rule(counts)
         sizes = values.detach().nan_to_num(0, 0, 0).abs().amax(-2).maximum(coarser.nan_to_num().abs().amax(-2))
         change = float(((means.detach() - coarser).abs().amax(-2) / sizes).nan_to_num().max())
         nodes = int(counts[0].prod())

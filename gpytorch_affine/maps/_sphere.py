@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from .._support.arrays import refuse_entries
 
 RADIUS = 6371.0  # The Earth's, in km.
+SQUARE_DEGREE = math.radians(RADIUS) ** 2  # In km², at the equator.
 HIGHEST_LATITUDE = 90.001  # Files round the poles outwards.
 
 
