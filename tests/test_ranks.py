@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gpytorch_affine as ga
+from gpytorch_affine._support.parallel import Team
 
 from .oracle import assert_close
 
@@ -41,3 +42,12 @@ def test_two_ranks_match_one_process_and_notice_trouble(tmp_path):
 def test_sharing_needs_a_process_group():
     with pytest.raises(ValueError, match="torchrun"):
         ga.share_work()
+
+
+def test_a_group_without_a_backend_for_the_model_says_so():
+    torch.distributed.init_process_group("cuda:gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(ValueError, match="on the cpu, but the process group has only 'cuda:gloo'"):
+            Team(None, 0, 2).check_same(torch.ones(3))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -14,6 +14,7 @@ from .._covariances.base import Covariance, WrappedOperator, in_memory
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, times_vector
 from .._matrices.sparse import Identity
 from .._support import memory
+from .._support.cholesky import solve_triangular
 from .covariance import FEW_VALUES, JointDraws, above_rounding, selected_draws
 
 # A cross-covariance up to this size is evaluated once, for both the mean and the variances.
@@ -48,7 +49,7 @@ def jittered_factor(covariance: Tensor, share: float) -> tuple[Tensor, Tensor]:
 
 
 def whiten(factor: Tensor, rhs: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(factor, rhs, upper=False)
+    return solve_triangular(factor, rhs, upper=False)
 
 
 class VariationalCovariance(Covariance):

@@ -19,7 +19,7 @@ from .._matrices.base import generic_vector, multiply
 from .._matrices.lattice import along_axes, ravel
 from .._matrices.sparse import Sparse, is_selection
 from .._support import memory
-from .._support.cholesky import singular_root
+from .._support.cholesky import singular_root, solve_triangular
 from .._support.random import normal
 from ..maps._functionals import FunctionalPart, Functionals
 from ..maps._grid import Grid
@@ -236,7 +236,7 @@ def _cholesky(covariance: Tensor) -> Tensor:
 
 
 def _whiten(root: Tensor, rhs: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(root, rhs, upper=False)
+    return solve_triangular(root, rhs, upper=False)
 
 
 def _wider(width: int) -> int:

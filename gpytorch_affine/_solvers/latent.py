@@ -12,7 +12,7 @@ from .._matrices.base import entry_count, generic_vector, is_sparse, multiply, m
 from .._matrices.sparse import Identity, explicit
 from .._support import memory
 from .._support.autograd import with_gradient_of
-from .._support.cholesky import cholesky_inverse, cholesky_or_none
+from .._support.cholesky import cholesky_inverse, cholesky_or_none, solve_triangular
 from .._support.cost import rates_on
 from .base import WITH_GRADIENT, Job, Offer, Solver, System, Whitener
 
@@ -80,7 +80,7 @@ class LatentSolver(Solver):
     def inverse_diagonal(self) -> Tensor:
         def lost(rows: slice) -> Tensor:
             compress = take_rows(self._compress.mT, rows).to_dense().mT
-            kept = torch.linalg.solve_triangular(self._root, compress, upper=False)
+            kept = solve_triangular(self._root, compress, upper=False)
             return compress.square().sum(-2) - kept.square().sum(-2)
 
         chunks = memory.spans(self._noise.shape[-1], memory.small_share(self._root[..., 0].numel()))
@@ -101,7 +101,7 @@ class LatentSolver(Solver):
 
         def whiten(rows: slice) -> Tensor:
             compressed = cross.sandwich(take_rows(everything, rows), self._compress)
-            return torch.linalg.solve_triangular(self._root, compressed.mT, upper=False)
+            return solve_triangular(self._root, compressed.mT, upper=False)
 
         return whiten
 

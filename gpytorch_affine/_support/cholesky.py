@@ -14,6 +14,9 @@ from .parallel import scipy_on_one_thread
 # A pivot this small against its row's variance may be rounding error, which only pivoting can tell.
 _SUSPECT_PIVOT = 1e-9
 _SMALL_PIVOTED = 2048
+_MANY_VALUES = 2**19  # With fewer, solving from the right is up to several times slower than from the left.
+# On CUDA, torch cuts a wider solve into pieces of two columns: slowly, and wrongly for a batch (pull request 187717).
+_MOST_COLUMNS = 524_280
 _ROUNDED_SUMS = 1024  # An entry of A K Aᵀ adds up many values, and may be off by this many ε.
 _NEGATIVE = 1e-3  # An eigenvalue of a correlation matrix below minus this is not rounding error, even in float32.
 
@@ -102,6 +105,16 @@ def singular_root(matrix: Tensor, variances: Tensor) -> Tensor:
 def reorder(matrix: Tensor, order: Tensor) -> Tensor:
     """Reorder rows, with batch dimensions broadcast."""
     return matrix.gather(-2, order.unsqueeze(-1).expand_as(matrix)) if order.dim() > 1 else matrix[..., order, :]
+
+
+def solve_triangular(factor: Tensor, rhs: Tensor, *, upper: bool) -> Tensor:
+    """factor⁻¹ rhs, for any number of columns."""
+    if rhs.shape[-1] > _MOST_COLUMNS:
+        return torch.cat([solve_triangular(factor, some, upper=upper) for some in rhs.split(_MOST_COLUMNS, -1)], -1)
+    # Many row-major columns are solved from the right, which spares a transposing copy.
+    if rhs.is_contiguous() and 2 * rhs.shape[-1] > factor.shape[-1] and rhs.numel() > _MANY_VALUES:
+        return torch.linalg.solve_triangular(factor.mT, rhs.mT, upper=not upper, left=False).mT
+    return torch.linalg.solve_triangular(factor, rhs, upper=upper)
 
 
 def whiten_wide(factor: Tensor, rhs: Tensor) -> Tensor:

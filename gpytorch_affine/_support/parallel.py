@@ -36,7 +36,7 @@ def assigned(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 class MismatchError(ValueError):
-    """The ranks hold different data or parameters."""
+    """The ranks hold different data or parameters, or hold them where their process group cannot reach."""
 
 
 class Team(NamedTuple):
@@ -83,6 +83,11 @@ class Team(NamedTuple):
         try:
             distributed.all_reduce(tensor, operation, self.group)
         except RuntimeError as error:
+            if f"{tensor.device.type}:" not in (backends := distributed.get_backend_config(self.group)):
+                raise MismatchError(
+                    f"The model is on the {tensor.device.type}, but the process group has only {backends!r}. Move the "
+                    "model, or give the group a backend for each device: `init_process_group('cpu:gloo,cuda:nccl')`."
+                ) from error
             raise RuntimeError(
                 f"Rank {self.rank} of {self.size} lost contact with the others: one has died, or has not made the "
                 "same call within the process group's timeout. Look for its error, and start all ranks again."
