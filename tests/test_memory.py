@@ -1,12 +1,13 @@
 """Work near the memory limit stays within it, and gives the same results."""
 
+import gpytorch
 import pytest
 import torch
 from gpytorch import kernels
 
 import gpytorch_affine as ga
 
-from .oracle import assert_close, assert_same_gradients, log_likelihood, matern, peak_megabytes
+from .oracle import assert_close, assert_same_gradients, constant, log_likelihood, matern, peak_megabytes, regression
 from .test_grids import even_grid, masked, rbf, zones
 
 
@@ -88,3 +89,32 @@ def test_a_huge_grid_is_refused_before_anything_is_allocated():
     for build in (lambda: ga.maps.pool(grid, 64), lambda: ga.maps.difference(grid), lambda: ga.AffineMap(grid)):
         with pytest.raises(ValueError, match="memory limit"):
             build()
+
+
+def test_tiles_are_sized_by_what_the_kernel_holds():
+    sides = []
+
+    class Mixture(gpytorch.kernels.SpectralMixtureKernel):
+        def forward(self, first, second, **options):
+            sides.append(len(first))
+            return super().forward(first, second, **options)
+
+    points, matrix, targets, kernel = torch.rand(150, 2), torch.randn(4, 150), torch.randn(4), Mixture(4, 2)
+    model = ga.ExactAffineGP(ga.AffineMap(points, matrix), targets, kernel=kernel, mean=constant(0), noise=0.1)
+    with ga.settings.memory_limit(2**25):  # Enough for eight whole matrices of a radial kernel, and not of this.
+        actual = log_likelihood(model)
+    assert max(sides) == 64
+    assert_same_gradients(actual, regression(kernel, 0, points, matrix, targets, 0.1, points)[0], kernel.parameters())
+
+
+def test_a_wide_triangular_solve_goes_in_pieces(monkeypatch):
+    widths, solve = [], torch.linalg.solve_triangular
+    monkeypatch.setattr("gpytorch_affine._support.cholesky._MOST_COLUMNS", 7)
+    monkeypatch.setattr(
+        torch.linalg, "solve_triangular", lambda a, b, **k: widths.append(b.shape[-1]) or solve(a, b, **k)
+    )
+    points, targets, query = torch.rand(5, 2), torch.randn(5), torch.rand(3, 20, 2)
+    posterior = ga.ExactAffineGP(points, targets, kernel=matern(), mean=constant(0), noise=0.1).eval()(query)
+    expected = regression(matern(), 0, points, torch.eye(5), targets, 0.1, query[1])[2]
+    assert_close(posterior.covariance_matrix[1], expected)
+    assert max(widths) == 7

@@ -121,12 +121,6 @@ def test_indexing_a_posterior(index):
     assert_posterior(posterior[index], posterior.mean[rows], posterior.covariance_matrix[rows][:, rows])
 
 
-def test_second_derivatives_are_refused():
-    model = ga.ExactAffineGP(*wave()).eval()
-    with pytest.raises(NotImplementedError, match="first derivatives"):
-        torch.autograd.functional.hessian(lambda x: model(x).mean.sum(), torch.rand(1, 1))
-
-
 def test_gradients_after_inference_mode():
     points, _ = wave()
     model = ga.ExactAffineGP(ga.maps.average(points, torch.arange(30) % 5), torch.randn(5)).eval()

@@ -1,6 +1,5 @@
 """A dense matrix near the memory limit, formed a block at a time so that only the result is held."""
 
-import contextvars
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._support import memory
-from .._support.autograd import cut_from_graph, first_order
+from .._support.autograd import Function, cut_from_graph, first_order
 
 
 def in_blocks(operator: LinearOperator, *, symmetric: bool) -> Tensor:
@@ -28,10 +27,10 @@ def _blocks(operator: LinearOperator) -> Iterator[tuple[slice, slice]]:
     return ((first, second) for first in by_rows for second in by_columns)
 
 
-class _InBlocks(torch.autograd.Function):
+class _InBlocks(Function):
     @staticmethod
     def forward(ctx: Any, operator: LinearOperator, symmetric: bool, *tensors: Tensor) -> Tensor:
-        ctx.rebuild, ctx.settings = operator.representation_tree(), contextvars.copy_context()
+        ctx.rebuild = operator.representation_tree()
         ctx.save_for_backward(*tensors)
         result = torch.empty(operator.shape, dtype=operator.dtype, device=operator.device)
         for rows, columns in _blocks(operator):
@@ -46,9 +45,7 @@ class _InBlocks(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         leaves = cut_from_graph(ctx.saved_tensors)
         totals = {leaf: torch.zeros_like(leaf) for leaf in leaves if leaf.requires_grad}
-
-        @torch.enable_grad()
-        def accumulate() -> None:
+        with torch.enable_grad():
             operator = ctx.rebuild(*leaves)
             for rows, columns in _blocks(operator):
                 if (block := operator._select(rows, columns).to_dense()).requires_grad:
@@ -56,6 +53,4 @@ class _InBlocks(torch.autograd.Function):
                     parts = torch.autograd.grad(block, list(totals), weights, retain_graph=True, allow_unused=True)
                     for total, part in zip(totals.values(), parts, strict=True):
                         total.add_(0 if part is None else part)
-
-        ctx.settings.copy().run(accumulate)  # A GPU's backward thread lacks the settings.
         return None, None, *(totals.pop(leaf, None) for leaf in leaves)

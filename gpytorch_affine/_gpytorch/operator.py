@@ -23,6 +23,7 @@ from .._inference.observations import Observations
 from .._matrices.base import BatchChange, Index, Operator, broadcast_batches
 from .._matrices.convert import as_matrix, cast, holds_a_kernel, is_operator
 from .._planning.plan import Solvers
+from .._solvers import density
 from .._solvers.base import Job, System
 from .._support import memory
 from .._support.arrays import as_finite, as_targets
@@ -137,7 +138,7 @@ class ExactOperator(Operator):
     ) -> tuple[Any, Any]:
         solvers = self._solvers_for(inv_quad_rhs)
         if inv_quad_rhs is None:
-            return None, solvers.for_job(Job("likelihood")).logdet().to(self.dtype)
+            return None, density.logdet(solvers.for_job(Job("likelihood"))).to(self.dtype)
         rhs = _as_columns(as_targets(inv_quad_rhs, "The target"))
         solvers, present = solvers.without_gaps(rhs)
         rhs, solver = (
@@ -145,7 +146,9 @@ class ExactOperator(Operator):
             solvers.for_job(Job("likelihood" if logdet else "mean", rhs.shape[-1])),
         )
         solver.check_consistent(rhs, 4 * torch.finfo(inv_quad_rhs.dtype).eps * rhs.abs())
-        quadratic, determinant = solver.inv_quad_logdet(rhs) if logdet else (solver.inv_quad(rhs), None)
+        quadratic, determinant = (
+            density.inv_quad_logdet(solver, rhs) if logdet else (density.inv_quad(solver, rhs), None)
+        )
         if determinant is not None:  # GPyTorch's density adds log 2π for every row, gaps included.
             determinant = (determinant - (self.shape[-1] - rhs.shape[-2]) * math.log(2 * math.pi)).to(self.dtype)
         return (quadratic.sum(-1) if reduce_inv_quad else quadratic).to(self.dtype), determinant

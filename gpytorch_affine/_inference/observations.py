@@ -15,6 +15,7 @@ from .._covariances.algebra import Diagonal, Sum, low_rank
 from .._covariances.base import Covariance, WrappedOperator
 from .._matrices.base import EVERYTHING, joined_along, multiply
 from .._planning.plan import Solvers
+from .._solvers import density
 from .._solvers.base import Job, Solver, System
 from .._solvers.cholesky import PivotedSolver
 from .._support import memory, random
@@ -99,7 +100,7 @@ class Observations:
 
     def log_density(self) -> Tensor:
         """With a trend, this is the restricted likelihood."""
-        deviance, rank = self.solver.deviance(self._residuals), self.solver.rank
+        deviance, rank = density.deviance(self.solver, self._residuals), self.solver.rank
         rank = rank.double() if isinstance(rank, Tensor) else rank
         if self._basis is not None:
             deviance, rank = deviance + self._trend.logdet, rank - self._basis.shape[-1]

@@ -13,7 +13,7 @@ from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor
 
 from .._support import memory
-from .._support.autograd import outside_inference_mode
+from .._support.autograd import Function, outside_inference_mode
 from .._support.cost import rates_on
 from .._support.parallel import exclusively
 from .base import BatchChange, Matrix, broadcast_batches, fold_batch, joined_along
@@ -292,7 +292,7 @@ def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     return owners, torch.arange(len(owners), device=starts.device) + shifts[owners]
 
 
-class _SparseProduct(torch.autograd.Function):
+class _SparseProduct(Function):
     """A sparse product whose gradient to the values is never dense, as torch's own is."""
 
     @staticmethod

@@ -15,8 +15,9 @@ from .._covariances.algebra import Diagonal, Sum
 from .._covariances.base import Covariance
 from .._matrices.base import EVERYTHING, Index
 from .._support import memory
-from .._support.autograd import first_order
+from .._support.autograd import Function
 from .._support.cost import TYPICAL_VECTORS, Cost, Rates, rates_on, require_time, shown
+from .._support.second_order import with_plain_formula
 
 # Given some rows of a cross-covariance X, returns W with WᵀW = X S⁻¹ Xᵀ.
 Whitener = Callable[[slice], Tensor]
@@ -150,16 +151,18 @@ class Solver:
 
     def solve(self, rhs: Tensor, for_density: bool = False) -> Tensor:
         """S⁻¹ rhs, with gradients."""
-        if not torch.is_grad_enabled():
-            return self._solve(rhs)
+        if not self._tracks_operator:
+            return solved(self, None, rhs)
         with torch.no_grad():
             solution = self._solve(rhs)
-        if not self._tracks_operator:
-            return _Correction.apply(self, solution, rhs.expand_as(solution))
         product = self._product(solution, for_density)
         if not self.operator.is_psd:  # Entries given one by one must get a symmetric gradient.
             product = (product + self.operator.mT._matmul(solution)) / 2
-        return _Correction.apply(self, solution, rhs - product)
+        solution = _Solved.apply(self, solution, rhs - product, None)
+        return with_plain_formula(solution, self._solve_densely, self.operator, rhs)
+
+    def _solve_densely(self, marginal: Covariance, rhs: Tensor) -> Tensor:
+        return solved(self, marginal.to_dense(), rhs)
 
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
         """S⁻¹ rhs for draws of the rows, only as closely as sampled variances need."""
@@ -286,15 +289,29 @@ def _column_products(first: Tensor, second: Tensor) -> Tensor:
     return torch.linalg.vecdot(first, second, dim=-2)
 
 
-class _Correction(torch.autograd.Function):
-    """``solution + S⁻¹ residual`` for a residual that is zero in value."""
+def solved(solver: Solver, dense: Tensor | None, rhs: Tensor) -> Tensor:
+    """S⁻¹ rhs, with derivatives of any order to ``rhs``, and to the entries of S if they are given."""
+    if not torch.is_grad_enabled():
+        return solver._solve(rhs)
+    with torch.no_grad():
+        solution = solver._solve(rhs)
+    return _Solved.apply(solver, solution, rhs.expand_as(solution), dense)
+
+
+class _Solved(Function):
+    """``solution``, with the derivative dx = S⁻¹ (d rhs − dS x). A residual that is zero may stand for ``rhs``."""
 
     @staticmethod
-    def forward(ctx: Any, solver: Solver, solution: Tensor, residual: Tensor) -> Tensor:
-        ctx.solver = solver
-        return solution.clone()
+    def forward(ctx: Any, solver: Solver, solution: Tensor, rhs: Tensor, dense: Tensor | None) -> Tensor:
+        ctx.solver, solution = solver, solution.clone()
+        ctx.save_for_backward(dense, None if dense is None else solution)
+        ctx.set_materialize_grads(False)
+        return solution
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, ctx.solver._solve(grad)
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        dense, solution = ctx.saved_tensors if ctx.needs_input_grad[3] else (None, None)
+        pulled = None if grad is None else solved(ctx.solver, dense, grad)
+        if pulled is None or solution is None:
+            return None, None, pulled, None
+        return None, None, pulled, -(pulled @ solution.mT + solution @ pulled.mT) / 2

@@ -13,14 +13,20 @@ from .._matrices.base import broadcast_batches, fold_batch
 from .._matrices.sparse import Identity
 from .._support import memory
 from .._support.arrays import listing
-from .._support.autograd import first_order
-from .._support.cholesky import cholesky_inverse, cholesky_or_none, pivoted_cholesky, reorder, whiten_wide
+from .._support.autograd import Function
+from .._support.cholesky import (
+    cholesky_inverse,
+    cholesky_or_none,
+    pivoted_cholesky,
+    reorder,
+    solve_triangular,
+    whiten_wide,
+)
 from .._support.cost import Rates, rates_on, shown
-from .base import AGREEMENT, WITH_GRADIENT, ContradictionError, Job, Offer, Solver, System, Whitener
+from .base import AGREEMENT, WITH_GRADIENT, ContradictionError, Job, Offer, Solver, System, Whitener, solved
 
 # Rows with less than this fraction of their variance left are held to agree, even if they were not dropped.
 _DETERMINED = 1e-12
-_MANY_VALUES = 2**19  # With fewer, solving from the right is up to several times slower than from the left.
 
 
 def factorisation_seconds(rows: int, job: Job, rates: Rates) -> float:
@@ -208,28 +214,33 @@ def _solve_triangular(factor: Tensor, rhs: Tensor, upper: bool) -> Tensor:
     def solve(columns: Tensor) -> Tensor:
         if not upper and columns.dim() == 2 and columns.shape[1] > 2 * len(factor) > 256 and not columns.requires_grad:
             return whiten_wide(factor, columns)
-        # Many row-major columns are solved from the right, which spares a transposing copy.
-        if columns.is_contiguous() and 2 * columns.shape[-1] > factor.shape[-1] and columns.numel() > _MANY_VALUES:
-            return torch.linalg.solve_triangular(factor.mT, columns.mT, upper=not upper, left=False).mT
-        return torch.linalg.solve_triangular(factor, columns, upper=upper)
+        return solve_triangular(factor, columns, upper=upper)
 
     return fold_batch(solve, rhs) if factor.dim() == 2 else solve(rhs)
 
 
-class _InvQuadLogdet(torch.autograd.Function):
+class _InvQuadLogdet(Function):
     """vᵀS⁻¹v and log det S, with the closed-form gradients −ααᵀ and S⁻¹ for α = S⁻¹v."""
 
     @staticmethod
     def forward(ctx: Any, solver: CholeskySolver, dense: Tensor | None, rhs: Tensor) -> tuple[Tensor, Tensor]:
         ctx.solver = solver
         white = solver.whiten(rhs)
-        ctx.save_for_backward(white)
+        ctx.save_for_backward(white, rhs, dense)
         return white.square().sum(-2), solver._log_pivots()
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, quad_grad: Tensor, logdet_grad: Tensor) -> tuple[None, Tensor | None, Tensor]:
-        solution = ctx.solver._whiten_transposed(*ctx.saved_tensors)
+        white, rhs, dense = ctx.saved_tensors
+        if torch.is_grad_enabled():  # The same gradients, in steps that can be differentiated again.
+            solution = solved(ctx.solver, dense, rhs)
+            weighted = solution * quad_grad.unsqueeze(-2)
+            if dense is None:
+                return None, None, 2 * weighted
+            inverse = solved(ctx.solver, dense, torch.diag_embed(torch.ones_like(dense[..., 0])))
+            outer = (weighted @ solution.mT).sum_to_size(dense.shape)
+            return None, logdet_grad[..., None, None] * inverse - outer, 2 * weighted
+        solution = ctx.solver._whiten_transposed(white)
         weighted = solution * quad_grad.unsqueeze(-2)
         if not ctx.needs_input_grad[1]:
             return None, None, 2 * weighted

@@ -1,5 +1,6 @@
 """Small helpers around autograd."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, KeysView
 from typing import Any
@@ -9,8 +10,8 @@ from torch import Tensor
 
 
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
-    """``value``, with the gradient of ``surrogate``."""
-    return value.detach() + (surrogate - surrogate.detach())
+    """``value``, with the gradient of ``surrogate``, and no second derivative."""
+    return value.detach() + _FirstOrder.apply(surrogate - surrogate.detach())
 
 
 def graph_of(nodes: Iterable[Any]) -> KeysView[Any]:
@@ -33,19 +34,51 @@ def cut_from_graph(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [each if each.is_leaf else each.detach().requires_grad_() for each in tensors]
 
 
+class Function(torch.autograd.Function):
+    """One whose ``backward`` has the settings of its ``forward``. On a GPU it runs in a thread without them."""
+
+    def __init_subclass__(cls) -> None:
+        forward, backward = cls.forward, cls.backward
+
+        def noting_settings(ctx: Any, *inputs: Any) -> Any:
+            ctx.settings = contextvars.copy_context()
+            return forward(ctx, *inputs)
+
+        def with_settings(ctx: Any, *grads: Any) -> Any:
+            return ctx.settings.copy().run(backward, ctx, *grads)
+
+        cls.forward, cls.backward = staticmethod(noting_settings), staticmethod(with_settings)  # type: ignore
+
+
 def first_order(backward: Callable) -> Callable:
-    """Refuse ``create_graph``. torch's ``once_differentiable`` would often return a wrong second derivative."""
+    """Refuse ``create_graph``. torch's ``once_differentiable`` would often return a wrong second derivative.
+
+    Constant zeros pass. They are what is left for a fast graph when a plain formula has taken its place.
+    """
 
     @functools.wraps(backward)
-    def checked(*args: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise NotImplementedError(
-                "gpytorch_affine gives first derivatives only, and got create_graph=True. "
-                "For second derivatives, take finite differences of the gradient."
-            )
-        return backward(*args)
+    def checked(ctx: Any, grad: Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return backward(ctx, grad)
+        if not grad.requires_grad and not grad.any():
+            return (None,) * len(ctx.needs_input_grad)
+        raise NotImplementedError(
+            "Got create_graph=True for work that was cut into pieces to save memory, and so has first derivatives "
+            "only. Use fewer rows or points, raise `settings.memory_limit`, or take finite differences of the gradient."
+        )
 
     return checked
+
+
+class _FirstOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 class KnownGradients(torch.autograd.Function):

@@ -21,7 +21,7 @@ from torch import Tensor
 from ..._matrices.algebra import take_rows
 from ..._matrices.sparse import Sparse, explicit
 from ..._support import memory, parallel
-from ..._support.autograd import first_order, outside_inference_mode
+from ..._support.autograd import Function, first_order, outside_inference_mode
 
 _BAND = 16  # Lines in a band.
 _GROUP = 24  # Rows in a group.
@@ -141,7 +141,7 @@ def _bands_for(group: Patch, left: Lines, right: Lines) -> list[Patch]:
     return [band for band in left.bands if left is not right or band.lines.stop > group.lines.start]
 
 
-class _BetweenRows(torch.autograd.Function):
+class _BetweenRows(Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, left: Lines, right: Lines) -> Tensor:
         ctx.plan, _ = (left, right, table.shape), left.bands

@@ -23,6 +23,7 @@ from ..._matrices.sparse import Identity, Sparse, explicit, is_selection
 from ..._support import memory
 from ..._support.autograd import outside_inference_mode
 from ..._support.cost import Cost, rates_on
+from ..._support.second_order import twice_differentiable
 from . import lines
 
 # Takes a count, and returns that many draws, one in each column. None means that it cannot.
@@ -128,6 +129,7 @@ class Toeplitz(OnLattice):
         """Whether this matrix's rows are short enough along the first axis for ``lines`` to beat whole FFTs."""
         return _share_by_lines(self.lattice, matrix) < 1
 
+    @twice_differentiable(OnLattice._sandwich_large)
     def _sandwich_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if left.shape[-2] < right.shape[-2]:
             return self._sandwich_large(right, left).mT

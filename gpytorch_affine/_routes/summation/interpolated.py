@@ -34,6 +34,7 @@ from ..._support import memory, parallel
 from ..._support.autograd import cut_from_graph
 from ..._support.cost import Cost, rates_on, require_time
 from ..._support.random import spread_over
+from ..._support.second_order import twice_differentiable
 from ..tiles.kernel_matrix import KernelMatrix
 from ..tiles.radial import Radial
 from . import probes
@@ -135,6 +136,7 @@ class InterpolatedKernel(Covariance):
         whole = self.changed(seconds=self.options.seconds / shape.numel())._expand_batch(shape)
         return torch.stack([compute(whole[at], at) for at in itertools.product(*map(range, shape))]).unflatten(0, shape)
 
+    @twice_differentiable(lambda self, rhs: self.exact._matmul(rhs))
     def _matmul(self, rhs: Tensor) -> Tensor:
         if not self.batch_shape:
             return fold_batch(self._product, rhs)
@@ -147,6 +149,7 @@ class InterpolatedKernel(Covariance):
         plan, chunks = self._summation(self._geometry.for_products), memory.small_share(sum(self.shape) // 2)
         return torch.cat([self._sum(plan, Summation.product, part) for part in rhs.split(chunks, 1)], 1)
 
+    @twice_differentiable(lambda self, left, right: self.exact.sandwich(left, right))
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         if not is_sparse(left) or not is_sparse(right):
             return super()._sandwich(left, right)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._support import memory, parallel
-from ..._support.autograd import cut_from_graph, first_order
+from ..._support.autograd import Function, cut_from_graph, first_order
 from ..._support.cost import shown
 from ..tiles.kernel_matrix import KernelEvaluator
 from ..tiles.loop import plus_transpose
@@ -114,7 +114,7 @@ def _scatter(tables: Tables, parts: Sequence[Contribution]) -> None:
         add_to(tables[kind], slots, values)
 
 
-class _Sandwich(torch.autograd.Function):
+class _Sandwich(Function):
     """Each target box adds (its left moments) (its fields)ᵀ to the result."""
 
     @staticmethod
@@ -176,7 +176,7 @@ def _flat(rows: Tensor, columns: Tensor, matrix: Tensor) -> Tensor:
     return ((rows * matrix.shape[1]).unsqueeze(-1) + columns.unsqueeze(-2)).flatten()
 
 
-class _Product(torch.autograd.Function):
+class _Product(Function):
     """The fields of the moments of ``rhs``, interpolated to the targets."""
 
     @staticmethod

@@ -11,17 +11,21 @@ import torch
 from gpytorch.kernels import Kernel, ProductKernel, ScaleKernel
 from linear_operator import to_dense
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
 from ..._support.autograd import Promoting, first_order, graph_of, leaves_of
 from ..._support.modules import rebatch_, twin
+from ..._support.second_order import twice_differentiable
 from ..base import Block
 from ..traits import smoothness
 from . import loop
 from .evaluate import evaluate, is_thread_safe
 from .kernel_matrix import KernelEvaluator, TiledRoute
-from .radial import TINY, Radial, in_one_pass, measure_between, weighted_differences
+from .radial import TINY, Radial, in_one_pass, measure_between, squared_distances, weighted_differences
+
+_PROBED = 13  # Points on each side of a tile whose memory is measured.
 
 
 class TilesRoute(TiledRoute):
@@ -45,6 +49,7 @@ class AnyKernel(KernelEvaluator):
     def __init__(self, kernel: Kernel, outside: Sequence[Tensor] = ()) -> None:
         self._kernel = kernel
         self._outside = outside
+        self._entry_bytes: float | None = None
         self.batch_shape, self.is_thread_safe = kernel.batch_shape, is_thread_safe(kernel)
         # A user's own kernel may not expect a batch of points.
         self.takes_batches = all(type(part).__module__.startswith(("gpytorch.", "torch.")) for part in kernel.modules())
@@ -99,8 +104,31 @@ class AnyKernel(KernelEvaluator):
         chunks = memory.spans(points.shape[-2], 2 * memory.tile_size(points.device))
         return memory.in_chunks(variances, chunks, dim=-1, requires_grad=False)
 
+    def _plain_block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
+        """GPyTorch's RBF and Matérn have wrong second derivatives in the lengthscale, unless points need one too."""
+        first = first if first.requires_grad else first.detach().requires_grad_()
+        return evaluate(self._bound(first, tensors), first, second)
+
+    @twice_differentiable(_plain_block)
     def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
         return evaluate(self._bound(first, tensors), first, second)
+
+    def entry_bytes(self, points: Tensor, *tensors: Tensor) -> float:
+        """Twice what autograd saves of a small tile, since the backward pass holds about as much again."""
+        if self._entry_bytes is None:
+            saved: dict[int, int] = {}
+
+            def note(tensor: Tensor) -> Tensor:
+                if tensor.layout == torch.strided and tensor.numel() % _PROBED**2 == 0:  # Not weights or features.
+                    saved[tensor.data_ptr()] = tensor.nbytes
+                return tensor.detach()
+
+            with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(note, lambda tensor: tensor):
+                sample = points.detach()[..., torch.arange(_PROBED, device=points.device) % points.shape[-2], :]
+                learned = [tensor.detach().clone().requires_grad_() for tensor in tensors]
+                tile = evaluate(self._bound(sample, learned), sample, sample.flip(-2))
+            self._entry_bytes = 2 * (tile.nbytes + sum(saved.values())) / tile.numel()
+        return self._entry_bytes
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[KernelEvaluator, Sequence[Tensor]]:
         like = torch.empty(self.batch_shape, dtype=torch.float64, device=tensors[0].device if tensors else None)
@@ -129,8 +157,13 @@ def covar_dist(
     """``Kernel.covar_dist``, whose own version loses digits to the expansion and makes the host wait for a GPU."""
     if last_dim_is_batch:
         x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
-    squares = (x1 - x2).square().sum(-1) if diag else _SquaredDistances.apply(x1, x2)
+    squares = (x1 - x2).square().sum(-1) if diag else _squared_distances(x1, x2)
     return squares if square_dist else squares.clamp_min(TINY).sqrt()
+
+
+@twice_differentiable(squared_distances)
+def _squared_distances(first: Tensor, second: Tensor) -> Tensor:
+    return _SquaredDistances.apply(first, second)
 
 
 class _SquaredDistances(torch.autograd.Function):

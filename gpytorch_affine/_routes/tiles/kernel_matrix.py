@@ -10,6 +10,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from ... import settings
 from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
 from ..._covariances.places import Places
@@ -28,8 +29,9 @@ from ..._matrices.base import (
 )
 from ..._matrices.sparse import Identity, Sparse, explicit, is_selection, only_picks
 from ..._support import memory, parallel
-from ..._support.autograd import first_order
+from ..._support.autograd import Function, first_order
 from ..._support.cost import Cost, rates_on, require_time
+from ..._support.second_order import SMALLER, twice_differentiable
 from ...maps._functionals import FunctionalPart
 from ..base import Block, Route
 from ..places import places_of
@@ -37,6 +39,9 @@ from . import loop
 from .short_rows import row_variances
 
 _FEWEST_SHARED_TILES = 8
+_TILES_IN_THE_LIMIT, _SMALLEST_TILE = 8, 64
+_LARGEST_ENTRY = 4096  # Bytes. Few kernels take more for each entry of a tile.
+_SECOND_ORDER_COPIES = 16  # Of K, beside four for each coordinate.
 
 
 class KernelEvaluator:
@@ -64,6 +69,10 @@ class KernelEvaluator:
     def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
         """K whole, with gradients. The points may have batch dimensions of their own if it ``takes_batches``."""
         raise NotImplementedError
+
+    def entry_bytes(self, points: Tensor, *tensors: Tensor) -> float:
+        """The memory that evaluating and differentiating a tile takes for each of its entries."""
+        return 8 * (4 + min(3, points.shape[-1]))
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[KernelEvaluator, Sequence[Tensor]]:
         raise NotImplementedError
@@ -206,14 +215,25 @@ class KernelMatrix(Covariance):
         )
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        symmetric = self.is_psd and left is right
         outer, rows = _picked_points(left)
         other, columns = (outer, rows) if right is left else _picked_points(right)
         if outer is not left or other is not right:  # Taking those points spares a product with all of them.
             return self._select(rows, columns)._sandwich(outer, other)
-        if (result := self._in_one_block(left, right, symmetric)) is not None:
+        if (result := self._in_one_block(left, right, self.is_psd and left is right)) is not None:
             return result
-        sides = loop.TiledMatrix(left), None if symmetric else loop.TiledMatrix(right)
+        return self._by_tiles(left, right)
+
+    def _at_once(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        """L K Rᵀ from all of K, for second derivatives."""
+        copies = _SECOND_ORDER_COPIES + 4 * self.first.shape[-1]
+        memory.require(copies, *self.shape, what="A second derivative, which holds all of K,", advice=SMALLER)
+        return multiply(right, multiply(left, self.formula.block(self.first, self.second, *self.tensors)).mT).mT
+
+    @twice_differentiable(_at_once)
+    def _by_tiles(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        symmetric = self.is_psd and left is right
+        size = self._tile_size(self.batch_shape.numel())
+        sides = loop.TiledMatrix(left, size), None if symmetric else loop.TiledMatrix(right, size)
         first, second = sides[0], sides[1] or sides[0]
         if first.columns == 0 or second.columns == 0:
             batch_shape = broadcast_batches(self.batch_shape, left.batch_shape, right.batch_shape)
@@ -230,8 +250,21 @@ class KernelMatrix(Covariance):
             return self.formula.sandwich(second, first, False, *points[::-1], *self.tensors).mT
         return self.formula.sandwich(first, second, symmetric, *points, *self.tensors)
 
+    def _tile_size(self, batch: int = 1) -> int:
+        """The device's usual side, halved until a batch of tiles takes a small share of the memory limit."""
+        size, room = memory.tile_size(self.device), settings.memory_limit.value() / _TILES_IN_THE_LIMIT
+
+        def is_too_large(entry_bytes: float) -> bool:
+            return entry_bytes * batch * min(size, self.shape[-2]) * min(size, self.shape[-1]) > room
+
+        while size > _SMALLEST_TILE and is_too_large(_LARGEST_ENTRY):  # Otherwise it is not worth measuring.
+            if not is_too_large(self.formula.entry_bytes(self.first, *self.tensors)):
+                break
+            size //= 2
+        return size
+
     def _is_one_block(self, rows: int, columns: int) -> bool:
-        size = memory.tile_size(self.device)
+        size = self._tile_size()
         # A narrow K would be cut into tiles too thin to pay for themselves.
         return 0 < self.batch_shape.numel() * rows * columns <= size**2 * (4 if 8 * min(rows, columns) <= size else 1)
 
@@ -266,7 +299,7 @@ def _cost(left: loop.TiledMatrix, right: loop.TiledMatrix) -> int:
     return left.work * right.columns + 4 * left.rows * right.work
 
 
-class _TiledProjection(torch.autograd.Function):
+class _TiledProjection(Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -68,7 +68,7 @@ def _product(matrix: Tensor | Sparse, values: Tensor) -> Tensor:
 
 
 class TiledMatrix:
-    """A or B cut into blocks of columns, ordered so that few rows touch each block. Unused columns are left out.
+    """A or B in blocks of ``size`` columns, ordered so that few rows touch each block. Unused columns are left out.
 
     Attributes:
         order: The columns in the order of the blocks.
@@ -77,9 +77,8 @@ class TiledMatrix:
         seconds: The expected time of one pass over all tiles.
     """
 
-    def __init__(self, matrix: LinearOperator) -> None:
-        self.rows, size = matrix.shape[-2], memory.tile_size(matrix.device)
-        self.batch_shape = matrix.batch_shape
+    def __init__(self, matrix: LinearOperator, size: int) -> None:
+        self.rows, self.batch_shape = matrix.shape[-2], matrix.batch_shape
         self.order: slice | Tensor = slice(None)
         self.values: Tensor | None = None
         self.work, self.team, self.seconds = matrix.shape[-1], parallel.ALONE, 0.0

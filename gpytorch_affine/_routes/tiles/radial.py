@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._kernels.anisotropic import AnisotropicKernel
-from ..._kernels.matern import bessel_at_zero, bessel_polynomial
+from ..._kernels.matern import bessel_at_zero, bessel_polynomial, matern_profile
 from ..._matrices.base import BatchChange
 from ..._support import memory
 from ..._support.autograd import first_order
+from ..._support.second_order import twice_differentiable
 from ..base import Block
 from . import loop
 from .kernel_matrix import KernelEvaluator, TiledRoute
@@ -134,6 +136,14 @@ class Radial(KernelEvaluator):
         first_grad, second_grad = weighted_differences(first, second, weights)
         return first_grad.mul_(self._slope_factor), second_grad.mul_(self._slope_factor)
 
+    def _plain_block(self, first: Tensor, second: Tensor, lengthscale: Tensor) -> Tensor:
+        centre = first.detach().mean(-2, keepdim=True)
+        squares = squared_distances((first - centre) / lengthscale, (second - centre) / lengthscale)
+        if self.nu == 0.5:  # The cusp at zero distance has no slope.
+            squares = squares.where(squares > 0, 0.0)
+        return torch.exp(-squares / 2) if self.nu == math.inf else matern_profile(squares, self.nu)
+
+    @twice_differentiable(_plain_block)
     def block(self, first: Tensor, second: Tensor, *tensors: Tensor) -> Tensor:
         (lengthscale,) = tensors
         if torch.is_grad_enabled() and (first.requires_grad or second.requires_grad or lengthscale.requires_grad):
@@ -270,6 +280,12 @@ class _Block(torch.autograd.Function):
             second_grad * (formula._unit / lengthscale) if needs_second else None,
             moments.div_(lengthscale).neg_() if needs_lengthscale else None,
         )
+
+
+def squared_distances(first: Tensor, second: Tensor) -> Tensor:
+    """q between all pairs, in plain steps that autograd can differentiate any number of times."""
+    pairs = zip(first.unbind(-1), second.unbind(-1), strict=True)
+    return reduce(torch.add, ((u.unsqueeze(-1) - v.unsqueeze(-2)).square() for u, v in pairs))
 
 
 def measure_between(first: Tensor, second: Tensor, sign: int, *, has_cusp: bool, by_dimension: bool = False) -> Measure:

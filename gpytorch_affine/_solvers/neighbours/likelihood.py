@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._support import parallel
-from ..._support.autograd import KnownGradients, cut_from_graph, first_order
+from ..._support.autograd import Function, KnownGradients, cut_from_graph, first_order
 from ..base import WITH_GRADIENT, Job, Offer, Solver, System
 from .factor import Conditional, Groups, SparseFactor, cholesky_of, factor_costs, groups_of
 from .layout import layout_of
@@ -136,7 +136,7 @@ def _group_terms(
     return _Terms(value, counted.sum(), added_left, grad)
 
 
-class _Solve(torch.autograd.Function):
+class _Solve(Function):
     @staticmethod
     def forward(ctx: Any, solver: NeighbourSolver, rhs: Tensor, *tensors: Tensor) -> Tensor:
         ctx.solver = solver
