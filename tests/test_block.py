@@ -116,3 +116,14 @@ def test_forgetting_block_inputs(slip):
     expected = regression(matern(), 0.3, POINTS, MATRIX, TARGETS, 0.05, POINTS)[1:]
     for each in (model, pickle.loads(pickle.dumps(model)), copy.deepcopy(model.double())):
         assert_posterior(each(block.inputs(POINTS)), *expected)
+
+
+def test_a_fantasy_takes_known_noise_beside_the_learned():
+    """BoTorch's joint entropy search conditions on the optima in this way."""
+    block = ga.Block(observed := ga.AffineMap(POINTS, MATRIX))
+    (model := model_of(block, block.inputs(observed)))(block.inputs(POINTS))
+    model = model.get_fantasy_model(block.inputs(POINTS[:2]), torch.ones(2), noise=torch.tensor([1e-4, 0.3]))
+    model = model.get_fantasy_model(block.inputs(POINTS[5:]), torch.ones(1))
+    data = torch.cat([MATRIX, torch.eye(6)[[0, 1, 5]]]), torch.cat([TARGETS, torch.ones(3)])
+    noise = [*[0.05] * 4, 1e-4, 0.3, 0.05]
+    assert_posterior(model(block.inputs(POINTS)), *regression(matern(), 0.3, POINTS, *data, noise, POINTS)[1:])

@@ -47,6 +47,8 @@ class ExactKernel(Kernel):
             return self(x1, x2, **params).diagonal()
         if diag:
             return super().__call__(x1, x2, diag=True, **params)
+        if torch.jit.is_tracing():  # A trace holds the plan for this many inputs, so it must fail for any other number.
+            x1 = x1.reshape([int(size) for size in x1.shape])
         # Always lazy: ExactGP would solve an evaluated kernel by its own loose iterations.
         first = self._selected(x1)
         return LazyKernel(first, first if x2 is None or x2 is x1 else self._selected(x2), kernel=self, **params)
@@ -63,7 +65,15 @@ class ExactKernel(Kernel):
     @Kernel.batch_shape.getter
     def batch_shape(self) -> torch.Size:
         # Kernel's own walks the parts again for each of them, and is read dozens of times in a prediction.
-        return broadcast_batches(*[own_batch_shape(part) for part in self.modules() if isinstance(part, Kernel)])
+        shapes, parts = [own_batch_shape(self)], list(self.children())
+        for part in parts:
+            if isinstance(part, Kernel):
+                if type(part).batch_shape not in (Kernel.batch_shape, ExactKernel.batch_shape):
+                    shapes.append(part.batch_shape)  # It says for itself, as one that adds up a batch of kernels must.
+                    continue
+                shapes.append(own_batch_shape(part))
+            parts += part.children()
+        return broadcast_batches(*shapes)
 
     def __getitem__(self, index: Any) -> Kernel:
         parts = index if isinstance(index, tuple) else (index,)

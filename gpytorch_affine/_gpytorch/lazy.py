@@ -39,7 +39,14 @@ class LazyKernel(ExactOperator, LazyEvaluatedKernelTensor):
             return LazyEvaluatedKernelTensor._size(self)
         outputs = self.kernel.num_outputs_per_input(self.x1, self.x2)
         rows, columns = outputs if isinstance(outputs, tuple) else (outputs, outputs)
-        batch_shape = broadcast_batches(self.kernel.batch_shape, self.x1.shape[:-2], self.x2.shape[:-2])
+        try:
+            batch_shape = broadcast_batches(self.kernel.batch_shape, self.x1.shape[:-2], self.x2.shape[:-2])
+        except ValueError as error:
+            raise ValueError(
+                f"Got inputs of shapes {tuple(self.x1.shape)} and {tuple(self.x2.shape)} for a kernel of batch shape "
+                f"{tuple(self.kernel.batch_shape)}; expected batches that broadcast. Pass a Block's inputs as they "
+                "are, and rearrange coordinates inside the base kernel."
+            ) from error
         return torch.Size((*batch_shape, rows * self.x1.shape[-2], columns * self.x2.shape[-2]))
 
     def _evaluate(self) -> Any:

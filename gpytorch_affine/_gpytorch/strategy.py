@@ -10,15 +10,16 @@ import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
-from linear_operator.operators import ZeroLinearOperator
+from linear_operator.operators import DiagLinearOperator, ZeroLinearOperator
 from torch import Tensor
 
 from .._covariances.base import to_float64
 from .._inference.observations import Observations
 from .._inference.posterior import MeanAndCovariance, Posterior
+from .._matrices.base import joined_along
 from .._planning.plan import Solvers
 from .._priors.block import Block
 from .._solvers.base import System
@@ -39,7 +40,8 @@ MODELS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 class ExactPredictionStrategy(DefaultPredictionStrategy):
     """Conditions in float64, and again whenever a query shows that the prior of the training rows has changed.
 
-    ``earlier`` is the strategy of the first rows, whose factorisation a fantasy extends.
+    ``earlier`` is the strategy of the first rows, whose factorisation a fantasy extends. ``given_noise`` holds each
+    row's variance, or NaN where the likelihood's own applies.
     """
 
     train_inputs: list[Tensor]
@@ -48,6 +50,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     likelihood: Any
     _observations: Observations
     _posterior: Posterior | None
+    _given_noise: Tensor | None = None
     _first_noise: Tensor | None = None  # That of the inducing points, in a variational model's fantasy.
 
     @outside_inference_mode
@@ -58,6 +61,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         train_labels: Tensor,
         likelihood: Any,
         earlier: ExactPredictionStrategy | None = None,
+        given_noise: Tensor | None = None,
     ) -> None:
         if train_labels.shape[-len(train_prior_dist.event_shape) :] != train_prior_dist.event_shape:
             raise ValueError(
@@ -68,7 +72,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         super().__init__([*train_inputs], train_prior_dist, targets, likelihood)
         # Acquisition functions need a fantasy's gradients to its new rows.
         self._keeps_graph = earlier is not None and any(each.requires_grad for each in (*train_inputs, targets))
-        self._first_noise = None if earlier is None else earlier._first_noise
+        self._first_noise, self._given_noise = None if earlier is None else earlier._first_noise, given_noise
         self._condition(earlier)
         kernels = kernels_of(train_prior_dist.lazy_covariance_matrix)
         if earlier is None and any(isinstance(part, Block) for kernel in kernels for part in kernel.modules()):
@@ -82,6 +86,9 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
         mean, prior = self.train_prior_dist.loc, self.train_prior_dist.lazy_covariance_matrix
         marginal, targets = self.lik_train_train_covar, self.train_labels.to(mean.device)
         noise = marginal.added_to(prior) if isinstance(marginal, LazyResult) else None
+        if (given := self._given_noise) is not None and noise is not None:
+            noise = DiagLinearOperator(torch.where(given.isnan(), noise.diagonal(), given).to(noise.dtype))
+            marginal = self.lik_train_train_covar = prior + noise
         if self._first_noise is not None:
             dense, count = to_float64(noise).to_dense().clone(), self._first_noise.shape[-1]
             dense[..., :count, :count] = self._first_noise
@@ -174,10 +181,16 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
     ) -> ExactPredictionStrategy:
         self._model()
         likelihood, first = self.likelihood.get_fantasy_likelihood(**kwargs), slice(self.num_train)
-        if "noise" in kwargs and not isinstance(likelihood, FixedNoiseGaussianLikelihood):
+        given, noise = self._given_noise, kwargs.get("noise")
+        if isinstance(likelihood, GaussianLikelihood) and not (noise is None and given is None):
+            unknown = full_output.loc.new_full((full_output.event_shape.numel(),), torch.nan)
+            new = unknown[self.num_train :]
+            new = new if noise is None else noise.expand(*noise.shape[:-1], len(new))
+            given = joined_along(-1, [unknown[first] if given is None else given, new])
+        elif noise is not None and not isinstance(likelihood, FixedNoiseGaussianLikelihood):
             raise ValueError(
                 f"Got `noise` for new rows, but a {type(likelihood).__name__} has its own; expected none. Use a "
-                "FixedNoiseGaussianLikelihood, or an ExactAffineGP."
+                "GaussianLikelihood, a FixedNoiseGaussianLikelihood, or an ExactAffineGP."
             )
         self._follow(full_output.loc[..., first], full_output.lazy_covariance_matrix[..., first, first])
-        return type(self)(full_inputs, full_output, full_targets, likelihood, self)
+        return type(self)(full_inputs, full_output, full_targets, likelihood, self, given)

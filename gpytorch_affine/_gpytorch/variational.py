@@ -16,6 +16,7 @@ from torch import Tensor
 from .._covariances.base import Covariance, WrappedOperator, to_float64
 from .._inference.refinement import Moments, with_true_integrals
 from .._inference.variational import Whitened, jittered_factor, whiten
+from .._priors.block import Block
 from .._priors.terms import covariance_terms, query_covariances
 from ..maps._functionals import Functionals
 from .distributions import gaussian, without_floor
@@ -168,6 +169,11 @@ _MIXINS = {
 def make_scale_free(model: Any) -> None:
     """Make each stock variational strategy in a model an instance of its subclass here."""
     defaults = [settings.variational_cholesky_jitter.value(dtype) for dtype in (torch.float32, torch.float64)]
+    if all(any(isinstance(p, kind) for p in model.modules()) for kind in (variational.NNVariationalStrategy, Block)):
+        raise ValueError(
+            "Got an NNVariationalStrategy for a model with a Block, whose inputs number their rows and so have no "
+            "neighbours; expected a VariationalStrategy. Use that, a VariationalAffineGP or an ExactAffineGP."
+        )
     for part in model.modules():
         if type(part) is variational.LMCVariationalStrategy and part.jitter_val in defaults:
             part.jitter_val = 0.0  # It only inflates variances, since nothing here needs it to factorise.

@@ -136,6 +136,11 @@ class Block(Transform):
 
     def _runs(self, inputs: Tensor) -> list[Functionals] | None:
         """The functionals of each run, if the inputs are whole maps and a few runs of points; otherwise None."""
+        if torch.jit.is_tracing():
+            raise ValueError(
+                "Cannot trace a model with a Block: which rows its inputs name would be fixed for good. Save its "
+                "`state_dict`, or pickle it."
+            )
         if (dimension := self._numbering.dimension) is not None and inputs.shape[-1] != dimension + 1:
             raise ValueError(
                 f"Got inputs with {inputs.shape[-1]} columns; expected {dimension + 1}. "
@@ -170,7 +175,8 @@ class Block(Transform):
         if ((numbers != marks) | (numbers < 0) | (numbers > last)).any():
             raise ValueError(
                 f"The inputs' last column must hold whole numbers from 0 to {last}. Make them with this Block's "
-                "`inputs`, and do not rescale them. A network for features goes inside the base kernel."
+                "`inputs`, and do not rescale them. A network for features goes inside the base kernel. An optimiser "
+                "must hold that column at 0; a BoTorchAffineGP has none."
             )
         parts, is_point = [], numbers == 0
         is_known = is_point

@@ -165,7 +165,8 @@ def as_leaf(kernel: Kernel) -> list[KernelTerm]:
         return [KernelTerm(Leaf.of(kernel))]
     raise TypeError(
         f"Got a {type(kernel).__name__} with several outputs; expected Mixing, MultitaskKernel or LCMKernel, "
-        "or sums and multiples of them. Multiply the latent kernels, not the mixed ones."
+        "or sums and multiples of them. Multiply the latent kernels, not the mixed ones. For derivatives, use the "
+        "plain kernel, and observe `maps.derivative`."
     )
 
 
@@ -353,7 +354,8 @@ def prior_mean(mean: Mean, rows: Functionals) -> Tensor:
         if result.shape[-1:] != points.shape[-2:-1]:
             raise ValueError(
                 f"The {type(mean).__name__} returned shape {tuple(result.shape)} for {points.shape[-2]} points; "
-                "expected one value for each point. For several outputs, use a MultitaskMean."
+                "expected one value for each point. For several outputs, use a MultitaskMean. For derivatives, use the "
+                "plain mean, and observe `maps.derivative`."
             )
         return result.double()
 

@@ -12,7 +12,7 @@ from botorch.acquisition.predictive_entropy_search import qPredictiveEntropySear
 from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
 from botorch.acquisition.utils import get_optimal_samples
 from botorch.generation import MaxPosteriorSampling
-from botorch.models import ModelListGP, SingleTaskGP
+from botorch.models import ModelListGP, MultiTaskGP, PairwiseGP, SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths, get_matheron_path_model
@@ -22,6 +22,7 @@ import gpytorch_affine as ga
 from gpytorch_affine.botorch import BoTorchAffineGP
 
 from ..oracle import assert_close, constant, matern
+from ..test_tutorials import Stock, WithBlock, WithPointwise
 from .cases import BOUNDS, averaged, hill, window
 
 X = torch.linspace(0, 1, 7, dtype=torch.float64)[:, None]
@@ -66,6 +67,48 @@ def test_an_acquisition_is_that_of_the_stock_model(name, kind):
     assert_close(*values, 1e-6)
     # The stock model's own gradient leaves out a fantasy's designs, unless `propagate_grads` is on.
     assert_close(2 * (torch.autograd.grad(values[0][1], designs)[0] * step).sum(), values[1][2] - values[1][0], 1e-4)
+
+
+def on_rows(use, values=None):
+    values = hill(X)[:, None] if values is None else values
+    return SingleTaskGP(use.rows(X), values, covar_module=use.kernel(matern(2.5))).eval()
+
+
+def optimised(use):
+    bounds = torch.nn.functional.pad(BOUNDS, (0, use.extra))
+    return optimize_acqf(acquisition.LogExpectedImprovement(on_rows(use), 0.8), bounds, 1, 2, 16)[1]
+
+
+def constrained(use):
+    model, first = (
+        ModelListGP(on_rows(use), on_rows(use, X - 0.5)),
+        acquisition.GenericMCObjective(lambda y, X: y[..., 0]),
+    )
+    improvement = acquisition.qLogNoisyExpectedImprovement(
+        model, use.points(X), seeded(8), first, constraints=[lambda y: y[..., 1]]
+    )
+    return improvement(use.points(OPTIMA[:, None]))
+
+
+def with_tasks(use):
+    inputs, kernel = torch.cat([use.rows(X), torch.arange(7)[:, None] % 2], -1), use.kernel(matern(2.5))
+    model = MultiTaskGP(inputs, hill(X)[:, None], -1, covar_module=kernel, outcome_transform=None)
+    return model.posterior(use.points(OPTIMA)).mean
+
+
+def preferences(use):
+    kernel = kernels.ScaleKernel(use.kernel(kernels.RBFKernel()))
+    model = PairwiseGP(use.rows(X), torch.tensor([[0, 1], [2, 3], [4, 1]]), covar_module=kernel)
+    return model.posterior(use.points(OPTIMA)).mean
+
+
+@pytest.mark.parametrize("tutorial", [optimised, constrained, with_tasks, preferences])
+def test_botorchs_own_models_give_what_they_gave(tutorial):
+    results = []
+    for kind in (Stock, WithPointwise, WithBlock):
+        torch.manual_seed(1)
+        results.append(tutorial(kind()))
+        assert_close(results[-1], results[0], 1e-4)
 
 
 def assert_draws_of(draws, posterior):
