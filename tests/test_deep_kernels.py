@@ -66,7 +66,8 @@ def groups_of(count=36):
 @pytest.mark.parametrize(
     ("wrapping", "dtype"), [("pointwise", torch.float64), ("block", torch.float32), ("ready", torch.float32)]
 )
-def test_a_step_and_then_a_prediction(layer, wrapping, dtype, small_tiles):
+def test_a_step_and_then_a_prediction(layer, wrapping, dtype, monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._support.memory.tile_size", lambda device: 20)
     (points, matrix, observed, targets), query = groups_of(), torch.rand(5, 2)
     kernel = Deep(network(layer)).to(dtype)
     reference, inputs = copy.deepcopy(kernel).double(), lambda x: x

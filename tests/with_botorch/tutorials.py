@@ -123,7 +123,7 @@ def with_two_outputs(**options):
 
 
 def fitted_to_boxes():
-    model = BoTorchAffineGP(ga.maps.boxes(X - 0.1, X + 0.1), hill(X), objective=lambda x: ga.maps.boxes(x, x + 0.05))
+    model = BoTorchAffineGP(window(X), hill(X), objective=lambda x: ga.maps.boxes(x, x + 0.05))
     ga.fit(model)
     return model
 
