@@ -1,7 +1,8 @@
 """Plots on Matplotlib axes. Matplotlib is imported only when one is drawn."""
 
+from collections.abc import Hashable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -9,9 +10,10 @@ from scipy import special
 
 from ._labelled.dates import Clock
 from ._labelled.frame import Dimension
-from ._support.arrays import as_numpy
+from ._support.arrays import as_finite, as_numpy, as_tensor
 from ._support.modules import predicting
-from .maps._grid import Grid, rasters
+from .maps._grid import Grid, nearest_index, rasters
+from .maps._labels import by_cell
 from .maps._map import AffineMap, as_support
 from .maps._spans import Spans, observed_spans
 
@@ -75,8 +77,18 @@ def curve(
     return ax
 
 
-def field(posterior: Any, grid: Grid, *, axes: Any = None, output: int | None = None) -> Any:
-    """The mean and standard deviation of a distribution on a 2-D grid, side by side. Returns the two axes.
+def field(
+    posterior: Any,
+    grid: Grid,
+    *,
+    axes: Any = None,
+    output: int | Literal["rgb"] | None = None,
+    mask: Any = None,
+    vmin: Any = None,
+    vmax: Any = None,
+    at: Mapping[Hashable, Any] | None = None,
+) -> Any:
+    """The mean and standard deviation of a distribution on a 2-D grid or slice, side by side. Returns the two axes.
 
     The grid's first axis runs up and its second to the right, unless they are named as (x, y).
 
@@ -84,7 +96,12 @@ def field(posterior: Any, grid: Grid, *, axes: Any = None, output: int | None = 
         posterior: The result of ``model(grid)`` or ``model.components(grid)``.
         grid: The grid that it lies on.
         axes: Two axes to draw on. None makes a new figure.
-        output: Which output or component to draw, if there are several.
+        output: Which output or component to draw, if there are several. "rgb" draws three as a colour image, beside
+            their root mean square deviation.
+        mask: True at the cells to draw, in the shape of the grid or of the slice, or as a DataArray.
+        vmin: The value at the bottom of the mean's colour scale, or a pair for the mean and the deviation.
+        vmax: That at the top. None takes the least or greatest value drawn.
+        at: Where to slice a volume: for each axis to drop, by name or number, a coordinate. The nearest cell is taken.
 
     >>> from gpytorch_affine import ExactAffineGP
     >>> grid, model = Grid([1, 0], [0, 1, 2]), ExactAffineGP([[0, 0], [1, 2]], [2.0, 5.0]).eval()
@@ -93,22 +110,37 @@ def field(posterior: Any, grid: Grid, *, axes: Any = None, output: int | None = 
     """
     if not isinstance(grid, Grid):
         raise TypeError(f"grid is a {type(grid).__name__}; expected the Grid that the posterior lies on.")
-    if len(grid.shape) != 2:
-        raise ValueError(f"The grid has shape {tuple(grid.shape)}; expected two axes. For one, use `plot.curve`.")
+    index = _slice_of(grid, at or {})
+    kept = [axis for axis, each in enumerate(index) if isinstance(each, slice)]
+    if len(kept) != 2:
+        raise ValueError(
+            f"The grid has shape {tuple(grid.shape)}; expected two axes, or two that `at` leaves. For one, use "
+            "`plot.curve`. Slice a volume with `at={axis: coordinate}`."
+        )
     if axes is not None and np.size(axes) != 2:
         raise ValueError(f"Got {np.size(axes)} axes; expected 2, as from `plt.subplots(1, 2)`.")
-    images = [_one_image(each, posterior, output) for each in rasters(posterior, grid)]
-    across, up = (0, 1) if grid.has_x_first else (1, 0)
-    dimensions = (None, None) if grid.frame is None else grid.frame.dimensions
-    faces = [as_numpy(each) for each in grid.faces]
+    limits = list(zip(_for_each_panel(vmin, "vmin"), _for_each_panel(vmax, "vmax"), strict=True))
+    shown = _cells_to_draw(mask, grid, index)
+    mean, deviation = (_one_image(each, posterior, output, index) for each in rasters(posterior, grid))
+    if output == "rgb":
+        mean, deviation = _as_colours(mean, shown, *limits[0]), np.sqrt(np.mean(deviation**2, -1))
+    images = mean if output == "rgb" else np.ma.masked_where(~shown, mean), np.ma.masked_where(~shown, deviation)
+
+    dimensions = [None if grid.frame is None else grid.frame.dimensions[axis] for axis in kept]
+    keys = [grid.axis_keys[axis] if grid.axis_keys else None for axis in kept]
+    is_x_first = grid.has_x_first if len(grid.shape) == 2 else keys[0] == "x" or keys[1] == "y"
+    across, up = (0, 1) if is_x_first else (1, 0)
+    faces = [as_numpy(grid.faces_along(axis)) for axis in kept]
     x, y = (_shown(faces[axis], dimensions[axis]) for axis in (across, up))
     # Axes of very different lengths are taken to be in different units.
     to_scale = not any(each and each.holds_times for each in dimensions) and 0.1 <= np.divide(*map(np.ptp, faces)) <= 10
 
     axes = _new_axes(ncols=2, figsize=(11, 4.5), sharex=True, sharey=True) if axes is None else np.ravel(axes)
-    for ax, image, title, colours in zip(axes, images, ("Mean", "Standard deviation"), (None, "magma"), strict=True):
-        mesh = ax.pcolormesh(x, y, image.transpose(up, across), cmap=colours, rasterized=True)
-        ax.figure.colorbar(mesh, ax=ax)
+    panels = zip(axes, images, ("Mean", "Standard deviation"), (None, "magma"), limits, strict=True)
+    for ax, image, title, colours, (low, high) in panels:
+        mesh = ax.pcolormesh(x, y, image.swapaxes(0, up), cmap=colours, vmin=low, vmax=high, rasterized=True)
+        if image.ndim == 2:
+            ax.figure.colorbar(mesh, ax=ax)
         ax.set(title=title, aspect="equal" if to_scale else "auto")
         _name_axis(ax.xaxis, dimensions[across])
         _name_axis(ax.yaxis, dimensions[up])
@@ -210,12 +242,55 @@ def _draw_spans(ax: Any, spans: Spans, dimension: Dimension | None) -> None:
         ax.plot(lower[~wide], spans.level[~wide], "o", color="0.15", ms=3.5, label="observed at a point")
 
 
-def _one_image(values: np.ndarray, posterior: Any, output: Any) -> np.ndarray:
+def _slice_of(grid: Grid, at: Mapping[Hashable, Any]) -> tuple[int | slice, ...]:
+    """The index of the cells nearest to these coordinates, and of all along the other axes."""
+    if not isinstance(at, Mapping):
+        raise TypeError(f"at is {at!r}; expected a dict from axes to coordinates, such as `{{0: 2.5}}`.")
+    index: list[int | slice] = [slice(None)] * len(grid.shape)
+    numbers: dict[Hashable, int] = {axis: axis % len(index) for axis in range(-len(index), len(index))}
+    numbers |= {name: axis for axis, name in enumerate(grid.names)}
+    for name, coordinate in at.items():
+        if (axis := numbers.get(name)) is None:
+            raise ValueError(f"at names the axis {name!r}; expected one of {[*grid.names, *range(len(index))]}.")
+        dimension, line = None if grid.frame is None else grid.frame.dimensions[axis], grid.axes[axis].cpu()
+        value = as_finite([coordinate], "at") if dimension is None else dimension.to_numbers([coordinate], "at")
+        index[axis] = place = int(nearest_index(line, value.cpu()))
+        if len(line) > 1 and abs(value - line[place]) > line.diff().abs().max():
+            raise ValueError(f"at has {coordinate!r} for the axis {name!r}; expected a coordinate within {grid}.")
+    return tuple(index)
+
+
+def _for_each_panel(limit: Any, name: str) -> tuple[Any, Any]:
+    if np.shape(limit) not in ((), (2,)):
+        raise ValueError(f"{name} is {limit!r}; expected a number for the mean, or a pair for it and the deviation.")
+    return tuple(limit) if np.ndim(limit) else (limit, None)
+
+
+def _cells_to_draw(mask: Any, grid: Grid, index: tuple[int | slice, ...]) -> np.ndarray:
+    everything = np.ones(grid.shape, dtype=bool)[index]
+    if mask is None:
+        return everything
+    values = as_numpy(as_tensor(by_cell(mask, grid, "mask", broadcast=True), "mask"))
+    values = values.reshape(grid.shape)[index] if values.shape in (grid.shape, (len(grid),)) else values
+    if values.shape != everything.shape or not np.isin(values[~np.isnan(values)], (0, 1)).all():
+        raise ValueError(f"mask has shape {values.shape}; expected {everything.shape} booleans, True at cells to draw.")
+    return values == 1
+
+
+def _as_colours(values: np.ndarray, shown: np.ndarray, low: Any, high: Any) -> np.ndarray:
+    """RGBA values, on one scale for all three channels."""
+    low, high = values[shown].min() if low is None else low, values[shown].max() if high is None else high
+    return np.dstack([np.clip((values - low) / (high - low or 1), 0, 1), shown])
+
+
+def _one_image(values: np.ndarray, posterior: Any, output: Any, index: tuple[int | slice, ...]) -> np.ndarray:
     """The chosen output's 2-D image, from values of the grid's shape with or without a last axis of outputs."""
     if posterior.batch_shape and posterior.event_shape:
         raise ValueError(f"The posterior has the batch shape {tuple(posterior.batch_shape)}; expected one. Index it.")
-    images = np.atleast_3d(values)
+    images = np.atleast_3d(values[index])
     count = images.shape[-1]
+    if output == "rgb" and count == 3:
+        return images
     if not (output is None and count == 1) and not (isinstance(output, Integral) and 0 <= int(output) < count):
         raise ValueError(f"output is {output!r}, and the posterior has {count}; choose one with `output=`, from 0.")
     return images[..., output or 0]

@@ -144,3 +144,26 @@ def test_counts_are_drawn_as_log_rates_and_rates_as_a_field():
     rate = ga.PoissonAffineGP(ga.maps.total(grid, np.arange(12) // 6), [3, 9]).eval().rate(grid)
     assert np.allclose(ga.plot.field(rate, grid)[0].collections[0].get_array().ravel(), rate.mean)
     assert grid.to_xarray(rate)["std"].shape == (3, 4)
+
+
+def test_field_slices_masks_and_limits_a_volume():
+    days = pd.date_range("2024", periods=3)
+    data = xr.DataArray(torch.randn(3, 4, 2).numpy(), {"time": days, "x": np.arange(4), "y": [5, 6]})
+    grid, land = ga.Grid.from_xarray(data), data[0].drop_vars("time").T > 0
+    posterior = model_of(grid, data).eval()(grid)
+    options = {"mask": land, "vmin": -1, "vmax": (2, 3), "at": {"time": "2024-01-02"}}
+    mean, deviation = (
+        ax.collections[0] for ax in ga.plot.field(posterior, grid, axes=Figure().subplots(1, 2), **options)
+    )
+    assert np.array_equal(mean.get_array().filled(9), np.where(land, posterior.mean.view(3, 4, 2)[1].T, 9))
+    assert mean.get_clim() == (-1, 2) and deviation.get_clim() == (deviation.get_array().min(), 3)
+    for wrong, message in [({}, "`at`"), ({"at": {"z": 1}}, "axis 'z'"), ({"at": {1: 40}}, "within")]:
+        with pytest.raises(ValueError, match=message):
+            ga.plot.field(posterior, grid, **wrong)
+
+
+def test_field_draws_three_outputs_in_colour():
+    grid = ga.Grid(np.arange(2), np.arange(4))
+    posterior = ga.ExactAffineGP(grid, torch.rand(2, 4, 3)).eval()(grid)
+    ax, _ = ga.plot.field(posterior, grid, axes=Figure().subplots(1, 2), output="rgb", vmin=-1, vmax=2)
+    assert np.allclose(ax.collections[0].get_array()[..., :3], (posterior.mean.view(2, 4, 3) + 1) / 3)

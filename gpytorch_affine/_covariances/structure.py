@@ -18,6 +18,7 @@ from .._matrices.algebra import add, compose, take_rows
 from .._matrices.base import is_sparse
 from .._matrices.sparse import Identity, explicit, is_selection
 from ..maps._functionals import same_support
+from .algebra import Sum
 from .base import Covariance
 
 
@@ -112,12 +113,13 @@ class OutputForm(Structure):
 
     @classmethod
     def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
-        terms = []
+        alike: dict[tuple[Tensor, Tensor], list[Covariance]] = {}  # Terms with the same weights are one.
         for form in forms:
             if form is None or not isinstance(form.outer, Identity):
                 return None
-            terms += form.terms
-        return form and cls(form.outer, terms)
+            for inner, left, right in form.terms:
+                alike.setdefault((left, right), []).append(inner)
+        return form and cls(form.outer, [(Sum.of(*inners), *weights) for weights, inners in alike.items()])
 
     @classmethod
     def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:

@@ -14,6 +14,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from .. import settings
+from .._covariances.algebra import Scaled
 from .._gpytorch.distributions import gaussian
 from .._matrices.algebra import outer_split
 from .._priors.covariates import Covariates
@@ -66,6 +67,7 @@ class AffineModel(StoresSphere):
     prediction_strategy: Any = None
     _columns: list[Any] | None = None  # The outputs' names, if the targets were a DataFrame.
     _learns_form = True  # Whether `fit` may change the default kernel's order, and add a fine-scale term.
+    _is_stack = False  # Whether the targets were given with a first axis of images or series.
     _keeps_graph = False  # A fantasy's predictions have gradients to its new rows.
     # Until `train` or `eval` is called, a model is in training mode only by default. Once loaded, it then predicts.
     mode_origin: Literal["default", "loaded", "chosen"] = "default"
@@ -77,7 +79,7 @@ class AffineModel(StoresSphere):
         self.observed, self.train_targets, self._sphere = observed, targets, observed.layout.sphere
         # A module is registered, where the class's None would hide it.
         self.trend = self.__dict__["trend"] = as_trend(trend, observed)
-        outputs = None if kernel is None else kernel_outputs(kernel)
+        outputs = next(iter(targets.shape[1:]), None) if kernel is None else kernel_outputs(kernel)
         self._check_data(observed, targets, outputs)
         rows, values = self.pseudo_observations()
         if mean is None:
@@ -182,6 +184,8 @@ class AffineModel(StoresSphere):
     def _posterior_of(self, rows: Functionals, query: Any) -> MultivariateNormal:
         posterior, dtype = self._posterior(), self.train_targets.dtype
         mean, covariance = posterior.at(rows)
+        if self._is_stack and not covariance.batch_shape:  # Draws, too, then take one root or sampler for all.
+            covariance = Scaled(covariance, mean.new_ones(mean.shape[:-1]))
         result = gaussian(mean, covariance, dtype, self._outputs(rows), row_labels=row_labels_of(query))
         result.averaged_likelihoods = posterior.likelihoods
         return result
@@ -282,22 +286,25 @@ class AffineModel(StoresSphere):
 
 
 def checked_data(
-    observed: Any, targets: Any, kernel: Any, mean: Any, noise: Any, likelihood: Any
+    observed: Any, targets: Any, kernel: Any, mean: Any, noise: Any, likelihood: Any, channels: int | None = None
 ) -> tuple[AffineMap, Tensor, Any]:
-    """One map, its targets and one likelihood, from a model's arguments for one data set or several."""
-    outputs = checked_outputs(kernel, mean)
+    """One map, its targets and one likelihood, from a model's arguments for one data set or several.
+
+    ``channels`` is the number of outputs that the default kernel is to have.
+    """
+    outputs = checked_outputs(kernel, mean, channels)
     sets = as_data_sets(observed, targets, noise, likelihood, outputs)
     observed = joined_maps([each.observed for each in sets], outputs)
     targets = in_model_precision(flat_targets(sets), kernel, mean, *(each.likelihood for each in sets))
     return observed, targets, likelihood_for(sets, observed, targets.dtype)
 
 
-def checked_outputs(kernel: Any, mean: Any) -> int | None:
+def checked_outputs(kernel: Any, mean: Any, channels: int | None = None) -> int | None:
     """The number of outputs of a prior, once its parts have been checked."""
     for name, value, kind in (("kernel", kernel, Kernel), ("mean", mean, Mean)):
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name} is {value!r}; expected an instance of a GPyTorch {kind.__name__}, or None.")
-    outputs = None if kernel is None else kernel_outputs(kernel)
+    outputs = channels if kernel is None else kernel_outputs(kernel)
     if mean is not None and mean_outputs(mean) not in (None, outputs):
         raise ValueError(f"The mean has {mean_outputs(mean)} outputs and the kernel {outputs or 1}; expected the same.")
     return outputs

@@ -3,12 +3,13 @@
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._matrices.convert import is_operator
 from .._priors.outputs import with_every_output
-from .._support.arrays import as_targets, as_tensor, common_device
+from .._support.arrays import as_targets, as_tensor, common_device, has_complex_dtype, real_and_imaginary
 from .._support.decode import in_unit, is_convertible, unit_of
 from ..maps._grid import Grid
 from ..maps._labels import by_label, is_labelled, is_pandas, negative_advice
@@ -64,7 +65,12 @@ def as_data_sets(
         values = _in_column_order(values, columns or output_columns(targets))
         variance = _in_column_order(variance, output_columns(values))
         matched = _targets_for(values, each, outputs)
-        is_reordered = own is not None and is_labelled(values) and not _in_same_order(values, matched)
+        is_reordered = (
+            own is not None
+            and is_labelled(values)
+            and not has_complex_dtype(values)
+            and not _in_same_order(values, matched)
+        )
         sets.append(DataSet(each, matched, noise_for(variance, each), own, is_reordered))
     parts = [part for each in sets for part in (each.targets, each.observed.offset)]
     device = common_device(*parts)
@@ -91,6 +97,8 @@ def _in_column_order(table: Any, columns: list[Any] | None) -> Any:
 
 def noise_for(noise: Any, observed: AffineMap) -> Any:
     """Noise in the order of a map's rows. Like targets, variances may be a raster."""
+    if (rows := observed.provenance.complex) and np.shape(noise) in (rows.shape, (rows.length,)):
+        return as_tensor(by_label(noise, rows, "noise"), "noise").flatten().repeat(2).unsqueeze(-1)
     is_by_row = is_labelled(noise) and (observed.labels is not None or observed.grid is not None)
     noise = by_label(noise, observed, "noise")
     if is_by_row and noise.shape == (len(observed),):  # As a column, it cannot be taken for one variance an output.
@@ -103,13 +111,27 @@ def noise_for(noise: Any, observed: AffineMap) -> Any:
 
 def _targets_for(targets: Any, observed: AffineMap, outputs: int | None) -> Tensor:
     """One value for each row, or one for each row and output. A raster is read row by row, and a series by label."""
-    values = as_targets(by_label(targets, observed, "targets"), "targets")
+    if (rows := observed.provenance.complex) and not _are_parts(targets, observed):
+        return torch.cat([_on_rows(part, rows, observed, outputs) for part in real_and_imaginary(targets)])
+    return _on_rows(targets, observed, observed, outputs)
+
+
+def _are_parts(values: Any, observed: AffineMap) -> bool:
+    """Whether these are real numbers for the real and imaginary parts of a complex map, one after another."""
+    return not has_complex_dtype(values) and getattr(values, "shape", ())[:1] == (len(observed),)
+
+
+def _on_rows(targets: Any, rows: Any, observed: AffineMap, outputs: int | None) -> Tensor:
+    values, count = as_targets(by_label(targets, rows, "targets"), "targets"), rows.shape.numel()
     columns = () if outputs is None or observed.names_outputs else (outputs,)
-    shapes = [(len(observed), *columns), (*observed.shape, *columns)]
-    if values.shape not in shapes + ([] if columns else [(len(observed), 1)] + [()] * (len(observed) == 1)):
+    shapes = [(count, *columns), (*rows.shape, *columns)]
+    if values.shape not in shapes + ([] if columns else [(count, 1)] + [()] * (count == 1)):
         advice = ", and each output. For one output, give the map `output=`" * bool(columns)
-        if outputs is None and values.dim() == 2 and len(values) == len(observed):
-            advice = ". For several outputs, pass a kernel that has them, such as an AffineKernel with a Mixing"
+        if outputs is None and values.dim() == 2 and len(values) == count:
+            advice = (
+                ". For several outputs, pass a kernel that has them, such as an AffineKernel with a Mixing. For a "
+                "stack of series in an ExactAffineGP, pass an array with the series along its first axis"
+            )
         if observed.provenance.negative and values.dim() and len(values) > len(observed):
             advice = f". {negative_advice(observed.provenance)}"
         raise ValueError(

@@ -11,6 +11,7 @@ from .._priors.sphere import in_space
 from .._support.derivatives import differentiated
 from ..maps._functionals import Functionals
 from ..maps._sphere import Sphere
+from .colour import ChannelFieldKernel
 from .field_kernel import FieldKernel
 from .separable_kernel import SeparableFieldKernel
 
@@ -76,12 +77,19 @@ def default_mean(rows: Functionals, targets: Tensor, outputs: int | None) -> Mea
 def default_kernel(rows: Functionals, targets: Tensor, sphere: Sphere | None = None, split: int = 0) -> FieldKernel:
     """The default kernel has a lengthscale for each coordinate, so that each may have its own unit.
 
-    With a ``split`` it is a product of one kernel on so many coordinates and one on the rest.
+    With a ``split`` it is a product of one kernel on so many coordinates and one on the rest. Targets with a column for
+    each channel get one that mixes them.
     """
-    variance = level_and_variance(rows, targets)[1]
-    is_product = 0 < split < rows.dimension
-    kernel = SeparableFieldKernel(rows.dimension, split, sphere) if is_product else FieldKernel(rows.dimension, sphere)
-    kernel = kernel.to(variance)
+    level, variances = level_and_variance(rows, targets)
+    kernel: FieldKernel
+    if targets.dim() == 2:
+        residuals = targets - rows.offset.unsqueeze(-1) - rows.row_sums.unsqueeze(-1) * level
+        kernel = ChannelFieldKernel(rows.dimension, residuals.detach(), sphere)
+    elif 0 < split < rows.dimension:
+        kernel = SeparableFieldKernel(rows.dimension, split, sphere)
+    else:
+        kernel = FieldKernel(rows.dimension, sphere)
+    kernel = kernel.to(variance := variances.mean())
     kernel.base_kernel.lengthscale = 0.2 * extent(rows, sphere)
     rows = rows if sphere is None else in_space(rows, sphere)
     kernel.set_order(1.5 + rows.highest_order)

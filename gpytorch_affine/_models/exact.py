@@ -29,11 +29,12 @@ from .._support.modules import frozen
 from ..maps._functionals import Functionals
 from ..maps._groups import group_numbers
 from ..maps._map import AffineMap, as_map
-from .base import AffineModel, checked_data
+from .base import AffineModel, checked_data, checked_outputs
 from .data import as_data_sets, output_columns
 from .fantasy import likelihood_of_new_rows, with_rows
 from .likelihood import KnownNoiseLikelihood, Part, check_noise, noise_of, parts_of
 from .posterior import ModelPosterior
+from .stacks import channel_count, is_stack
 
 
 class Routes(NamedTuple):
@@ -67,7 +68,8 @@ class ExactAffineGP(AffineModel, ExactGP):
         observed: What was measured: an ``AffineMap``, a ``Grid`` or points. For several data sets, pass lists here
             and as ``targets`` and ``noise``.
         targets: One value for each row, or (rows, outputs). NaN is a gap. A pandas object is matched to a labelled
-            map by label.
+            map by label. A first axis more is a stack of images or series, which share the hyperparameters and one
+            factorisation. A raster may end in an axis of colour channels, and a complex map has complex targets.
         kernel: The covariance of f, in the data's units. The default is a Matérn with a lengthscale for each
             coordinate, whose smoothness ``fit`` learns, and to which it may add variation finer than the rows.
         mean: The mean of f. The default is a learned constant for each output, or zero if there is a trend.
@@ -95,11 +97,41 @@ class ExactAffineGP(AffineModel, ExactGP):
         trend: Any = None,
     ) -> None:
         self._columns = output_columns(targets)
-        observed, targets, likelihood = checked_data(observed, targets, kernel, mean, noise, likelihood)
+        stack = targets if is_stack(observed, targets, checked_outputs(kernel, mean)) else None
+        targets = targets if stack is None else stack[0]
+        channels = channel_count(observed, targets) if kernel is None else None
+        observed, targets, likelihood = checked_data(observed, targets, kernel, mean, noise, likelihood, channels)
         likelihood.to(targets.device)
         check_noise(likelihood, targets.shape)
         super().__init__(None, None, likelihood)
         self._set_up(observed, targets, kernel, mean, trend)
+        if stack is not None:
+            self.train_targets, self._is_stack = self._stacked(self.observed, stack), True
+
+    def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
+        """Replace the observed map, the targets or both. With ``strict``, the number of rows must not change.
+
+        The targets may be a stack of any length.
+        """
+        observed, given = (
+            self.observed if inputs is None else inputs,
+            self.train_targets if targets is None else targets,
+        )
+        stack = self._stacked(observed, given) if is_stack(observed, given, kernel_outputs(self.covar_module)) else None
+        super().set_train_data(inputs, targets if stack is None else stack[0], strict)
+        self.train_targets, self._is_stack = self.train_targets if stack is None else stack, stack is not None
+
+    def _stacked(self, observed: Any, stack: Any) -> Tensor:
+        """The targets of each image or series, matched to the rows, as (B, rows, ...)."""
+        rows, outputs = as_map(observed, self.observed.layout), kernel_outputs(self.covar_module)
+        sets = as_data_sets([rows] * len(stack), list(stack), None, None, outputs, None, self._columns)
+        targets = torch.stack([each.targets for each in sets]).to(self.train_targets)
+        if not (targets.isnan() == targets[0].isnan()).all():
+            raise ValueError(
+                "The gaps differ within the stack; expected the same in each item, since they share one factorisation. "
+                "Make a row NaN in all of them, or give each item to `set_train_data` in turn."
+            )
+        return targets
 
     @property
     def train_inputs(self) -> tuple[AffineMap]:

@@ -188,6 +188,12 @@ def mixture(latents: list[tuple[Kernel, Tensor, tuple[int, ...]]], *, selected: 
     return result
 
 
+def mixed_terms(terms: list[KernelTerm], weights: Tensor) -> list[KernelTerm]:
+    """The terms of K independent copies of one kernel, mixed by (P, K) weights."""
+    step = partial(_select_outputs, len(weights))
+    return [replace(term, weights=weights, steps=(step, *term.steps)) for term in terms]
+
+
 def _change_rows(change: Callable[[Functionals], Functionals], selection: OutputSelection) -> OutputSelection:
     return selection._replace(rows=change(selection.rows))
 

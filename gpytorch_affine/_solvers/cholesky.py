@@ -247,8 +247,8 @@ class _InvQuadLogdet(Function):
         factor = ctx.solver.factor
         with shown(0.75 * rates_on(factor.device).flop * factor.numel() * factor.shape[-1], "Inverting"):
             grad = ctx.solver._inverse().mul_(logdet_grad[..., None, None])
-        if solution.dim() == 2:
-            grad.addmm_(weighted, solution.mT, alpha=-1)
+        if grad.dim() == 2:
+            grad.addmm_(weighted.movedim(-2, 0).flatten(1), solution.movedim(-2, 0).flatten(1).mT, alpha=-1)
         else:
             grad -= (weighted @ solution.mT).sum_to_size(grad.shape)
         return None, grad, 2 * weighted

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Complex, Number, Real
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,28 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if not isinstance(values, Tensor):
         values = torch.from_numpy(_as_floats(values, name))
     if values.is_complex():
-        raise TypeError(f"{name} is complex; expected real numbers. Pass real and imaginary parts as separate rows.")
+        raise TypeError(f"{name} is complex; expected real numbers. Only a complex map has complex targets.")
     if values.dtype in (torch.float32, torch.float64):
         return values
     return values.float() if values.is_floating_point() else values.double()
+
+
+def has_complex_dtype(values: Any) -> bool:
+    if isinstance(values, Number):
+        return not isinstance(values, Real) and isinstance(values, Complex)
+    if isinstance(values, list | tuple):
+        return any(map(has_complex_dtype, values))
+    dtypes = getattr(values, "dtypes", ()) if hasattr(values, "columns") else [getattr(values, "dtype", None)]
+    return any("complex" in str(dtype) for dtype in dtypes)
+
+
+def real_and_imaginary(values: Any) -> tuple[Any, Any]:
+    """Both parts, with any labels. Where either is NaN, both are."""
+    if hasattr(values, "iloc"):
+        real, imaginary = (type(values)(part, *values.axes) for part in real_and_imaginary(values.to_numpy()))
+        return real, imaginary
+    values = (values if hasattr(values, "ndim") else np.asarray(values)) + 0j
+    return values.real + 0 * values.imag, values.imag + 0 * values.real
 
 
 def as_finite(values: Any, name: str) -> Tensor:

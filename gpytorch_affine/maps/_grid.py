@@ -218,8 +218,11 @@ class Grid:
     @outside_inference_mode
     def faces(self) -> tuple[Tensor, ...]:
         """Along each axis and in its order, the N + 1 places where cells meet or end. A gap is closed halfway."""
-        ends = (self.bounds(i) if axis[-1] >= axis[0] else self.bounds(i).flip(-1) for i, axis in enumerate(self.axes))
-        return tuple(torch.cat([each[:1, 0], (each[1:, 0] + each[:-1, 1]) / 2, each[-1:, 1]]) for each in ends)
+        return tuple(map(self.faces_along, range(len(self.axes))))
+
+    def faces_along(self, axis: int) -> Tensor:
+        ends = self.bounds(axis) if self.axes[axis][-1] >= self.axes[axis][0] else self.bounds(axis).flip(-1)
+        return torch.cat([ends[:1, 0], (ends[1:, 0] + ends[:-1, 1]) / 2, ends[-1:, 1]])
 
     @cached_property
     @outside_inference_mode

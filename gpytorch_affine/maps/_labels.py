@@ -28,6 +28,7 @@ class Provenance(NamedTuple):
         points: The pandas index of the points that the rows read.
         parts: The maps that were stacked, if it is a stack of them.
         factors: The two maps' ``RowLabels``, if the rows are all those of a ``maps.outer``.
+        complex: The ``RowLabels`` of a complex map, if the rows are all its real and then its imaginary parts.
     """
 
     root: str
@@ -36,6 +37,7 @@ class Provenance(NamedTuple):
     points: Any = None
     parts: tuple[Any, ...] = ()
     factors: tuple[Any, ...] = ()
+    complex: Any = None
 
 
 class RowLabels(NamedTuple):

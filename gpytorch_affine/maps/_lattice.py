@@ -9,8 +9,9 @@ from torch import Tensor
 from .._matrices.lattice import Filter, Kronecker, Shape, split_filter
 from .._matrices.sparse import Identity, Sparse
 from .._support import memory
-from .._support.arrays import as_finite, whole_numbers
+from .._support.arrays import as_finite, has_complex_dtype, real_and_imaginary, whole_numbers
 from .._support.decode import is_xarray
+from ._complex import ComplexMap
 from ._functionals import Functionals
 from ._grid import Grid
 from ._map import AffineMap, as_map, multiplied
@@ -60,7 +61,8 @@ def convolve(
 
     Args:
         grid: A ``Grid``, or a map whose rows lie on one.
-        psf: The point-spread function, with one dimension for each axis. It is not normalised, and may be learned.
+        psf: The point-spread function, with one dimension for each axis. It is not normalised. It may be learned,
+            or complex.
         stride: Keep every so many outputs, along every axis or along each.
         mode: "valid" gives rows wherever the PSF lies wholly inside the grid. "same" gives one at each cell. What lies
             beyond the edge is then unknown field, not zeros, so the map's ``points`` include a margin.
@@ -73,6 +75,8 @@ def convolve(
     """
     if mode not in ("valid", "same"):
         raise ValueError(f"mode is {mode!r}; expected 'valid' or 'same'.")
+    if has_complex_dtype(psf):
+        return ComplexMap.of(*(convolve(grid, p, stride, mode=mode, output=output) for p in real_and_imaginary(psf)))
     source, lattice = _on_a_lattice(grid, "convolve", output)
     psf = _along_axes(psf, lattice)
     shape = as_finite(psf, "psf").shape

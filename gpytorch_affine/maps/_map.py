@@ -14,6 +14,7 @@ from linear_operator import LinearOperator
 from torch import Tensor, nn
 
 from .._matrices.algebra import outer_split, scale_rows
+from .._matrices.complex import is_complex
 from .._matrices.convert import as_matrix, cast, is_operator
 from .._matrices.gaps import multiply_with_gaps
 from .._matrices.lattice import innermost_lattice
@@ -51,7 +52,7 @@ class AffineMap(nn.Module):
     Args:
         points: Where f is read: (N, D) coordinates, N coordinates on a line, or a ``Grid``.
         matrix: A, of shape (R, N). A dense or sparse tensor or array, a ``LinearOperator``, or an object with
-            ``shape``, ``matvec`` and ``rmatvec``. None means f at the points.
+            ``shape``, ``matvec`` and ``rmatvec``. None means f at the points. If it is complex, so are the rows.
         offset: b, a number or R numbers.
         output: Which output of a multi-output prior to read. None reads them all, giving (R, outputs) values.
 
@@ -79,6 +80,11 @@ class AffineMap(nn.Module):
 
     __array_ufunc__ = None  # NumPy then leaves `array @ map` and `array * map` to this class.
     __pandas_priority__ = 5000  # And so does pandas.
+
+    def __new__(cls, points: Any = None, matrix: Any = None, offset: Any = None, **options: Any) -> Any:
+        return super().__new__(
+            _complex_map() if cls is AffineMap and (is_complex(matrix) or is_complex(offset)) else cls
+        )
 
     def __init__(self, points: Any, matrix: Any = None, offset: Any = None, *, output: int | None = None) -> None:
         super().__init__()
@@ -215,6 +221,10 @@ class AffineMap(nn.Module):
         products = multiply_with_gaps(part.matrix, values.double().unsqueeze(-1)).squeeze(-1)
         return (products + rows.offset).to(values.dtype)
 
+    def real_rows(self) -> AffineMap:
+        """The map that models take: this one, or if it is complex, its real and then its imaginary parts."""
+        return self
+
     def by_position(self) -> AffineMap:
         """This map without its ``labels`` and ``grid``, so that data and other maps are paired with it row by row.
 
@@ -229,6 +239,8 @@ class AffineMap(nn.Module):
 
     def then(self, matrix: Any) -> AffineMap:
         """``matrix @ self``, also for the operators whose own ``@`` rejects a map."""
+        if is_complex(matrix):
+            return _complex_map().times(by_column(matrix, self), self)
         return self._built_by(multiplied, source=self, matrix=by_column(matrix, self))
 
     __rmatmul__ = then
@@ -259,10 +271,12 @@ class AffineMap(nn.Module):
         result = self._built_by(_selected, labels, source=self, positions=positions)
         result.origins[next(iter(self.origins))] = positions
         table = None if table is None else table[as_numpy(positions)]
-        result.provenance = self.provenance._replace(table=table, factors=())
+        result.provenance = self.provenance._replace(table=table, factors=(), complex=None)
         return result
 
     def __add__(self, other: Any) -> AffineMap:
+        if is_complex(other):
+            return _complex_map().of(self) + other
         if not isinstance(other, AffineMap):
             return self._row_for_row(_shifted, shift=by_label(other, self, "The shift"))
         if len(other) != len(self):
@@ -284,11 +298,15 @@ class AffineMap(nn.Module):
     def __mul__(self, scale: Any) -> AffineMap:
         if isinstance(scale, AffineMap):
             raise TypeError("The product of two maps is not affine; expected a number, or one for each row.")
+        if is_complex(scale):
+            return _complex_map().of(self) * scale
         return self._row_for_row(_scaled, scale=by_label(scale, self, "The scale"), power=1)
 
     __rmul__ = __mul__
 
     def __truediv__(self, scale: Any) -> AffineMap:
+        if is_complex(scale):
+            return _complex_map().of(self) / scale
         return self._row_for_row(_scaled, scale=by_label(scale, self, "The scale"), power=-1)
 
     def __neg__(self) -> AffineMap:
@@ -323,13 +341,23 @@ class AffineMap(nn.Module):
         return f"AffineMap({len(self)} rows on {' and '.join(map(str, supports))})"
 
 
+def _complex_map() -> Any:
+    from ._complex import ComplexMap  # It is a subclass, so it cannot be imported first.
+
+    return ComplexMap
+
+
 def stack(maps: Iterable[Any]) -> AffineMap:
     """One map with the rows of these maps, grids or points, in order. It has ``labels`` if they all do.
 
     >>> len(stack([AffineMap([0.0, 1.0]), AffineMap([0.0, 1.0], [[0.5, 0.5]])]))
     3
     """
-    parts = [] if isinstance(maps, AffineMap) else as_maps(maps)
+    given = [] if isinstance(maps, AffineMap) else list(maps)
+    if any(isinstance(each, _complex_map()) for each in given):
+        whole = [_complex_map().of(each if isinstance(each, AffineMap) else AffineMap(each)) for each in given]
+        return _complex_map().of(stack([each.real for each in whole]), stack([each.imag for each in whole]))
+    parts = as_maps(given)
     if not parts:
         raise ValueError(f"stack got {maps!r}; expected a list of at least one map.")
     result = AffineMap._built_by(_stacked, stacked_labels(parts), **{f"part{i}": part for i, part in enumerate(parts)})
@@ -351,7 +379,7 @@ def as_map(query: Any, layout: Layout = UNKNOWN) -> AffineMap:
             source, query = query, query._row_for_row(_reordered, order=tuple(order))
             query.layout = source.layout.reordered(order)
         layout.joined(query.layout)
-        return query
+        return query.real_rows()
     if layout is UNKNOWN:
         return AffineMap(query)
     points, layout = layout.adopt(query)
@@ -363,6 +391,7 @@ def as_map(query: Any, layout: Layout = UNKNOWN) -> AffineMap:
 def row_labels_of(query: Any) -> RowLabels | None:
     """What identifies the rows of a map, a grid or a table of points, so that labelled data can be matched to them."""
     if isinstance(query, AffineMap):
+        query = query.real_rows()
         return RowLabels(len(query), query.labels, query.grid, query.provenance, query.origins)
     if isinstance(query, Grid):
         return RowLabels(len(query), None, query, Provenance(""))
