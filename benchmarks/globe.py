@@ -18,6 +18,9 @@ import xarray as xr
 from scipy.spatial import KDTree
 
 import gpytorch_affine as ga
+from gpytorch_affine._models.likelihood import noise_of
+from gpytorch_affine._planning.plan import Solvers
+from gpytorch_affine._solvers.base import Job, System
 
 SAMPLES = Path(iris_sample_data.path)
 Case = tuple[str, xr.DataArray, Callable[[ga.Grid], ga.AffineMap]]
@@ -97,7 +100,10 @@ def time_a_step(zones: int = 300, sampled: int = 4) -> None:
     )
 
     with torch.no_grad():
-        found, kernel = model(observed).covariance_matrix, model.covar_module
+        rows, kernel = observed.rows(), model.covar_module  # The covariance as the likelihood's solver has it.
+        solvers = Solvers(System.of(model._prior().covariance_of(rows), noise_of(model.likelihood, observed.shape)))
+        solvers.for_job(Job("likelihood"), (model.train_targets - model.mean_module.constant).unsqueeze(-1))
+        found = solvers.system.signal.to_dense()
         scaled, errors = points * 3**0.5 / kernel.base_kernel.lengthscale[0, 0], []
         for zone in range(0, zones, zones // sampled):
             areas, means = grid.areas.flatten()[labels == zone], torch.zeros(len(grid), dtype=torch.float64)

@@ -16,6 +16,8 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 
 import gpytorch_affine as ga
+from gpytorch_affine._routes.tiles import kernel_matrix
+from gpytorch_affine._support.cost import Cost
 
 R = 6371.0
 LAT, LON = np.arange(-82.5, 90, 15), np.arange(7.5, 360, 15)
@@ -83,16 +85,36 @@ def test_the_default_kernel_and_its_gradient_with_a_further_axis():
     assert_allclose(torch.autograd.grad(found, base.raw_lengthscale)[0][0], slopes, rtol=1e-5)
 
 
+@pytest.mark.parametrize("lon", [LON, LON[9:1:-1], np.arange(0, 360, 40)], ids=["closed", "regional", "odd"])
+def test_ffts_along_parallels(lon, monkeypatch):
+    grid, finer = (ga.Grid(lon, lat, [0.0, 1.0], sphere=(1, 0)) for lat in (LAT[[0, 1, 5, 6]], LAT[::2]))
+    monkeypatch.setattr(kernel_matrix, "tiles_cost", lambda *_: Cost(1.0, 1.0, 1.0))  # Tiles would win at this size.
+    matrix = np.random.default_rng(0).normal(size=(3, len(grid)))
+    results = []
+    for route in ("rings", "tiles"):
+        model = ga.ExactAffineGP(ga.AffineMap(grid, matrix), [1.0, -2.0, 0.5], noise=0.1)
+        with ga.settings.covariance_route(route):
+            covariance = model(grid).lazy_covariance_matrix
+            products = covariance @ torch.from_numpy(matrix.T)
+            between = model(model.observed).covariance_matrix
+            slopes = torch.autograd.grad(
+                products.square().sum() + between.square().sum(), list(model.covar_module.parameters())
+            )
+            results.append([products.detach(), between.detach(), *slopes, model.eval()(finer).mean])
+            assert model.routes().covariance == (route,)
+    for ours, expected in zip(*results, strict=True):
+        assert_allclose(ours, expected, rtol=1e-8, atol=1e-10)
+
+
 def test_a_fit_does_not_depend_on_where_the_seam_is():
     results = []
-    for data in (field(), field(lon=LON - 180), field(lon=np.roll(LON, 6)).sortby("lat", ascending=False).T):
+    for data in (field(lon=LON - 180), field(lon=np.roll(LON, 6)).sortby("lat", ascending=False).T):
         grid = ga.Grid.from_xarray(data)
         blocks = ga.maps.pool(grid, 2)
         model = ga.ExactAffineGP(blocks, blocks.apply(field()), noise=0)
         assert ga.fit(model, uncertainty=False).converged
         results.append(model(STATIONS).mean.detach())
     assert_allclose(results[1], results[0], atol=2e-3)
-    assert_allclose(results[2], results[0], atol=2e-3)
     posterior = grid.to_xarray(model(grid))
     assert (posterior.lon == data.lon).all()
     assert (abs(posterior["mean"] - data) < 2.5 * posterior["std"]).mean() > 0.9

@@ -91,7 +91,7 @@ class FieldKernel(ScaleKernel):
 @kernel_terms.register(FieldKernel)
 def _(kernel: FieldKernel) -> list[KernelTerm]:
     def term(part: Kernel, scale: Tensor) -> KernelTerm:
-        leaf = replace(Leaf.of(kernel.in_space(part)), original=part)
+        leaf = replace(Leaf.of(kernel.in_space(part)), original=part, shares_lengthscale=bool(kernel.sphere))
         return KernelTerm(leaf, scale, is_fine_scale=part is kernel.fine_kernel, shared_lengthscale=kernel.sphere)
 
     smooth = term(kernel.base_kernel, hyperparameter(kernel, "outputscale"))

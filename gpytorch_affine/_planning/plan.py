@@ -22,6 +22,7 @@ from .._routes.base import Block, Route
 from .._routes.fft.route import FFTRoute
 from .._routes.kronecker import KroneckerRoute
 from .._routes.native import NativeRoute
+from .._routes.rings import RingsRoute
 from .._routes.summation.route import SummationRoute
 from .._routes.tiles.any_kernel import TilesRoute
 from .._routes.tiles.radial import RadialRoute
@@ -47,6 +48,7 @@ ROUTES: list[Route] = [
     NativeRoute(),
     KroneckerRoute(),
     FFTRoute(),
+    RingsRoute(),
     RadialRoute(),
     TilesRoute(),
     SummationRoute(exactly=lambda block: _cheapest(block, _costs(block, "auto"))),

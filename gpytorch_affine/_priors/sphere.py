@@ -75,12 +75,13 @@ def _embedded(part: FunctionalPart, sphere: Sphere) -> FunctionalPart:
             f"Use `maps.difference`, or for a plane in degrees, {_AS_A_PLANE}."
         )
     order = part.order and tuple(sphere.with_space((0, 0, 0), part.order))
-    points = support.cartesian if isinstance(support, Grid) and support.sphere else sphere.cartesian(part.points)
+    grid = support if isinstance(support, Grid) and support.sphere else None
+    points = sphere.cartesian(part.points) if grid is None else grid.cartesian
     boxes = None if part.boxes is None else part.boxes.then(_box_step(sphere), may_learn=False)
     if factors := factor_boxes(part):  # Only one of the two is on the sphere, so they stay a product.
         spheres = factor_spheres(sphere, as_rows(factors[0]).dimension)
         boxes = ProductBoxes.of(*(_embedded(f, own) if own else f for f, own in zip(factors, spheres, strict=True)))
-    return replace(part, support=points, spacing=None, boxes=boxes, order=order)
+    return replace(part, support=points, spacing=None, boxes=boxes, order=order, cells_of=grid)
 
 
 def _check_narrow(boxes: Boxes, sphere: Sphere) -> None:

@@ -35,6 +35,7 @@ class Leaf:
         stateful: Its values depend on all the points of a call (SGPR, KISS-GP, a network in training mode), so it
             cannot be cut into tiles.
         structured: It returns a structured operator of its own: it is stateful or of low rank.
+        shares_lengthscale: On the sphere, one parameter is the lengthscale of both x and y.
     """
 
     kernel: Kernel
@@ -45,6 +46,7 @@ class Leaf:
     smoothness: float | None
     stateful: bool
     structured: bool
+    shares_lengthscale: bool = False
 
     @staticmethod
     def of(kernel: Kernel) -> Leaf:
@@ -62,6 +64,11 @@ class Leaf:
     @property
     def radial(self) -> bool:
         return self.smoothness is not None
+
+    @property
+    def axial(self) -> bool:
+        """Whether it is radial and, on the sphere, the same all round the axis at any values of its parameters."""
+        return self.radial and self.even and (self.shares_lengthscale or self.kernel.lengthscale.shape[-1] == 1)
 
     @property
     def batch_shape(self) -> torch.Size:

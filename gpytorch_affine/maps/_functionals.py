@@ -107,6 +107,7 @@ class FunctionalPart:
         boxes: The boxes whose exact means the rows read, or None. X then holds a coarse rule with equally many
             nodes in each box, which ``on_nodes`` replaces.
         order: α, if the part is A ∂^α f(X). Such a part has no boxes.
+        cells_of: A grid on the sphere, whose ``cartesian`` points X may be.
     """
 
     support: Support
@@ -115,6 +116,7 @@ class FunctionalPart:
     spacing: tuple[float, ...] | None = None
     boxes: Boxes | None = None
     order: Order = ()
+    cells_of: Grid | None = None
 
     @cached_property
     @outside_inference_mode

@@ -140,9 +140,9 @@ class KernelMatrix(Covariance):
     """K(first, second), lazy. ``symmetric`` promises that the two are the same points."""
 
     def __init__(
-        self, first: Tensor, second: Tensor, *tensors: Tensor, formula: KernelEvaluator, symmetric: bool
+        self, first: Tensor, second: Tensor, *tensors: Tensor, formula: KernelEvaluator, symmetric: bool, **options: Any
     ) -> None:
-        super().__init__(first, second, *tensors, formula=formula, symmetric=symmetric)
+        super().__init__(first, second, *tensors, formula=formula, symmetric=symmetric, **options)
         self.first, self.second, self.tensors = first, first if symmetric else second, tensors
         self.formula = formula
         self.is_psd = symmetric
