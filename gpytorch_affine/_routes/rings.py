@@ -104,7 +104,7 @@ class RingsRoute(Route):
 
     def build(self, block: Block) -> Covariance:
         (formula, tensors), (_, left, right) = RadialRoute().evaluator(block), block
-        options = {"formula": formula, "symmetric": left is right, "rings": Rings.of(block)}
+        options: dict[str, Any] = {"formula": formula, "symmetric": left is right, "rings": Rings.of(block)}
         return transformed(left.matrix, RingMatrix(left.points, right.points, *tensors, **options), right.matrix)
 
 
