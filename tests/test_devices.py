@@ -128,6 +128,14 @@ def anisotropy(at):
 
 
 @scenario
+def derivatives(at):
+    points = at.rand(3, 2)
+    observed = ga.stack([points, at.learned(1) * ga.maps.derivative(points, (1, 0)) + ga.AffineMap(points)])
+    kernel = ga.AffineKernel(kernels.MaternKernel() * kernels.PeriodicKernel(), ga.Pointwise(lambda x: x[..., 0].exp()))
+    return results(at, at.model(observed, kernel=kernel), ga.maps.derivative(np.eye(2), (0, 1)))
+
+
+@scenario
 def covariates_and_data_for_each_row(at):
     grid, points, box = at.grid(), at.rand(12, 2), ga.maps.boxes([[0.1, 0.1]], [[0.4, 0.3]], total=True)
     on_grid = at.model(at.zones(grid), trend=at.rand(6, 4))

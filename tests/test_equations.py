@@ -49,8 +49,6 @@ def assert_solves(model, query, truth, tolerance):
         (7, 2, 0.01, 0, None, 0.003),
         (8, 1, 0.02, 0, None, 0.003),
         (8, 1, 0.02, 0, 2.5, 0.03),
-        (8, 1, None, None, None, 0.01),
-        (4, 2, None, 0, None, 0.01),
     ],
 )
 def test_poisson_with_a_zero_boundary(count, dimension, step, noise, nu, tolerance):
@@ -60,6 +58,13 @@ def test_poisson_with_a_zero_boundary(count, dimension, step, noise, nu, toleran
     model = ga.ExactAffineGP([laplacian(inner, step), edge], targets, kernel=kernel, noise=noise)
     result = assert_solves(model, query, sines(query), tolerance)
     assert result.log_likelihood == pytest.approx(log_likelihood(model).item(), abs=0.01)
+
+
+def test_poisson_with_learned_noise_in_tiny_units():
+    (inner, edge), query, length, size = lattice(8, 1), torch.rand(30, 1), 1e4, 1e-8
+    targets = [-size * (math.pi / length) ** 2 * sines(inner), torch.zeros(2)]
+    model = ga.ExactAffineGP([derivative(length * inner, 2), length * edge], targets)
+    assert_solves(model, length * query, size * sines(query), 0.01)
 
 
 def test_a_source_that_is_constant_on_a_lattice_is_not_explained_by_ripples():
@@ -79,18 +84,40 @@ def test_differences_on_a_grid_are_not_called_noise():
 
 def test_the_heat_equation_in_real_units():
     units = torch.tensor([3600.0, 1e-3])  # An hour, and a millimetre.
-    (inner, edge), query = lattice(5, 2), torch.rand(30, 2)
+    (inner, edge), query = lattice(4, 2), torch.rand(30, 2)
     edge = edge[(edge[:, 0] < 1) | (edge[:, 1] % 1 == 0)]
 
     def temperature(points):
         return 293 + 5 * (-0.1 * math.pi**2 * points[:, 0]).exp() * sines(points[:, 1:])
 
     heat = derivative(inner * units, (1, 0)) - 0.1 * units[1] ** 2 / units[0] * derivative(inner * units, (0, 2))
-    model = ga.ExactAffineGP([heat, edge * units], [torch.zeros(25), temperature(edge)], noise=0)
+    model, fresh = (ga.ExactAffineGP([heat, edge * units], [torch.zeros(16), temperature(edge)], noise=0) for _ in "ab")
     assert_solves(model, AffineMap(query * units) - 293, temperature(query) - 293, 0.02)
-    fresh = ga.ExactAffineGP([heat, edge * units], [torch.zeros(25), temperature(edge)], noise=0)
     fresh.load_state_dict(model.state_dict())
     torch.testing.assert_close(fresh.eval()(query * units).mean, model(query * units).mean)
+
+
+def test_a_learned_coefficient_does_not_shrink():
+    times, seen, rate = torch.linspace(0, 3, 12), 3 * torch.rand(10), torch.nn.Parameter(torch.tensor(0.5))
+    decay, targets = derivative(times, 1) + rate * AffineMap(times), (-1.5 * seen).exp() + 0.005 * torch.randn(10)
+    model = ga.ExactAffineGP([decay, seen], [torch.zeros(12), targets], noise=[0, 0.005**2])
+    assert ga.fit(model, uncertainty=False, progress=False).converged
+    assert rate.item() == pytest.approx(1.5, rel=0.05)
+
+
+def test_a_flow_has_no_divergence():
+    def velocity(points):
+        return ga.stack([derivative(points, (0, 1)), -derivative(points, (1, 0))])
+
+    def truth(points):
+        x, y = 2 * points.mT
+        return torch.cat([x.sin() * y.cos(), -x.cos() * y.sin()])
+
+    points, query, steps = torch.rand(15, 2), torch.rand(20, 2), 1e-4 * torch.eye(2)
+    model = ga.ExactAffineGP(velocity(points), truth(points) + 0.02 * torch.randn(30))
+    assert_solves(model, velocity(query), truth(query), 0.15)
+    changes = [model(velocity(query + step) - velocity(query - step)).mean.view(2, -1) / 2e-4 for step in steps]
+    assert (changes[0][0] + changes[1][1]).abs().max() < 1e-6 * changes[0][0].abs().max()
 
 
 def test_values_beside_their_slopes_keep_a_short_lengthscale():

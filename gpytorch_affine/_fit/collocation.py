@@ -11,16 +11,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator
 from scipy.spatial import KDTree
 from torch import Tensor
 
 from .._matrices.base import entry_count, generic_vector
 from .._matrices.sparse import Sparse, explicit
 from .._models.base import AffineModel
-from .._models.defaults import extent, positive_or, wave_response
+from .._models.defaults import extent, positive_or
 from .._support.arrays import as_numpy
 from ..maps._functionals import Functionals
 from .problem import Problem
@@ -29,13 +32,13 @@ if TYPE_CHECKING:
     from .amplitudes import Noise
     from .starts import Starts
 
-_MOST_ROWS, _MOST_ENTRIES, _MOST_CONDITIONS = 2**16, 2**21, 4096
+_MOST_ENTRIES, _MOST_CONDITIONS = 2**18, 4096
 _HIGHEST_ORDER = 6
 _CANCELLED = 0.1  # A moment is taken for zero below this share of its terms' sizes.
 _LONGEST, _LEAST_SHARE, _STEP_ALLOWANCE = 3.0, 1e-10, 2e3  # The first is in domains.
 # A kernel that is far longer along one axis can explain rows on a lattice by ripples that vanish on its lines.
 _MOST_UNEVEN, _STEEPNESS = 2.0, 10.0
-_NEARLY_EXACT = 1e-3
+_WAVE_NUMBER = 5.0  # In radians across the domain.
 _QUIET = 0.3  # A condition is within this share of the variation that the derivatives imply.
 
 
@@ -74,9 +77,15 @@ class Collocation(NamedTuple):
         return lower, upper.maximum(2 * lower)
 
     @staticmethod
-    @torch.no_grad()
     def of(rows: Functionals) -> Collocation | None:
         """None unless there are a few rows of one order, and some of a lower one."""
+        if rows not in _known:
+            _known[rows] = Collocation._found_in(rows)
+        return _known[rows]
+
+    @staticmethod
+    @torch.no_grad()
+    def _found_in(rows: Functionals) -> Collocation | None:
         if not _may_hold_derivatives(rows):
             return None
         orders, centres, widths = _shapes(rows)
@@ -96,6 +105,9 @@ class Collocation(NamedTuple):
         return Collocation(orders, True, None if step > 0.9 else spacings * ranges, edge_spacing, step or math.inf)
 
 
+_known: WeakKeyDictionary[Functionals, Collocation | None] = WeakKeyDictionary()
+
+
 def derivative_order(rows: Functionals) -> int:
     """How many times f must be differentiable for these rows."""
     found = Collocation.of(rows)
@@ -104,12 +116,16 @@ def derivative_order(rows: Functionals) -> int:
 
 def _may_hold_derivatives(rows: Functionals) -> bool:
     """A quick test: some rows are exact derivatives or nearly cancel a constant, and they can be written out."""
-    if len(rows) > _MOST_ROWS or sum(entry_count(part.matrix) for part in rows.parts) > _MOST_ENTRIES:
+    if sum(_entries(part.matrix) for part in rows.parts) > _MOST_ENTRIES:
         return False
     if rows.has_boxes or any(part.matrix.batch_shape or part.points.dim() > 2 for part in rows.parts):
         return False
     rough = rows.evaluate(lambda part: generic_vector(len(part.points), part.points)) - rows.offset
     return rows.has_derivatives or int((rough.abs() > 3 * rows.row_sums.abs()).sum()) > 1
+
+
+def _entries(matrix: LinearOperator) -> float:
+    return int(matrix.tensor.count_nonzero()) if isinstance(matrix, DenseLinearOperator) else entry_count(matrix)
 
 
 def _shapes(rows: Functionals) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,7 +141,8 @@ def _shapes(rows: Functionals) -> tuple[Tensor, Tensor, Tensor]:
             row, column = matrix.tensor.nonzero().mT
             weights = matrix.tensor[row, column]
         entries = row, part.points[column], weights, torch.full_like(row, sum(part.order))
-        pieces.append([each[weights.nan_to_num() != 0] for each in entries])
+        is_read = (weights.nan_to_num() != 0) | bool(part.order)  # A learned coefficient may start at 0.
+        pieces.append([each[is_read] for each in entries])
     row, points, weights, exact = map(torch.cat, zip(*pieces, strict=True))
     points = (points - points[:1]) / extent(rows)
 
@@ -143,15 +160,44 @@ def _shapes(rows: Functionals) -> tuple[Tensor, Tensor, Tensor]:
     return torch.where(orders > 0, orders, remains.int().argmax(-1)), centres, widths
 
 
+def derivative_gains(problem: Problem, count: int) -> Tensor | None:
+    """The ``_gains`` of the problem's ``count`` values, if some are derivatives and so have units of their own."""
+    rows = _observed(problem)
+    if rows is None or count % len(rows) or not (rows.has_derivatives or Collocation.of(rows)):
+        return None
+    return _gains(rows).repeat_interleave(count // len(rows), -1)
+
+
+def _observed(problem: Problem) -> Functionals | None:
+    if isinstance(model := problem.model, AffineModel):
+        return model.pseudo_observations()[0]
+    return problem.parts[0].left.rows if problem.parts else None
+
+
+@torch.no_grad()
+def _gains(rows: Functionals) -> Tensor:
+    """How far a smooth f of unit size moves each row: the rms of |A exp(i ω · x)| over D + 1 long waves."""
+    ranges = extent(rows)
+    directions = torch.cat([torch.diag(torch.ones_like(ranges)), generic_vector(len(ranges), ranges)[:, None]], -1)
+    frequencies = _WAVE_NUMBER * directions / directions.norm(dim=0) / ranges.unsqueeze(-1)
+
+    def waves(points: Tensor) -> Tensor:
+        return torch.cat([(points @ frequencies).cos(), (points @ frequencies).sin()], -1)
+
+    responses = sum(part.applied_to(waves) for part in rows.parts)
+    return positive_or(torch.linalg.vector_norm(responses, dim=-1) / math.sqrt(len(ranges) + 1), 1.0)
+
+
 def prepare_collocation(problem: Problem, starts: Callable[[], Starts]) -> Callable[[], Tensor | float]:
     """Move the starts within their limits, and return what is to be added to the negative log likelihood: mostly 0."""
-    model = problem.model
-    rows = model._rows(model.observed) if isinstance(model, AffineModel) else problem.parts[0].left.rows
-    if (found := Collocation.of(rows)) is None:
+    if (rows := _observed(problem)) is None or (found := Collocation.of(rows)) is None:
         return float
     with torch.no_grad():
         starts().scales.move_within_limits()
         conditions = _conditions(problem, rows, found, starts().noises)
+
+    if conditions is None and found.spacing is None:
+        return float
 
     def penalty() -> Tensor | float:
         total = 0.0 if found.spacing is None else len(rows) * _unevenness(starts())
@@ -177,27 +223,20 @@ def _conditions(
     """The places of the rows that count as given, and their noise variances. Or None.
 
     They are those of the highest order if all are 0, and otherwise the rows on the edge in which f is nearly constant.
-    A noise that is learned is replaced by their own scatter, so that the likelihood still finds it. And a data set
-    whose rows all agree, which gives its noise no scale to be sought on, gets a tiny one in ``noises``.
+    A noise that is learned is replaced by their own scatter, so that the likelihood still finds it.
     """
     if problem.targets.shape != (len(rows),) or problem.noise is None:
         return None
     orders = found.orders
-    values, sums, responses = problem.targets - rows.offset, rows.row_sums, wave_response(rows)
+    values, sums = problem.targets - rows.offset, rows.row_sums
     if (orders == 0).any():
         values = values - sums * (values / sums)[orders == 0].nanmedian().nan_to_num()
-    sizes = torch.zeros_like(values)  # How far a smooth f of unit size moves the rows of each order.
-    for order in orders.unique():
-        sizes[orders == order] = responses[orders == order].square().nanmean().sqrt()
-    highest, amplitudes = orders == orders.max(), (values / sizes).abs()
+    highest, amplitudes = orders == orders.max(), (values / _gains(rows)).abs()
     inner, outer = (amplitudes[each].square().nanmean().sqrt() for each in (highest, ~highest))
     is_condition = highest if inner < 1e-9 * outer else ~highest & (amplitudes < _QUIET * inner * found.is_bordered)
     noise = problem.noise().expand(len(rows))
-    for learned in noises:
-        for variance, mask in zip(learned.variance.view(-1), learned.masks.bool(), strict=False):
-            noise = torch.where(mask, values[mask & is_condition].square().mean(), noise)
-            if amplitudes[mask].nan_to_num().amax() < 1e-9 * (inner + outer):
-                variance.copy_((_NEARLY_EXACT * (inner + outer) * sizes[mask]).square().mean())
+    for mask in (mask for learned in noises for mask in learned.masks.bool()):
+        noise = torch.where(mask, values[mask & is_condition].square().mean(), noise)
     return (is_condition.nonzero()[:, 0], noise[is_condition]) if 0 < is_condition.sum() <= _MOST_CONDITIONS else None
 
 

@@ -72,9 +72,9 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
         return -likelihood._add_other_terms(sample.log_likelihood(), ()) / sample.count
 
     problem, has_forms = Problem(model, prior, _covariance_terms(model), targets, noise), learns_form(model)
-    penalty = prepare_collocation(problem, starts) if learned and problem.parts else float
+    penalty = prepare_collocation(problem, starts) if learned else float
     objective, is_large = Objective(loss, learned, count, bar), count > _MOST_FOR_REAL_LIKELIHOOD
-    with by_neighbours(is_large):
+    with by_neighbours(is_large and penalty is float):  # The penalty cancels part of the real likelihood.
         found = samples_of(problem, starts) if isinstance(model, ExactAffineGP) and learned and penalty is float else []
         samples = [objective.beside(partial(sampled_loss, each), each.count) for each in found]
         with repeated(FINISHING_EVALUATIONS) if samples else nullcontext():

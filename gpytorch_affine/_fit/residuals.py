@@ -11,12 +11,14 @@ from .._matrices.base import multiply
 from .._models.defaults import gain, positive_or, variance_or_size
 from .._priors.mixing import Mixing
 from .._priors.transform import Pointwise
+from .collocation import derivative_gains
 from .coordinates import Group, linear_group
 from .inputs import Inputs
 from .parameters import Parameters
 from .problem import Problem
 
 _MOST_COEFFICIENTS = 1024
+_NEARLY_EXACT = 1e-3  # The scale of the noise in conditions such as f = 0, which have no scatter to give it one.
 
 
 class Residuals:
@@ -26,7 +28,7 @@ class Residuals:
         coefficients: Those parameters.
         values: The targets less the fitted mean and trend, (..., V), with outputs interleaved. NaN is a gap.
         outputs: Whether each value is of each output, (P, V), as ones and zeros.
-        variances: The variance of each value's output, (..., V).
+        variances: The variance of each value's output, (..., V), in the value's own unit if some are derivatives.
     """
 
     def __init__(self, problem: Problem, parameters: Parameters, inputs: dict[nn.Module, Inputs]) -> None:
@@ -34,13 +36,25 @@ class Residuals:
         self._event_dims, self.outputs = len(prior.event_shape), _outputs(problem, prior.event_shape, inputs)
         free = [each for each in _linear_parameters(problem.model) if parameters.constraints.get(each, True) is None]
         self.coefficients = list(dict.fromkeys(free)) if sum(map(torch.numel, free)) <= _MOST_COEFFICIENTS else []
+        self._gains = derivative_gains(problem, self.outputs.shape[-1])
         self.solve()
 
     def variance_of(self, masks: Tensor) -> Tensor:
         """The residuals' mean square in each of T sets of values, (..., T), for (T, V) masks of ones and zeros."""
-        counts = (self.values.isfinite().double() @ masks.mT).clamp_min(1)
-        squares = (each.nan_to_num().square() @ masks.mT / counts for each in (self.values, self._before_regression))
-        return variance_or_size(*squares)
+        if self._gains is None:
+            return variance_or_size(*self._mean_squares(masks, self.values, self._before_regression))
+        own, usual = self._mean_squares(masks, self.values, self.variances.sqrt())
+        return torch.where(own > 1e-18 * usual, own, _NEARLY_EXACT**2 * usual)
+
+    def _mean_squares(self, masks: Tensor, *values: Tensor) -> list[Tensor]:
+        present = self.values.isfinite()
+        counts = (present.double() @ masks.mT).clamp_min(1)
+        return [each.where(present, 0.0).nan_to_num().square() @ masks.mT / counts for each in values]
+
+    def _variances(self) -> Tensor:
+        gains = 1.0 if self._gains is None else self._gains
+        squares = self._mean_squares(self.outputs, self.values / gains, self._before_regression / gains)
+        return variance_or_size(*squares) @ self.outputs * gains**2
 
     def solve(self) -> None:
         """Estimate the coefficients at the present values of the other parameters. The model is not changed."""
@@ -56,7 +70,7 @@ class Residuals:
             trend = self._problem.prior().lazy_covariance_matrix.trend
             if trend is not None and trend.dim() == 2:
                 self._regress_out(trend[present], present)
-        self.variances = self.variance_of(self.outputs) @ self.outputs
+        self.variances = self._variances()
         self._design_matrix, self._present = design, present
 
     def set_coefficients(self) -> None:
@@ -75,7 +89,7 @@ class Residuals:
         start, coefficients = self.values, design.new_zeros(design.shape[-1])
         # The second pass weighs each output by its own variance, and refines what a large offset has rounded.
         for _ in range(2):
-            deviations = (self.variance_of(self.outputs) @ self.outputs).sqrt()[present]
+            deviations = self._variances().sqrt()[present]
             basis, left = _whitening(design / deviations.unsqueeze(-1))
             coefficients += basis @ (left.mT @ (self.values[present] / deviations))
             self.values = start.masked_scatter(present, start[present] - design @ coefficients)

@@ -16,7 +16,7 @@ from .._covariances.base import Covariance
 from .._kernels.anisotropic import is_stationary
 from .._planning.plan import route_covariance
 from .._routes.tiles.derivatives import by_autograd, derivative_block, is_in_closed_form
-from .._routes.tiles.evaluate import DirectKernel
+from .._routes.tiles.evaluate import LabelledKernel
 from .._routes.traits import Leaf
 from .._support.derivatives import Order, leibniz
 from ..maps._functionals import FunctionalPart, Functionals, joined
@@ -26,7 +26,7 @@ _DIAGONAL_BLOCK = 128
 _STEPS = 2.0 ** torch.arange(-26, 10, dtype=torch.float64)  # Those that are tried, as shares of the points' range.
 
 
-class DerivativeKernel(DirectKernel):
+class DerivativeKernel(LabelledKernel):
     """The kernel of f and its derivatives. An input is a point, and then a place in the list of ``orders``."""
 
     def __init__(self, base: Kernel, orders: list[Order]) -> None:

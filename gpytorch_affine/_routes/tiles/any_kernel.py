@@ -19,9 +19,10 @@ from ..._support.autograd import Promoting, first_order, graph_of, leaves_of
 from ..._support.modules import rebatch_, twin
 from ..._support.second_order import twice_differentiable
 from ..base import Block
+from ..places import Evaluate
 from ..traits import smoothness
 from . import loop
-from .evaluate import evaluate, is_thread_safe
+from .evaluate import LabelledKernel, evaluate, is_thread_safe
 from .kernel_matrix import KernelEvaluator, TiledRoute
 from .radial import TINY, Radial, in_one_pass, measure_between, squared_distances, weighted_differences
 
@@ -129,6 +130,11 @@ class AnyKernel(KernelEvaluator):
                 tile = evaluate(self._bound(sample, learned), sample, sample.flip(-2))
             self._entry_bytes = 2 * (tile.nbytes + sum(saved.values())) / tile.numel()
         return self._entry_bytes
+
+    def in_space(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Evaluate, Tensor, Tensor]:
+        if not isinstance(kernel := self._bound(first, tensors), LabelledKernel):
+            return super().in_space(first, second, *tensors)
+        return partial(evaluate, kernel.base_kernel), first[..., :-1], second[..., :-1]
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[KernelEvaluator, Sequence[Tensor]]:
         like = torch.empty(self.batch_shape, dtype=torch.float64, device=tensors[0].device if tensors else None)

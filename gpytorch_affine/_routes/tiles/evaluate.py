@@ -22,8 +22,8 @@ from .radial import Radial
 _COMBINERS = (ScaleKernel.forward, ProductKernel.forward, AdditiveKernel.forward, AnisotropicKernel.forward)
 
 
-class DirectKernel(Kernel):
-    """A kernel of this package's own around a ``base_kernel``, whose ``forward`` can be called as it stands."""
+class LabelledKernel(Kernel):
+    """One of ours around a ``base_kernel``, on points with a label as their last column. It can be called directly."""
 
 
 def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = False) -> Tensor:
@@ -33,7 +33,7 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
     forward, nu = type(kernel).forward, smoothness(kernel)
     if nu is not None:
         return Radial(nu, kernel.batch_shape).block(first, second, kernel.lengthscale)
-    if isinstance(kernel, DirectKernel):
+    if isinstance(kernel, LabelledKernel):
         return kernel.forward(first, second)
     if forward is ScaleKernel.forward:
         return kernel.outputscale[..., None, None] * evaluate(kernel.base_kernel, first, second, selected=True)
@@ -72,7 +72,7 @@ def run_forward(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor | Linea
 
 def is_thread_safe(kernel: Kernel) -> bool:
     """Whether several threads can ``evaluate`` copies of this kernel at once."""
-    if type(kernel).forward not in _COMBINERS and not isinstance(kernel, DirectKernel):
+    if type(kernel).forward not in _COMBINERS and not isinstance(kernel, LabelledKernel):
         return not _calls_kernels(kernel)
     return all(map(is_thread_safe, getattr(kernel, "kernels", None) or [kernel.base_kernel]))
 

@@ -34,7 +34,7 @@ from ..._support.cost import Cost, rates_on, require_time
 from ..._support.second_order import SMALLER, twice_differentiable
 from ...maps._functionals import FunctionalPart
 from ..base import Block, Route
-from ..places import places_of
+from ..places import Evaluate, places_of
 from . import loop
 from .short_rows import row_variances
 
@@ -76,6 +76,10 @@ class KernelEvaluator:
 
     def rebatch(self, change: BatchChange, *tensors: Tensor) -> tuple[KernelEvaluator, Sequence[Tensor]]:
         raise NotImplementedError
+
+    def in_space(self, first: Tensor, second: Tensor, *tensors: Tensor) -> tuple[Evaluate, Tensor, Tensor]:
+        """The kernel and the points that say which rows are neighbours."""
+        return lambda *sides: self.block(*sides, *tensors), first, second
 
     def sandwich(self, left: loop.TiledMatrix, right: loop.TiledMatrix, symmetric: bool, *arguments: Tensor) -> Tensor:
         """A K Bᵀ, from points in the order of the sides' blocks."""
@@ -158,7 +162,7 @@ class KernelMatrix(Covariance):
     def structure(self, kind: Any) -> Any:
         if kind is Places:
             seconds = self.formula.route.effort * rates_on(self.device).kernel
-            return places_of(lambda *sides: self.formula.block(*sides, *self.tensors), self.first, self.second, seconds)
+            return places_of(*self.formula.in_space(self.first, self.second, *self.tensors), seconds)
         if kind is not LocalForm:
             return None
         rows, columns = (Identity.of(length, self) for length in self.shape[-2:])
