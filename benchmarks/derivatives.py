@@ -1,5 +1,6 @@
-"""Values and gradients at 1,000 points in 3-D, against GPyTorch's kernels: `python -m benchmarks.derivatives`."""
+"""Values and gradients in 3-D, against GPyTorch's kernels: `python -m benchmarks.derivatives [points]`."""
 
+import sys
 import time
 
 import gpytorch
@@ -68,8 +69,8 @@ def main(count=1000):
             found = found[interleaved][:, interleaved] if found.dim() == 2 else found
             error = (found - expected).abs().max() / expected.abs().max()
             cells = theirs.__name__, name, f"{seconds:.2f} s", f"{rival:.2f} s", f"{rival / seconds:.1f}×"
-            print("|", *cells, f"{error:.0e}", sep=" | ", flush=True)
+            print(f"| {' | '.join(cells)} | {error:.0e} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -52,6 +52,11 @@ class Cauchy(kernels.Kernel):
         return 1 / (1 + self.covar_dist(x1 / self.lengthscale, x2 / self.lengthscale, square_dist=True, **params))
 
 
+class SquaredRoot(Cauchy):
+    def forward(self, x1, x2, **params):
+        return 1 / (1 + torch.cdist(x1 / self.lengthscale, x2 / self.lengthscale) ** 2)
+
+
 class Warped(kernels.Kernel):
     def __init__(self, base):
         super().__init__()
@@ -81,6 +86,7 @@ KERNELS = {
     "rq": (lambda: ard(kernels.RQKernel), lambda x, y: (1 + squares(x, y) / (2 * LOG2)) ** -LOG2),
     "periodic": (kernels.PeriodicKernel, periodic),
     "own": (lambda: ard(Cauchy), lambda x, y: 1 / (1 + squares(x, y))),
+    "own by cdist": (lambda: ard(SquaredRoot), lambda x, y: 1 / (1 + squares(x, y))),
     "own around a matern": (
         lambda: Warped(ard(kernels.MaternKernel)),
         lambda x, y: matern(2.5, squares(map(mpmath.sin, x), map(mpmath.sin, y))),
@@ -259,7 +265,7 @@ class Exponential(kernels.Kernel):
 
 class Rooted(kernels.Kernel):
     def forward(self, x1, x2, **params):
-        return torch.exp(-(self.covar_dist(x1, x2, **params) ** 2))
+        return torch.exp(-((self.covar_dist(x1, x2, **params) / 2) ** 2))
 
 
 @pytest.mark.parametrize(

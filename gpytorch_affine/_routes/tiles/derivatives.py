@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import partial, reduce, singledispatch
 from typing import Any
 
@@ -133,25 +134,49 @@ def by_autograd(kernel: Kernel, x: Tensor, y: Tensor, alpha: Order, beta: Order)
 
     def values(first: Tensor, second: Tensor) -> Tensor:
         copy = twin(kernel, Tensor.clone)  # Autograd cannot use tensors that were made in inference mode.
+        distances = _SmoothDistances()
         for part in copy.modules():
             if getattr(type(part), "covar_dist", None) is Kernel.covar_dist:
-                part.covar_dist = _covar_dist
+                part.covar_dist = distances.covar_dist
             if type(part).forward in _MATERNS:
                 part.forward = partial(matern_forward, part)
-        with Promoting():
+        with distances:
             return to_dense(run_forward(copy, first, second))
 
     return differentiated(lambda first: differentiated(partial(values, first), y, beta), x, alpha)[..., :-1]
 
 
-def _covar_dist(
-    x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, square_dist: bool = False, **_: Any
-) -> Tensor:
-    """``Kernel.covar_dist`` with derivatives at zero distance. Those of a distance on a line are one-sided there."""
-    if last_dim_is_batch:
-        x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
-    differences = x1 - x2 if diag else x1.unsqueeze(-2) - x2.unsqueeze(-3)
-    if differences.shape[-1] == 1 and not square_dist:
-        return torch.where(differences < 0, -differences, differences).squeeze(-1)
-    squares = differences.square().sum(-1)
-    return squares if square_dist else squares.clamp_min(1e-30).sqrt()
+class _SmoothDistances(Promoting):
+    """Distances with derivatives at zero where that can be: one-sided on a line, and exact once they are squared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._squares: dict[Tensor, Tensor] = {}
+
+    def covar_dist(
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        diag: bool = False,
+        last_dim_is_batch: bool = False,
+        square_dist: bool = False,
+        **_: Any,
+    ) -> Tensor:
+        if last_dim_is_batch:
+            x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
+        differences = x1 - x2 if diag else x1.unsqueeze(-2) - x2.unsqueeze(-3)
+        if differences.shape[-1] == 1 and not square_dist:
+            return torch.where(differences < 0, -differences, differences).squeeze(-1)
+        squares = differences.square().sum(-1)
+        if square_dist:
+            return squares
+        self._squares[root := squares.clamp_min(1e-30).sqrt()] = squares
+        return root
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is torch.cdist and (args[2] if len(args) > 2 else (kwargs or {}).get("p", 2)) == 2:
+            return self.covar_dist(args[0], args[1])
+        is_power = func.__name__ in ("pow", "__pow__") and len(args) == 2 and isinstance(args[1], int | float)
+        if (func.__name__ == "square" or (is_power and args[1] == 2)) and args[0] in self._squares:
+            return self._squares[args[0]]
+        return super().__torch_function__(func, types, args, kwargs)
