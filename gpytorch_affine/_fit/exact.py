@@ -28,7 +28,7 @@ from .finishing import finish
 from .modes import Evidence, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
-from .samples import FINISHING_EVALUATIONS, Sample, likelihood_seconds, patch_of, samples_of
+from .samples import Sample, likelihood_seconds, on_samples, patch_of, samples_of
 from .search import FEW_ROWS, search
 from .starts import Starts
 from .uncertainty import settle
@@ -77,7 +77,7 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
     with by_neighbours(is_large and penalty is float):  # The penalty cancels part of the real likelihood.
         found = samples_of(problem, starts) if isinstance(model, ExactAffineGP) and learned and penalty is float else []
         samples = [objective.beside(partial(sampled_loss, each), each.count) for each in found]
-        with repeated(FINISHING_EVALUATIONS) if samples else nullcontext():
+        with on_samples() if samples else nullcontext():
             if has_forms:
                 begin_with_plain_form(model, (*samples, objective)[0])
             converged = _maximised([*samples, objective], starts, max_steps, current.event_shape.numel(), has_forms)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -26,12 +27,20 @@ from ..maps._functionals import Functionals
 from .problem import Problem
 from .starts import Starts
 
-FINISHING_EVALUATIONS = 10
+_FINISHING_EVALUATIONS = 10
+_LOOSER = 20  # The summation tolerance, over its setting. The peak is not sought to a hundredth of a nat.
 _LEAST_SECONDS = 0.06  # A likelihood that is planned to take less is searched whole.
 # The first sample has the most rows that read no more than this many points, within the limits.
 _FIRST_POINTS, _FEWEST_ROWS, _MOST_ROWS = 4000, 160, 400
 _LEAST_GROWTH, _MOST_GROWTH = 2.5, 18
 _FEW_CELLS = 1 / 16  # A sample that reads less of a grid takes those cells as points.
+
+
+@contextmanager
+def on_samples() -> Iterator[None]:
+    """For a search that begins on samples."""
+    with repeated(_FINISHING_EVALUATIONS), settings.summation_tolerance(_LOOSER * settings.summation_tolerance.value()):
+        yield
 
 
 def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
@@ -45,7 +54,7 @@ def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
     first = min(max(_FIRST_POINTS * count / max(1, points), _FEWEST_ROWS), _MOST_ROWS)
     if targets.dim() > 1 or count < _LEAST_GROWTH * first or (seconds := likelihood_seconds(problem)) < _LEAST_SECONDS:
         return []
-    with repeated(FINISHING_EVALUATIONS):
+    with on_samples():
         require_time(seconds, f"Evaluating the likelihood of {count:,} values", ADVICE)
     steps = math.ceil(math.log(count / first, _MOST_GROWTH))
     sizes = [round(first * (count / first) ** (step / steps)) for step in range(steps)]

@@ -74,7 +74,7 @@ _NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
 _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
-_NEIGHBOUR_HANDICAP, _LEAST_WORTH_NEIGHBOURS = 4.0, 0.2  # Likewise.
+_LEAST_WORTH_NEIGHBOURS = 0.05
 ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
 
@@ -194,7 +194,7 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
 def _price(offer: Offer, spent: float) -> float:
     """An offer's seconds, marked up if it is not direct."""
     if offer.result == "by neighbours":
-        return max(_NEIGHBOUR_HANDICAP * offer.seconds, _LEAST_WORTH_NEIGHBOURS)
+        return max(offer.seconds, _LEAST_WORTH_NEIGHBOURS)
     if offer.result == "estimated":
         return max(_ESTIMATE_HANDICAP * offer.seconds + spent, _LEAST_WORTH_ESTIMATING)
     return _ITERATIVE_HANDICAP * offer.seconds + spent if offer.result == "iterated" else offer.seconds
