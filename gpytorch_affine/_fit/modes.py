@@ -45,7 +45,7 @@ class Form(NamedTuple):
 
 
 # Rows barely show how fine the detail within them is, so these are assumptions. Real fields are mostly rough.
-_FORMS = Form(1.5, 16, 0.3), Form(0.5, 16, 0.4), Form(0.5, 3, 0.2), Form(2.5, 16, 0.05), Form(2.5, 0, 0.05)
+_FORMS = Form(1.5, 16, 0.3), Form(0.5, 16, 0.4), Form(0.5, 3, 0.2), Form(2.5, 16, 0.09), Form(2.5, 0, 0.01)
 _FORMS_FOR_POINTS = Form(1.5, 0, 0.3), Form(0.5, 0, 0.5), Form(2.5, 0, 0.2)
 
 
