@@ -76,23 +76,27 @@ def deblurring():
 
 
 def tomography():
-    truth, angles = scan(4), np.arange(0, 180, 10)
-    sinogram, grid = noisy(transform.radon(truth, angles), 0.1), grid_of(truth)
-    estimates = (transform.iradon(sinogram, angles, filter_name=name) for name in ("ramp", "cosine", "hann"))
+    """Back-projection takes the field to be zero outside the inscribed circle. Both are told, and scored inside it."""
+    truth, angles = scan(6), np.arange(0, 180, 15)
+    sinogram, cells = noisy(transform.radon(truth, angles), 0.1), ga.AffineMap(grid_of(truth))
+    inside = np.hypot(*(np.indices(truth.shape) - len(truth) // 2)) <= len(truth) // 2
+    scanner = ga.maps.radon(cells.grid, angles) @ (inside.ravel() * cells)
+    estimates = (transform.iradon(sinogram, angles, filter_name=name)[inside] for name in ("ramp", "cosine", "hann"))
     rival = "Filtered back-projection"
-    report("Radon, 64² from 18 angles", ga.maps.radon(grid, angles), sinogram, grid, truth, rival, estimates)
+    report("Radon, 43² from 12 angles", scanner, sinogram, cells[inside], truth[inside], rival, estimates)
 
 
 def fourier():
     truth = scan(8)
-    frequencies = np.abs(np.fft.fftfreq(len(truth), 1 / len(truth)))
-    mask = np.broadcast_to(((frequencies < 4) | (frequencies % 5 == 0))[:, None], truth.shape)
+    frequencies = np.fft.fftfreq(len(truth), 1 / len(truth))
+    mask = np.broadcast_to(((frequencies > -2) & (frequencies < 9))[:, None], truth.shape)
     spectrum, grid = np.fft.fft2(truth, norm="ortho"), grid_of(truth)
     real, imaginary = noisy([spectrum.real, spectrum.imag], NOISE)
     matrix = np.kron(*[np.fft.fft(np.eye(len(truth)), norm="ortho")] * 2)[mask.ravel()]
-    estimates = (np.fft.ifft2((real + 1j * imaginary) * mask, norm="ortho").real for _ in range(1))
+    weights = mask * np.where(frequencies < 2, 1, 2)[:, None]  # A line without its mirror image stands for both.
+    estimates = (np.fft.ifft2((real + 1j * imaginary) * each, norm="ortho").real for each in (mask, weights))
     name = f"Fourier, 32² from {mask[:, 0].sum()} lines"
-    report(name, ga.AffineMap(grid, matrix), (real + 1j * imaginary)[mask], grid, truth, "Zero filling", estimates)
+    report(name, ga.AffineMap(grid, matrix), (real + 1j * imaginary)[mask], grid, truth, "Conjugate filling", estimates)
 
 
 def colour():

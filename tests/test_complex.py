@@ -83,6 +83,15 @@ def test_a_complex_psf_keeps_the_grid_and_labels_are_matched():
     assert ga.ExactAffineGP(zones, pd.Series({"b": 1 + 2j, "a": 3 + 4j})).train_targets.tolist() == [3, 1, 4, 2]
 
 
+def test_outer_products_of_complex_maps():
+    first, second, values = normal(2, 3), normal(4, 5), normal(3, 5).real
+    for one, two in ((first, second), (first, second.real), (first.real, second)):
+        product = ga.maps.outer(ga.AffineMap(ga.Grid(range(3)), one), ga.AffineMap(ga.Grid(range(5)), two))
+        assert product.shape == (2, 4)
+        assert_same(product.apply(values), expected := one @ values @ two.T)
+        assert_same(torch.complex(*ga.ExactAffineGP(product, expected).train_targets.chunk(2)), expected)
+
+
 def test_a_fit_recovers_a_signal_from_half_its_spectrum():
     steps = np.arange(32.0)
     truth, spectrum = 3 + np.sin(steps / 2.5), ga.AffineMap(ga.Grid(steps), np.fft.fft(np.eye(32)))[:9]

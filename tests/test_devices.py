@@ -136,6 +136,16 @@ def derivatives(at):
 
 
 @scenario
+def images_and_products(at):
+    grid, edges = at.grid(), at.given([0.0, 0.25, 0.75])
+    blur, months = ga.maps.convolve(grid, at.rand(3, 2), mode="same"), ga.maps.boxes(edges[:-1], edges[1:])
+    waves = ga.maps.radon(grid, at.given([0.0, 50.0]))[:5] * (1 + 2j)
+    stack, colour = at.model(blur, at.rand(2, 6, 4)), at.model(blur, at.rand(6, 4, 3))
+    found = [*moments(stack.eval()(grid)), *step(colour), *step(at.model(waves, at.rand(5) * 1j))]
+    return [*found, *results(at, at.model(ga.maps.outer(at.zones(at.rand(9, 1), 3), months)))]
+
+
+@scenario
 def covariates_and_data_for_each_row(at):
     grid, points, box = at.grid(), at.rand(12, 2), ga.maps.boxes([[0.1, 0.1]], [[0.4, 0.3]], total=True)
     on_grid = at.model(at.zones(grid), trend=at.rand(6, 4))

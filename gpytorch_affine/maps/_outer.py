@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ._complex import ComplexMap
 from ._functionals import Functionals, total
 from ._labels import RowLabels, as_objects
 from ._map import AffineMap, as_map
@@ -29,6 +30,10 @@ def outer(first: Any, second: Any, *, output: int | None = None) -> AffineMap:
     >>> means.shape, means.apply([[1, 1, 5, 5], [3, 3, 9, 9]]).tolist()
     (torch.Size([1, 2]), [2.0, 7.0])
     """
+    if isinstance(second, ComplexMap):
+        return outer(first, second.real, output=output) + 1j * outer(first, second.imag, output=output)
+    if isinstance(first, ComplexMap):  # Its real and imaginary rows stay one factor.
+        return ComplexMap.of_stacked(outer(first.stacked, second, output=output), outer(first.real, second))
     one, two = as_map(first), as_map(second)
     layout = product_layout(one.layout, two.layout, (one.dimension, two.dimension))
     result = AffineMap._built_by(_product, _pairs(one.labels, two.labels), first=one, second=two)
