@@ -27,12 +27,12 @@ Case = tuple[str, xr.DataArray, Callable[[ga.Grid], ga.AffineMap]]
 
 
 def read_pp(name: str) -> xr.DataArray:
-    """The first field of an unpacked Met Office PP file, without the last row, so that blocks divide it."""
+    """The first field of an unpacked Met Office PP file."""
     raw = (SAMPLES / name).read_bytes()
     rows, columns = np.frombuffer(raw, ">i4", 2, 72)
     lat, lat_step, lon, lon_step = np.frombuffer(raw, ">f4", 4, 236).astype(float).round(3)
     axes = {"lat": lat + lat_step * np.arange(1, rows + 1), "lon": lon + lon_step * np.arange(1, columns + 1)}
-    return xr.DataArray(np.frombuffer(raw, ">f4", rows * columns, 268).astype(float).reshape(rows, -1), axes)[:-1]
+    return xr.DataArray(np.frombuffer(raw, ">f4", rows * columns, 268).astype(float).reshape(rows, -1), axes)
 
 
 def countries() -> geopandas.GeoSeries:
@@ -42,8 +42,8 @@ def countries() -> geopandas.GeoSeries:
 
 def cases() -> Iterator[Case]:
     air, warming = read_pp("air_temp.pp"), read_pp("A1B.2098.pp") - read_pp("pre-industrial.pp")
-    yield "air temperature in 144 blocks", air, lambda grid: ga.maps.pool(grid, (6, 8))
-    yield "warming in 256 blocks", warming, lambda grid: ga.maps.pool(grid, (9, 12))
+    yield "air temperature in 144 blocks", air[:-1], lambda grid: ga.maps.pool(grid, (6, 8))
+    yield "warming in 256 blocks", warming[:-1], lambda grid: ga.maps.pool(grid, (9, 12))
     yield "air temperature in 177 countries", air, lambda grid: ga.maps.polygons(grid, countries())
     sea = xr.open_dataset(SAMPLES / "ostia_monthly.nc").surface_temperature[:6, ::2, ::4].astype(float)
     labels = np.arange(72).reshape(2, 3, 12).repeat(3, 0).repeat(3, 1).repeat(9, 2)

@@ -103,8 +103,8 @@ def _on_one_overlay(
     nodes = []
     for term, left, right in parts:
         regions = region_meshes([right.rows, left.rows], term.variances)
-        observed = Nodes(right.rows, term.variances, regions=regions)
-        nodes.append((Nodes(left.rows, term.variances, observed, regions), observed))
+        observed = Nodes(right.rows, term.variances, None, regions, term.leaf)
+        nodes.append((Nodes(left.rows, term.variances, observed, regions, term.leaf), observed))
 
     def on_nodes(levels: Levels) -> tuple[Callable[[], T], float]:
         level = levels.query - 1  # No solve is kept for later, so the first rules are checked against coarser ones.

@@ -13,14 +13,16 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._matrices.algebra import compose
 from .._matrices.sparse import Identity, Sparse
+from .._routes.traits import Leaf
 from .._support import parallel
 from ..maps._functionals import Boxes, FunctionalPart, Functionals, merged
 from ..maps._overlay import RegionMesh, Regions
 from ..maps._products import ProductBoxes, as_rows, product_part
 from ..maps._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
-from .regions import nodes_needed
-from .remembered import remembering
+from .regions import nodes_needed, sparse_node_factors
+from .remembered import ForOneLengthscale, remembering
 
 # Gives the prior variance of each of some single-output rows.
 Variances = Callable[[Functionals], Tensor]
@@ -53,6 +55,7 @@ class Nodes:
         variances: Gives diag(L K Lᵀ) for functionals L.
         beside: The observed rows' rules, whose cells a query's boxes may share.
         regions: The ``region_meshes`` of these rows together with others, to take in place of their own.
+        leaf: The kernel, if ``variances`` is that of one.
     """
 
     _meshes: dict[FunctionalPart, Mesh | _ProductMesh | RegionMesh]
@@ -63,9 +66,10 @@ class Nodes:
         variances: Variances,
         beside: Nodes | None = None,
         regions: dict[FunctionalPart, RegionMesh] | None = None,
+        leaf: Leaf | None = None,
     ) -> None:
         other = None if beside is None else next(iter(beside._meshes.values()), None)
-        self._rows = rows
+        self._rows, self._leaf = rows, leaf
         if regions is None and isinstance(other, RegionMesh) and beside and has_regions(rows):
             cut = region_meshes([beside._rows, rows], variances)
             regions = {part: replace(mesh, beside=other) for part, mesh in cut.items()}
@@ -80,13 +84,20 @@ class Nodes:
         """The rows as weighted sums of f at nodes: own cells refined ``level`` times, shared ones ``shared_level``."""
         if not self._meshes:
             return self._rows
-        terms = []
+        terms, kind = [], Functionals
         for term in self._rows.parts:
             if mesh := self._meshes.get(term):
                 nodes, weights = mesh.rule(level, shared_level)
-                term = term.on_nodes(nodes, weights, mesh.shares)
+                shares = mesh.shares
+                if self._leaf and isinstance(mesh, RegionMesh) and isinstance(term.boxes, Regions):
+                    counts = weights.pattern.row_starts.diff().double()
+                    if (
+                        factors := sparse_node_factors(self._leaf, term.boxes, mesh.overlay.pieces, counts)
+                    ) is not None:
+                        shares, kind = compose(shares, Sparse.diagonal_of(factors)), ForOneLengthscale
+                term = term.on_nodes(nodes, weights, shares)
             terms.append(term)
-        return replace(self._rows, parts=merged(terms))
+        return kind(merged(terms), self._rows.offset)
 
 
 def has_regions(rows: Functionals) -> bool:

@@ -27,6 +27,10 @@ _MOST_KEPT, _MOST_ENTRIES = 64, 2**24
 _kept: ContextVar[dict[str, dict[Any, Any]] | None] = ContextVar("kept", default=None)
 
 
+class ForOneLengthscale(Functionals):
+    """Rows on nodes whose weights depend on the kernel's lengthscale."""
+
+
 @contextmanager
 def remembering(on: bool = True) -> Iterator[None]:
     """Within this, the functions below keep their latest results."""
@@ -56,12 +60,17 @@ def remembered_covariance(
 
 
 def remembered_nodes(leaf: Leaf, rows: Functionals, level: int, choose: Callable[[], Functionals]) -> Functionals:
-    """``choose()``, which is the rows on nodes. Lengthscales within a factor of √2 share them."""
+    """``choose()``, which is the rows on nodes. Lengthscales within a factor of √2 share them, if they can."""
     if not _applies_to(leaf) or not rows.has_boxes or is_learned(rows):
         return choose()
     size = max((part.boxes.upper - part.boxes.lower).max() for part in rows.parts if part.boxes is not None)
     steps = (2 * (leaf.kernel.lengthscale / size).log2()).floor().flatten().tolist()
-    return _recalled("nodes", (rows.parts, level, leaf.smoothness, *steps), _MOST_KEPT // 4, choose)
+    key, lengthscale = (rows.parts, level, leaf.smoothness), leaf.kernel.lengthscale
+    if not isinstance(shared := _recalled("nodes", (*key, *steps), _MOST_KEPT // 4, choose), ForOneLengthscale):
+        return shared
+    if torch.is_grad_enabled() and lengthscale.requires_grad:
+        return choose()
+    return _recalled("nodes", (*key, "exactly", *lengthscale.flatten().tolist()), _MOST_KEPT // 4, choose)
 
 
 def _applies_to(leaf: Leaf) -> bool:

@@ -101,8 +101,13 @@ def _box_step(sphere: Sphere) -> Any:
 
 def check_active_dims(kernel: nn.Module, sphere: Sphere | None) -> None:
     """Raise if a kernel reads only some of x, y and z, as one that was written for two coordinates in degrees would."""
-    if sphere is None:
+    if sphere is None or getattr(kernel, "sphere", None):  # The default kernel is made for it.
         return
+    if isinstance(kernel, Kernel) and kernel.active_dims is None and kernel.ard_num_dims == 2:
+        raise ValueError(
+            f"The {type(kernel).__name__} has ard_num_dims=2; expected one lengthscale in km, or one for each of x, y "
+            f"and z, since the points are on a sphere. To work in degrees on a plane, {_AS_A_PLANE}."
+        )
     if not isinstance(kernel, Kernel) or kernel.active_dims is None:
         for part in kernel.children():
             check_active_dims(part, sphere)

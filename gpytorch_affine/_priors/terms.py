@@ -98,7 +98,7 @@ class KernelTerm:
 
     def nodes(self, rows: Functionals, beside: Nodes | None = None) -> Nodes:
         """The quadrature rules that this term needs in the rows' boxes."""
-        return Nodes(rows, self.variances, beside)
+        return Nodes(rows, self.variances, beside, leaf=self.leaf)
 
 
 def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm]:
