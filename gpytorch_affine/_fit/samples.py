@@ -33,7 +33,8 @@ _LEAST_SECONDS = 0.06  # A likelihood that is planned to take less is searched w
 # The first sample has the most rows that read no more than this many points, within the limits.
 _FIRST_POINTS, _FEWEST_ROWS, _MOST_ROWS = 4000, 160, 400
 _LEAST_GROWTH, _MOST_GROWTH = 2.5, 18
-_FEW_CELLS = 1 / 16  # A sample that reads less of a grid takes those cells as points.
+# A sample that reads less of a grid, and fewer cells for each row, takes those cells as points.
+_FEW_CELLS, _SHORT_ROWS = 1 / 16, 80
 
 
 @contextmanager
@@ -102,7 +103,7 @@ class Sample:
     def _rows(self) -> Functionals:
         rows = self._model._rows(self._model.observed).select(self._chosen)
         read, cells = (sum(part.matrix.shape[-1] for part in each.parts) for each in (rows.trimmed(), rows))
-        return rows.trimmed(grids=read < _FEW_CELLS * cells)
+        return rows.trimmed(grids=read < min(_FEW_CELLS * cells, _SHORT_ROWS * len(rows)))
 
     def _noise(self) -> Covariance:
         return noise_of(self._model.likelihood, self._shape)._select(self._places, self._places)

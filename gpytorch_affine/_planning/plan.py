@@ -37,7 +37,7 @@ from .._solvers.kronecker import KroneckerSolver
 from .._solvers.latent import LatentSolver
 from .._solvers.neighbours.likelihood import NeighbourSolver
 from .._solvers.outputs import OutputSolver
-from .._support import memory
+from .._support import memory, recall
 from .._support.autograd import outside_inference_mode
 from .._support.cholesky import IndefiniteError
 from .._support.cost import TYPICAL_VECTORS, Cost, rates_on, require_time, shown
@@ -75,6 +75,7 @@ _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
 _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
 _LEAST_WORTH_NEIGHBOURS = 0.05
+_EASING = 1.1
 ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
 
@@ -232,11 +233,13 @@ class Solvers:
         is_judged = self.accuracy is not None and residuals is None
         if is_judged or self.system.signal.error(formed=True) is None:
             return self._solver(job)
+        first, factors = None, recall.kept("accuracy")  # A search starts from what its last step needed.
         if self.accuracy is None:
             result = plan(self.system, job, self._wanted).offer.result
             if result == "by neighbours":  # Its small blocks are exact.
                 return self._solver(job)
-            self._approximate(first_accuracy(self.system, job, self.system.signal, result != "direct"))
+            first = first_accuracy(self.system, job, self.system.signal, result != "direct")
+            self._approximate(first * factors.get(self.system.rows, 1.0))
         while self.accuracy:
             try:
                 accuracy = finer(self.accuracy, likelihood_excess(self._solver(job), residuals))
@@ -245,6 +248,8 @@ class Solvers:
             if accuracy is None:
                 break
             self._approximate(accuracy)
+        if first and self.accuracy:
+            factors[self.system.rows] = min(1.0, max(_EASING * self.accuracy / first, 1 / GROSS_EXCESS))
         return self._solver(job)
 
     def at_accuracy(self, accuracy: float | None) -> Solvers:

@@ -17,12 +17,13 @@ from .._matrices.algebra import compose
 from .._matrices.sparse import Identity, Sparse
 from .._routes.traits import Leaf
 from .._support import parallel
+from .._support.recall import remembering
 from ..maps._functionals import Boxes, FunctionalPart, Functionals, merged
 from ..maps._overlay import RegionMesh, Regions
 from ..maps._products import ProductBoxes, as_rows, product_part
 from ..maps._quadrature import Mesh, QuadratureError, node_counts, order_axes, rule
 from .regions import nodes_needed, sparse_node_factors
-from .remembered import ForOneLengthscale, remembering
+from .remembered import ForOneLengthscale
 
 # Gives the prior variance of each of some single-output rows.
 Variances = Callable[[Functionals], Tensor]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +12,7 @@ from .._covariances.base import Covariance, WrappedOperator
 from .._routes.traits import Leaf
 from .._solvers.base import Job
 from .._solvers.cholesky import factorisation_seconds
-from .._support import memory, parallel
+from .._support import memory, recall
 from .._support.cost import rates_on
 from ..maps._functionals import Functionals
 
@@ -23,19 +21,9 @@ T = TypeVar("T")
 _ACCURACY = 1e-7
 _MOST_KEPT, _MOST_ENTRIES = 64, 2**24
 
-# For each kind of result, the latest ones by their keys, the least recently used first.
-_kept: ContextVar[dict[str, dict[Any, Any]] | None] = ContextVar("kept", default=None)
-
 
 class ForOneLengthscale(Functionals):
     """Rows on nodes whose weights depend on the kernel's lengthscale."""
-
-
-@contextmanager
-def remembering(on: bool = True) -> Iterator[None]:
-    """Within this, the functions below keep their latest results."""
-    with parallel.assigned(_kept, {"covariance": {}, "nodes": {}} if on else None):
-        yield
 
 
 def remembered_covariance(
@@ -74,7 +62,7 @@ def remembered_nodes(leaf: Leaf, rows: Functionals, level: int, choose: Callable
 
 
 def _applies_to(leaf: Leaf) -> bool:
-    return _kept.get() is not None and leaf.radial and leaf.even and not leaf.batch_shape
+    return recall.is_remembering() and leaf.radial and leaf.even and not leaf.batch_shape
 
 
 def is_learned(rows: Functionals) -> bool:
@@ -86,7 +74,7 @@ def is_learned(rows: Functionals) -> bool:
 
 
 def _recalled(kind: str, key: Any, room: int, compute: Callable[[], T]) -> T:
-    kept = (_kept.get() or {})[kind]
+    kept = recall.kept(kind)  # The least recently used first.
     kept[key] = result = kept.pop(key) if key in kept else compute()
     for oldest in list(kept)[: -min(room, _MOST_KEPT)]:
         del kept[oldest]
