@@ -2,6 +2,7 @@
 
 "real" hides the positive series and rasters of ``fields.py`` behind exact totals. "counts" hides the series behind
 counts. "default" and "given" draw log rates from Matérn kernels, and fit the default kernel or the true family.
+"mcmc" compares with the exact posterior, hyperparameters included.
 """
 
 import itertools
@@ -13,6 +14,8 @@ from functools import partial
 import numpy as np
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
+from gpytorch.means import ConstantMean
+from gpytorch.priors import LogNormalPrior, NormalPrior
 
 import gpytorch_affine as ga
 
@@ -68,9 +71,55 @@ def own(kernel_is_given: bool, seeds: int = 3) -> Iterator[tuple[str, tuple[floa
         yield f"Matérn-{order}, length {length}, mean count {count:g}", tuple(np.mean(scores, 0))
 
 
+def against_mcmc(mean_count: float, chains: int = 400, steps: int = 12_000) -> str:
+    """24 points in 8 rows, with priors on the level, variance and lengthscale, against pCN and Metropolis steps."""
+    rng, points, lengths = np.random.default_rng(0), np.linspace(0, 1, 24), np.exp(np.linspace(-4, 1, 101))
+    scaled = np.sqrt(3) * np.abs(points[:, None] - points) / lengths[:, None, None]
+    roots = np.linalg.cholesky((1 + scaled) * np.exp(-scaled) + 1e-9 * np.eye(24))
+    centres, widths = np.array([np.log(mean_count / 3), -0.7, -1.5]), np.array([1.0, 0.7, 0.5])
+
+    def log_rates(white: np.ndarray) -> np.ndarray:
+        level, variance, length = (centres + widths * white[:, :3]).T
+        root = roots[np.clip(np.round(20 * (length + 4)), 0, 100).astype(int)]
+        return level[:, None] + np.exp(variance / 2)[:, None] * (root @ white[:, 3:, None])[..., 0]
+
+    def log_likelihood(white: np.ndarray) -> np.ndarray:
+        expected = np.exp(log_rates(white)).reshape(-1, 8, 3).sum(-1)
+        return (counts * np.log(expected) - expected).sum(-1)
+
+    white = np.tile(rng.normal(size=27), (chains, 1))
+    counts = rng.poisson(np.exp(log_rates(white[:1])).reshape(8, 3).sum(-1))
+    height, kept = log_likelihood(white), []
+    for step in range(steps):
+        size = np.exp(rng.uniform(np.log(0.2 / mean_count**0.5), 0, (chains, 1))) * (rng.random(white.shape) < 0.3)
+        trial = np.sqrt(1 - size**2) * white + size * rng.normal(size=white.shape)
+        accept = np.log(rng.random(chains)) < (new := log_likelihood(trial)) - height
+        white, height = np.where(accept[:, None], trial, white), np.where(accept, new, height)
+        kept += [log_rates(white)] if 3 * step > steps and not step % 100 else []
+    draws = np.concatenate(kept)
+
+    matern = MaternKernel(1.5, lengthscale_prior=LogNormalPrior(centres[2], widths[2]))
+    kernel = ScaleKernel(matern, outputscale_prior=LogNormalPrior(centres[1], widths[1]))
+    mean = ConstantMean(NormalPrior(centres[0], widths[0]))
+    model = ga.PoissonAffineGP(ga.maps.total(points, np.arange(24) // 3), counts, kernel=kernel, mean=mean)
+    ga.fit(model, progress=False)
+    field, rate = model(points), model.rate(points)
+    lower, upper = (end.numpy() for end in rate.interval(0.9))
+    inside = np.mean((lower < np.exp(draws)) & (np.exp(draws) < upper), 0)
+    return (
+        f"mean count {mean_count:g}: mean of f within {np.max(abs(field.mean.numpy() - draws.mean(0)) / draws.std(0)):.2f} sd, "
+        f"its sd within {np.max(abs(field.stddev.numpy() / draws.std(0) - 1)):.0%}, mean rate within "
+        f"{np.max(abs(rate.mean.numpy() / np.exp(draws).mean(0) - 1)):.1%}, 90% intervals hold "
+        f"{inside.min():.1%} to {inside.max():.1%}"
+    )
+
+
 if __name__ == "__main__":
     print("| Field | Converged | Coverage | Error against even spreading | CPU seconds |")
     for job in sys.argv[1:]:
+        if job == "mcmc":
+            print(against_mcmc(4), against_mcmc(40), sep="\n")
+            continue
         for name, scores in {
             "real": real,
             "counts": counts,

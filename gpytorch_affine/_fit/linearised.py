@@ -20,6 +20,7 @@ from .amplitudes import Noise
 from .coordinates import Coordinates, Group
 from .descent import descend
 from .fine_scale import FineScale
+from .hyperpriors import half_cauchy
 from .modes import Evidence, Hyperposterior, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
@@ -28,7 +29,7 @@ from .starts import Starts
 from .uncertainty import settle
 
 _MOST_ROUNDS = 30
-_SMALL_GAIN = 0.05  # In nats, from a descent after linearising again.
+_SMALL_GAIN, _SAME_PEAK = 0.05, 0.25  # In nats, from descents after linearising again.
 _MOST_WITHIN = 4.0  # About the largest variance of f within a row.
 _FINER, _FINER_SHARE = 8, 0.5  # How many times as many patches the finer detail has, and its weight.
 
@@ -52,56 +53,73 @@ class LinearisedFit:
         return self._model._log_likelihood(self._data, self._about, self._rows)
 
     def _penalty(self) -> Tensor | float:
-        """A prior that keeps the default kernel's variance within a row to where linearising holds."""
-        if self._fine is None:
+        """What the default kernel's priors lack here: its variance within a row stays where linearising holds."""
+        if (fine := self._fine) is None:
             return 0.0
-        kernel, lags = self._model.covar_module, self._fine.size * self._fine.size.new_tensor([[0.0], [1 / 3]])
+        kernel, lags = self._model.covar_module, fine.size * fine.size.new_tensor([[0.0], [1 / 3]])
         parts = (kernel.outputscale, kernel.base_kernel), (kernel.fine_variance, kernel.fine_kernel)
         within = sum(variance * (1 - part.forward(*lags.split(1)).sum()) for variance, part in parts)
-        return (within / _MOST_WITHIN) ** 4
+        penalty = (within / _MOST_WITHIN) ** 4
+        if kernel.has_fine_scale and fine.axes > 1:  # The model's own median takes the place of the usual one.
+            variance, median = kernel.raw_fine_variance, fine.whole_variance(kernel.fine_kernel.lengthscale)
+            penalty += half_cauchy(variance, median) - half_cauchy(variance, self._model._detail_on_maps * median)
+        return penalty
 
     def run(self, max_steps: int, uncertainty: bool) -> tuple[bool, float, int]:
         """Whether the fit converged, the approximate log likelihood, and the number of evaluations."""
-        model, objective, starts, is_done = self._model, self._objective, cache(self._starts), True
         if self._learned and self._data.targets.isfinite().any():
-            if has_forms := learns_form(model):
-                begin_with_plain_form(model, objective)
-                self._fine = cast(FineScale | None, FineScale.of(model, starts()))
-            with objective.keeping_the_best():
-                search(objective, self._learned, starts, max_steps, cheap=objective.count <= FEW_ROWS)
-            evidence = Evidence(objective, starts(), self._conditioned, has_forms)
-            if has_forms:
-                self._linearise()
-                settle(model, evidence, max_steps, uncertainty=False)
-                is_done = self._alternate_under_priors(evidence, max_steps)
-            else:
-                is_done = self._alternate(objective, starts().groups, max_steps)
-            if uncertainty:
-                settle(model, evidence, max_steps, uncertainty)
-            if uncertainty and has_forms and not self._data.boxes:  # Their nodes would not resolve it.
-                self._allow_for_finer_detail()
+            is_done = self._learn(max_steps, uncertainty)
         else:
+            is_done = True
             self._linearise()
         with torch.no_grad():
-            return is_done and self._is_settled, float(self._log_likelihood()), objective.evaluations
+            return is_done and self._is_settled, float(self._log_likelihood()), self._objective.evaluations
 
-    def _alternate_under_priors(self, evidence: Evidence, max_steps: int) -> bool:
-        posterior = Hyperposterior(self._model, evidence, set(self._learned))
+    def _learn(self, max_steps: int, uncertainty: bool) -> bool:
+        model, objective, starts = self._model, self._objective, cache(self._starts)
+        if has_forms := learns_form(model):
+            begin_with_plain_form(model, objective)
+            self._fine = cast(FineScale | None, FineScale.of(model, starts()))
+        with objective.keeping_the_best():
+            search(objective, self._learned, starts, max_steps, cheap=objective.count <= FEW_ROWS)
+        evidence = Evidence(objective, starts(), self._conditioned, has_forms)
+        if has_forms:
+            return self._learn_form(evidence, max_steps, uncertainty)
+        is_done, _ = self._alternate(objective, starts().groups, max_steps)
+        if uncertainty:
+            settle(model, evidence, max_steps, uncertainty)
+        return is_done
+
+    def _learn_form(self, evidence: Evidence, max_steps: int, uncertainty: bool) -> bool:
+        """Settle the default kernel, and do so again if linearising about the result moves its peak."""
+        model = self._model
+        self._linearise()
+        settle(model, evidence, max_steps, uncertainty)
+        settled, posterior = values_in(model), Hyperposterior(model, evidence, set(self._learned))
         try:
-            return self._alternate(posterior.objective, posterior.groups, max_steps)
+            is_done, gain = self._alternate(posterior.objective, posterior.groups, max_steps)
         finally:
-            self._model.covar_module.raw_fine_variance.requires_grad_(False)
+            model.covar_module.raw_fine_variance.requires_grad_(False)
+        if gain < _SAME_PEAK:
+            set_values(model, settled)
+        else:
+            settle(model, evidence, max_steps, uncertainty)
+        if uncertainty and not self._data.boxes:  # Their nodes would not resolve it.
+            self._allow_for_finer_detail()
+        return is_done
 
-    def _alternate(self, objective: Objective, groups: Callable[[], list[Group]], max_steps: int) -> bool:
-        """Linearise and descend in turn, until a descent gains little. Say whether it then converged."""
+    def _alternate(self, objective: Objective, groups: Callable[[], list[Group]], max_steps: int) -> tuple[bool, float]:
+        """Linearise and descend in turn, until a descent gains little. Return (converged, all descents' gain)."""
+        total = 0.0
         for _ in range(_MOST_ROUNDS):
             self._linearise()
             with objective.keeping_the_best():
                 before = objective.anew()
                 _, is_done = descend(objective, Coordinates(groups()), before, max_steps, (0.0, 0.0))
-            if (before - objective.lowest) * objective.count < _SMALL_GAIN:
-                return is_done
-        return False
+            total += (gain := (before - objective.lowest) * objective.count)
+            if gain < _SMALL_GAIN:
+                return is_done, total
+        return False, total
 
     @torch.no_grad()
     def _linearise(self) -> None:

@@ -57,6 +57,7 @@ class LogLinkModel(AffineModel):
     """
 
     _values_name = "targets"
+    _detail_on_maps = 1.0  # With two axes or more, the prior median of the fine-scale variance, over the usual one.
 
     def _first_levels(self, excess: Tensor, sums: Tensor) -> Tensor:
         """Positive levels that roughly suit the values less b, for rows with these sums of weights."""
