@@ -106,8 +106,9 @@ def against_mcmc(mean_count: float, chains: int = 400, steps: int = 12_000) -> s
     field, rate = model(points), model.rate(points)
     lower, upper = (end.numpy() for end in rate.interval(0.9))
     inside = np.mean((lower < np.exp(draws)) & (np.exp(draws) < upper), 0)
+    shift = np.max(abs(field.mean.numpy() - draws.mean(0)) / draws.std(0))
     return (
-        f"mean count {mean_count:g}: mean of f within {np.max(abs(field.mean.numpy() - draws.mean(0)) / draws.std(0)):.2f} sd, "
+        f"mean count {mean_count:g}: mean of f within {shift:.2f} sd, "
         f"its sd within {np.max(abs(field.stddev.numpy() / draws.std(0) - 1)):.0%}, mean rate within "
         f"{np.max(abs(rate.mean.numpy() / np.exp(draws).mean(0) - 1)):.1%}, 90% intervals hold "
         f"{inside.min():.1%} to {inside.max():.1%}"
