@@ -1,6 +1,6 @@
 """Coverage and error of the models of positive fields and counts: ``python -m benchmarks.positive real counts``.
 
-"real" hides the positive series and rasters of ``fields.py`` behind exact totals. "counts" hides the series behind
+"real" hides the positive series and rasters of ``fields.py`` behind exact totals. "counts" hides them behind
 counts. "default" and "given" draw log rates from Matérn kernels, and fit the default kernel or the true family.
 "mcmc" compares with the exact posterior, hyperparameters included.
 """
@@ -31,27 +31,17 @@ def scored(model, grid: ga.Grid, truth: np.ndarray, even: np.ndarray) -> tuple[f
     return result.converged, np.mean((lower <= truth) & (truth <= upper)), error, time.process_time() - start
 
 
-def real() -> Iterator[tuple[str, tuple[float, ...]]]:
+def real(as_counts: bool) -> Iterator[tuple[str, tuple[float, ...]]]:
+    """Runs of 12, or 36 irregular zones. As counts, the fields are scaled to a mean of 1,000 in a row."""
     for name, truth in {**fields.series(), **fields.rasters()}.items():
         if truth.min() >= 0:
             grid, zones = ga.Grid(*map(np.arange, truth.shape)), list(fields.layouts(truth.shape))[truth.ndim - 1]
-            zones, truth = zones.ravel(), truth.ravel()
-            totals = np.bincount(zones, truth)
-            model = ga.PositiveAffineGP(ga.maps.total(grid, zones), totals, noise=0)
-            yield name, scored(model, grid, truth, (totals / np.bincount(zones))[zones])
-
-
-def counts() -> Iterator[tuple[str, tuple[float, ...]]]:
-    """The positive series as rates, with a mean count of 1,000 in each run of 12."""
-    for name, truth in fields.series().items():
-        if truth.min() >= 0:
-            grid, zones, truth = (
-                ga.Grid(range(len(truth))),
-                np.arange(len(truth)) // 12,
-                truth / truth.mean() * 1e3 / 12,
-            )
-            totals = np.random.default_rng(0).poisson(np.bincount(zones, truth))
-            model = ga.PoissonAffineGP(ga.maps.total(grid, zones), totals)
+            zones, truth = zones.ravel(), truth.ravel() * 1e3 * (zones.max() + 1) / truth.sum()
+            observed, totals = ga.maps.total(grid, zones), np.bincount(zones, truth)
+            if as_counts:
+                model = ga.PoissonAffineGP(observed, totals := np.random.default_rng(0).poisson(totals))
+            else:
+                model = ga.PositiveAffineGP(observed, totals, noise=0)
             yield name, scored(model, grid, truth, (totals / np.bincount(zones))[zones])
 
 
@@ -115,16 +105,18 @@ def against_mcmc(mean_count: float, chains: int = 400, steps: int = 12_000) -> s
     )
 
 
+JOBS = {
+    "real": partial(real, as_counts=False),
+    "counts": partial(real, as_counts=True),
+    "default": partial(own, kernel_is_given=False),
+    "given": partial(own, kernel_is_given=True),
+}
+
 if __name__ == "__main__":
-    print("| Field | Converged | Coverage | Error against even spreading | CPU seconds |")
     for job in sys.argv[1:]:
         if job == "mcmc":
             print(against_mcmc(4), against_mcmc(40), sep="\n")
             continue
-        for name, scores in {
-            "real": real,
-            "counts": counts,
-            "default": partial(own, False),
-            "given": partial(own, True),
-        }[job]():
+        print("| Field | Converged | Coverage | Error against even spreading | CPU seconds |")
+        for name, scores in JOBS[job]():
             print("| {} | {:.0%} | {:.1%} | {:.2f} | {:.1f} |".format(name, *scores), flush=True)

@@ -16,7 +16,7 @@ from .._support.autograd import graph_of, leaves_of
 from .starts import Starts
 
 _NOISE_SHARE = 0.1  # The median noise variance, as a share of the data's.
-_LONGEST, _LARGEST = 10.0, 1e3  # Past this many domains, and natural variances, the priors fall.
+_LARGEST = 1e3  # Past this many natural variances, the prior falls.
 
 
 def half_cauchy(log_variance: Tensor, median: Tensor | float) -> Tensor:
@@ -50,7 +50,7 @@ class Hyperpriors:
             priors[parameter] = partial(half_cauchy, median=_NOISE_SHARE * variance)
         for parameter, spread, _, inverse in starts.scales.lengths:
             if not inverse:
-                priors[parameter] = partial(_length, shortest=spread.spacing / 2, longest=_LONGEST * spread.whole)
+                priors[parameter] = partial(_length, shortest=spread.spacing / 2, longest=starts.longest * spread.whole)
         values = [closure(module) for _, module, _, closure, _ in model.named_priors()]
         priors |= dict.fromkeys(leaves_of(graph_of(value.view_as(value).grad_fn for value in values)), torch.positive)
         constraints = starts.parameters.constraints

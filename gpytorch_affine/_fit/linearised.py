@@ -30,6 +30,8 @@ from .uncertainty import settle
 
 _MOST_ROUNDS = 30
 _SMALL_GAIN, _SAME_PEAK = 0.05, 0.25  # In nats, from descents after linearising again.
+# With small counts, lengthscales beyond the domain would take most of the weight from a kernel with no fine-scale term.
+_LONGEST = 0.3
 _MOST_WITHIN = 4.0  # About the largest variance of f within a row.
 _FINER, _FINER_SHARE = 8, 0.5  # How many times as many patches the finer detail has, and its weight.
 
@@ -85,6 +87,7 @@ class LinearisedFit:
         evidence = Evidence(objective, starts(), self._conditioned, has_forms)
         if has_forms:
             return self._learn_form(evidence, max_steps, uncertainty)
+        starts().longest = _LONGEST
         is_done, _ = self._alternate(objective, starts().groups, max_steps)
         if uncertainty:
             settle(model, evidence, max_steps, uncertainty)

@@ -58,7 +58,10 @@ class Starts:
             period, so that the user's values need no run of their own. It is known after ``guesses``.
         has_unset_periods: Whether a learned period is still GPyTorch's default.
         natural_amplitudes: For each output scale, the value that gives its term the data's variance, after ``guesses``.
+        longest: Past this many domains, a lengthscale's prior falls.
     """
+
+    longest = 10.0
 
     @torch.no_grad()
     def __init__(self, problem: Problem, learned: list[nn.Parameter]) -> None:
