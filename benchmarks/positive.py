@@ -2,16 +2,19 @@
 
 "real" hides the positive series and rasters of ``fields.py`` behind exact totals. "counts" hides them behind
 counts. "default" and "given" draw log rates from Matérn kernels, and fit the default kernel or the true family.
-"mcmc" compares with the exact posterior, hyperparameters included.
+"census" has people and deaths by area. "mcmc" compares with the exact posterior, hyperparameters included.
 """
 
 import itertools
+import os
 import sys
 import time
 from collections.abc import Iterator
 from functools import partial
+from importlib.metadata import distribution
 
 import numpy as np
+import pandas as pd
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 from gpytorch.means import ConstantMean
@@ -22,10 +25,10 @@ import gpytorch_affine as ga
 from . import fields
 
 
-def scored(model, grid: ga.Grid, truth: np.ndarray, even: np.ndarray) -> tuple[float, ...]:
+def scored(model, query, truth: np.ndarray, even: np.ndarray) -> tuple[float, ...]:
     """Whether it converged, the coverage of 95% intervals, the RMS error over that of ``even``, and CPU seconds."""
     start = time.process_time()
-    result, rate = ga.fit(model, progress=False), model.rate(grid)
+    result, rate = ga.fit(model, progress=False), model.rate(query)
     lower, upper = (end.numpy() for end in rate.interval())
     error = np.sqrt(np.mean((rate.mean.numpy() - truth) ** 2) / np.mean((even - truth) ** 2))
     return result.converged, np.mean((lower <= truth) & (truth <= upper)), error, time.process_time() - start
@@ -43,6 +46,26 @@ def real(as_counts: bool) -> Iterator[tuple[str, tuple[float, ...]]]:
             else:
                 model = ga.PositiveAffineGP(observed, totals, noise=0)
             yield name, scored(model, grid, truth, (totals / np.bincount(zones))[zones])
+
+
+def census() -> Iterator[tuple[str, tuple[float, ...]]]:
+    """Units at their centroids, merged into about 25 regions, and the north-eastern cells if they are at hand."""
+    folder = distribution("libpysal").locate_file("libpysal/examples")
+    for name, columns in {
+        "georgia/GData_utm.csv": ["X", "Y", "TotPop90"],
+        "tokyo/Tokyomortality.csv": ["X_CENTROID", "Y_CENTROID", "db2564"],
+    }.items():
+        x, y, truth = pd.read_csv(folder / name)[columns].to_numpy(float).T
+        zones = np.unique(5 * pd.qcut(x, 5, labels=False) + pd.qcut(y, 5, labels=False), return_inverse=True)[1]
+        totals, points = np.bincount(zones, truth), np.column_stack([x, y])
+        model = ga.PositiveAffineGP(ga.maps.total(points, zones), totals, noise=0)
+        yield name, scored(model, points, truth, (totals / np.bincount(zones))[zones])
+    if reference := os.environ.get("GPYTORCH_AFFINE_REFERENCE_DATA"):
+        cells = pd.read_csv(f"{reference}/northeast_population/cells.csv")
+        points, people = cells[["y", "x"]], cells.groupby("county").people
+        trend = pd.DataFrame({"places": np.log1p(cells.places), "near": np.log(cells.near + 0.01)})
+        model = ga.PositiveAffineGP(ga.maps.total(points, cells.county), people.sum(), noise=0, trend=trend)
+        yield "northeast_population", scored(model, points, cells.people.to_numpy(), people.transform("mean"))
 
 
 def own(kernel_is_given: bool, seeds: int = 3) -> Iterator[tuple[str, tuple[float, ...]]]:
@@ -107,6 +130,7 @@ def against_mcmc(mean_count: float, chains: int = 400, steps: int = 12_000) -> s
 
 JOBS = {
     "real": partial(real, as_counts=False),
+    "census": census,
     "counts": partial(real, as_counts=True),
     "default": partial(own, kernel_is_given=False),
     "given": partial(own, kernel_is_given=True),
