@@ -72,7 +72,7 @@ class PoissonAffineGP(LogLinkModel, InducedModel):
     >>> from gpytorch_affine import AffineMap, fit
     >>> model = PoissonAffineGP(AffineMap([0.0, 1.0], [[6000.0, 4000.0]]), [200])
     >>> result = fit(model)
-    >>> round(model.rate([0.5]).mean.item(), 3)
+    >>> round(model.rate(model.observed / 10_000).mean.item(), 3)
     0.02
     """
 
@@ -205,7 +205,13 @@ class PoissonAffineGP(LogLinkModel, InducedModel):
         if self.variational_strategy is None:
             return super()._rates(rows, posterior)
         rows = rows.trimmed()
-        return Exposures(self._on_nodes(rows)), [self._log_normal(rows, member) for member in posterior.members]
+
+        def in_logarithms(member: ModelPosterior) -> tuple[Tensor, Diagonal]:
+            centre, scale = self._log_normal(rows, member)
+            return centre, Diagonal(scale.square())
+
+        centre, covariance = posterior.moments(in_logarithms)  # One log-normal stands for all members.
+        return Exposures(self._on_nodes(rows)), [(centre, covariance.diagonal().sqrt())] * len(posterior.members)
 
     def _log_normal(self, rows: Functionals, posterior: ModelPosterior) -> tuple[Tensor, Tensor]:
         """The mean and deviation of the logarithm of each row of A exp f + b, on nodes that are fine enough."""
