@@ -474,6 +474,19 @@ def polygons(at):
 
 
 @scenario
+def the_sphere_and_regions(at):
+    grid, shapes = (
+        ga.Grid(at.given([-30.0, 30.0]), at.given([0.0, 90, 180, 270]), sphere=True),
+        shapely.box(0, 0, [9, 40], 20),
+    )
+    regions = ga.maps.regions(shapes, sphere=True)
+    with ga.settings.covariance_route("rings"):
+        found = step(at.model(ga.maps.pool(grid, (1, 2))))
+    mixed = at.model(ga.stack([at.zones(grid, 2), ga.maps.polygons(grid, shapes[1:]), regions[0]]))
+    return [*found, *results(at, mixed, regions)]
+
+
+@scenario
 def own_variational_model(at):
     observed = at.zones(at.grid())
     block = ga.Block(observed)

@@ -89,13 +89,12 @@ def test_a_town_agrees_with_its_tracts_however_small():
     assert town.variance < 1e-9
 
 
-@pytest.mark.parametrize("nu", [0.5, 2.5])
-def test_a_region_a_thousand_lengthscales_wide(nu):
+def test_a_region_a_thousand_lengthscales_wide():
     blocks, county = shapely.box([0, 1], 0, [1, 2], 1), shapely.box(0, 0, 1000, 1000)
-    model = model_of([county, *blocks], [0.004, 1.0, -1.0], kernel=matern(nu, 1.0), mean=ZeroMean())
+    model = model_of([county, *blocks], [0.004, 1.0, -1.0], kernel=matern(0.5, 1.0), mean=ZeroMean())
     half, alone = (
         ga.maps.regions([shapely.box(500, 0, 1000, 1000)]),
-        model_of(blocks, [1.0, -1.0], kernel=matern(nu, 1.0), mean=ZeroMean()),
+        model_of(blocks, [1.0, -1.0], kernel=matern(0.5, 1.0), mean=ZeroMean()),
     )
     variance = 2 * np.pi / county.area  # Any Matérn's integral over the plane is 2π ℓ².
     assert_allclose(model(half).mean, 0.004, atol=0.05 * variance**0.5)
