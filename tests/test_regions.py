@@ -144,6 +144,18 @@ def test_regions_and_rasters_agree_on_which_is_x():
         assert_allclose(mixed(grid).mean, model(points).mean, atol=0.05)
 
 
+def test_stations_may_be_geometries():
+    points, grid = np.array([[1.0, 2.0], [7.0, 3.0]]), ga.Grid([0.0, 4.0], [0.0, 8.0])
+    stations = geopandas.GeoSeries.from_xy(*points.T)
+    assert_allclose(model_of()(stations).mean, model_of()(points).mean)
+    raster = ga.ExactAffineGP(grid, [1.0, 2.0, 3.0, 4.0]).eval()
+    assert_allclose(raster(stations).mean, raster(points[:, ::-1]).mean)
+    on_earth = ga.ExactAffineGP(stations.set_crs(4326), [1.0, 2.0], noise=0).eval()
+    assert_allclose(on_earth(ga.Grid([2.0, 3.0], [361.0, 367.0], sphere=True)).mean[[0, 3]], [1, 2])
+    with pytest.raises(TypeError, match=r"maps\.regions"):
+        raster(stations.buffer(1))
+
+
 def test_regions_by_time():
     times, values = ga.Grid([0.0, 1.0, 2.0]), np.random.default_rng(0).normal(size=(3, 3))
     model = ga.ExactAffineGP(ga.maps.outer(ga.maps.regions(OBSERVED), times), values, noise=0).eval()

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._labelled.crs import check_same_system
 from .._labelled.dates import Clock, as_numbers, is_span, is_text
 from .._labelled.frame import axis_key, is_misordered
-from .._labelled.geographic import geographic_columns
+from .._labelled.geographic import geographic_columns, is_geographic
 from .._support.arrays import as_points, as_tensor
 from .._support.decode import in_unit, is_xarray, unit_of, without_unit
 from ._grid import Grid
@@ -94,6 +94,13 @@ class Layout(NamedTuple):
         )
         return layout if names or units or clocks else UNKNOWN
 
+    @staticmethod
+    def of_geometries(crs: Any, on_sphere: bool, footprint: Footprint) -> Layout:
+        """That of Shapely's coordinates, (x, y)."""
+        names, sphere = (("lon", "lat"), Sphere(1, 0)) if on_sphere else (("x", "y"), None)
+        text = None if crs is None else str(crs)
+        return Layout(names, ("x", "y"), sphere=sphere, is_settled=True, crs=text, footprint=footprint)
+
     def joined(self, other: Layout) -> Layout:
         """The layout of two sets of points that are used together. Raises if their orders or units conflict."""
         if other is self or other is UNKNOWN or self is UNKNOWN:
@@ -164,6 +171,10 @@ class Layout(NamedTuple):
 
     def adopt(self, points: Any, name: str = "points", read: Reader = as_numbers) -> tuple[Any, Layout]:
         """The points with their columns in this layout's order and units, and the joined layout of both."""
+        if hasattr(points, "geom_type") and hasattr(points, "crs"):
+            table, own = _from_geometries(points, name)
+            order = self.order_of(own) or [0, 1]
+            return as_points(table.iloc[:, order], name), self.joined(own.reordered(order))
         own = Layout.of(points)
         if not isinstance(points, Grid | Tensor):
             points, own = self._undated(points, own, name, read)
@@ -213,6 +224,16 @@ class Layout(NamedTuple):
             for axis, given, i, column in zip(grid.axes, grid.given, grid.nearest(columns), columns, strict=True)
         ]
         return points.double() + torch.stack(shifts, -1)
+
+
+def _from_geometries(points: Any, name: str) -> tuple[Any, Layout]:
+    """The (x, y) table of a GeoSeries or GeoDataFrame of points, and its layout."""
+    if not ((points.geom_type == "Point") & ~points.is_empty).all():
+        raise TypeError(f"{name} holds geometries that are not points; for polygons, use `maps.regions({name})`.")
+    west, south, east, north = points.total_bounds.tolist()
+    on_sphere = points.crs is not None and is_geographic(str(points.crs))
+    layout = Layout.of_geometries(points.crs, on_sphere, Footprint((west, east), (south, north)))
+    return points.get_coordinates(), layout._replace(is_settled=getattr(points.crs, "is_projected", False))
 
 
 def _sphere_of(table: Any, names: tuple[Hashable, ...]) -> Sphere | None:

@@ -14,7 +14,6 @@ from ._geometries import areas_of, in_one_turn, read_outlines
 from ._layout import Footprint, Layout
 from ._map import AffineMap
 from ._overlay import Regions, Shapes
-from ._sphere import Sphere
 
 _COARSE_DEPTH = 4
 # To rows that are all regions, a lengthscale under this fraction of a small one looks like white noise.
@@ -53,14 +52,7 @@ def regions(
     shapes = Shapes(in_one_turn(outlines.shapes) if on_sphere else outlines.shapes, on_sphere)
     result = AffineMap._built_by(_means, outlines.names if outlines.has_labels else None, shapes=shapes, total=total)
     corners = tuple(zip(outlines.edges.min((0, 2)).tolist(), outlines.edges.max((0, 2)).tolist(), strict=True))
-    result.layout = Layout(
-        ("lon", "lat") if on_sphere else ("x", "y"),
-        ("x", "y"),
-        sphere=Sphere(1, 0) if on_sphere else None,
-        is_settled=True,
-        crs=None if crs is None else str(crs),
-        footprint=Footprint(*corners),
-    )
+    result.layout = Layout.of_geometries(crs, on_sphere, Footprint(*corners))
     return result.of_output(output)
 
 
