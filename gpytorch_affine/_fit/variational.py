@@ -96,7 +96,7 @@ class VariationalFit:
         ``is_exact`` says that every point is an inducing point.
         """
         model = self._model
-        if self._blocks.is_partial or (not model._is_linear and len(self._rows) < _FEWEST_COUNTS):
+        if not model._is_linear and len(self._rows) < _FEWEST_COUNTS:
             return None
         may_grow, go_back, outcome = model.variational_strategy.is_automatic and not is_exact, self._saved(), None
         # The fine-scale term needs an inducing point at every point, and would break the linearisation of counts.
