@@ -175,8 +175,8 @@ def test_work_past_the_memory_limit_is_refused():
         posterior.covariance_matrix  # noqa: B018
     with ga.settings.memory_limit(10**6), pytest.raises(ValueError, match="500 rows"):
         log_likelihood(ga.ExactAffineGP(torch.rand(500, 2), torch.randn(500), noise=0))
-    with pytest.raises(ValueError, match=r"200,000 rows .* time limit"):
-        ga.fit(ga.ExactAffineGP(torch.rand(200_000, 2), torch.randn(200_000)))
+    with pytest.raises(ValueError, match=r"400,000 rows .* time limit"):
+        ga.ExactAffineGP(torch.rand(400_000, 5), torch.randn(400_000)).eval()(torch.rand(1, 5))
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def test_repeated_exact_rows_add_nothing():
 
 @pytest.mark.parametrize("kernel", [matern(0.5), matern(2.5), kernels.RBFKernel()], ids=["rough", "smooth", "rbf"])
 def test_draws_at_many_points_have_the_posterior_covariance_and_keep_totals(kernel, monkeypatch):
-    monkeypatch.setattr(draws, "_FEW_ROWS", 100)
+    monkeypatch.setattr(draws, "_MOST_ROOTED", 100)
     observed = zones(1100, 12)
     points, matrix = observed.points, observed.matrix.to_dense()
     model = ga.ExactAffineGP(observed, observed.apply(points.sum(-1).sin()), kernel=kernel.double(), noise=0).eval()

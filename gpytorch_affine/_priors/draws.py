@@ -30,6 +30,8 @@ Sampler = Callable[[int], Tensor]
 
 # Up to this many rows, or points, on several supports, their covariance is factorised.
 _FEW_ROWS = 4096
+# More rows that no grid serves are drawn by neighbours.
+_MOST_ROOTED = 4096
 _FEW_PAIRED = 1024  # Each scattered point beside an outer product lengthens both of its factors.
 # A dense root is preferred to a lattice this many times the size of the grid.
 _FAR_LARGER = 16
@@ -136,7 +138,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     off = joined(others)
     involved = times_vector(off.matrix, generic_vector(len(off.points), off.points) + 2).nonzero().squeeze(-1)
     size, off = len(involved), FunctionalPart(off.points, take_rows(off.matrix, involved))
-    if size > _FEW_ROWS:
+    if size > _MOST_ROOTED:
         return _scattered(between, rows, least_share)
     memory.require(6, size, size, what=f"Drawing {size:,} rows off the grid", advice="Use one Grid")
     joint: SeparableDraws | LatticeDraws | None = None
@@ -157,11 +159,11 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
 def _scattered(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws from a dense root or, of many rows, through f at their points, each drawn given its neighbours."""
     whole = between(rows, rows)
-    if len(rows) <= _FEW_ROWS or (whole.requires_grad and torch.is_grad_enabled()):
+    if len(rows) <= _MOST_ROOTED or (whole.requires_grad and torch.is_grad_enabled()):
         return whole.draw
     part = joined(rows.trimmed().parts)
     points = Functionals.at(part.points)
-    sampler = neighbour_sampler(between(points, points), least_share()) if len(points) > _FEW_ROWS else None
+    sampler = neighbour_sampler(between(points, points), least_share()) if len(points) > _MOST_ROOTED else None
     if sampler is None:
         return whole.draw
     return partial(memory.in_batches, lambda count: multiply(part.matrix, sampler(count)), width=len(points))
