@@ -28,7 +28,7 @@ from .finishing import finish
 from .modes import Evidence, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
-from .samples import Sample, likelihood_seconds, on_samples, patch_of, samples_of
+from .samples import Sample, covariance_of_few, likelihood_seconds, on_samples, patch_of, samples_of
 from .search import FEW_ROWS, search
 from .starts import Starts
 from .uncertainty import settle
@@ -71,7 +71,8 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
     def sampled_loss(sample: Sample) -> Tensor:
         return -likelihood._add_other_terms(sample.log_likelihood(), ()) / sample.count
 
-    problem, has_forms = Problem(model, prior, _covariance_terms(model), targets, noise), learns_form(model)
+    problem = Problem(model, prior, _covariance_terms(model), targets, noise, covariance_of_few(model))
+    has_forms = learns_form(model)
     penalty = prepare_collocation(problem, starts) if learned else float
     objective, is_large = Objective(loss, learned, count, bar), count > _MOST_FOR_REAL_LIKELIHOOD
     with by_neighbours(is_large and penalty is float):  # The penalty cancels part of the real likelihood.

@@ -12,6 +12,8 @@ from torch import Tensor
 from .._covariances.base import Covariance, to_float64
 from .._priors.terms import CovarianceTerm
 
+_FEW = 8
+
 
 class Problem(NamedTuple):
     """Targets that are roughly a Gaussian prior plus noise.
@@ -22,6 +24,7 @@ class Problem(NamedTuple):
         parts: The components of its covariance, or none if the model's own ``forward`` puts that together.
         targets: The rows' values.
         noise: Gives their noise variances, flat. None if the likelihood is not Gaussian.
+        of_few: Gives the prior covariance at a few places from their rows alone, if the model can.
     """
 
     model: Any
@@ -29,9 +32,12 @@ class Problem(NamedTuple):
     parts: list[CovarianceTerm]
     targets: Tensor
     noise: Callable[[], Tensor] | None
+    of_few: Callable[[Tensor], Covariance] | None = None
 
     def covariance(self, places: Tensor) -> Covariance:
         """The prior covariance of the flat values at these sorted places."""
+        if self.of_few is not None and _FEW * len(places) <= len(self.targets):
+            return self.of_few(places)
         covariance = to_float64(self.prior().lazy_covariance_matrix)
         return covariance if len(places) == covariance.shape[-1] else covariance._select(places, places)
 

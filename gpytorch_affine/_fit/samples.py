@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -66,6 +66,13 @@ def _scattered_and_clustered(model: ExactAffineGP, starts: Starts, count: int) -
     """A sixth of the values are at random, for long lengthscales, and the rest in clusters."""
     clusters = math.ceil(math.sqrt(count) / 4)
     return Sample(model, starts.subset.sample(count // 6, clusters, 5 * count // 6 // clusters))
+
+
+def covariance_of_few(model: Any) -> Callable[[Tensor], Covariance] | None:
+    """What ``Problem.of_few`` holds. A model with many rows then builds nothing for those that are left out."""
+    is_large = isinstance(model, ExactAffineGP) and model.train_targets.dim() == 1 and len(model.observed) > _MOST_ROWS
+    sample_at = cache(partial(Sample, model))
+    return (lambda places: model._prior().covariance_of(sample_at(places).rows())) if is_large else None
 
 
 def patch_of(model: ExactAffineGP, starts: Starts, count: int) -> Sample:
