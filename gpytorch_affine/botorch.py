@@ -173,7 +173,7 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
     ) -> GPyTorchPosterior:
         query = self._viewed(view, designs)
         outputs = self._shape_of(query)[1:].numel()
-        mean, covariance = self.eval()._posterior().at(self._rows(query))
+        mean, covariance = self.eval()._posterior().at(self._rows_by_member(query))
         if noise is not False:
             covariance = Sum.of(covariance, self._added_noise(query, noise))
         chosen = self._shown(query) if chosen is None else _among(self._shown(query), chosen)
@@ -254,7 +254,8 @@ class _ObjectivePaths(SamplePath):
                 raise ValueError(f"X has shape {tuple(x.shape)}; expected (..., 1, q, d), the same for all outputs.")
             x = x.squeeze(-3)
         query = model._viewed(model.objective, x)
-        values = self._paths(model._rows(query)).unflatten(-1, (len(query), -1))[..., model._shown(query)].to(x.dtype)
+        values = self._paths(model._rows_by_member(query))
+        values = values.unflatten(-1, (len(query), -1))[..., model._shown(query)].to(x.dtype)
         return values.mT if has_outputs else values.squeeze(-1)
 
     def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:

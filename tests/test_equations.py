@@ -105,6 +105,60 @@ def test_a_learned_coefficient_does_not_shrink():
     assert rate.item() == pytest.approx(1.5, rel=0.05)
 
 
+def test_a_singular_corner_widens_the_error_bars():
+    (inner, edge), query = lattice(5, 2), torch.rand(50, 2)
+    (x, y), waves = query.mT, math.pi * torch.arange(1, 100, 2).unsqueeze(-1)
+    series = 4 / waves**3 * (waves * x).sin() * (waves * (y - 0.5)).cosh() / (waves / 2).cosh()
+    model = ga.ExactAffineGP([laplacian(inner), edge], [-torch.ones(25), torch.zeros(24)], noise=0)
+    assert_solves(model, query, x * (1 - x) / 2 - series.sum(0), 0.05)
+
+
+def of_fixed_length(length):
+    return kernels.ScaleKernel(kernels.MaternKernel().initialize(lengthscale=length).requires_grad_(False))
+
+
+def forced_decay(rate, times):
+    return derivative(times, 1) + rate * AffineMap(times)
+
+
+def test_error_bars_allow_for_a_learned_coefficient():
+    def solution(t, k, start):
+        return (k * (2 * t).sin() - 2 * (2 * t).cos()) / (k**2 + 4) + start * (-k * t).exp()
+
+    def sensitivities(t):
+        return torch.autograd.functional.jacobian(lambda both: solution(t, *both), torch.tensor([1.5, 1.0]))
+
+    def build(rate):
+        targets, kernel = [(2 * times).sin(), readings], of_fixed_length(2.0)
+        return ga.ExactAffineGP([forced_decay(rate, times), seen], targets, kernel=kernel, noise=[0, 0.05**2])
+
+    times, seen, rate = torch.linspace(0, 3, 20), torch.linspace(0, 1, 6), torch.nn.Parameter(torch.tensor(1.0))
+    readings = solution(seen, 1.5, 1.0)
+    assert_solves(model := build(rate), times, solution(times, 1.5, 1.0), 0.1)
+    spread, equation = model(times).stddev, model(forced_decay(rate, times))
+    least_squares = 0.05 * (sensitivities(times) @ sensitivities(seen).pinverse()).norm(dim=-1)
+    torch.testing.assert_close(spread[:12], least_squares[:12], rtol=0.15, atol=0)
+    assert "the map's scale" in str(model) and equation.stddev.max() < 1e-5  # It holds under each member's own rate.
+    assert model(forced_decay(rate.item(), times)).stddev.max() > 0.01
+
+    fresh = build(torch.nn.Parameter(torch.tensor(1.0)))
+    fresh.load_state_dict(model.state_dict())
+    torch.testing.assert_close(fresh.eval()(times).stddev, spread)
+    far = model.get_fantasy_model(rate * AffineMap([1.0]), [0.0], noise=1e12)
+    torch.testing.assert_close(far(times).stddev, spread)
+    model.set_train_data([forced_decay(rate.item(), times), seen], [(2 * times).sin(), readings])
+    assert len(model.ensemble.of(model)) > 1 and model(times).stddev[10] < spread[10] / 2
+
+
+def test_a_zero_flux_does_not_make_the_readings_noise():
+    points, seen, rate = torch.linspace(0, 2, 10), torch.linspace(0, 1, 8), torch.nn.Parameter(torch.tensor(1.0))
+    observed = [derivative(points, 2) - rate * AffineMap(points), derivative([2.0], 1), seen]
+    targets = [torch.zeros(10), [0.0], 8 * (3 - 1.5 * seen).cosh() + torch.randn(8)]
+    model = ga.ExactAffineGP(observed, targets, kernel=of_fixed_length(3.0), noise=[0, 0, None])
+    ga.fit(model, uncertainty=False, progress=False)
+    assert rate.item() == pytest.approx(2.25, rel=0.15)
+
+
 def test_a_flow_has_no_divergence():
     def velocity(points):
         return ga.stack([derivative(points, (0, 1)), -derivative(points, (1, 0))])

@@ -3,7 +3,7 @@
 The likelihood of such rows has no upper bound. Conditions such as f = 0 are the likelier the smaller f is, and a tiny f
 can have any derivatives, if its lengthscale is below their spacing or if they are called noise. So the lengthscales are
 kept well above that spacing, and those conditions count as given and not as data. So does an equation whose right side
-is 0, which would otherwise favour whichever coefficients make its left side small.
+is 0 or whose coefficients are learned, which would otherwise favour those that make its left side easy to predict.
 """
 
 from __future__ import annotations
@@ -15,16 +15,21 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from .._matrices.base import entry_count, generic_vector
+from .._covariances.base import Covariance, to_float64
+from .._matrices.base import entry_count, generic_vector, multiply
 from .._matrices.sparse import Sparse, explicit
 from .._models.base import AffineModel
 from .._models.defaults import extent, positive_or
+from .._models.ensemble import set_values, values_in
+from .._support import parallel
 from .._support.arrays import as_numpy
+from .._support.autograd import graph_of, leaves_of
 from ..maps._functionals import Functionals
 from .problem import Problem
 
@@ -39,7 +44,13 @@ _LONGEST, _LEAST_SHARE, _STEP_ALLOWANCE = 3.0, 1e-10, 2e3  # The first is in dom
 # A kernel that is far longer along one axis can explain rows on a lattice by ripples that vanish on its lines.
 _MOST_UNEVEN, _STEEPNESS = 2.0, 10.0
 _WAVE_NUMBER = 5.0  # In radians across the domain.
+_ROUNDING, _EXACT = 1e-6, 1e-3  # Shares of the data's variation.
+_JITTER, _CLEARANCE = 1e-12, 10.0  # As a share of each row's variance, and how far above that its pivot is kept.
+_NOISE_SHARE = 0.1  # A row counts as exact if noise is less than this share of its variance when left out.
 _QUIET = 0.3  # A condition is within this share of the variation that the derivatives imply.
+
+# From the rows' prior, the one to take the likelihood under, and what to add to its negative logarithm.
+Adjustment = Callable[[MultivariateNormal], tuple[MultivariateNormal, Tensor | float]]
 
 
 class Collocation(NamedTuple):
@@ -188,22 +199,71 @@ def _gains(rows: Functionals) -> Tensor:
     return positive_or(torch.linalg.vector_norm(responses, dim=-1) / math.sqrt(len(ranges) + 1), 1.0)
 
 
-def prepare_collocation(problem: Problem, starts: Callable[[], Starts]) -> Callable[[], Tensor | float]:
-    """Move the starts within their limits, and return what is to be added to the negative log likelihood: mostly 0."""
+def prepare_collocation(problem: Problem, starts: Callable[[], Starts]) -> Adjustment | None:
+    """Move the starts within their limits, and return how the likelihood is to be adjusted, if at all."""
     if (rows := _observed(problem)) is None or (found := Collocation.of(rows)) is None:
-        return float
+        return None
+    equation = _equation_in(rows, found.orders)
+    is_learned = equation is not None and _is_learned(equation)
     with torch.no_grad():
         starts().scales.move_within_limits()
-        conditions = _conditions(problem, rows, found, starts().noises)
+        conditions = _conditions(problem, rows, found, starts().noises, is_learned)
 
-    if conditions is None and found.spacing is None:
-        return float
+    def adjusted(prior: MultivariateNormal) -> tuple[MultivariateNormal, Tensor | float]:
+        penalty = 0.0 if found.spacing is None else len(rows) * _unevenness(starts())
+        if conditions is None:
+            return prior, penalty
+        # Both determinants take one jitter. Rounding error would not cancel between them, and a search would seek it.
+        covariance = prior.lazy_covariance_matrix
+        jitter = _JITTER * to_float64(covariance).diagonal()
+        penalty = penalty + _cost_of_giving(problem, to_float64(covariance), jitter, *conditions)
+        return type(prior)(prior.mean, covariance + DiagLinearOperator(jitter)), penalty
 
-    def penalty() -> Tensor | float:
-        total = 0.0 if found.spacing is None else len(rows) * _unevenness(starts())
-        return total if conditions is None else total - _half_logdet(problem, *conditions)
+    return None if conditions is None and found.spacing is None else adjusted
 
-    return penalty
+
+def _equation_in(rows: Functionals, orders: Tensor) -> Functionals | None:
+    """The rows of the highest order, unless they are only readings of a slope."""
+    highest = rows.select((orders == orders.max()).nonzero()[:, 0])
+    terms = [multiply(part.matrix, generic_vector(len(part.points), rows.offset)[:, None]) for part in highest.parts]
+    return highest if orders.max() > 1 or (torch.cat(terms, -1).count_nonzero(-1) > 1).any() else None
+
+
+def _is_learned(rows: Functionals) -> bool:
+    """Whether these rows, and not just others of the same map, depend on a parameter."""
+    values = rows.evaluate(lambda part: generic_vector(len(part.points), part.points))
+    if not values.requires_grad:
+        return False
+    leaves = list(leaves_of(graph_of([values.grad_fn])))
+    slopes = torch.autograd.grad(values @ generic_vector(len(values), values), leaves, retain_graph=True)
+    return any(each.to_dense().any() for each in slopes)
+
+
+@torch.no_grad()
+def widen_to_worst_row(problem: Problem, starts: Starts) -> None:
+    """Raise the ensemble's output scales until no exact row of an equation, left out, is missed by over one deviation.
+
+    The likelihood sets them by the average row. But an error made at the roughest place, such as a corner or a boundary
+    layer, spreads through the whole solution. If all rows are exact, the posterior mean stays as it is.
+    """
+    model, rows = problem.model, _observed(problem)
+    if rows is None or problem.noise is None or problem.targets.shape != (len(rows),) or len(rows) > _MOST_CONDITIONS:
+        return
+    found = Collocation.of(rows)
+    if found is None or not found.is_bordered or _equation_in(rows, found.orders) is None:
+        return
+    if not model.ensemble.applies_to(model):
+        return
+    left_out, fitted = model.leave_one_out(), values_in(model)
+    misses = left_out.standardised.nan_to_num(0, 0, 0) * (problem.noise() < _NOISE_SHARE * left_out.variance)
+    parallel.current_team().follow_(factor := misses.square().max().clamp_min(1))
+    for member in model.ensemble.members if factor > 1 else ():
+        set_values(model, member)
+        for parameter in starts.natural_amplitudes:
+            starts.parameters[parameter] = factor * starts.parameters[parameter]
+        member.copy_(values_in(model))
+    set_values(model, fitted)
+    model.prediction_strategy = None
 
 
 def _unevenness(starts: Starts) -> Tensor | float:
@@ -218,30 +278,60 @@ def _unevenness(starts: Starts) -> Tensor | float:
 
 
 def _conditions(
-    problem: Problem, rows: Functionals, found: Collocation, noises: list[Noise]
+    problem: Problem, rows: Functionals, found: Collocation, noises: list[Noise], is_learned: bool
 ) -> tuple[Tensor, ...] | None:
     """The places of the rows that count as given, and their noise variances. Or None.
 
-    They are those of the highest order if all are 0, and otherwise the rows on the edge in which f is nearly constant.
+    If a constant f satisfies the rows of the highest order, they are those, and the exact rows that it satisfies too.
+    If they are an equation that ``is_learned``, they are those and all exact rows, so that the readings alone judge it.
+    Otherwise they are the rows on the edge in which f is nearly constant.
     A noise that is learned is replaced by their own scatter, so that the likelihood still finds it.
     """
     if problem.targets.shape != (len(rows),) or problem.noise is None:
         return None
-    orders = found.orders
-    values, sums = problem.targets - rows.offset, rows.row_sums
-    if (orders == 0).any():
-        values = values - sums * (values / sums)[orders == 0].nanmedian().nan_to_num()
-    highest, amplitudes = orders == orders.max(), (values / _gains(rows)).abs()
-    inner, outer = (amplitudes[each].square().nanmean().sqrt() for each in (highest, ~highest))
-    is_condition = highest if inner < 1e-9 * outer else ~highest & (amplitudes < _QUIET * inner * found.is_bordered)
-    noise = problem.noise().expand(len(rows))
-    for mask in (mask for learned in noises for mask in learned.masks.bool()):
-        noise = torch.where(mask, values[mask & is_condition].square().mean(), noise)
-    return (is_condition.nonzero()[:, 0], noise[is_condition]) if 0 < is_condition.sum() <= _MOST_CONDITIONS else None
+    orders, gains, known = found.orders, _gains(rows), problem.noise().expand(len(rows))
+    highest, sums, targets = orders == orders.max(), rows.row_sums, problem.targets - rows.offset
+    masks = [mask for learned in noises for mask in learned.masks.bool()]
+
+    def size(values: Tensor, among: Tensor) -> Tensor:
+        return (values / gains)[among].square().nanmean().sqrt()
+
+    def noise(values: Tensor, among: Tensor) -> Tensor:
+        variances = known
+        for mask in masks:
+            variances = torch.where(mask, values[mask & among].square().nanmean(), variances)
+        return variances
+
+    levels = (targets / sums).where(sums.abs() > _ROUNDING * gains, torch.nan)  # The constant that each row asks for.
+    own, others = (levels[each & levels.isfinite()] for each in (highest, ~highest))
+    exact = levels[(known == 0) & levels.isfinite()]
+    level = next((each.mode().values for each in (own, exact, others) if len(each)), 0.0)
+    values = targets - sums * level
+    outer = size(values, ~highest)
+    is_exact = noise(values, values.isfinite()).sqrt() < _EXACT * outer * gains
+    if size(values, highest) < _ROUNDING * outer:
+        is_condition = highest | (is_exact & (values.abs() < _EXACT * outer * gains))
+    elif is_learned:
+        # If the readings are exact too, they cannot be told from the boundary's values, and all of those judge it.
+        is_condition = highest | (is_exact & ((orders > 0) | ~is_exact[~highest].all()))
+        values = values.masked_fill(highest, 0.0)  # A source is no scatter.
+    else:
+        values = targets - sums * levels[orders == 0].nanmedian().nan_to_num()
+        is_condition = ~highest & (values.abs() < _QUIET * size(values, highest) * gains * found.is_bordered)
+    places = (is_condition & values.isfinite()).nonzero()[:, 0]
+    return (places, noise(values, is_condition)[places]) if 0 < len(places) <= _MOST_CONDITIONS else None
 
 
-def _half_logdet(problem: Problem, places: Tensor, noise: Tensor) -> Tensor:
-    """½ log det S of these rows, which is what they take from the log likelihood if they lie on the prior's mean."""
-    prior = problem.covariance(places).to_dense()
-    root = torch.linalg.cholesky(prior + torch.diag_embed(noise + 1e-12 * prior.diagonal(0, -2, -1)))
-    return root.diagonal(0, -2, -1).log().sum()
+def _cost_of_giving(problem: Problem, prior: Covariance, jitter: Tensor, given: Tensor, noise: Tensor) -> Tensor:
+    """−½ log det S of the ``given`` rows, which cancels their share of the loss if they lie on the prior's mean.
+
+    To that is added a steep wall where any row's own variance nears the jitter, which the posterior will not have.
+    """
+    assert problem.noise is not None
+    others = problem.targets.isfinite().index_fill(0, given, False).nonzero()[:, 0][:_MOST_CONDITIONS]
+    places = torch.cat([given, others])
+    added = torch.cat([noise, problem.noise().expand(len(problem.targets))[others]]) + jitter[..., places]
+    pivots = torch.linalg.cholesky(prior._select(places, places).to_dense() + torch.diag_embed(added))
+    logs = pivots.diagonal(0, -2, -1).log()
+    nearness = (_CLEARANCE * jitter[..., places]).clamp_min(1e-300).log() - 2 * logs
+    return _STEEPNESS * nearness.relu().square().sum() - logs[..., : len(given)].sum()

@@ -21,7 +21,7 @@ from .._solvers.neighbours.likelihood import by_neighbours
 from .._support.cost import repeated
 from .._support.progress import Progress
 from ..maps._functionals import Functionals
-from .collocation import prepare_collocation
+from .collocation import prepare_collocation, widen_to_worst_row
 from .coordinates import Coordinates
 from .descent import descend
 from .finishing import finish
@@ -55,8 +55,9 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
     current = prior()
     count = torch.broadcast_shapes(targets.shape, current.mean.shape, current.batch_shape + current.event_shape).numel()
 
-    def loss() -> Tensor:
-        return -likelihood(prior(), targets, *_likelihood_inputs(model)).mean() + penalty() / count
+    def loss(is_real: bool = False) -> Tensor:
+        rows, penalty = (prior(), 0.0) if is_real or adjusted is None else adjusted(prior())
+        return -likelihood(rows, targets, *_likelihood_inputs(model)).mean() + penalty / count
 
     def noise() -> Tensor:
         if not (inputs := _likelihood_inputs(model)):
@@ -73,10 +74,10 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
 
     problem = Problem(model, prior, _covariance_terms(model), targets, noise, covariance_of_few(model))
     has_forms = learns_form(model)
-    penalty = prepare_collocation(problem, starts) if learned else float
+    adjusted = prepare_collocation(problem, starts) if learned else None
     objective, is_large = Objective(loss, learned, count, bar), count > _MOST_FOR_REAL_LIKELIHOOD
-    with by_neighbours(is_large and penalty is float):  # The penalty cancels part of the real likelihood.
-        found = samples_of(problem, starts) if isinstance(model, ExactAffineGP) and learned and penalty is float else []
+    with by_neighbours(is_large and not adjusted):  # The penalty cancels part of the real likelihood.
+        found = samples_of(problem, starts) if isinstance(model, ExactAffineGP) and learned and not adjusted else []
         samples = [objective.beside(partial(sampled_loss, each), each.count) for each in found]
         with on_samples() if samples else nullcontext():
             if has_forms:
@@ -89,13 +90,15 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
                     model, _evidence(model, objective, samples, starts(), has_forms), max_steps, uncertainty
                 )
                 converged = converged if settled is None else settled
+                if uncertainty and isinstance(model, ExactAffineGP):
+                    widen_to_worst_row(problem, starts())
         if has_forms or samples or is_large:
             with by_neighbours(False):
                 is_quick = not is_large or likelihood_seconds(problem) < _MOST_REPORTING_SECONDS
             with searching(False), repeated(1), by_neighbours(False) if is_quick else nullcontext():
                 objective.anew()
-    with torch.no_grad():
-        return converged, float(penalty()) - objective.lowest * count, objective.evaluations
+    lowest = objective.beside(partial(loss, True), count).anew() if adjusted else objective.lowest
+    return converged, -lowest * count, objective.evaluations
 
 
 def _maximised(

@@ -109,7 +109,7 @@ class Hyperposterior:
 
     def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
         likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale, samples, self.given = evidence
-        self.model, self._starts, self._free, self._priors = model, starts, free, Hyperpriors(model, starts)
+        self.model, self._starts, self.free, self._priors = model, starts, free, Hyperpriors(model, starts)
         if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
             model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
         self._has_boxes = model._rows(model.observed).has_boxes
@@ -143,7 +143,7 @@ class Hyperposterior:
 
     def groups(self, all_learned: bool = False) -> list[Group]:
         """Coordinates around the model's present values."""
-        groups = [group for group in self._starts.groups() if all_learned or self._free.issuperset(group.parameters)]
+        groups = [group for group in self._starts.groups() if all_learned or self.free.issuperset(group.parameters)]
         if self._fine_in_use:
             groups.append(group_of(self.model.covar_module.raw_fine_variance.requires_grad_(), None, None, lambda: 1.0))
         return groups
@@ -158,7 +158,7 @@ class Hyperposterior:
             best = max((mode.height for mode in found.values()), default=-math.inf)
             if self._start(form, found, best):
                 found[form] = self._climb(math.log(form.probability), max_steps, best - self._margin)
-        if not self._free.issuperset(self._starts.parameters.learned):  # The others follow the best form alone.
+        if not self.free.issuperset(self._starts.parameters.learned):  # The others follow the best form alone.
             form = max(found, key=lambda form: found[form].mass)
             set_values(self.model, found[form].values)
             found[form] = self._climb(math.log(form.probability), max_steps, -math.inf, all_learned=True)

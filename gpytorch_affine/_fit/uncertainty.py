@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from .._covariances.base import to_float64
-from .._models.ensemble import hyperparameters, in_logarithms, set_values, values_in
+from .._models.ensemble import (
+    MOST_HYPERPARAMETERS,
+    hyperparameters,
+    in_logarithms,
+    map_parameters,
+    set_values,
+    values_in,
+)
 from .._support import memory, parallel, random
 from .._support.autograd import graph_of, leaves_of
 from .._support.modules import twin
@@ -22,9 +29,10 @@ from .thinning import predictions, probes, thinned
 
 # With more values than this, the spread about a peak adds about (hyperparameters / values) of a variance: little.
 _FEW_VALUES = 256
+_FEW_FOR_A_MAP = 2048  # That does not hold for a map's parameter, whose error may be most of a prediction's.
 _SAME_PEAK = 0.25  # In nats.
 _MINOR = 1.5  # A peak this many nats below the best is taken as a point.
-_MOST_HYPERPARAMETERS, _MOST_MEMBERS, _DRAWS = 24, 6, 1000
+_MOST_MEMBERS, _DRAWS = 6, 1000
 
 
 def settle(model: Any, evidence: Evidence, max_steps: int, uncertainty: bool) -> bool | None:
@@ -55,11 +63,13 @@ def _free_parameters(model: Any, starts: Starts) -> set[Tensor]:
     """The learned hyperparameters that a member can have its own value of. Of many, as in a network, the scales."""
     free = {each for each in hyperparameters(model).values() if each in starts.parameters}
     with parallel.alone():  # A closure reads the model's own parameter, also in a copy.
-        prior = twin(model, Tensor.detach).forward(model.observed)
+        detached = twin(model, Tensor.detach)
+        prior = detached.forward(detached.observed)
     tensors = [prior.mean, *to_float64(prior.lazy_covariance_matrix).representation()]
     free -= set(leaves_of(graph_of(each.view_as(each).grad_fn for each in tensors if each.layout == torch.strided)))
-    for chosen in (free, {each for each in free if starts.parameters.constraints[each] is not None}):
-        if sum(map(torch.numel, chosen)) <= _MOST_HYPERPARAMETERS:
+    scales = {each for each in free if starts.parameters.constraints[each] is not None}
+    for chosen in (free, free - set(map_parameters(model).values()), scales):
+        if sum(map(torch.numel, chosen)) <= MOST_HYPERPARAMETERS:
             return chosen
     return set(model.covar_module.parameters()) if learns_form(model) else set()
 
@@ -86,7 +96,8 @@ def _rules(posterior: Hyperposterior, modes: list[Mode]) -> list[SigmaPoints]:
 
 
 def _has_few_values(posterior: Hyperposterior) -> bool:
-    return posterior.objective.count <= _FEW_VALUES
+    learns_map = posterior.given is None and not posterior.free.isdisjoint(map_parameters(posterior.model).values())
+    return posterior.objective.count <= (_FEW_FOR_A_MAP if learns_map else _FEW_VALUES)
 
 
 def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tensor) -> tuple[Tensor, ...]:

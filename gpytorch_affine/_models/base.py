@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any, Literal, NamedTuple, Self
 
 import gpytorch
@@ -151,8 +152,8 @@ class AffineModel(StoresSphere):
         >>> model.components([0.0]).mean.round(decimals=6).tolist()
         [[2.0, 2.0]]
         """
-        posterior, rows = self._posterior(), self._rows(query)
-        mean, covariance = posterior.moments(lambda member: member.of_components(rows))
+        posterior = self._posterior()
+        mean, covariance = posterior.moments(ModelPosterior.of_components, self._rows_by_member(query))
         count = posterior.members[0].component_count
         return gaussian(mean, covariance, self.train_targets.dtype, count, row_labels=row_labels_of(query))
 
@@ -183,7 +184,7 @@ class AffineModel(StoresSphere):
 
     def _posterior_of(self, rows: Functionals, query: Any) -> MultivariateNormal:
         posterior, dtype = self._posterior(), self.train_targets.dtype
-        mean, covariance = posterior.at(rows)
+        mean, covariance = posterior.at(self._rows_by_member(query, rows))
         if self._is_stack and not covariance.batch_shape:  # Draws, too, then take one root or sampler for all.
             covariance = Scaled(covariance, mean.new_ones(mean.shape[:-1]))
         result = gaussian(mean, covariance, dtype, self._outputs(rows), row_labels=row_labels_of(query))
@@ -207,6 +208,13 @@ class AffineModel(StoresSphere):
             check_comparable(rows, self.observed.rows(device))
             check_query(self.trend, rows)
         return rows
+
+    def _rows_by_member(self, query: Any, rows: Functionals | None = None) -> Iterable[Functionals]:
+        """A query's ``rows`` for each member. They differ if it shares a parameter with the observed map."""
+        if is_list_of_maps(query):
+            query = joined_maps(as_maps(query, self.observed.layout), kernel_outputs(self.covar_module))
+        versions = [self._rows(each) for each in self.ensemble.versions_of(query, self)]
+        return versions or repeat(self._rows(query) if rows is None else rows)
 
     def _check_times(self, query: Any) -> None:
         """Raise for times where the observed points are plain numbers. A grid's may be what those were taken from."""

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 from gpytorch.constraints import GreaterThan
+from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from .._gpytorch.private import distribution_module
@@ -21,13 +22,21 @@ from .field_kernel import FieldKernel
 M = TypeVar("M", bound=nn.Module)
 
 _STORED = "fitted", "members", "weights", "ranges", "beliefs"
+MOST_HYPERPARAMETERS = 24  # The most numbers that are averaged over.
+
+
+def map_parameters(model: Any) -> dict[str, Tensor]:
+    """The small parameters of an exact model's observed map, such as an equation's coefficients."""
+    named = model.observed.named_parameters("observed") if isinstance(model, ExactGP) else ()
+    return {name: each for name, each in named if each.layout == torch.strided and each.numel() <= MOST_HYPERPARAMETERS}
 
 
 def hyperparameters(model: Any) -> dict[str, Tensor]:
-    """The tensors in which members may differ. Not among them are a map's, which queries share, and q(u)."""
+    """The tensors in which members may differ, with the ``map_parameters`` first. q(u) is not among them."""
     others = (part for part in model.modules() if isinstance(part, AffineMap | AffineVariationalStrategy))
     apart = {each for part in others for each in part.parameters()}
-    found = {name: each for name, each in model.named_parameters() if each not in apart and not each.is_sparse}
+    found = map_parameters(model)
+    found |= {name: each for name, each in model.named_parameters() if each not in apart and not each.is_sparse}
     if isinstance(model.covar_module, FieldKernel):
         found["covar_module.raw_fine_variance"] = model.covar_module.raw_fine_variance
         found["covar_module.fine_kernel.raw_lengthscale"] = model.covar_module.fine_kernel.raw_lengthscale
@@ -73,18 +82,22 @@ def with_values(model: M, values: Tensor, belief: Tensor | None = None) -> M:
     new = dict(zip(hyperparameters(model).values(), by_name(model, values).values(), strict=True))
     if belief is not None:
         new |= zip(_belief_of(model), (belief[:, 0], belief[:, 1:]), strict=True)
-
-    def replaced(tensor: Tensor) -> Tensor:
-        if tensor not in new:
-            return tensor
-        return new[tensor] + (tensor - tensor.detach()) if tensor.requires_grad else new[tensor]
-
-    member = copy.copy(model)
-    memo: dict[int, Any] = {id(part): part for part in model.modules() if isinstance(part, AffineMap | Ensemble)}
+    member, replaced = copy.copy(model), partial(_replaced, new)
+    memo: dict[int, Any] = {id(part): part for part in model.modules() if _is_shared(part, new)}
     for name, part in model.named_children():
         member._modules[name] = memo[id(part)] if id(part) in memo else twin(part, replaced, memo)
     _set_order(member, values)
     return member
+
+
+def _replaced(new: dict[Tensor, Tensor], tensor: Tensor) -> Tensor:
+    if tensor not in new:
+        return tensor
+    return new[tensor] + (tensor - tensor.detach()) if tensor.requires_grad else new[tensor]
+
+
+def _is_shared(part: nn.Module, new: dict[Tensor, Tensor]) -> bool:
+    return isinstance(part, AffineMap | Ensemble) and new.keys().isdisjoint(part.parameters())
 
 
 def _belief_of(model: Any) -> tuple[Tensor, Tensor]:
@@ -137,17 +150,44 @@ class Ensemble(nn.Module):
 
     def applies_to(self, model: Any) -> bool:
         """Whether the model's parameters are still the fitted ones."""
-        if self.ranges is None or not _is_rounded_from(values_in(model), self.fitted):
+        if self.ranges is None or not _is_rounded_from(values_in(model), self.aligned(model, self.fitted)):
             return False
         return self.beliefs is None or _is_rounded_from(_belief_of(model)[0].detach().double(), self.beliefs[-1, :, 0])
 
+    def aligned(self, model: Any, stored: Tensor) -> Tensor:
+        """Stored vectors, (..., P), laid out for the model's present map, which may have changed since the fit.
+
+        A map's parameter is known by its fitted value, which survives copying and stacking. Any other has no spread.
+        """
+        present = [each.detach().double().flatten().to(stored.device) for each in map_parameters(model).values()]
+        count = max(0, len(self.fitted) - len(values_in(model)) + sum(map(len, present)))
+        pieces, place = [], 0
+        for values in present:
+            spans = (slice(start, start + len(values)) for start in (place, *range(count)))
+            span = next((each for each in spans if _is_rounded_from(values, self.fitted[:count][each])), None)
+            pieces.append(values.expand(*stored.shape[:-1], -1) if span is None else stored[..., span])
+            place += len(values)
+        return torch.cat([*pieces, stored[..., count:]], -1)
+
+    def _has_spread(self, model: Any) -> bool:
+        return self.applies_to(model) and not (self.members == self.fitted).all()
+
+    def versions_of(self, query: Any, model: Any) -> list[AffineMap]:
+        """A map with each member's values of the parameters that it shares with the observed one. Or none."""
+        own = map_parameters(model) if isinstance(query, AffineMap) else {}
+        if not own or set(own.values()).isdisjoint(query.parameters()) or not self._has_spread(model):
+            return []
+        members = self.aligned(model, self.members).to(model.train_targets.device)
+        named = (by_name(model, values) for values in members)
+        return [twin(query, partial(_replaced, {own[name]: each[name] for name in own})) for each in named]
+
     def of(self, model: Any) -> list[tuple[float, Any]]:
         """Weights and models to average over: the members, or else the model as it stands."""
-        if not self.applies_to(model) or (self.members == self.fitted).all():
+        if not self._has_spread(model):
             return [(1.0, model)]
         device = model.train_targets.device
         beliefs = repeat(None) if self.beliefs is None else self.beliefs.to(device)
-        members = map(partial(with_values, model), self.members.to(device), beliefs)
+        members = map(partial(with_values, model), self.aligned(model, self.members).to(device), beliefs)
         return list(zip(self.weights.tolist(), members, strict=True))
 
     def averaged_likelihoods(self, model: Any) -> dict[nn.Module, nn.Module]:
@@ -155,7 +195,7 @@ class Ensemble(nn.Module):
         if not self.applies_to(model):
             return {}
         values = (self.members + self.weights.log().unsqueeze(-1)).logsumexp(0)
-        averaged = with_values(model, values.to(model.train_targets.device))
+        averaged = with_values(model, self.aligned(model, values).to(model.train_targets.device))
         return dict(zip(model.likelihood.modules(), averaged.likelihood.modules(), strict=True))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

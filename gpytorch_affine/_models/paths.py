@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import islice
+
 import torch
 from torch import Tensor
 
@@ -25,9 +28,11 @@ class PosteriorPaths:
         self._picks = picks.view(*shape, 1)
         self._paths = {number: _Paths(posterior.members[number], shape) for number in picks.unique().tolist()}
 
-    def __call__(self, query: Functionals) -> Tensor:
-        """Their flat values. The query's batch broadcasts with the sample shape followed by the model's batch."""
-        return torch.stack([paths(query) * (self._picks == number) for number, paths in self._paths.items()]).sum(0)
+    def __call__(self, queries: Iterable[Functionals]) -> Tensor:
+        """Their flat values at each member's query, whose batch broadcasts with the sample shape and the model's."""
+        own = list(islice(queries, max(self._paths) + 1))
+        values = [paths(own[number]) * (self._picks == number) for number, paths in self._paths.items()]
+        return torch.stack(values).sum(0)
 
 
 class _Paths:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from gpytorch.means import Mean
@@ -89,11 +89,13 @@ class AveragedPosterior(NamedTuple):
     members: list[ModelPosterior]
     likelihoods: dict[nn.Module, nn.Module]
 
-    def moments(self, of_member: Callable[[ModelPosterior], MeanAndCovariance]) -> MeanAndCovariance:
-        return mixture_moments(self.weights, list(map(of_member, self.members)))
+    def moments(self, of_member: Callable[..., MeanAndCovariance], *arguments: Iterable[Any]) -> MeanAndCovariance:
+        """The mixture's, from those of each member and its own of the ``arguments``."""
+        return mixture_moments(self.weights, list(map(of_member, self.members, *arguments)))
 
-    def at(self, query: Functionals) -> MeanAndCovariance:
-        return self.moments(lambda member: member.at(query))
+    def at(self, queries: Iterable[Functionals]) -> MeanAndCovariance:
+        """The posterior of a query, given as each member has it."""
+        return self.moments(ModelPosterior.at, queries)
 
 
 def _placed(part: CovarianceTerm, place: Sparse) -> CovarianceTerm:

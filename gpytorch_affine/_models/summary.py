@@ -80,7 +80,7 @@ def _parameters(model: Any) -> Iterator[str]:
 def _learned(model: Any) -> Iterator[Learned]:
     """The hyperparameters that have a range."""
     constraints = {name: each for name, _, each in model.named_parameters_and_constraints()}
-    for path, values in by_name(model, model.ensemble.ranges).items():
+    for path, values in by_name(model, model.ensemble.aligned(model, model.ensemble.ranges)).items():
         kind, constraint = path.rpartition(".")[2], constraints.get(path)
         if (values[1] == values[2]).all() or "fine_kernel" in path or kind == "raw_stretch":
             continue
@@ -102,6 +102,7 @@ def _in_words(model: Any, learned: list[Learned]) -> Iterator[str]:
     for each in learned:
         words, is_variance = _WORDS.get(each.kind, (each.kind.removeprefix("raw_").replace("_", " "), False))
         owner = f" of {each.path.rpartition('.')[0]}" if kinds.count(each.kind) > 1 else ""
+        words = f"the map's {words}" if each.path.startswith("observed.") else words
         yield f"  {words}{owner}{', as a standard deviation' * is_variance}: {each}"
     for part in model.covar_module.modules():
         if isinstance(part, AnisotropicKernel):
