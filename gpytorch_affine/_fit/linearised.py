@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from .._covariances.algebra import Diagonal
+from .._covariances.base import Covariance
 from .._models.ensemble import by_name, set_values, values_in
-from .._models.linearised import Linearised, converged
+from .._models.linearised import Data, Linearisation, Linearised, converged
 from .._models.log_link import LogLinkModel
 from .._models.posterior import ModelPosterior
 from .._priors.terms import covariance_terms, total_covariance
 from .._support.progress import Progress
+from .._support.recall import remembering
+from ..maps._functionals import Functionals
+from ..maps._grid import Grid
 from .amplitudes import Noise
 from .coordinates import Coordinates, Group
 from .descent import descend
 from .fine_scale import FineScale
+from .finishing import finish
 from .hyperpriors import half_cauchy
 from .modes import Evidence, Hyperposterior, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
+from .samples import Sample, samples_of
 from .search import FEW_ROWS, search
 from .starts import Starts
 from .uncertainty import settle
@@ -34,6 +42,20 @@ _SMALL_GAIN, _SAME_PEAK = 0.05, 0.25  # In nats, from descents after linearising
 _LONGEST = 0.3
 _MOST_WITHIN = 4.0  # About the largest variance of f within a row.
 _FINER, _FINER_SHARE = 8, 0.5  # How many times as many patches the finer detail has, and its weight.
+
+
+class _LinearSample(Sample):
+    """The rows of a sample, as a linearisation has them."""
+
+    def __init__(self, sample: Sample, data: Data, about: Linearisation, rows: Functionals) -> None:
+        self._model, self._places, self._data, self._about = sample._model, sample._places, data, about
+        self.targets = about.targets(data)[self._places]
+        has_grid = any(isinstance(part.support, Grid) for part in sample.rows().parts)
+        self.rows = cache(lambda: rows.select(self._places).trimmed(grids=not has_grid))
+
+    def _noise(self) -> Covariance:
+        data = cast(LogLinkModel, self._model)._with_own_noise(self._data)
+        return Diagonal(torch.add(*self._about.noise(data))[self._places])
 
 
 class LinearisedFit:
@@ -50,9 +72,25 @@ class LinearisedFit:
             lambda: (self._penalty() - self._log_likelihood()) / count, self._learned, count, bar
         )
         self._fine: FineScale | None = None
+        self._linear_samples: dict[Sample, _LinearSample] = {}
 
     def _log_likelihood(self) -> Tensor:
         return self._model._log_likelihood(self._data, self._about, self._rows)
+
+    def _sampled_loss(self, sample: Sample) -> Tensor:
+        if sample not in self._linear_samples:
+            self._linear_samples[sample] = _LinearSample(sample, self._data, self._about, self._rows)
+        log_density = self._linear_samples[sample].log_likelihood() + self._model._log_prior()
+        return (self._penalty() - log_density) / sample.count
+
+    def _samples(self, starts: Callable[[], Starts]) -> list[Objective]:
+        """The losses of ever more rows, if that of all is costly. Rows that change with the parameters have none."""
+        if self._data.boxes or self._model.observed.definition is not None:
+            return []
+        starts()
+        with remembering(False):  # A covariance that is kept would be planned as free to form.
+            samples = samples_of(self._problem(), starts)
+        return [self._objective.beside(partial(self._sampled_loss, each), each.count) for each in samples]
 
     def _penalty(self) -> Tensor | float:
         """What the default kernel's priors lack here: its variance within a row stays where linearising holds."""
@@ -79,16 +117,19 @@ class LinearisedFit:
 
     def _learn(self, max_steps: int, uncertainty: bool) -> bool:
         model, objective, starts = self._model, self._objective, cache(self._starts)
+        levels = [*self._samples(starts), objective]
         if has_forms := learns_form(model):
-            begin_with_plain_form(model, objective)
+            begin_with_plain_form(model, levels[0])
             self._fine = cast(FineScale | None, FineScale.of(model, starts()))
-        with objective.keeping_the_best():
-            search(objective, self._learned, starts, max_steps, cheap=objective.count <= FEW_ROWS)
-        evidence = Evidence(objective, starts(), self._conditioned, has_forms)
+        with levels[0].keeping_the_best():
+            search(levels[0], self._learned, starts, max_steps, cheap=objective.count <= FEW_ROWS)
+        evidence = Evidence(objective, starts(), self._conditioned, has_forms, samples=levels[:-1])
         if has_forms:
             return self._learn_form(evidence, max_steps, uncertainty)
         starts().longest = _LONGEST
-        is_done, _ = self._alternate(objective, starts().groups, max_steps)
+        for sample, level in pairwise(levels[:-1]):
+            finish(level, sample, Coordinates(starts().groups()), max_steps)
+        is_done, _ = self._alternate(levels, starts().groups, max_steps)
         if uncertainty:
             settle(model, evidence, max_steps, uncertainty)
         return is_done
@@ -100,10 +141,11 @@ class LinearisedFit:
         settle(model, evidence, max_steps, uncertainty)
         settled, posterior = values_in(model), Hyperposterior(model, evidence, set(self._learned))
         try:
-            is_done, gain = self._alternate(posterior.objective, posterior.groups, max_steps)
+            is_done, gain = self._alternate(posterior.levels, posterior.groups, max_steps)
         finally:
             model.covar_module.raw_fine_variance.requires_grad_(False)
-        if gain < _SAME_PEAK:
+        # The more rows there are beyond a sample, the less a nat moves the predictions.
+        if gain < _SAME_PEAK * posterior.objective.count / posterior.levels[0].count:
             set_values(model, settled)
         else:
             settle(model, evidence, max_steps, uncertainty)
@@ -111,14 +153,19 @@ class LinearisedFit:
             self._allow_for_finer_detail()
         return is_done
 
-    def _alternate(self, objective: Objective, groups: Callable[[], list[Group]], max_steps: int) -> tuple[bool, float]:
+    def _alternate(
+        self, levels: list[Objective], groups: Callable[[], list[Group]], max_steps: int
+    ) -> tuple[bool, float]:
         """Linearise and descend in turn, until a descent gains little. Return (converged, all descents' gain)."""
-        total = 0.0
+        (*samples, objective), total = levels, 0.0
         for _ in range(_MOST_ROUNDS):
             self._linearise()
             with objective.keeping_the_best():
                 before = objective.anew()
-                _, is_done = descend(objective, Coordinates(groups()), before, max_steps, (0.0, 0.0))
+                if samples:
+                    is_done = finish(objective, samples[-1], Coordinates(groups()), max_steps)
+                else:
+                    _, is_done = descend(objective, Coordinates(groups()), before, max_steps, (0.0, 0.0))
             total += (gain := (before - objective.lowest) * objective.count)
             if gain < _SMALL_GAIN:
                 return is_done, total
@@ -132,7 +179,7 @@ class LinearisedFit:
             self._about = model._first_linearisation(self._data)
         self._data = model._with_gradients(self._data)
         known, self._is_settled = converged(model._frozen_prior(self._rows), self._data, self._about)
-        self._about, self._rows = known.about, known.rows
+        self._about, self._rows, self._linear_samples = known.about, known.rows, {}
 
     @torch.no_grad()
     def _allow_for_finer_detail(self) -> None:
@@ -165,8 +212,8 @@ class LinearisedFit:
         return ModelPosterior(prior, Linearised(prior, self._model._with_own_noise(self._data), self._about))
 
     @torch.no_grad()
-    def _starts(self) -> Starts:
-        """Those of the first linearisation, in which each row's value is about the logarithm of its target."""
+    def _problem(self) -> Problem:
+        """That of the first linearisation, in which each row's value is about the logarithm of its target."""
         model, data, about, rows = self._model, self._data, self._about, self._rows
         parts = covariance_terms(model._terms(), rows, rows)
         targets = about.log_levels.where(data.targets.isfinite(), torch.nan)
@@ -174,7 +221,12 @@ class LinearisedFit:
         def noise() -> Tensor:
             return torch.add(*about.noise(model._with_own_noise(data)))
 
-        starts = Starts(Problem(model, lambda: model._prior_of(rows), parts, targets, noise), self._learned)
+        return Problem(model, lambda: model._prior_of(rows), parts, targets, noise)
+
+    @torch.no_grad()
+    def _starts(self) -> Starts:
+        model, about, problem = self._model, self._about, self._problem()
+        starts, targets = Starts(problem, self._learned), problem.targets
         # A noise in the data's units adds to each logarithm in inverse proportion to the square of its level.
         levels, zeros = about.log_levels.exp(), torch.zeros_like(targets)
         weights = torch.add(*model._noise(zeros + 1, levels, zeros)) - torch.add(*model._noise(zeros, levels, zeros))

@@ -105,6 +105,7 @@ class Hyperposterior:
 
     Attributes:
         objective: Its negative logarithm for each row, in the form that the model's kernel has at the time.
+        levels: The same for each sample of the rows, and last for all.
     """
 
     def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
@@ -118,10 +119,10 @@ class Hyperposterior:
         is_fine = self._chooses_form and allows_fine_scale and not self._order
         self._fine = FineScale.of(model, starts) if is_fine else None
         tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
-        self._levels = [each.beside(partial(self._loss, each), each.count, tensors) for each in (*samples, likelihood)]
-        done, self.objective = sum((*samples, likelihood)[0].portion), self._levels[-1]
-        share = (1 - done) / len(self._levels)
-        for place, level in enumerate(self._levels):
+        self.levels = [each.beside(partial(self._loss, each), each.count, tensors) for each in (*samples, likelihood)]
+        done, self.objective = sum((*samples, likelihood)[0].portion), self.levels[-1]
+        share = (1 - done) / len(self.levels)
+        for place, level in enumerate(self.levels):
             level.precision, level.portion = _PRECISION, (done + place * share, share)
 
     def _loss(self, likelihood: Objective) -> Tensor:
@@ -137,9 +138,9 @@ class Hyperposterior:
 
     def curvature(self, coordinates: Coordinates) -> tuple[float, np.ndarray, np.ndarray]:
         """The negative log posterior, its gradient and its Hessian. With samples, the start is taken for a peak."""
-        if len(self._levels) == 1:
+        if len(self.levels) == 1:
             return curvature_of(LossAndGradient(self.objective, coordinates), coordinates, self.objective.count)
-        return math.nan, 0 * coordinates.start, expected_curvature(self._levels[-2], coordinates, self.objective.count)
+        return math.nan, 0 * coordinates.start, expected_curvature(self.levels[-2], coordinates, self.objective.count)
 
     def groups(self, all_learned: bool = False) -> list[Group]:
         """Coordinates around the model's present values."""
@@ -153,7 +154,7 @@ class Hyperposterior:
         if not self._chooses_form:
             return [self._climb(0.0, max_steps, -math.inf)]
         found: dict[Form, Mode] = {}
-        self.objective = self._levels[0]
+        self.objective = self.levels[0]
         for form in _FORMS_FOR_POINTS if self._fine is None else _FORMS:
             best = max((mode.height for mode in found.values()), default=-math.inf)
             if self._start(form, found, best):
@@ -162,7 +163,7 @@ class Hyperposterior:
             form = max(found, key=lambda form: found[form].mass)
             set_values(self.model, found[form].values)
             found[form] = self._climb(math.log(form.probability), max_steps, -math.inf, all_learned=True)
-        for sample, level in pairwise(self._levels):
+        for sample, level in pairwise(self.levels):
             found = self._finished(found, sample, level, max_steps)
         ranked = sorted(found.values(), key=lambda mode: -mode.mass)
         return ranked[:1] + [mode for mode in ranked[1:] if mode.mass > ranked[0].mass - NEGLIGIBLE]
@@ -175,7 +176,7 @@ class Hyperposterior:
     @property
     def _margin(self) -> float:
         """The nats by which a form may fall short and still matter. Other rows may differ from a sample's."""
-        return NEGLIGIBLE + _SAMPLING_ERROR * math.sqrt(self.objective.count) * (self.objective is not self._levels[-1])
+        return NEGLIGIBLE + _SAMPLING_ERROR * math.sqrt(self.objective.count) * (self.objective is not self.levels[-1])
 
     def _finished(
         self, found: dict[Form, Mode], sample: Objective, level: Objective, max_steps: int
@@ -187,7 +188,7 @@ class Hyperposterior:
         self.objective, best = level, -math.inf
         for form in ranked:
             mode, alike = found[form], next((other for other in finished if other.order == form.order), None)
-            if alike is not None and mode.mass > found[alike].mass - NEGLIGIBLE and level is self._levels[-1]:
+            if alike is not None and mode.mass > found[alike].mass - NEGLIGIBLE and level is self.levels[-1]:
                 # The rows barely show how fine the detail is, so the two peaks move together.
                 values = mode.values + (finished[alike].values - found[alike].values).nan_to_num()
                 height = mode.height + finished[alike].height - found[alike].height
@@ -254,7 +255,7 @@ class Hyperposterior:
                 coordinates = Coordinates(self.groups(all_learned))
                 _, converged = descend(objective, coordinates, start, max_steps, span, useless=limit)
         # The descent may have spared nodes. A form that needs too many is ruled out.
-        if self._has_boxes and objective is self._levels[-1]:
+        if self._has_boxes and objective is self.levels[-1]:
             with searching(False):
                 objective.lowest = objective.without_gradients()
         height = log_probability - objective.lowest * self._evidence

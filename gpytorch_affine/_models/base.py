@@ -238,6 +238,9 @@ class AffineModel(StoresSphere):
         outputs = kernel_outputs(self.covar_module)
         return torch.Size([len(query)] if outputs is None or query.names_outputs else [len(query), outputs])
 
+    def _flat_targets(self) -> Tensor:
+        return self.train_targets.flatten(-len(self._shape_of(self.observed)))
+
     def _terms(self) -> list[KernelTerm]:
         """Those of the kernel, for functionals in the coordinates of the observed points."""
         return on_sphere(flatten_kernel(self.covar_module), self._sphere)

@@ -271,9 +271,6 @@ class ExactAffineGP(AffineModel, ExactGP):
         parts = parts_of(self.likelihood, self._shape_of(self.observed))
         return likelihood_of_new_rows(parts, new, self._shape_of(new), self.train_targets)
 
-    def _flat_targets(self) -> Tensor:
-        return self.train_targets.flatten(-len(self._shape_of(self.observed)))
-
     def _check_data(self, observed: AffineMap, targets: Tensor, outputs: int | None) -> None:
         check_noise(self.likelihood, targets.shape)
         if self.trend is not None:

@@ -20,8 +20,9 @@ from .._matrices.base import times_vector
 from .._matrices.sparse import Sparse
 from .._planning.plan import Solvers
 from .._priors.integrals import Nodes, searching
+from .._priors.lattices import on_lattice
 from .._priors.outputs import with_every_output
-from .._priors.terms import Prior, kernel_outputs
+from .._priors.terms import KernelTerm, Prior, kernel_outputs
 from .._priors.trend import check_identified
 from .._solvers.base import System
 from .._support.arrays import refuse_entries
@@ -173,6 +174,18 @@ class LogLinkModel(AffineModel):
         log_rates = log_rates.where((each > 0) & ~self._zero_rows(excess, targets.shape), torch.nan)
         averages = rows.shifted(-rows.offset).after(Sparse.diagonal_of(1 / sums.where(sums > 0, 1.0)))
         return averages, log_rates.view(targets.shape).detach().to(targets)
+
+    def _terms(self) -> list[KernelTerm]:
+        return self._on_lattice(super()._terms())
+
+    def _frozen_prior(self, rows: Functionals) -> Prior:
+        prior = super()._frozen_prior(rows)
+        return prior._replace(terms=self._on_lattice(prior.terms))
+
+    def _on_lattice(self, terms: list[KernelTerm]) -> list[KernelTerm]:
+        """Each round needs the variances at all points, which a grid gives sooner. Inducing points gain nothing."""
+        is_exact = getattr(self, "variational_strategy", None) is None
+        return on_lattice(terms, self._rows(self.observed)) if is_exact else terms
 
     def _nodes(self, rows: Functionals, prior: Prior) -> Nodes:
         """One rule for the whole kernel, since exp f is not a sum over its terms."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -108,6 +108,8 @@ class Rate(LogNormal):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Joint draws of all rows, of shape (*sample_shape, rows). Each keeps any exact totals."""
+        if not isinstance(sample_shape, Iterable):
+            raise TypeError(f"sample_shape is {sample_shape!r}; expected a tuple, as in `sample(({sample_shape},))`.")
         shape = torch.Size(sample_shape)
         if self._draws is None:
             return super().rsample(shape)
@@ -119,7 +121,14 @@ class Rate(LogNormal):
         return self.rsample(sample_shape)
 
     def _checked(self, value: Any) -> Tensor:
-        return as_tensor(by_label_of(value, self, "value"), "value").to(self._locs)
+        value = as_tensor(by_label_of(value, self, "value"), "value").to(self._locs)
+        sizes = zip(reversed(value.shape), reversed(self.batch_shape), strict=False)
+        if any(given != own and 1 not in (given, own) for given, own in sizes):
+            raise ValueError(
+                f"value has shape {tuple(value.shape)}; expected one number, or shape {tuple(self.batch_shape)} for "
+                "one in each row. For several in every row, put them on a first axis, as in `[[0.1], [0.9]]`."
+            )
+        return value
 
     def _standardised(self, logs: Tensor) -> Tensor:
         return (logs.unsqueeze(-1) - self._locs) / self._scales
