@@ -10,6 +10,7 @@ import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+from unittest import mock
 
 import gpytorch
 import numpy as np
@@ -25,6 +26,7 @@ from torch import nn
 import gpytorch_affine as ga
 from benchmarks import harness
 from benchmarks.scattered import dense_groups, our_groups
+from gpytorch_affine._solvers.neighbours.likelihood import by_neighbours
 
 from . import simulated_device
 from .oracle import StockGP, assert_close, assert_posterior, constant, log_likelihood, matern
@@ -244,7 +246,6 @@ KERNELS = {
     "bordered": ("kronecker", "kronecker", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(8, 6), 2)[1:]),
     "latent": ("radial", "latent", matern, tall),
     "cg, cosine": ("fft", "cg", matern, blur),
-    "cg, neighbours": ("fft", "cg", matern, lambda at: blur(at)[1:]),
     "cg, kronecker": ("kronecker", "cg", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(), 2)),
     "cg, low rank": ("radial", "cg", matern, scattered),
 }
@@ -262,6 +263,22 @@ def on_route(route, solver, kernel, build, at):
 
 SCENARIOS.update({name: functools.partial(on_map, build) for name, build in MAPS.items()})
 SCENARIOS.update({name: functools.partial(on_route, *parts) for name, parts in KERNELS.items()})
+
+
+@scenario
+@mock.patch.multiple("gpytorch_affine._solvers.neighbours.layout", _FEWEST_ROWS=0, _LARGEST_SHARE=1.0)
+@mock.patch("gpytorch_affine._inference.nearby._LEAST_SECONDS", 0.0)
+@mock.patch("gpytorch_affine._inference.nearby._DRAWS_IN_A_SOLVE", 1000)
+@mock.patch("gpytorch_affine._priors.draws._MOST_ROOTED", 10)
+def neighbours(at):
+    """Every row is a neighbour of every query, so that no random number shows in the variances."""
+    model = at.model(at.zones(at.rand(90, 2), 60), kernel=matern(), noise=0.5)
+    with by_neighbours(), ga.settings.solver_route("neighbours"):
+        found = step(model)
+    with ga.settings.solver_route("cg"), ga.settings.cg_tolerance(1e-11):
+        posterior = model.eval()(model.observed.points)
+        assert posterior.sample(torch.Size([2])).device == at.device
+        return [*found, *moments(posterior), *model.leave_one_out()]
 
 
 @scenario

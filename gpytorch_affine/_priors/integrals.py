@@ -33,6 +33,7 @@ _PRIOR_TOLERANCE = 1e-3
 # Limits on the nodes in one box, and in all. More boxes may have more, since a usual rule must always fit.
 _MOST_NODES_IN_A_BOX, _MOST_NODES, _USUAL_NODES = 2**14, 2**16, 256
 _SEARCH_ECONOMY = 8
+_MANY_BOXES, _SEARCH_TOLERANCE = 128, 1e-2  # A rough kernel then takes a third of the nodes.
 
 _searching = ContextVar("searching", default=False)
 
@@ -146,7 +147,8 @@ def _orders(boxes: Boxes, variances: Variances) -> Tensor:
     orders = lower.new_zeros(len(boxes), order_axes(lower.shape[-1]), dtype=torch.long)
     if not lower.numel():
         return orders
-    widths = (upper - lower).amax(0)
+    widths, is_costly = (upper - lower).amax(0), _searching.get() and len(boxes) >= _MANY_BOXES
+    tolerance = _SEARCH_TOLERANCE if is_costly else _PRIOR_TOLERANCE
     sizes = (widths / widths.amax(0)).nan_to_num().amax(-1)
     classes = (sizes.clamp_min(2**-12).log2() / -2 + 1e-9).floor()
     economy = _SEARCH_ECONOMY if _searching.get() else 1
@@ -157,16 +159,18 @@ def _orders(boxes: Boxes, variances: Variances) -> Tensor:
         widest = (high - low).argmax(0)[: orders.shape[1]]
         sample = torch.cat([widest, low[:, :1].argmin(0), low[:, :1].argmax(0)]).unique()
         most = max(_USUAL_NODES, min(_MOST_NODES_IN_A_BOX, _MOST_NODES // int(members.sum())) // economy)
-        orders[members] = _sufficient_orders(replace(boxes, lower=low[sample], upper=high[sample]), variances, most)
+        orders[members] = _sufficient_orders(
+            replace(boxes, lower=low[sample], upper=high[sample]), variances, most, tolerance
+        )
     return orders
 
 
-def _sufficient_orders(boxes: Boxes, variances: Variances, most: int) -> Tensor:
+def _sufficient_orders(boxes: Boxes, variances: Variances, most: int, tolerance: float) -> Tensor:
     """Raise the order along each axis until the next would change no box's mean by more than the tolerance."""
     dimension = boxes.lower.shape[-1]
     orders = boxes.lower.new_ones(order_axes(dimension), dtype=torch.long) + (dimension == 1)
     while True:
-        excess = _errors(boxes, orders, variances) / _PRIOR_TOLERANCE
+        excess = _errors(boxes, orders, variances) / tolerance
         if not (excess > 1).any():
             return orders
         wanted = orders + (excess.log2() / 4).nan_to_num(0).ceil().clamp(0, 3).long()
