@@ -246,9 +246,13 @@ KERNELS = {
     "bordered": ("kronecker", "kronecker", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(8, 6), 2)[1:]),
     "latent": ("radial", "latent", matern, tall),
     "cg, cosine": ("fft", "cg", matern, blur),
+    "cg, neighbours": ("fft", "cg", matern, lambda at: blur(at)[1:]),
     "cg, kronecker": ("kronecker", "cg", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(), 2)),
     "cg, low rank": ("radial", "cg", matern, scattered),
 }
+
+
+BY_NEIGHBOURS = mock.patch.multiple("gpytorch_affine._solvers.neighbours.layout", _FEWEST_ROWS=0, _LARGEST_SHARE=10.0)
 
 
 def on_route(route, solver, kernel, build, at):
@@ -266,7 +270,7 @@ SCENARIOS.update({name: functools.partial(on_route, *parts) for name, parts in K
 
 
 @scenario
-@mock.patch.multiple("gpytorch_affine._solvers.neighbours.layout", _FEWEST_ROWS=0, _LARGEST_SHARE=1.0)
+@BY_NEIGHBOURS
 @mock.patch("gpytorch_affine._inference.nearby._LEAST_SECONDS", 0.0)
 @mock.patch("gpytorch_affine._inference.nearby._DRAWS_IN_A_SOLVE", 1000)
 @mock.patch("gpytorch_affine._priors.draws._MOST_ROOTED", 10)
@@ -644,6 +648,7 @@ def test_fast_summation_does_not_wait_inside_its_loops(simulated, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["cg, cosine", "cg, neighbours"])
+@BY_NEIGHBOURS
 def test_conjugate_gradients_wait_only_every_few_steps(name, simulated, monkeypatch):
     route, solver, kernel, build = KERNELS[name]
     at, steps = Place(CPU, simulated), []
