@@ -19,7 +19,6 @@ from .._models.log_link import LogLinkModel
 from .._models.posterior import ModelPosterior
 from .._priors.terms import covariance_terms, total_covariance
 from .._support.progress import Progress
-from .._support.recall import remembering
 from ..maps._functionals import Functionals
 from ..maps._grid import Grid
 from .amplitudes import Noise
@@ -88,8 +87,7 @@ class LinearisedFit:
         if self._data.boxes or self._model.observed.definition is not None:
             return []
         starts()
-        with remembering(False):  # A covariance that is kept would be planned as free to form.
-            samples = samples_of(self._problem(), starts)
+        samples = samples_of(self._problem(), starts)
         return [self._objective.beside(partial(self._sampled_loss, each), each.count) for each in samples]
 
     def _penalty(self) -> Tensor | float:

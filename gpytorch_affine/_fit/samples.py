@@ -24,6 +24,7 @@ from .._planning.plan import ADVICE, Solvers, plan
 from .._priors.remembered import is_learned
 from .._solvers.base import Job, System
 from .._support.cost import repeated, require_time
+from .._support.recall import remembering
 from ..maps._functionals import Functionals
 from .problem import Problem
 from .starts import Starts
@@ -82,6 +83,7 @@ def patch_of(model: ExactAffineGP, starts: Starts, count: int) -> Sample:
 
 
 @torch.no_grad()
+@remembering(False)  # A covariance that is kept would cost nothing.
 def likelihood_seconds(problem: Problem) -> float:
     """The planned time of the likelihood, or 0 for a batch or a forced solver, which are always searched whole."""
     assert problem.noise is not None

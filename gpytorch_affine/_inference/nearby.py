@@ -32,15 +32,23 @@ from .accuracy import LEAST_VARIANCE
 _WIDTHS = (96, 192, 384, 768, 1536)  # Rows in a neighbourhood. A quarter of them lie among its queries.
 _FEWEST_DRAWS, _PILOT_GROUPS, _DRAWS_IN_A_SOLVE = 6, 12, 4
 _LEAST_SECONDS = 1.0  # Variances are solved for, or sampled, if that takes less.
-_TARGET, _MOST_ERROR = 0.5, 2.0  # The rms error that is aimed at, and the most for one query, in tolerances.
+# In tolerances: the rms error that is aimed at, that for an error which all queries share, and the most for one query.
+_TARGET, _SHARED_TARGET, _MOST_ERROR = 0.5, 0.15, 2.0
 
 
 class Estimate(NamedTuple):
-    """For some queries, the variance that is explained, and the relative error in a deviation if one draw is taken."""
+    """What some queries' neighbourhoods give.
+
+    Attributes:
+        explained: The variance that the data explain of each.
+        spread: The relative error in its deviation, if one draw is taken.
+        shares: Each draw's weight in the corrections, summed over each batch of queries, (batches, draws).
+    """
 
     queries: Tensor
     explained: Tensor
     spread: Tensor
+    shares: Tensor
 
 
 @torch.no_grad()
@@ -60,10 +68,11 @@ def explained_nearby(
     if not len(local):
         return result
     kriging = _LocalKriging(solver, system, layout, cross, prior, local, centres, places.entry_seconds)
-    pending, tolerance, widths = np.arange(len(local)), solver.sampling_tolerance, list(_WIDTHS)
+    pending, tolerance = np.arange(len(local)), solver.sampling_tolerance
+    widths = [each for each in _WIDTHS if 2 * each <= len(layout.local) or each == _WIDTHS[0]]
     with random.private_stream(result.device, seed=3):
         while len(pending) and widths and (width := kriging.prepare(pending, widths)):
-            queries, explained, spread = kriging.estimate(kriging.groups(pending, width), width)
+            queries, explained, spread, _ = kriging.estimate(kriging.groups(pending, width), width)
             errors, order = (spread / math.sqrt(kriging.draws)).nan_to_num(math.inf).sort()
             is_good = (errors <= _MOST_ERROR * tolerance) & (
                 errors.square().cumsum(0) <= len(errors) * tolerance**2 / 2
@@ -128,7 +137,9 @@ class _LocalKriging:
             pilot = self.estimate(groups[len(groups) // 24 :: math.ceil(len(groups) / _PILOT_GROUPS)], width)
             # The worst are left for the next round.
             spread = pilot.spread.nan_to_num(math.inf).sort().values[: math.ceil(0.95 * len(pilot.spread))]
-            needed = float(spread.square().mean()) / (_TARGET * tolerance) ** 2
+            # If the same draws weigh most for all queries, their errors are one, and do not average out.
+            shared = float(pilot.shares.sum(0).var() / pilot.shares.sum(0).mean().square().clamp_min(1e-300) / 2)
+            needed = float(spread.square().mean()) * max(_TARGET**-2, shared / _SHARED_TARGET**2) / tolerance**2
             if needed <= most:
                 option = seconds + max(0.0, needed - self.draws) * each_draw, width, math.ceil(needed)
                 best = min(best, option, key=lambda each: each[0])
@@ -168,7 +179,8 @@ class _LocalKriging:
         gains, data = torch.linalg.solve_triangular(factors, columns, upper=False).split(
             [rows.shape[1], self.draws], -1
         )
-        further = (self._predictions[rows] - gains.mT @ data).square().mean(-1)
+        squares = (self._predictions[rows] - gains.mT @ data).square()
+        further = squares.mean(-1)
         explained = gains.square().sum(1) + further
         left = explained
         if self._prior is not None:
@@ -178,4 +190,5 @@ class _LocalKriging:
         spread = shares.maximum(shares.median(-1, keepdim=True).values) / math.sqrt(2)
         lengths = queries.new_tensor(list(map(len, groups))).unsqueeze(-1)
         kept = torch.arange(rows.shape[1], device=rows.device) < lengths
-        return Estimate(queries[kept], explained[kept], spread[kept])
+        by_draw = (squares / further.unsqueeze(-1))[kept].nansum(0, keepdim=True)
+        return Estimate(queries[kept], explained[kept], spread[kept], by_draw)
