@@ -20,6 +20,7 @@ from .starts import Starts
 
 _SAMPLED_ROWS = 64
 _USUAL_PATCHES = 16
+_FEW_BANDS = 4  # Between the equator and a pole.
 
 
 class FineScale(NamedTuple):
@@ -102,6 +103,20 @@ class FactorScales(NamedTuple):
             size, axes = (spacing, side.dimension) if found is None else found[:2]
             factors.append(FineScale(size, axes, variance / (_USUAL_PATCHES if found is None else 1)))
         return FactorScales(factors)
+
+
+@torch.no_grad()
+def few_bands(model: Any) -> float:
+    """How many rows fit between the equator and a pole, if too few to show how f varies that way, and otherwise ∞.
+
+    The rows of one band would then vouch for a smoothness, and a lengthscale of z, that only the bands can test.
+    """
+    if (sphere := model._sphere) is None:
+        return math.inf
+    rows = model.pseudo_observations()[0]
+    some = rows.select(spread_over(len(rows), _SAMPLED_ROWS // 4, rows.offset.device).unique())
+    height = float(_shapes(some)[0][:, sphere.latitude].quantile(0.25))
+    return max(90 / height, 1.0) if _FEW_BANDS * height > 90 else math.inf
 
 
 def _gain(rows: Functionals) -> Tensor:

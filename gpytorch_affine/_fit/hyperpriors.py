@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from .._support.autograd import graph_of, leaves_of
+from ..maps._sphere import RADIUS, Sphere
 from .starts import Starts
 
 _NOISE_SHARE = 0.1  # The median noise variance, as a share of the data's.
 _LARGEST = 1e3  # Past this many natural variances, the prior falls.
+_ROUNDNESS = 0.1  # The standard deviation of the log ratio of two lengthscales that are held together.
 
 
 def half_cauchy(log_variance: Tensor, median: Tensor | float) -> Tensor:
@@ -36,13 +38,21 @@ def _length(log_length: Tensor, shortest: Tensor, longest: Tensor) -> Tensor:
     return -softplus(2 * (shortest.log() - log_length)) - softplus(log_length - longest.log())
 
 
+def _round_length(log_length: Tensor, usual: Callable[[Tensor], Tensor], sphere: Sphere) -> Tensor:
+    """The ``usual`` prior, with ℓ of latitude near that of longitude, and both falling fast beyond the diameter."""
+    pair = log_length[..., list(sphere)]
+    excess = softplus(4 * (pair - math.log(2 * RADIUS)))
+    return usual(log_length).sum() - (pair.diff() / _ROUNDNESS).square().sum() / 2 - excess.square().sum()
+
+
 class Hyperpriors:
     """The sum of the priors of a model's noises, output scales and lengthscales. Other parameters' priors are flat.
 
-    A parameter with a prior of the user's keeps that one, and gets only the Jacobian for its logarithm.
+    A parameter with a prior of the user's keeps that one, and gets only the Jacobian for its logarithm. With
+    ``is_round``, the default kernel on a sphere is held to be about the same in every direction.
     """
 
-    def __init__(self, model: Any, starts: Starts) -> None:
+    def __init__(self, model: Any, starts: Starts, is_round: bool = False) -> None:
         priors: dict[Tensor, Callable[[Tensor], Tensor]] = {}
         for parameter, natural in starts.natural_amplitudes.items():
             priors[parameter] = partial(_amplitude, natural=natural)
@@ -51,6 +61,8 @@ class Hyperpriors:
         for parameter, spread, _, inverse in starts.scales.lengths:
             if not inverse:
                 priors[parameter] = partial(_length, shortest=spread.spacing / 2, longest=starts.longest * spread.whole)
+        if is_round and (lengths := model.covar_module.base_kernel.raw_lengthscale) in priors:
+            priors[lengths] = partial(_round_length, usual=priors[lengths], sphere=model._sphere)
         values = [closure(module) for _, module, _, closure, _ in model.named_priors()]
         priors |= dict.fromkeys(leaves_of(graph_of(value.view_as(value).grad_fn for value in values)), torch.positive)
         constraints = starts.parameters.constraints

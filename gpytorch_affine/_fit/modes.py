@@ -21,7 +21,7 @@ from ..maps._functionals import Functionals
 from .collocation import derivative_order
 from .coordinates import Coordinates, Group, group_of
 from .descent import LossAndGradient, curvature_of, descend
-from .fine_scale import FactorScales, FineScale
+from .fine_scale import FactorScales, FineScale, few_bands
 from .finishing import expected_curvature, finish
 from .hyperpriors import Hyperpriors, half_cauchy
 from .objective import Objective
@@ -46,6 +46,7 @@ class Form(NamedTuple):
 
 # Rows barely show how fine the detail within them is, so these are assumptions. Real fields are mostly rough.
 _FORMS = Form(1.5, 16, 0.3), Form(0.5, 16, 0.4), Form(0.5, 3, 0.2), Form(2.5, 16, 0.09), Form(2.5, 0, 0.01)
+_FORMS_FOR_BANDS = _FORMS[:3]  # A few bands of latitude cannot show that a field is smoother than this.
 _FORMS_FOR_POINTS = Form(1.5, 0, 0.3), Form(0.5, 0, 0.5), Form(2.5, 0, 0.2)
 
 
@@ -110,7 +111,7 @@ class Hyperposterior:
 
     def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
         likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale, samples, self.given = evidence
-        self.model, self._starts, self.free, self._priors = model, starts, free, Hyperpriors(model, starts)
+        self.model, self._starts, self.free = model, starts, free
         if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
             model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
         self._has_boxes = model._rows(model.observed).has_boxes
@@ -118,6 +119,8 @@ class Hyperposterior:
         self._order = derivative_order(model._rows(model.observed)) if self._chooses_form else 0
         is_fine = self._chooses_form and allows_fine_scale and not self._order
         self._fine = FineScale.of(model, starts) if is_fine else None
+        self._bands = math.inf if self._fine is None else few_bands(model)
+        self._priors = Hyperpriors(model, starts, is_round=math.isfinite(self._bands))
         tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
         self.levels = [each.beside(partial(self._loss, each), each.count, tensors) for each in (*samples, likelihood)]
         done, self.objective = sum((*samples, likelihood)[0].portion), self.levels[-1]
@@ -155,7 +158,8 @@ class Hyperposterior:
             return [self._climb(0.0, max_steps, -math.inf)]
         found: dict[Form, Mode] = {}
         self.objective = self.levels[0]
-        for form in _FORMS_FOR_POINTS if self._fine is None else _FORMS:
+        forms = _FORMS_FOR_BANDS if math.isfinite(self._bands) else _FORMS
+        for form in _FORMS_FOR_POINTS if self._fine is None else forms:
             best = max((mode.height for mode in found.values()), default=-math.inf)
             if self._start(form, found, best):
                 found[form] = self._climb(math.log(form.probability), max_steps, best - self._margin)
@@ -171,7 +175,8 @@ class Hyperposterior:
     @property
     def _evidence(self) -> float:
         """How many values judge a form. Under separability each time would count as new evidence of that in space."""
-        return self.objective.count ** (0.5 if isinstance(self.model.covar_module, SeparableFieldKernel) else 1)
+        power = 0.5 if isinstance(self.model.covar_module, SeparableFieldKernel) else 1
+        return min(self.objective.count**power, self._bands)
 
     @property
     def _margin(self) -> float:
