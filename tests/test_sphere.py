@@ -18,6 +18,7 @@ from scipy.spatial.distance import cdist
 import gpytorch_affine as ga
 from gpytorch_affine._routes.tiles import kernel_matrix
 from gpytorch_affine._support.cost import Cost
+from gpytorch_affine.maps._products import factor_boxes
 
 R = 6371.0
 LAT, LON = np.arange(-82.5, 90, 15), np.arange(7.5, 360, 15)
@@ -282,3 +283,34 @@ def test_cells_have_their_cf_bounds(step):
     assert_allclose(globe.areas[:, 0], R**2 * np.radians(1) * abs(np.diff(np.sin(np.radians(edges)))))
     with pytest.raises(ValueError, match="outside its bounds"):
         ga.Grid.from_xarray(with_bounds(1000 * edges, data.x.values), ("y", "x"))
+
+
+def test_four_bands_of_latitude_do_not_vouch_for_a_smooth_field():
+    grid = ga.Grid(LAT, LON, sphere=True)
+    truth = 30 * np.cos(np.radians(LAT))[:, None] ** 2 + 3 * np.sin(np.radians(2 * LON))
+    blocks = ga.maps.pool(grid, 3)
+    model = ga.ExactAffineGP(blocks, blocks.apply(truth), noise=0)
+    assert ga.fit(model).converged
+    posterior = model(grid)
+    errors = (posterior.mean - torch.tensor(truth).flatten()).abs()
+    assert (errors < 1.96 * posterior.stddev).double().mean() > 0.95
+    assert errors.square().mean() < 1.2**2  # With the lengthscale of z free, it is about 1.9².
+
+
+def test_a_model_of_stations_takes_a_grid_in_the_other_order():
+    grid = ga.Grid(LAT[::4], LON[::6], sphere=True)
+    model = ga.ExactAffineGP(STATIONS, np.arange(4.0), noise=0.1).eval()
+    expected = model(pd.DataFrame(np.array(grid.points.tolist()), columns=["lat", "lon"])).mean
+    assert_allclose(model(grid).mean, expected)
+    assert_allclose(model(ga.maps.pool(grid, (1, 2))).mean, expected.view(-1, 2).mean(-1))
+
+
+def test_regions_by_periods_may_be_asked_in_the_other_order():
+    regions = ga.maps.regions([shapely.box(0, 0, 2, 2), shapely.box(2, 0, 5, 2)], sphere=True)
+    months = ga.maps.boxes(pd.period_range("2024-01", periods=3, freq="M"))
+    model = ga.ExactAffineGP(ga.maps.outer(regions, months), np.arange(6.0), noise=0.1).eval()
+    swapped = ga.maps.outer(months, regions)
+    assert factor_boxes(model._rows(swapped).parts[0])  # Otherwise the two sets of nodes are joined.
+    expected, found = model(ga.maps.outer(regions, months)), model(swapped)
+    assert_allclose(found.mean.view(3, 2).T.flatten(), expected.mean, rtol=1e-6)
+    assert_allclose(found.variance.view(3, 2).T.flatten(), expected.variance, rtol=1e-6)

@@ -137,9 +137,13 @@ class Layout(NamedTuple):
         return self.keys or _Y_X * self.is_raster
 
     def order_of(self, other: Layout) -> list[int] | None:
-        """Which of the other's coordinates are this layout's, if they are in another order and either has regions."""
+        """Which of the other's coordinates are this layout's, if they are in another order that may be changed.
+
+        It may if either has regions, or if these are a table's points and the other's are a grid's.
+        """
         ours, theirs = self.ordered_keys, other.ordered_keys
-        is_reordered = (self.footprint or other.footprint) and ours != theirs and set(ours) == set(theirs)
+        may_change = self.footprint or other.footprint or (other.is_settled and self.names and not self.is_settled)
+        is_reordered = may_change and ours != theirs and set(ours) == set(theirs)
         return [theirs.index(key) for key in ours] if is_reordered else None
 
     def reordered(self, order: list[int]) -> Layout:

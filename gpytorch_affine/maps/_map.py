@@ -38,6 +38,7 @@ from ._labels import (
     stacked_labels,
 )
 from ._layout import UNKNOWN, Layout
+from ._products import reordered
 
 _COORDINATES = "grid", "points", "lower", "upper", "start", "end"  # The names under which builders take them.
 
@@ -372,7 +373,7 @@ def as_map(query: Any, layout: Layout = UNKNOWN) -> AffineMap:
 
     ``layout`` is that of the model's other points. New points are put in its order and units, and a map is checked.
     """
-    if isinstance(query, Grid) and layout.footprint:
+    if isinstance(query, Grid) and (layout.footprint or layout.order_of(Layout.of(query))):
         query = AffineMap(query)
     if isinstance(query, AffineMap):
         if order := layout.order_of(query.layout):
@@ -605,7 +606,7 @@ def _scaled(source: Functionals, scale: Any, power: int) -> Functionals:
 
 
 def _reordered(source: Functionals, order: tuple[int, ...]) -> Functionals:
-    return source.on_dimensions(torch.tensor(order))
+    return reordered(source, order)
 
 
 def _selected(source: Functionals, positions: Tensor) -> Functionals:

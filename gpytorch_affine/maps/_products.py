@@ -21,7 +21,7 @@ from .._matrices.sparse import Identity, Sparse
 from .._support import memory
 from .._support.autograd import outside_inference_mode
 from .._support.derivatives import Order, normalised
-from ._functionals import Boxes, FunctionalPart, Functionals, Support
+from ._functionals import Boxes, FunctionalPart, Functionals, Support, total
 from ._grid import Grid
 from ._layout import UNKNOWN, Layout
 from ._sphere import Sphere
@@ -114,6 +114,33 @@ def product_part(first: FunctionalPart, second: FunctionalPart) -> FunctionalPar
     factors = as_rows(replace(first, output=None)), as_rows(replace(second, output=None))
     _known[part] = {sizes[0]: [Factored(Identity.of(part.matrix.shape[-2], part.matrix), factors, True)]}
     return part
+
+
+def reordered(rows: Functionals, order: tuple[int, ...]) -> Functionals:
+    """``rows.on_dimensions(order)`` for a permutation. Products of boxes stay products, if it keeps them apart."""
+
+    def of_part(part: FunctionalPart) -> Functionals:
+        split = as_rows(factors[0]).dimension if (factors := factor_boxes(part)) else 0
+        is_swapped = order[0] >= split
+        cut = len(order) - split if is_swapped else split
+        if not split or len({axis < split for axis in order[:cut]}) > 1:
+            return as_rows(part).on_dimensions(torch.tensor(order))
+        summands = []
+        for outer, given, _ in factored(part, split):
+            one, two = (
+                reordered(factor, tuple(axis - min(own) for axis in own)).parts[0]
+                for factor, own in zip(given[::-1] if is_swapped else given, (order[:cut], order[cut:]), strict=True)
+            )
+            pairs = as_rows(product_part(replace(one, output=part.output), two))
+            if is_swapped:
+                places = torch.arange(len(pairs), device=pairs.offset.device)
+                pairs = pairs.select(places.view(-1, len(given[0])).mT.flatten())
+            summands.append(pairs.after(outer))
+        return total(summands)
+
+    if order == tuple(sorted(order)):
+        return rows
+    return replace(rows, parts=tuple(each for part in rows.parts for each in of_part(part).parts))
 
 
 def _joined_orders(*factors: Functionals) -> Order:
