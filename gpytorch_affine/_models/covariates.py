@@ -106,8 +106,8 @@ class _Reader:
                 return _on_support(support, values.movedim(0, -1))
         if not expected:
             raise ValueError(
-                "trend has no coordinates, and boxes have no points to match it to. Pass a Series or DataArray whose "
-                "coordinates are the centres of its cells, or a function."
+                "trend has no coordinates, and boxes and regions have no points to match it to. Pass a Series or "
+                "DataArray whose coordinates are the centres of its cells, or a function."
             )
         by_row = len(values) == len(self._observed)
         raise ValueError(
