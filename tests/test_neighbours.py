@@ -113,6 +113,14 @@ def test_means_are_exact_in_few_steps_and_deviations_within_tolerance(name, monk
     assert max(steps) < 30 and len(steps) < 12
 
 
+def test_a_long_solve_stops_well_inside_the_posterior(monkeypatch):
+    monkeypatch.setattr(cg, "_LONG_SOLVE", 0.0)
+    model, _, _ = problem("wide rows")
+    exact = model.eval()(model.observed)
+    with ga.settings.solver_route("cg"):
+        assert 1e-6 < ((model(model.observed).mean - exact.mean) / exact.stddev).abs().max() < 0.02
+
+
 @pytest.mark.parametrize("name", ["plane", "wide rows"])
 def test_leave_one_out(name):
     model, _, marginal = problem(name)

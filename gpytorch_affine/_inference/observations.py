@@ -87,7 +87,7 @@ class Observations:
         """S⁻¹ (y − mean − H β̂)."""
         if isinstance(self.solver, ExtendedSolver) and earlier_weights is not None:
             return self.solver.updated(earlier_weights, self._residuals)
-        return polished(self.solver, self._residuals, self.solver.solve(self._residuals))
+        return polished(self.solver, self._residuals, self.solver.solve_for_means(self._residuals))
 
     @outside_inference_mode
     def _at_accuracy(self, accuracy: float) -> Observations:

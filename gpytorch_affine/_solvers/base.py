@@ -164,6 +164,10 @@ class Solver:
     def _solve_densely(self, marginal: Covariance, rhs: Tensor) -> Tensor:
         return solved(self, marginal.to_dense(), rhs)
 
+    def solve_for_means(self, residuals: Tensor) -> Tensor:
+        """``solve``, for the weights of a posterior mean."""
+        return self.solve(residuals)
+
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
         """S⁻¹ rhs for draws of the rows, only as closely as sampled variances need."""
         return self._solve(rhs)

@@ -35,6 +35,8 @@ _MOST_RESTARTS = 3
 _PROBE_TOLERANCE = 1e-5
 _USUAL_WIDTH, _USUAL_DRAWS = 192, 24  # For variances from nearby rows.
 _MOST_ROOTED = 4096  # More local rows are drawn by neighbours.
+# A mean that takes more seconds may also stop at a residual of so many noise deviations, times `cg_tolerance`.
+_LONG_SOLVE, _IN_NOISE_DEVIATIONS = 2.0, 5e4
 _DRAW_SHARE = 0.25  # Of the steps of a solve, those that a draw takes.
 
 
@@ -120,9 +122,18 @@ class ConjugateGradientSolver(Solver):
 
         return fold_batch(solve, rhs) if rhs.numel() else rhs
 
+    def solve_for_means(self, residuals: Tensor) -> Tensor:
+        is_tracked = self._tracks_operator or (residuals.requires_grad and torch.is_grad_enabled())
+        if is_tracked or self._cost.of_products(1, 1) < _LONG_SOLVE:
+            return self.solve(residuals)
+        return self._within_noise(residuals, _IN_NOISE_DEVIATIONS * self._tolerance)
+
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
-        # A residual of this size in noise deviations moves a draw by no more in posterior deviations.
-        return self._solve(rhs, self.sampling_tolerance * (len(self._noise) * self._noise.min()).sqrt())
+        return self._within_noise(rhs, self.sampling_tolerance)
+
+    def _within_noise(self, rhs: Tensor, share: float) -> Tensor:
+        """A residual of this rms share of the noise's deviation moves a result by about that share of its own."""
+        return self._solve(rhs, share * (len(self._noise) * self._noise.min()).sqrt())
 
     def solve_roughly(self, rhs: Tensor) -> Tensor:
         if not self._preconditioner.is_close:
