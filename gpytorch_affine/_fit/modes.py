@@ -29,6 +29,7 @@ from .starts import Starts
 
 NEGLIGIBLE = 5.0  # A peak this many nats below the best is dropped.
 _SAMPLING_ERROR = 0.5  # In nats, for the square root of the values in a sample.
+_CLUSTER_ERROR, _CHEAP_VALUES = 0.1, 20_000  # In nats for each value, and at single points.
 _ROUGH, _PRECISION = 0.5, 0.05
 _FIRST_FINE_SHARE = 1e-3  # Of the data's variance.
 _MORE_FINE_DETAIL = math.log(30)
@@ -188,7 +189,10 @@ class Hyperposterior:
     ) -> dict[Form, Mode]:
         """The peaks on more rows, from those on a sample that may still matter."""
         ranked = sorted(found, key=lambda form: -found[form].mass)
-        ranked = [form for form in ranked if found[form].mass >= found[ranked[0]].mass - self._margin]
+        # A sample's few clusters may all be smoother or rougher than the rest. Where it is cheap, more forms go on.
+        is_cheap = self._fine is None and level.count <= _CHEAP_VALUES
+        margin = max(self._margin, is_cheap * _CLUSTER_ERROR * self._evidence)
+        ranked = [form for form in ranked if found[form].mass >= found[ranked[0]].mass - margin]
         finished: dict[Form, Mode] = {}
         self.objective, best = level, -math.inf
         for form in ranked:

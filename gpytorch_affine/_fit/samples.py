@@ -23,6 +23,7 @@ from .._models.posterior import ModelPosterior
 from .._planning.plan import ADVICE, Solvers, plan
 from .._priors.remembered import is_learned
 from .._solvers.base import Job, System
+from .._solvers.neighbours.likelihood import by_neighbours
 from .._support.cost import repeated, require_time
 from .._support.recall import remembering
 from ..maps._functionals import Functionals
@@ -55,8 +56,12 @@ def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
         sum(entry_count(part.matrix) for part in rows.parts), sum(part.matrix.shape[-1] for part in rows.parts)
     )
     first = min(max(_FIRST_POINTS * count / max(1, points), _FEWEST_ROWS), _MOST_ROWS)
-    if targets.dim() > 1 or count < _LEAST_GROWTH * first or (seconds := likelihood_seconds(problem)) < _LEAST_SECONDS:
+    if targets.dim() > 1 or count < _LEAST_GROWTH * first:
         return []
+    with by_neighbours(False):  # Without samples, each member of the average is judged by a real solve on all rows.
+        if likelihood_seconds(problem) < _LEAST_SECONDS:
+            return []
+    seconds = likelihood_seconds(problem)
     with on_samples():
         require_time(seconds, f"Evaluating the likelihood of {count:,} values", ADVICE)
     steps = math.ceil(math.log(count / first, _MOST_GROWTH))

@@ -96,7 +96,9 @@ class Starts:
             guesses = [self._tuned(setting, base) for setting in settings]
             for parameter, values in periods.items():
                 best = _best(guesses).setting
-                guesses += [self._tuned({**best, parameter: value}, base) for value in values[1:]]
+                for value in values[1:]:  # Another cycle leaves the other terms something else to explain.
+                    tried = [best | each | {parameter: value} for each in self._joint_lengthscales()]
+                    guesses.append(_best([self._tuned(setting, base) for setting in tried]))
             guesses += self._lengthscale_sweeps(guesses, base)
             guesses += self._direction_sweeps(guesses, base)
             given = self._tuned({**_best(guesses).setting, **users}, own)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._covariances.base import to_float64
 from .._models.defaults import positive_or
+from .._solvers.neighbours.layout import layout_of
 from .amplitudes import Amplitude, Noise, data_set_masks
 from .parameters import Parameters
 from .problem import Problem, fixed_uniform
@@ -15,6 +17,7 @@ from .weights import mean_to
 # Up to the first many values are taken whole. Of more, an eighth are taken, within the other two limits.
 _ALL_VALUES, _FEWEST_VALUES, _MOST_VALUES = 128, 80, 192
 _NEIGHBOURS = 13
+_MANY_VALUES, _WIDE_SHARE = 2000, 1 / 16
 _VALUES_FOR_VARIANCES = 8  # Of each output in each data set.
 _ITERATIONS = 5
 # Limits on the change in one iteration. A term that fell faster could reach a size at which it has no gradient.
@@ -39,7 +42,8 @@ class SubsetLikelihood:
         keys = fixed_uniform(len(centres), like=centres) * sizes[groups]
         order = keys.masked_fill(~present, torch.inf).argsort()[: int(present.sum())]
         self._variance_places = order[: _VALUES_FOR_VARIANCES * len(sizes)].sort().values
-        self._order, self._all_centres = order, centres
+        self._order = order = order[~torch.isin(order, _few_wide_rows(problem))]
+        self._all_centres = centres
         half = min(_MOST_VALUES, max(_FEWEST_VALUES, len(order) // 8)) // 2
         self._places = (
             order.sort().values if len(order) <= _ALL_VALUES else self.sample(half, half // _NEIGHBOURS, _NEIGHBOURS)
@@ -141,6 +145,15 @@ class SubsetLikelihood:
         """The diagonal that these values of the noise parameters add to S, (..., n)."""
         parts = ((noise.unsqueeze(-1) * masks).sum(-2) for noise, masks in zip(noises, self._masks, strict=True))
         return sum(parts, torch.zeros_like(self._values))
+
+
+def _few_wide_rows(problem: Problem) -> Tensor:
+    """The places of a few wide rows among many local ones. A sample with one would read most of the points."""
+    none = problem.targets.new_empty(0, dtype=torch.long)
+    if problem.of_few is None or (count := int(problem.targets.isfinite().sum())) < _MANY_VALUES:
+        return none
+    layout = layout_of(to_float64(problem.prior().lazy_covariance_matrix))
+    return layout.wide if layout and len(layout.wide) < _WIDE_SHARE * count else none
 
 
 def _mean_variance(term: Tensor, amplitude: Amplitude) -> Tensor:
