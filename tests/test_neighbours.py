@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy.spatial import KDTree
 
 import gpytorch_affine as ga
-from gpytorch_affine._fit import samples
+from gpytorch_affine._fit import samples, subset
+from gpytorch_affine._planning import plan
 from gpytorch_affine._priors import box_means, draws
 from gpytorch_affine._priors.terms import prior_covariance
 from gpytorch_affine._solvers import cg
@@ -166,6 +167,58 @@ def test_repeated_exact_rows_add_nothing():
         assert abs(log_likelihood(model) - log_density(gram(kernel, points), values)) < 6
     with ga.settings.solver_route("cg"):
         assert_close(model.eval()(points).mean, values, 1e-6)
+        query = torch.rand(300, 2)
+        cross = gram(kernel, query, points).detach()
+        expected = (gram(kernel, query).diag() - (cross @ gram(kernel, points).inverse() * cross).sum(-1)).sqrt()
+        assert rms(model(query).stddev / expected - 1) < 0.02
+
+
+def test_a_long_exact_series_is_not_factorised(monkeypatch):
+    monkeypatch.setattr(plan.CholeskySolver, "__init__", None)
+    times = 1.0 * torch.arange(9000) + 0.3 * torch.rand(9000)
+    kernel = matern(0.5, 5.0)
+    model = ga.ExactAffineGP(times, (times / 7).sin(), kernel=kernel, mean=constant(0.0), noise=0).eval()
+    near, query = times[90:110].unsqueeze(-1), torch.tensor([[100.5]])  # This kernel is Markov.
+    expected = gram(kernel, query, near) @ torch.linalg.solve(gram(kernel, near), (near / 7).sin())
+    assert_close(model(query).mean, expected[0], 1e-4)
+
+
+def test_even_times_past_a_grid_are_drawn_through_a_grid(monkeypatch):
+    monkeypatch.setattr(draws, "_scattered", None)
+    observed, times, kernel = ga.maps.pool(ga.Grid(torch.arange(1100.0)), 100), torch.arange(1200.0), matern(1.5, 90.0)
+    model = ga.ExactAffineGP(observed, targets := torch.randn(11), kernel=kernel, mean=constant(0.0), noise=0).eval()
+    cross = gram(kernel, times.unsqueeze(-1), observed.points) @ observed.matrix.to_dense().T
+    assert_close(model(times).mean, cross @ torch.linalg.solve(observed.matrix.to_dense() @ cross[:1100], targets))
+    assert_close(observed.apply(model(times).sample()[:1100]), targets, 1e-6)
+
+
+def test_small_groups_on_a_line_have_several_neighbours_on_each_side():
+    members, nearest = (each[64:] for each in ordered_groups(np.arange(2048.0).reshape(-1, 1), 8, 12))
+    before, after = (nearest >= 0) & (nearest < members.min(1, keepdims=True)), nearest > members.max(1, keepdims=True)
+    assert min(np.median(before.sum(1)), np.median(after.sum(1))) >= 3
+
+
+def test_a_block_that_is_no_covariance_has_no_factor():
+    blocks = torch.tensor([[[1.0, 2.0], [2.0, 1.0]], [[1.0, 0.5], [0.5, 1.0]]])
+    factors = factor.cholesky_of(blocks, torch.zeros(2, 2), torch.ones(2, 2, dtype=torch.bool))
+    assert factors[0].isnan().all()
+    assert_close(factors[1], torch.linalg.cholesky(blocks[1]))
+
+
+def test_samples_leave_out_a_few_totals(monkeypatch):
+    def stop(model, starts, count):
+        raise StopIteration(sampled(model, starts, count)._places)
+
+    sampled = samples._scattered_and_clustered
+    monkeypatch.setattr(subset, "_MANY_VALUES", 0)
+    monkeypatch.setattr(samples, "_scattered_and_clustered", stop)
+    monkeypatch.setattr(samples, "_LEAST_SECONDS", 0.0)
+    monkeypatch.setattr(samples, "_MOST_ROWS", 160)
+    points = torch.rand(700, 2)
+    totals = ga.maps.total(points, torch.arange(700) % 3)
+    with pytest.raises(StopIteration) as stopped:
+        ga.fit(ga.ExactAffineGP([points, totals], [torch.randn(700), torch.randn(3)]))
+    assert stopped.value.value.max() < 700
 
 
 @pytest.mark.parametrize("kernel", [matern(0.5), matern(2.5), kernels.RBFKernel()], ids=["rough", "smooth", "rbf"])

@@ -35,13 +35,14 @@ from .._solvers.cholesky import CholeskySolver, factorisation_seconds
 from .._solvers.fallback import FallbackSolver
 from .._solvers.kronecker import KroneckerSolver
 from .._solvers.latent import LatentSolver
+from .._solvers.neighbours.layout import layout_of
 from .._solvers.neighbours.likelihood import NeighbourSolver
 from .._solvers.outputs import OutputSolver
 from .._support import memory, recall
 from .._support.autograd import outside_inference_mode
 from .._support.cholesky import IndefiniteError
 from .._support.cost import TYPICAL_VECTORS, Cost, rates_on, require_time, shown
-from ..maps._functionals import FunctionalPart, Functionals, joined
+from ..maps._functionals import FunctionalPart, Functionals, grids_of, joined
 from ..maps._grid import Grid
 
 ROUTES: list[Route] = [
@@ -75,6 +76,7 @@ _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
 _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
 _LEAST_WORTH_NEIGHBOURS = 0.05
+_MOST_PIVOTED = 5000
 _EASING = 1.1
 ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
@@ -85,7 +87,7 @@ def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covar
     if leaf.stateful or (leaf.structured and wanted in ("auto", "native")):  # Its structure spans all the supports.
         whole = joined(left.parts)
         return _routed(Block(leaf, whole, whole if right is left else joined(right.parts)), "native")
-    grids = [part.support for part in (*left.parts, *right.parts) if isinstance(part.support, Grid)]
+    grids = grids_of([*left.parts, *right.parts])
     is_free = wanted == "auto" and settings.solver_route.value() != KroneckerSolver.name  # That needs its own route.
     if is_free and (first := left.single_part) and (second := right.single_part):
         if rates_on(first.matrix.device).kernel * first.matrix.shape[-1] * second.matrix.shape[-1] < _PLANNING:
@@ -178,7 +180,7 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
     if not plans:
         raise ValueError(f"The {wanted!r} solver needs {solvers[-1].needs}. Use settings.solver_route('auto').")
     fitting = {solver: offer for solver, offer in plans if memory.fits(*offer.dense)}
-    if ConjugateGradientSolver in fitting and CholeskySolver in fitting and _is_noise_free(system):
+    if ConjugateGradientSolver in fitting and CholeskySolver in fitting and _needs_pivots(system, job):
         del fitting[ConjugateGradientSolver]
 
     solver, offer = min(
@@ -208,9 +210,15 @@ def _is_trivial(system: System) -> bool:
     return is_quick and memory.fits(4, *system.batch_shape, system.rows, system.rows)
 
 
-def _is_noise_free(system: System) -> bool:
-    """Whether a tenth of the rows are. Only a factorisation copes with those that depend on each other."""
-    return 10 * int((system.noise == 0).sum()) >= system.rows
+def _needs_pivots(system: System, job: Job) -> bool:
+    """Whether a tenth of the rows are noise-free, and so may depend on each other.
+
+    A long series is tried by CG all the same, as the sparse factor leaves out the rows that their neighbours determine.
+    """
+    if 10 * int((system.noise == 0).sum()) < system.rows:
+        return False
+    layout = layout_of(system.signal) if job.kind != "likelihood" and system.rows > _MOST_PIVOTED else None
+    return layout is None or layout.dimension > 1
 
 
 class Solvers:
@@ -240,11 +248,13 @@ class Solvers:
                 return self._solver(job)
             first = first_accuracy(self.system, job, self.system.signal, result != "direct")
             self._approximate(first * factors.get(self.system.rows, 1.0))
+        spent = self._spent
         while self.accuracy:
             try:
                 accuracy = finer(self.accuracy, likelihood_excess(self._solver(job), residuals))
             except (IndefiniteError, NotConvergedError):
                 accuracy = finer(self.accuracy, GROSS_EXCESS)
+            self._spent = spent  # The job is counted once, however often its solver is judged.
             if accuracy is None:
                 break
             self._approximate(accuracy)

@@ -17,7 +17,7 @@ from .._matrices.algebra import take_rows
 from .._matrices.base import generic_vector, multiply, times_vector
 from .._solvers.neighbours.draws import neighbour_sampler
 from .._support import memory
-from ..maps._functionals import FunctionalPart, Functionals, joined, stacked
+from ..maps._functionals import FunctionalPart, Functionals, grids_of, joined, stacked
 from ..maps._grid import Grid
 from ..maps._products import Factored
 from .integrals import Nodes, searching
@@ -120,7 +120,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     """Draws of some rows: through f on their largest grid if its covariance has structure, or from a dense root."""
     if rows.has_derivatives:
         return between(rows, rows).draw
-    rows = rows.snapped_to([term.support for term in rows.parts if isinstance(term.support, Grid)])
+    rows = rows.snapped_to(grids_of(rows.parts))
     if len(rows.parts) > 1 and sum(term.matrix.shape[-1] for term in rows.parts) <= _FEW_ROWS:
         rows = Functionals((joined(rows.parts),), rows.offset)
     *others, main = sorted(rows.parts, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
@@ -159,11 +159,12 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
 def _scattered(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws from a dense root or, of many rows, through f at their points, each drawn given its neighbours."""
     whole = between(rows, rows)
-    if len(rows) <= _MOST_ROOTED or (whole.requires_grad and torch.is_grad_enabled()):
+    most = _MOST_ROOTED if memory.fits(3, len(rows), len(rows)) else 0
+    if len(rows) <= most or (whole.requires_grad and torch.is_grad_enabled()):
         return whole.draw
     part = joined(rows.trimmed().parts)
     points = Functionals.at(part.points)
-    sampler = neighbour_sampler(between(points, points), least_share()) if len(points) > _MOST_ROOTED else None
+    sampler = neighbour_sampler(between(points, points), least_share()) if len(points) > most else None
     if sampler is None:
         return whole.draw
     return partial(memory.in_batches, lambda count: multiply(part.matrix, sampler(count)), width=len(points))

@@ -159,7 +159,8 @@ class ConjugateGradientSolver(Solver):
         """Gᵀ B^(−1/2) z for white noise z, by Lanczos, if G is good enough for its few vectors to be kept."""
         if not self._preconditioner.is_close:
             return super().inverse_draws(count)
-        white = random.normal((count, self._fixed.shape[-1]), self._noise)
+        # CG could never remove the noise in rows of G S Gᵀ that are zero.
+        white = random.normal((count, self._fixed.shape[-1]), self._noise) * self._preconditioner.counted
 
         def work(some: slice) -> Tensor:
             basis: list[Tensor] = []

@@ -70,6 +70,9 @@ class FallbackSolver(Solver):
     def solve_roughly(self, rhs: Tensor) -> Tensor:
         return self._attempt(lambda solver: solver.solve_roughly(rhs))
 
+    def whitening_probes(self, white: Tensor) -> Tensor:
+        return self._attempt(lambda solver: solver.whitening_probes(white))
+
     def inverse_draws(self, count: int) -> Tensor:
         return self._attempt(lambda solver: solver.inverse_draws(count))
 

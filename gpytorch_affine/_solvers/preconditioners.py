@@ -31,10 +31,11 @@ Apply = Callable[[Tensor], Tensor]
 class Preconditioner:
     """G, with log det (GᵀG)⁻¹ and the order of its rows from the most global to the most local.
 
-    It ``is_close`` if CG usually takes a few steps for each digit.
+    It ``is_close`` if CG usually takes a few steps for each digit. Its rows that are not ``counted`` are zero.
     """
 
     is_close = True
+    counted: Tensor | bool = True
     logdet: Tensor
     order: Tensor
 
@@ -145,7 +146,7 @@ class Neighbours(Preconditioner):
         _, seconds, entries = factor_costs(layout, system.rates)
         memory.require(entries, what=f"Preconditioning {system.rows:,} rows", advice="Merge or drop rows")
         self._factor = SparseFactor(system, groups_of(layout), seconds)
-        self.logdet, self.order = self._factor.logdet, self._factor.order
+        self.logdet, self.order, self.counted = self._factor.logdet, self._factor.order, self._factor.counted
 
     def whiten(self, vectors: Tensor) -> Tensor:
         return self._factor.times(vectors.mT).mT.contiguous()

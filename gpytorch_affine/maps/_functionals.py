@@ -31,6 +31,8 @@ from ._quadrature import converged_means, rule
 
 Support = Grid | Tensor
 
+_LONG_LINE = 1024  # In cells.
+
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
@@ -333,6 +335,26 @@ def _on_grid(part: FunctionalPart, grid: Grid) -> FunctionalPart | None:
         places = grid.locate(part.points.unbind(-1)) if support.dim() == 2 and not support.requires_grad else None
         picks = places and _cell_selection(places, grid)
     return None if picks is None else replace(part, support=grid, matrix=compose(part.matrix, picks))
+
+
+def grids_of(parts: Sequence[FunctionalPart]) -> list[Grid]:
+    """The parts' grids, and as grids too any points that carry a long even line on past its ends."""
+    grids = [part.support for part in parts if isinstance(part.support, Grid)]
+    lines = (_extension(grid, part.support) for grid in grids for part in parts if len(grid) >= _LONG_LINE)
+    return [*grids, *(line for line in lines if line is not None)]
+
+
+def _extension(grid: Grid, points: Support) -> Grid | None:
+    if isinstance(points, Grid) or points.requires_grad or points.shape[1:] != (1,) or len(points) <= len(grid):
+        return None
+    if (
+        len(grid.shape) != 1
+        or grid.steps is None
+        or not torch.allclose(points.diff(dim=0).double(), grid.steps, atol=0)
+    ):
+        return None
+    line = Grid(points[:, 0])
+    return line if line.steps is not None and line.locate(grid.axes) is not None else None
 
 
 def _cell_selection(places: list[Tensor], grid: Grid) -> LinearOperator:

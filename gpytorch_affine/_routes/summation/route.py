@@ -30,6 +30,7 @@ from .interpolated import GivesWay, InterpolatedKernel, InterpolationError, Opti
 # Where no solver judges the error, the kernel's accuracy is this share of `settings.summation_tolerance`.
 _UNJUDGED = 1e-8
 _FEWEST_POINTS = 12_000  # Fewer do not repay the checks.
+_LONG_SERIES = 5000  # Rows on a line. Sums there are cheap at any accuracy, and spare a factorisation.
 _WITH_CHECKS = 1.5  # The time of a sum and of judging its error, over that of the sum.
 
 
@@ -46,10 +47,12 @@ class SummationRoute(Route):
 
     def cost(self, block: Block) -> Cost | None:
         leaf, left, right = block
-        if left.matrix.shape[-1] * right.matrix.shape[-1] < _FEWEST_POINTS**2 and not self._is_forced():
-            return None
         supports = left.support, right.support
         dimension = len(left.support.shape) if isinstance(left.support, Grid) else left.support.shape[-1]
+        is_series = dimension == 1 and right is left and left.matrix.shape[-2] >= _LONG_SERIES
+        fewest = _LONG_SERIES if is_series else _FEWEST_POINTS
+        if left.matrix.shape[-1] * right.matrix.shape[-1] < fewest**2 and not self._is_forced():
+            return None
         if dimension > 3 or leaf.stateful or any(map(_has_gradients, supports)):
             return None
         batch = leaf.batch_shape.numel()

@@ -111,6 +111,8 @@ def cholesky_of(blocks: Tensor, noise: Tensor, is_present: Tensor) -> Tensor:
             break
         retried = blocks[failed] + torch.diag_embed(jitter * variances[failed])
         factors[failed], failures[failed] = torch.linalg.cholesky_ex(retried)
+    else:  # A kernel that is no covariance leaves a part of a factor, which could pass for a good likelihood.
+        factors[failures > 0] = torch.nan
     return factors
 
 
@@ -145,6 +147,7 @@ class SparseFactor:
     Attributes:
         logdet: log det (GᵀG)⁻¹, of the other rows.
         order: The rows, from the most global to the most local.
+        counted: Which rows are not determined, (R,).
     """
 
     @torch.no_grad()
@@ -161,6 +164,8 @@ class SparseFactor:
         self.logdet = torch.stack([part.logdet for part in self._parts]).sum()
         self._members = torch.cat([some.members.flatten() for some in groups])
         self.order = self._members[torch.cat([some.is_present[:, -some.size :].flatten() for some in groups])]
+        self.counted = torch.zeros_like(system.noise, dtype=torch.bool)
+        self.counted[self._members[torch.cat([part.counted.flatten() for part in self._parts])]] = True
 
     def times(self, vectors: Tensor) -> Tensor:
         """G v."""

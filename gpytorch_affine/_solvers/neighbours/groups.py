@@ -10,6 +10,7 @@ import torch
 from scipy.spatial import KDTree
 
 _GROWTH = 4  # Of the rows, from one level to the next.
+_FEWEST_ON_A_LINE = 6  # Candidates for each member, since there only the two at the ends find new rows.
 _FEW_MEMBERS, _MOST_IN_A_PIECE = 8, 1024
 
 
@@ -48,14 +49,14 @@ def _nearest_earlier(centres: np.ndarray, members: list[np.ndarray], places: np.
     *coarser, level = (each.ravel() for each in members)
     if not coarser:
         return np.full((1, count), -1)
-    old = np.concatenate(coarser)
+    old, each = np.concatenate(coarser), max(count // 6, _FEWEST_ON_A_LINE if centres.shape[1] == 1 else 0)
     old, (own,) = old[old >= 0], (level >= 0).nonzero()
-    from_old = np.append(old, -1)[_query(KDTree(centres[old]), places, count // 6)]
-    found = np.append(own, len(level))[_query(KDTree(centres[level[own]]), places, count // 6)]
+    from_old = np.append(old, -1)[_query(KDTree(centres[old]), places, each)]
+    found = np.append(own, len(level))[_query(KDTree(centres[level[own]]), places, each)]
     is_earlier = found < places.shape[1] * np.arange(len(places)).reshape(-1, 1, 1)
     from_level = np.where(is_earlier, np.append(level, -1)[found], -1)
     # The k-th nearest of the coarser rows is as far as the 3k-th of this level's.
-    ranks = np.arange(1, count // 6 + 1)
+    ranks = np.arange(1, each + 1)
     by_distance = np.concatenate([(_GROWTH - 1) * (ranks - 0.5), ranks - 1]).argsort(kind="stable")
     return _first_distinct(np.concatenate([from_old, from_level], -1)[..., by_distance], count)
 

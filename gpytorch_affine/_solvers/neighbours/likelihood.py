@@ -93,6 +93,7 @@ class NeighbourSolver(Solver):
             return groups, terms, torch.autograd.grad(blocks, wanted, terms.grad, retain_graph=True, allow_unused=True)
 
         team, totals, solved = parallel.current_team(), noise.new_zeros(2), torch.zeros_like(columns[:, 0])
+        team.check_same(noise, *self._system.signal.representation())
         gradients = {each: torch.zeros_like(each) for each in leaves}
         for groups, terms, grads in parallel.each(share, team.share(self._groups), noise.device):
             totals += torch.stack([terms.value, terms.rank])
