@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from .._models.counts import PoissonAffineGP
 from .._models.log_link import LogLinkModel
 from .._priors.integrals import searching
 from .._support import parallel
+from .._support.autograd import no_inference_mode
 from .._support.cost import TimeLimitError, repeated
 from .._support.progress import Progress
 from .._support.training import repeatable
@@ -143,8 +144,7 @@ def _fitted(
 def _training(model: Any) -> Iterator[None]:
     """Training mode with gradients, and then eval mode, unless the model was refused."""
     was_training, refused = model.training, False
-    # Leaving inference mode also resets other settings of autograd, so it is left only if it is on.
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.enable_grad():
+    with no_inference_mode(), torch.enable_grad():
         try:
             model.train()
             yield

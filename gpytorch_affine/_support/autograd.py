@@ -1,5 +1,6 @@
 """Small helpers around autograd."""
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterable, KeysView
@@ -7,6 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def no_inference_mode() -> contextlib.AbstractContextManager:
+    """Leaves inference mode only if it is on, since that also resets autograd's other settings, such as its threads."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
 
 
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:

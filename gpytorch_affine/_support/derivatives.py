@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from .autograd import graph_of, leaves_of
+from .autograd import graph_of, leaves_of, no_inference_mode
 
 # A multi-index α: how many times to differentiate along each coordinate. Empty is not at all.
 Order = tuple[int, ...]
@@ -46,7 +46,7 @@ def differentiated(function: Callable[[Tensor], Tensor], points: Tensor, order: 
     if not order:
         return function(points)
     is_tracked = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
+    with no_inference_mode(), torch.enable_grad():
         shift = torch.zeros(len(order), dtype=points.dtype, device=points.device, requires_grad=True)
         values = function(points + shift)
         sources = leaves_of(graph_of([values.grad_fn]))
