@@ -25,9 +25,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: next((place for place, name in enumerate(LONGEST) if name in item.name), len(LONGEST)))
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Collections, and the package's search for a kernel's holders, pass over all that was imported or kept so far."""
     gc.collect()
-    gc.freeze()  # Collections, and the package's search for a kernel's holders, then pass over all that was imported.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -57,9 +57,11 @@ def results():
             found[f"{type(model).__name__} {rows}"] = with_gradients(model.elbo(rows), model)
     model = ga.VariationalAffineGP(points, points.sum(-1).sin() + 0.1 * torch.randn(60), inducing=4)
     found["fit"] = [torch.tensor(ga.fit(model, batch_size=3, max_steps=8).log_likelihood), model(points).mean]
-    model = ga.VariationalAffineGP(points, (6 * points).sin().sum(-1), noise=0.01, inducing=16)
+    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel())
+    model = ga.VariationalAffineGP(points, (6 * points).sin().sum(-1), kernel=kernel, noise=0.01, inducing=16)
     model.variational_strategy.is_automatic = True
-    found["grown fit"] = [torch.tensor(ga.fit(model, max_steps=2).log_likelihood), model(points).mean]
+    result = ga.fit(model, uncertainty=False, max_steps=2)
+    found["grown fit"] = [torch.tensor(result.log_likelihood), model(points).mean]
     found["exact fit"] = fit_with_other_rounding()
     return found
 

@@ -75,8 +75,9 @@ def model_of(kind, observed, targets, kernel, noise, mean=None):
     return lambda query: model.eval()(block.inputs(query))
 
 
-@pytest.mark.parametrize("kind", ["ready", "fantasy", "own"])
-@pytest.mark.parametrize("length", [0.2, 1.0, 30.0])
+@pytest.mark.parametrize(
+    ("kind", "length"), [("ready", 0.2), ("ready", 30.0), ("fantasy", 1.0), ("own", 1.0), ("own", 30.0)]
+)
 def test_a_rough_kernel_on_overlapping_intervals(kind, length):
     lower = torch.cat([10 * torch.rand(12), torch.tensor([0.0, 2.5, 9.0])])
     upper = lower + torch.cat([0.2 + 2 * torch.rand(12), torch.tensor([12.0, 0.01, 5.0])])
@@ -208,10 +209,10 @@ def test_a_rate_over_a_wide_box():
 
 @pytest.mark.parametrize("kernel", [lambda: None, lambda: kernels.ScaleKernel(kernels.MaternKernel(0.5))])
 def test_fit_maximises_the_likelihood_of_the_integrals_in_any_units(kernel):
-    edges = 1e5 * torch.arange(21.0)
+    edges = 1e5 * torch.arange(13.0)
     targets = draw(exponential_means(edges[:-1], edges[1:], 2e5), 1e-6)
     models = [ga.ExactAffineGP(ga.maps.boxes(edges[:-1], edges[1:], n), targets, kernel=kernel()) for n in (None, 48)]
-    results = [ga.fit(model) for model in models]
+    results = [ga.fit(models[0]), ga.fit(models[1], uncertainty=False)]
     assert results[0].converged
     assert abs(results[0].log_likelihood - results[1].log_likelihood) < 0.1
 

@@ -133,7 +133,7 @@ def test_bad_input_is_named(matrix, counts, message):
 def test_empty_regions_and_extreme_counts(counts):
     observed = ga.AffineMap([0, 1, 2], [[0, 0, 0], [5, 5, 0], [0, 0, 5]])
     model = ga.PoissonAffineGP(observed, counts)
-    ga.fit(model)
+    ga.fit(model, uncertainty=not any(counts))  # test_positive.py averages beside a spike.
     assert ((model.rate(observed).mean - torch.tensor(counts)).abs() < 1 + 2 * torch.tensor(counts).sqrt()).all()
 
 

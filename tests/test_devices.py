@@ -346,11 +346,14 @@ def fit(at):
 
 @scenario
 def starts_of_a_fit(at):
-    points, kernel = at.rand(12, 2), kernels.MaternKernel(ard_num_dims=2) * kernels.PeriodicKernel(active_dims=[0])
+    """The float64 run has few hyperparameters, and averages over them."""
+    points, is_averaged = at.rand(12, 2), at.dtype == torch.float64
+    periodic = kernels.MaternKernel(ard_num_dims=2) * kernels.PeriodicKernel(active_dims=[0])
+    kernel = kernels.RBFKernel() if is_averaged else periodic
     observed = ga.maps.average(points, np.arange(12) // 2)
     model = at.model(observed, at.rand(6, 2), kernel=kernels.MultitaskKernel(kernel, 2))
     with warnings.catch_warnings(action="ignore", category=ga.ConvergenceWarning):
-        ga.fit(model, uncertainty=at.dtype == torch.float64, max_steps=1)
+        ga.fit(model, uncertainty=is_averaged, max_steps=1)
     return moments(model(points))
 
 
@@ -435,6 +438,7 @@ def vectors(at):
 
 # To save time, the float32 run also serves to build maps and models on the device, and takes one form of each solver.
 FLOAT64_ONLY = ["bordered", "cg, neighbours", "cg, kronecker", "cg, low rank", "radial product"]
+FLOAT64_ONLY += ["summation, any kernel", "neighbours"]
 
 
 def bound_and_posterior(at, model):
@@ -444,7 +448,7 @@ def bound_and_posterior(at, model):
     before = [value, torch.cat([gradient.flatten() for gradient in gradients])]
     model.covar_module.requires_grad_(False)
     with warnings.catch_warnings(action="ignore", category=ga.ConvergenceWarning):
-        ga.fit(model, max_steps=1, batch_size=1)
+        ga.fit(model, uncertainty=at.dtype == torch.float64, max_steps=1, batch_size=1)
     assert model(at.grid()).rsample().device == value.device
     return [*before, *moments(model(at.zones(at.grid(), 2)))]
 

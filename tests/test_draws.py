@@ -11,8 +11,6 @@ from gpytorch_affine._routes.fft.toeplitz import Toeplitz
 from .oracle import constant, gram, matern
 from .test_grids import rbf
 
-COLUMNS = 3600
-
 
 @pytest.fixture
 def spread(monkeypatch, large_draws):
@@ -21,18 +19,22 @@ def spread(monkeypatch, large_draws):
     monkeypatch.setattr("gpytorch_affine._support.memory.in_batches", lambda draw, count, width: draw(count))
 
     def deviations(posterior):
-        used = 0
+        used, columns = 0, 1
 
         def units(*shape, **_):
             nonlocal used
             rows, count = shape[0] if len(shape) == 1 else shape
             used += rows
-            assert used <= count == COLUMNS
+            assert count == columns
             return torch.eye(rows, count).roll(used - rows, 1)
 
         with monkeypatch.context() as patch:
             patch.setattr(torch, "randn", units)
-            return (posterior.sample((COLUMNS,)) - posterior.mean).square().sum(0).sqrt().flatten()
+            posterior.sample((1,))  # Counts the white noise.
+            used, columns = 0, used
+            draws = posterior.sample((columns,))
+        assert used == columns
+        return (draws - posterior.mean).square().sum(0).sqrt().flatten()
 
     return deviations
 
@@ -124,12 +126,12 @@ def test_what_cannot_be_drawn_is_refused():
         model.eval()(grid).sample()
 
 
-def test_several_outputs_and_inducing_points():
-    grid = lattice(72, 60)
-    pooled, stations = ga.maps.pool(grid, 6), around(grid, 40, margin=0.3)
-    kernel = ga.AffineKernel([matern(2.5, 30.0), rbf(20.0)], ga.Mixing(torch.tensor([[1.0, 0.3], [0.5, -1.0]])))
+def test_several_outputs_and_inducing_points(large_draws):
+    grid = lattice(36, 30)
+    pooled, stations = ga.maps.pool(grid, 3), around(grid, 40, margin=0.3)
+    kernel = ga.AffineKernel([matern(2.5, 15.0), rbf(10.0)], ga.Mixing(torch.tensor([[1.0, 0.3], [0.5, -1.0]])))
     outputs = ga.ExactAffineGP(ga.stack([pooled, stations]), torch.zeros(160, 2), kernel=kernel, noise=1e-6)
-    sparse = ga.VariationalAffineGP(pooled, torch.zeros(120), kernel=matern(2.5, 30.0), inducing=around(grid, 150))
+    sparse = ga.VariationalAffineGP(pooled, torch.zeros(120), kernel=matern(2.5, 15.0), inducing=around(grid, 150))
     with torch.no_grad():
         next(each for name, each in sparse.named_parameters() if each.shape == (150, 150)).mul_(1e-6)
     for model in (outputs, sparse):

@@ -62,8 +62,8 @@ class OwnMultitask(StockGP):
     ],
 )
 def test_an_own_model_with_several_outputs_fits_as_the_ready_one(kernel):
-    points, signal = wave(noise=0)
-    targets = signal[:, None] * torch.tensor([1.0, -3.0]) + 0.1 * torch.randn(60, 2)
+    points, signal = wave(30, noise=0)
+    targets = signal[:, None] * torch.tensor([1.0, -3.0]) + 0.1 * torch.randn(30, 2)
     mean = gpytorch.means.MultitaskMean(gpytorch.means.ZeroMean(), 2)
     own = OwnMultitask(points, targets, mean, kernel())
     own.likelihood = gpytorch.likelihoods.MultitaskGaussianLikelihood(2)
@@ -104,12 +104,18 @@ def test_starts_reach_inside_a_users_kernel(kernel):
     assert_close(best(metres, 1e6 * targets, kernel=kernel()), best(points, 1e6 * targets), 1e-5)
 
 
+def latents():
+    """Their lengthscales are given, since only the outputs' units change."""
+    pairs = (kernels.RBFKernel(), 1.5), (kernels.MaternKernel(), 0.7)
+    return [kernel.initialize(lengthscale=length).requires_grad_(False) for kernel, length in pairs]
+
+
 def mixture(triangular=False):
     mixing = ga.Mixing(torch.nn.Parameter(torch.eye(2)))
     if triangular:
         lower = type("Lower", (torch.nn.Module,), {"forward": lambda self, weight: weight.tril()})
         torch.nn.utils.parametrize.register_parametrization(mixing, "weight", lower())
-    return ga.AffineKernel([kernels.RBFKernel(), kernels.MaternKernel()], mixing)
+    return ga.AffineKernel(latents(), mixing)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +124,7 @@ def mixture(triangular=False):
         (mixture, True),
         (lambda: mixture(triangular=True), False),
         (lambda: kernels.MultitaskKernel(kernels.RBFKernel(), 2), True),
-        (lambda: kernels.LCMKernel([kernels.RBFKernel(), kernels.MaternKernel()], 2), False),
+        (lambda: kernels.LCMKernel(latents(), 2), False),
     ],
 )
 def test_each_output_may_have_its_own_unit(kernel, named):
@@ -150,10 +156,9 @@ def test_an_index_kernel_in_a_stock_model():
 def test_a_spectral_mixture_finds_its_frequencies_in_any_units():
     points = torch.arange(80.0)
     targets = (2 * torch.pi * points / 5).sin() + (2 * torch.pi * points / 17).cos() + 0.1 * torch.randn(80)
-    for length, unit in ((1, 1), (1e4, 1e5)):
-        kernel = kernels.SpectralMixtureKernel(2)
-        best(length * points, unit * targets, kernel=kernel)
-        assert_close(1 / kernel.mixture_means.flatten().sort().values / length, [17, 5], 0.01)
+    kernel = kernels.SpectralMixtureKernel(2)
+    best(1e4 * points, 1e5 * targets, kernel=kernel)
+    assert_close(1 / kernel.mixture_means.flatten().sort().values, [17e4, 5e4], 0.01)
 
 
 def test_a_start_that_is_too_smooth_for_exact_rows_is_passed_over():

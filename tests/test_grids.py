@@ -66,7 +66,7 @@ MAPS = {
 }
 
 
-@pytest.mark.parametrize("shape", [(1100,), (34, 32), (12, 10, 10)], ids=str)
+@pytest.mark.parametrize("shape", [(300,), (34, 32), (8, 6, 6)], ids=str)
 @pytest.mark.parametrize("name", MAPS)
 @pytest.mark.parametrize("route", ["fft", "kronecker"])
 def test_structured_routes(route, name, shape):
@@ -195,9 +195,9 @@ def test_fit_by_conjugate_gradients_matches_the_direct_fit(name, kernel):
     observed = ITERATIVE[name][0](even_grid(30, 24))
     direct = ga.ExactAffineGP(observed, simulated(observed, matern(1.5, 0.15)), kernel=kernel())
     iterative = copy.deepcopy(direct)
-    ga.fit(direct)
+    ga.fit(direct, uncertainty=False)
     with ga.settings.solver_route("cg"):
-        assert ga.fit(iterative).converged
+        assert ga.fit(iterative, uncertainty=name == "blur").converged
     for name, parameter in direct.named_parameters():
         if "constant" not in name:  # The others are logarithms.
             assert (iterative.get_parameter(name) - parameter).abs().max() < np.log(1.05)

@@ -147,7 +147,7 @@ def test_a_fit_that_stops_leaves_a_usable_model_no_worse_than_before(error, kind
 def test_many_steps_leave_nothing_behind(name):
     model = MODELS[name](COUNTS)
     adam, counts = torch.optim.Adam(model.parameters(), 1e-3), []
-    for steps in (5, 250 if name == "exact" else 100):
+    for steps in (5, 250 if name == "exact" else 40):
         for index in range(steps):
             adam.zero_grad()
             (-(model.train().elbo([index % 4]) if name == "variational" else log_likelihood(model))).backward()

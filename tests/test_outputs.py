@@ -190,7 +190,8 @@ def test_outputs_on_a_grid(base, route):
         assert route in model.routes().covariance
         assert_posterior(model(grid), mean, covariance, full=False)
         assert_posterior(model(ga.AffineMap(grid, output=1)), mean[1::2], covariance[1::2, 1::2], full=False)
-        assert (model(grid).rsample((1000,)).std(0) / model(grid).stddev - 1).abs().max() < 0.12
+    posterior = model(grid)  # Of outputs with different rows.
+    assert (posterior.rsample((1000,)).std(0) / posterior.stddev - 1).abs().max() < 0.12
 
 
 def test_fit_learns_a_mixture_in_mixed_units():

@@ -61,12 +61,15 @@ def test_measured_tomography(reference_data):
     data, projector = np.load(folder / "problem_64.npz"), scipy.sparse.load_npz(folder / "A_64.npz")
     pixels = data["X_mm"].reshape(64, 64, 2)
     grid = ga.Grid(pixels[:, 0, 1], pixels[0, :, 0])
-    observed = ga.maps.rays(grid, data["ray_start_mm"][:, ::-1], data["ray_end_mm"][:, ::-1])
+    ends = data["ray_start_mm"][:, ::-1], data["ray_end_mm"][:, ::-1]
+    observed = ga.maps.rays(grid, *ends)
     bump = np.exp(-(data["X_mm"] ** 2).sum(-1) / (2 * 12**2))
     assert_close(observed.apply(bump), projector @ bump, 3e-3)
 
-    model = ga.ExactAffineGP(observed[::3], data["y"][::3])  # A fit of all the rays takes over a minute.
-    assert ga.fit(model, progress=False).converged
+    # A fit of all the rays on all the pixels takes over a minute.
+    coarse = ga.maps.rays(ga.Grid(*(axis.view(-1, 2).mean(-1) for axis in grid.axes)), *ends)
+    model = ga.ExactAffineGP(coarse[::3], data["y"][::3])
+    assert ga.fit(model, uncertainty=False, progress=False).converged
     model.set_train_data(observed, data["y"], strict=False)
     truth = data["acrylic_fraction"].ravel()
     projected = projector @ truth

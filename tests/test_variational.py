@@ -66,6 +66,13 @@ def dense_divergence(model):
     return (torch.trace(root @ root.mT) + mean @ mean - len(mean) - torch.logdet(root @ root.mT)) / 2
 
 
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Shortens the search on blocks of rows, which only checks the given inducing points."""
+    for name, value in (("_FEWEST_BLOCKS", 2), ("_ALL_VALUES", 96), ("_BLOCK_VALUES", 96)):
+        monkeypatch.setattr(f"gpytorch_affine._fit.blocks.{name}", value)
+
+
 _FEW_ON_PURPOSE = pytest.mark.filterwarnings("ignore:.*inducing points are too few")
 LIKELIHOODS = {
     "gaussian": likelihoods.GaussianLikelihood,
@@ -100,8 +107,8 @@ def test_the_bound_adds_up_over_chunks_and_minibatches(monkeypatch):
     assert_same_gradients(model.elbo(), whole, model.parameters())
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1e6])
-def test_with_every_point_inducing_fit_is_the_exact_fit(scale):
+@pytest.mark.parametrize(("scale", "uncertainty"), [(1e-6, False), (1e6, True)])
+def test_with_every_point_inducing_fit_is_the_exact_fit(scale, uncertainty):
     points, _, observed, targets = grouped(40, 20)
     origin, query = torch.tensor([330000.0, 2020.5]), torch.rand(20, 2)
     exact = ga.ExactAffineGP(observed, targets, kernel=matern(ard_num_dims=2))
@@ -109,7 +116,7 @@ def test_with_every_point_inducing_fit_is_the_exact_fit(scale):
     model = ga.VariationalAffineGP(
         shifted, scale * targets, kernel=matern(ard_num_dims=2), inducing=origin + 100 * points
     )
-    best, result = ga.fit(exact), ga.fit(model)
+    best, result = (ga.fit(each, uncertainty=uncertainty) for each in (exact, model))
     assert result.converged
     assert not model.training
     assert 0 <= best.log_likelihood - result.log_likelihood - 20 * np.log(scale) < 1e-2
@@ -163,7 +170,7 @@ def test_fit_leaves_no_gradient_in_the_stock_bound(name):
 
 
 @pytest.mark.parametrize("name", ["gaussian", "student"])
-def test_minibatches_come_close_to_the_whole_fit(name):
+def test_minibatches_come_close_to_the_whole_fit(name, small_blocks):
     points = torch.rand(1800).sort().values
     observed = ga.maps.average(points, torch.arange(1800) // 3)
     targets = observed.apply((9 * points).sin()) + 0.2 * torch.randn(600)
@@ -182,7 +189,7 @@ def test_data_sets_with_their_own_likelihoods_and_gaps():
     points, matrix, observed, targets = grouped()
     labels, parts = (wave(points[:20]) > 0).double(), [None, likelihoods.BernoulliLikelihood()]
     full = [observed, points[:20]], [targets, labels]
-    model = randomised(ga.VariationalAffineGP(*full, noise=[0.01, None], likelihood=parts, inducing=8))
+    model = randomised(ga.VariationalAffineGP(*full, kernel=matern(), noise=[0.01, None], likelihood=parts, inducing=8))
     means, covariance = dense_posterior(model, points, torch.cat([matrix, torch.eye(60)[:20]]))
     terms = torch.cat(
         [
@@ -356,10 +363,10 @@ def test_training_in_eval_mode_is_refused():
         bound.backward()
 
 
-def test_a_few_precise_rows_among_many_are_not_missed():
+def test_a_few_precise_rows_among_many_are_not_missed(small_blocks):
     many, few = torch.rand(1500), torch.linspace(0, 1, 6)
     data = [many, few], [(6 * many).sin() + 3 * torch.randn(1500), (6 * few).sin()]
-    whole, batched = (ga.VariationalAffineGP(*data, noise=[None, 1e-4], inducing=6) for _ in "ab")
+    whole, batched = (ga.VariationalAffineGP(*data, kernel=matern(2.5), noise=[None, 1e-4], inducing=6) for _ in "ab")
     assert ga.fit(batched, batch_size=32, max_steps=60).log_likelihood > ga.fit(whole).log_likelihood - 1
     assert_close(batched(few).stddev, whole(few).stddev, 0.1)
 
