@@ -113,9 +113,9 @@ def test_enough_points_are_not_added_to():
 
 
 def test_few_given_points_do_for_a_smooth_field_with_many_rows():
-    points = torch.rand(1500)
+    points = torch.rand(800)  # More than one block holds.
     model = ga.VariationalAffineGP(
-        points, (9 * points).sin() + 0.1 * torch.randn(1500), inducing=12, learn_inducing_locations=False
+        points, (9 * points).sin() + 0.1 * torch.randn(800), inducing=12, learn_inducing_locations=False
     )
     assert ga.fit(model).converged
     assert coverage(model(points), (9 * points).sin()) > 0.9

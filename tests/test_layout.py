@@ -2,6 +2,7 @@
 
 import ast
 import configparser
+import functools
 import graphlib
 import itertools
 import re
@@ -19,9 +20,14 @@ import gpytorch_affine
 ROOT = Path(gpytorch_affine.__file__).parent
 
 
+@functools.cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+
+
 def imported_parts(path):
     package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in nodes_of(path):
         if isinstance(node, ast.ImportFrom) and node.level and node.module != "_gpytorch.private":  # It is a leaf.
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}".split(".")[1] for alias in node.names)
@@ -53,7 +59,7 @@ def test_every_imported_package_is_declared():
         declared["options"]["install_requires"],
         *(extras[name] for name in ("plot", "xarray", "botorch", "polygons")),
     ]
-    nodes = [node for path in ROOT.rglob("*.py") for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+    nodes = [node for path in ROOT.rglob("*.py") for node in nodes_of(path)]
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     imported = {name.partition(".")[0] for name in names} - {ROOT.name, *sys.stdlib_module_names}
@@ -75,7 +81,7 @@ def test_the_hosts_private_names_are_in_one_file():
     barred = (theirs - private_names(ROOT)) | (theirs & set(re.findall(r"\W(_\w+)", home.read_text(encoding="utf-8"))))
     found = []
     for path in set(ROOT.rglob("*.py")) - {home}:
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in nodes_of(path):
             if isinstance(node, ast.ImportFrom) and not node.level and not node.module.startswith(ROOT.name):
                 found += [(path.name, alias.name) for alias in node.names if "._" in f"{node.module}.{alias.name}"]
             elif isinstance(node, ast.Attribute) and node.attr in barred:

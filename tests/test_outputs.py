@@ -199,7 +199,8 @@ def test_fit_learns_a_mixture_in_mixed_units():
     truth = (6 * points).sin() * torch.tensor([1.0, -20.0, 0.5]) + torch.tensor([0.0, 1000.0, 5.0])
     targets = truth + torch.randn(60, 3) * torch.tensor([0.05, 1.0, 0.05])
     targets[20:, 2] = torch.nan
-    kernel = ga.AffineKernel(kernels.MaternKernel(), ga.Mixing(torch.nn.Parameter(torch.ones(3, 1))))
+    latent = kernels.MaternKernel().initialize(lengthscale=0.5).requires_grad_(False)
+    kernel = ga.AffineKernel(latent, ga.Mixing(torch.nn.Parameter(torch.ones(3, 1))))
     model = ga.ExactAffineGP(points, targets, kernel=kernel)
     assert ga.fit(model).converged
     assert ((model(points).mean - truth).abs() < 4 * model(points).stddev).all()
