@@ -30,13 +30,13 @@ def scores(case: Case, is_rival: bool) -> np.ndarray:
     axes = [np.arange(length, dtype=float) for length in case.truth.shape]
     cells = ga.Grid(*axes) if len(axes) > 1 else axes[0]
     query = ga.maps.total(cells, cells // 28) if case.kind == "totals" else ga.AffineMap(cells)
-    start = time.perf_counter()
+    start = time.process_time()
     kernel = ScaleKernel(MaternKernel(1.5, ard_num_dims=len(axes))) if is_rival else None
     model = ga.ExactAffineGP(ga.maps.average(cells, case.zones), case.targets, kernel=kernel)
     ga.fit(model, uncertainty=not is_rival, progress=False)
     posterior = model(query)
     deviations = posterior.stddev.numpy()
-    seconds, errors = time.perf_counter() - start, (posterior.mean - query.apply(case.truth)).numpy()
+    seconds, errors = time.process_time() - start, (posterior.mean - query.apply(case.truth)).numpy()
     densities = -((errors / deviations) ** 2) / 2 - np.log(np.sqrt(2 * np.pi) * deviations)
     return np.array([np.mean(abs(errors) < 1.96 * deviations), np.sqrt(np.mean(errors**2)), densities.mean(), seconds])
 
