@@ -159,6 +159,18 @@ def test_the_likelihood_is_exact_with_all_earlier_rows_for_neighbours(kind, monk
         assert_same_gradients(actual, log_likelihood(model), list(model.parameters()), 1e-7)
 
 
+def test_the_noise_of_wide_rows_is_judged_given_the_local_ones():
+    points, kernel = torch.rand(700, 2), matern()
+    field = torch.linalg.cholesky(gram(kernel, points).detach() + 1e-9 * torch.eye(700)) @ torch.randn(700)
+    means = ga.maps.average(points, torch.arange(700) % 6)
+    targets = [field + 0.1 * torch.randn(700), means.apply(field) + 0.02 * torch.randn(6)]
+    model = ga.ExactAffineGP([points, means], targets, kernel=kernel, noise=[0.01, None], trend="linear")
+    (noise,) = model.likelihood.parameters()
+    with by_neighbours(), ga.settings.solver_route("neighbours"):
+        actual = torch.autograd.grad(log_likelihood(model), noise)[0]
+    assert_close(actual, torch.autograd.grad(log_likelihood(model), noise)[0], 1e-3)
+
+
 def test_repeated_exact_rows_add_nothing():
     points, kernel = torch.rand(600, 2), matern(0.5)
     values = torch.linalg.cholesky(gram(kernel, points).detach()) @ torch.randn(600)

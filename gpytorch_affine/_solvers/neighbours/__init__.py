@@ -6,5 +6,6 @@
 | ``groups`` | Which rows are taken together, and which are their neighbours |
 | ``factor`` | Vecchia's sparse inverse Cholesky factor |
 | ``likelihood`` | The solver that takes that factor for exact, in a search |
+| ``wide`` | Wide rows given the local ones, for that solver |
 | ``draws`` | Prior draws at many scattered points |
 """

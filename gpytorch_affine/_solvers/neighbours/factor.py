@@ -36,12 +36,14 @@ class Groups(NamedTuple):
         rows: (groups, neighbours + size). Where ``is_present`` is false, any row stands in.
         size: That of each group.
         are_wide: Whether it is the one group of the rows that have no place.
+        fixed: A block that stands for that of the signal.
     """
 
     rows: Tensor
     is_present: Tensor
     size: int
     are_wide: bool = False
+    fixed: Tensor | None = None
 
     @staticmethod
     def of(local: Tensor, positions: np.ndarray, size: int) -> Groups:
@@ -59,6 +61,8 @@ class Groups(NamedTuple):
         total.scatter_add_(0, self.rows.view(-1, 1).expand_as(flat), flat)
 
     def blocks(self, signal: Covariance) -> Tensor:
+        if self.fixed is not None:
+            return self.fixed
         if self.are_wide:  # They may be long enough for a fast route.
             (rows,) = self.rows
             return signal._select(rows, rows).to_dense().unsqueeze(0)

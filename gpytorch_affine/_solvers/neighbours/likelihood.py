@@ -16,11 +16,14 @@ from ..._support.autograd import Function, KnownGradients, cut_from_graph, first
 from ..base import WITH_GRADIENT, Job, Offer, Solver, System
 from .factor import Conditional, Groups, SparseFactor, cholesky_of, factor_costs, groups_of
 from .layout import layout_of
+from .wide import GivenLocal
 
 _MOST_STRETCH = 0.8  # In the logarithm of a lengthscale, over the mean of all.
 # In a search, the groups of each number of rows. So that the likelihood is smooth, they stay until the lengthscales'
 # ratios are far from those that they were found for.
-_kept_groups: ContextVar[dict[int, tuple[Tensor, list[Groups]]] | None] = ContextVar("kept_groups", default=None)
+_kept_groups: ContextVar[dict[int, tuple[Tensor, list[Groups], GivenLocal | None]] | None] = ContextVar(
+    "kept_groups", default=None
+)
 
 
 @contextmanager
@@ -51,8 +54,11 @@ class NeighbourSolver(Solver):
         assert kept is not None and layout is not None
         stretch = layout.unit.log() - layout.unit.log().mean()
         if system.rows not in kept or (stretch - kept[system.rows][0]).abs().max() > _MOST_STRETCH:
-            kept[system.rows] = stretch, groups_of(layout)
-        self._system, self._groups, self._rank = system, kept[system.rows][1], system.rows
+            groups, given = groups_of(layout), GivenLocal.of(system, layout)
+            if given is not None:
+                groups[0] = groups[0]._replace(fixed=given.covariance.unsqueeze(0))
+            kept[system.rows] = stretch, groups, given
+        self._system, (_, self._groups, self._given), self._rank = system, kept[system.rows], system.rows
         found = (*system.signal.representation(), system.noise)
         self._tensors = list(dict.fromkeys(each for each in found if each.requires_grad and torch.is_grad_enabled()))
 
@@ -68,12 +74,15 @@ class NeighbourSolver(Solver):
         return self._factor.solve(rhs)
 
     def solve(self, rhs: Tensor, for_density: bool = False) -> Tensor:
-        return _Solve.apply(self, rhs, *self._tensors)
+        if self._given is None:
+            return _Solve.apply(self, rhs, *self._tensors)
+        return self._given.transposed(_Solve.apply(self, self._given.innovations(rhs), *self._tensors))
 
     def logdet(self) -> Tensor:
         return self.deviance(self._system.noise.new_zeros(self._system.rows, 1))
 
     def deviance(self, residuals: Tensor) -> Tensor:
+        residuals = residuals if self._given is None else self._given.innovations(residuals)
         tracked = torch.is_grad_enabled() and (bool(self._tensors) or residuals.requires_grad)
         value, solved, *grads = self._sweep(torch.stack([residuals.detach()] * 2, 1), True, tracked)
         return KnownGradients.apply(value, [2 * solved, *grads], residuals, *self._tensors) if tracked else value
