@@ -16,6 +16,7 @@ from ..._support.cost import rates_on
 _FEWEST_ROWS, _MOST_WIDE_ROWS = 512, 2048
 # A row is wide if its box would hold more of evenly spread rows. Rays are, and totals over many stations.
 _MOST_OVERLAPPED, _LARGEST_SHARE = 1024, 1 / 16
+_STANDING_OUT, _FEW_ROWS = 64, 256  # So are a few rows whose boxes are this many times the usual size.
 
 
 class Layout:
@@ -30,7 +31,9 @@ class Layout:
         self._places, (self._centres, widths) = places, centres_and_widths(places.rows())
         self.dimension = places.dimension
         self._extent = (self._centres + widths / 2).amax(0) - (self._centres - widths / 2).amin(0)
-        is_wide = self._are_wide(widths)
+        overlapped = self._overlapped(widths)
+        is_wide, stands_out = overlapped > self._most_overlapped, overlapped > _STANDING_OUT * overlapped.median()
+        is_wide |= stands_out & (stands_out.sum() <= _FEW_ROWS)
         self.local, self.wide = (mask.nonzero().squeeze(-1) for mask in (~is_wide, is_wide))
         among_local = covariance._select(self.local, self.local).structure(Places) if self.has_both else None
         self.effort = (among_local or places).entry_seconds / rates_on(covariance.device).kernel
@@ -39,10 +42,14 @@ class Layout:
     def has_both(self) -> bool:
         return bool(len(self.local) and len(self.wide))
 
-    def _are_wide(self, widths: Tensor) -> Tensor:
+    @property
+    def _most_overlapped(self) -> float:
+        return min(_MOST_OVERLAPPED, _LARGEST_SHARE * len(self._centres))
+
+    def _overlapped(self, widths: Tensor) -> Tensor:
+        """How many rows a box of each of these widths would hold, if they were evenly spread."""
         count, shares = len(self._centres), (widths / self._extent).nan_to_num(0, 0, 0)
-        volumes = (shares + count ** (-1 / self.dimension)).prod(-1)
-        return volumes > min(_MOST_OVERLAPPED / count, _LARGEST_SHARE)
+        return count * (shares + count ** (-1 / self.dimension)).prod(-1)
 
     @cached_property
     def unit(self) -> Tensor:
@@ -55,7 +62,7 @@ class Layout:
     def centres_of(self, others: Places) -> tuple[Tensor, np.ndarray]:
         """Which of some other rows are local, and their centres in the same units."""
         centres, widths = centres_and_widths(others.rows())
-        local = (~self._are_wide(widths)).nonzero().squeeze(-1)
+        local = (self._overlapped(widths) <= self._most_overlapped).nonzero().squeeze(-1)
         return local, as_numpy(centres[local] / self.unit)
 
 

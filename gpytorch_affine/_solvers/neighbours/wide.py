@@ -55,11 +55,11 @@ class GivenLocal(NamedTuple):
 
 
 def _has_own_parameter(noise: Tensor, rows: Tensor, others: Tensor) -> bool:
-    """Whether some parameter moves the noise of these rows, and not that of the others."""
+    """Whether some parameter moves the noise of these rows more than that of the others."""
     if not (leaves := leaves_of(graph_of([noise.grad_fn]))):
         return False
     own, other = (
         torch.autograd.grad(noise[each].sum(), leaves, retain_graph=True, materialize_grads=True)
         for each in (rows, others)
     )
-    return any(((first != 0) & (second == 0)).any() for first, second in zip(own, other, strict=True))
+    return any((first.abs() > second.abs()).any() for first, second in zip(own, other, strict=True))
