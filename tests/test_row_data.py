@@ -118,3 +118,13 @@ class Closure(likelihoods._OneDimensionalLikelihood):
 def test_data_that_cannot_be_matched_are_refused(likelihood, targets, message):
     with pytest.raises(ValueError, match=message):
         model_of(likelihood, targets)
+
+
+def test_a_series_of_trials_is_matched_by_label():
+    positives, order = np.where(np.arange(20) == 3, np.nan, POSITIVES), np.random.default_rng(1).permutation(20)
+    trials = pd.Series(TRIALS).iloc[order]
+    given = Trials(trials, as_buffer=False)
+    labelled = ga.VariationalAffineGP(OBSERVED, pd.Series(positives)[::-1], likelihood=given, inducing=POINTS[::8])
+    plain = ga.VariationalAffineGP(OBSERVED, positives, likelihood=Trials(TRIALS), inducing=POINTS[::8])
+    assert_close(labelled.elbo([7, 3, 12]), plain.elbo([7, 3, 12]))
+    assert given.trials is trials

@@ -120,7 +120,7 @@ def _checked(likelihood: Any, targets: Tensor) -> _Rows:
         raise ValueError(
             f"The {type(likelihood).__name__} cannot be evaluated on some of the {len(targets)} rows alone"
             f"{f' ({failures[0]})' if failures else ''}; expected each target to depend on its own row. Hold any data "
-            f"for each row as a buffer or array attribute of length {len(targets)}, in the order of the map's rows."
+            f"for each row as a buffer, array or Series of length {len(targets)}, in the order of the map's rows."
         ) from next(iter(failures), None)
     impossible = (~targets.isnan()).flatten().index_fill(0, rows.possible(rows.present), False)
     if impossible.any():

@@ -25,7 +25,7 @@ from ..maps._map import AffineMap
 from .data import DataSet
 from .defaults import level_and_variance
 from .field_kernel import log_scale
-from .row_data import at_places, row_data
+from .row_data import at_places, in_row_order, row_data
 
 # A likelihood, and the shape of the targets that it covers.
 Part = tuple[Any, torch.Size]
@@ -44,14 +44,14 @@ def _likelihood_of(data: DataSet, dtype: torch.dtype) -> Any:
         held = (
             data.is_reordered
             and not is_plain_gaussian(data.likelihood)
-            and row_data(data.likelihood, data.targets.shape)
+            and row_data(data.likelihood, data.targets.shape, labelled=False)
         )
         if held:
             raise ValueError(
                 f"The targets were reordered to the map's rows by label, and the likelihood's {listing(held)} has no "
                 "labels; expected both in the map's order. Sort the table first, as with `.loc[observed.labels]`."
             )
-        return data.likelihood
+        return in_row_order(data.likelihood, data.observed)
     if data.noise is not None:
         known = KnownNoiseLikelihood(data.noise, data.targets).on(data.observed, data.targets.shape)
         return known if isinstance(data.noise, nn.Parameter) else known.to(dtype)

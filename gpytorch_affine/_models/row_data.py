@@ -12,18 +12,38 @@ from torch import Tensor, nn
 
 from .._support.arrays import as_numpy
 from .._support.modules import twin
+from ..maps._labels import by_label, is_pandas
 
 
-def row_data(likelihood: nn.Module, shape: torch.Size) -> list[str]:
-    """The names of the parameters, buffers and arrays that have an entry for each row of targets of this shape."""
+def row_data(likelihood: nn.Module, shape: torch.Size, labelled: bool = True) -> list[str]:
+    """The names of the tensors, arrays and ``labelled`` Series with an entry for each row of targets of this shape."""
     return [
         f"{path}.{name}".lstrip(".")
         for path, part in likelihood.named_modules()
         if not isinstance(part, GaussHermiteQuadrature1D | Interval | Prior)
         for store in _stores(part)
         for name, value in store.items()
-        if isinstance(value, Tensor | np.ndarray) and value.ndim and _has_rows(value, shape)
+        if isinstance(value, Tensor | np.ndarray) or (labelled and _is_series(value))
+        if value.ndim and _has_rows(value, shape)
     ]
+
+
+def in_row_order(likelihood: Any, observed: Any) -> Any:
+    """The likelihood with its Series matched to a map's rows. If it has any, a copy with the same parameters."""
+    matched = {
+        (path, name): by_label(value, observed, f"The likelihood's {name}")
+        for path, part in likelihood.named_modules()
+        for name, value in vars(part).items()
+        if _is_series(value) and len(value) >= len(observed)
+    }
+    copy = twin(likelihood, lambda tensor: tensor) if matched else likelihood
+    for (path, name), value in matched.items():
+        setattr(copy.get_submodule(path), name, value.reset_index(drop=True) if is_pandas(value) else value)
+    return copy
+
+
+def _is_series(value: Any) -> bool:
+    return is_pandas(value) and value.ndim == 1
 
 
 def at_places(likelihood: Any, shape: torch.Size, places: Tensor, shared: Collection[str] = ()) -> Any:
@@ -48,6 +68,8 @@ def _has_rows(data: Any, shape: torch.Size) -> bool:
 
 
 def _selected(data: Any, shape: torch.Size, places: Tensor) -> Any:
+    if _is_series(data):  # Torch reads a Series by its labels, so those are positions.
+        return type(data)(_selected(data.to_numpy(), shape, places), name=data.name)
     if data.shape[: len(shape)] == shape:
         data = data.reshape(shape.numel(), *data.shape[len(shape) :])
     elif len(data) == shape[0]:  # One entry serves all of a row's outputs.
