@@ -303,3 +303,8 @@ def test_what_needs_values_of_f_refuses_derivatives():
     for use in (slopes.apply, lambda values: slopes @ ga.AffineMap(values), lambda y: ga.PoissonAffineGP(slopes, y)):
         with pytest.raises(ValueError, match="exact derivatives"):
             use([1.0, 2.0])
+
+
+def test_a_derivative_of_a_map_says_to_add_the_orders():
+    with pytest.raises(TypeError, match="add the orders"):
+        ga.maps.derivative(ga.maps.derivative([0.0, 1.0], 1), 1)

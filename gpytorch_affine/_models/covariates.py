@@ -187,6 +187,12 @@ class _Reader:
         return names.index(name) if name in names else keys.index(key) if key in keys else None
 
     def _pandas(self, data: Any, name: Hashable = None) -> Named:
+        if any(dtype.name == "geometry" for dtype in (data.dtypes if data.ndim == 2 else [data.dtype])):
+            raise TypeError(
+                "trend has geometries; expected a raster, or a table of numbers. Rasterise the polygons' columns, as "
+                "with geocube's `make_geocube(frame, resolution=...)`, and pass that Dataset. For a covariate at the "
+                "observed points, drop the geometry column."
+            )
         grid = next((each for each in self._grids if each.shape == data.shape), None)
         if grid is not None and data.ndim == 2 and data.columns.dtype.kind != "O":  # One raster, as a wide table.
             return [name], _on_support(grid, _as_values(by_cell(data, grid, "trend")).unsqueeze(-1))

@@ -26,6 +26,11 @@ def derivative(points: Any, order: Any, *, output: int | None = None) -> AffineM
     >>> len(laplacian)
     2
     """
+    if isinstance(points, AffineMap):
+        raise TypeError(
+            "maps.derivative got a map; expected points or a Grid. For a derivative of a derivative, add the orders: "
+            "`maps.derivative(points, 2)`, or `(1, 1)` for a mixed one. To combine its rows, use `B @ derivative`."
+        )
     values = AffineMap(points, output=output)
     return values._row_for_row(_differentiated, order=_checked(order, values))
 
