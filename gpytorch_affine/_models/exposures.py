@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -46,7 +47,11 @@ class Exposures:
         points: f at those points.
         matrix: A, (R, N).
         offset: b, (R,).
+        observed: For a query whose nodes tile some observed boxes or regions: which rows those are, and their
+            exposures on the same points.
     """
+
+    observed: tuple[Tensor, Exposures] | None = None
 
     def __init__(self, rows: Functionals, kept: Tensor | None = None) -> None:
         self._rows, self.offset = rows, rows.offset
@@ -70,6 +75,23 @@ class Exposures:
             for each, part in zip(singles, rows.parts, strict=True)
         ]
         self.points = stacked(singles).select(self._used).trimmed(grids=False)
+
+    @staticmethod
+    def beside(rows: Functionals, count: int) -> Exposures:
+        """Of all rows after the first ``count``, which are observed, with those of them that share their nodes."""
+        whole, positions = Exposures(rows), torch.arange(len(rows), device=rows.offset.device)
+        met = (whole.matrix.detach() @ whole.read_by(positions >= count).double())[:count].nonzero().squeeze(-1)
+        both = Exposures(rows.select(torch.cat([met, positions[count:]])))
+        query = both._of_rows(positions[len(met) : len(both.offset)])
+        query.observed = (met, both._of_rows(positions[: len(met)])) if len(met) else None
+        return query
+
+    def _of_rows(self, positions: Tensor) -> Exposures:
+        """Some of the rows, on all of these points."""
+        result = copy(self)
+        result.matrix = Sparse.selection(positions, len(self.offset)).times_sparse(self.matrix)
+        result.offset = self.offset[positions]
+        return result
 
     def shares(self, log_rates: Tensor, with_offset: bool = True) -> tuple[Sparse, Tensor]:
         """π, each point's share of each row, (R, N), and the rows' log Λ, (R,), for these log rates, (N,)."""

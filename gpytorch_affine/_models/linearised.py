@@ -154,7 +154,7 @@ class Linearised(Posterior):
 
     def log_rates(self, query: Exposures) -> LogRates:
         """A query's linearisation. At the observed points it has the observed rows' shares, so totals stay exact."""
-        found, is_same, is_inside = self.data.exposures.find(query, self.data.boxes)
+        found, is_same, is_inside = self._find(query)
         mean, covariance = ModelPosterior(self.prior, self).at(query.points)
         variances, others = torch.zeros_like(mean), (~is_same).nonzero().squeeze(-1)
         if len(others):
@@ -166,14 +166,27 @@ class Linearised(Posterior):
             variances = own_variances.where(is_same, variances)
             log_rates = own_mean.where(is_same, mean) + variances / 2 + corrections
             for_shares = self.about.log_weights[found].where(is_same & corrections.isfinite(), log_rates)
+        if query.observed is not None:
+            log_rates = self._with_totals(query.observed, log_rates[:, None], self.log_means[:, None]).squeeze(-1)
+            for_shares = for_shares.where(log_rates.isfinite(), log_rates)
         return LogRates(query.shares(for_shares)[0], query.shares(log_rates)[1], variances, covariance)
+
+    def _find(self, query: Exposures) -> tuple[Tensor, Tensor, Tensor]:
+        return self.data.exposures.find(query, self.data.boxes if query.observed is None else [])
+
+    def _with_totals(self, observed: tuple[Tensor, Exposures], log_rates: Tensor, log_totals: Tensor) -> Tensor:
+        """Log rates at a query's nodes, (N, k), rescaled so that the observed rows have these totals there too."""
+        (rows, exposures), own = observed, self.data.exposures.matrix.detach()
+        is_zero = (own @ self.data.is_zero.double() > 0) & (own @ (~self.data.is_zero).double() == 0)
+        log_rates = log_rates.masked_fill(exposures.read_by(is_zero[rows]).unsqueeze(-1), -torch.inf)
+        return log_rates + exposures.raked(log_rates, log_totals[rows], self.noise.diagonal()[rows] == 0)
 
     @torch.no_grad()
     def draws(self, query: Exposures, count: int) -> Tensor:
         """Draws of f at a query's points, (N, count), each rescaled so that its totals are those of the linear rows."""
         exposures = self.data.exposures
-        found, is_same, is_inside = exposures.find(query, self.data.boxes)
-        if not is_inside.any():
+        found, is_same, is_inside = self._find(query)
+        if not is_inside.any() and query.observed is None:
             mean, covariance = ModelPosterior(self.prior, self).at(query.points)
             return mean.unsqueeze(-1) + covariance.draw(count)
         others, size = (~is_same).nonzero().squeeze(-1), len(exposures.points)
@@ -183,7 +196,11 @@ class Linearised(Posterior):
 
         def draw(count: int) -> Tensor:
             field = mean.unsqueeze(-1) + covariance.draw(count)
-            return field[places] + self._raked(field[:size])[found].where(is_inside.unsqueeze(-1), 0.0)
+            change = self._raked(field[:size])
+            asked = field[places] + change[found].where(is_inside.unsqueeze(-1), 0.0)
+            if query.observed is None:
+                return asked
+            return self._with_totals(query.observed, asked, (exposures.matrix @ (field[:size] + change).exp()).log())
 
         return memory.in_batches(draw, count, len(points))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -19,14 +20,16 @@ from .._inference.observations import Observations
 from .._matrices.base import times_vector
 from .._matrices.sparse import Sparse
 from .._planning.plan import Solvers
+from .._priors.covariates import Covariates
 from .._priors.integrals import Nodes, searching
 from .._priors.lattices import on_lattice
 from .._priors.outputs import with_every_output
+from .._priors.strata import stratified
 from .._priors.terms import KernelTerm, Prior, kernel_outputs
 from .._priors.trend import check_identified
 from .._solvers.base import System
 from .._support.arrays import refuse_entries
-from ..maps._functionals import Functionals
+from ..maps._functionals import Functionals, stacked
 from ..maps._groups import group_numbers
 from ..maps._map import AffineMap, row_labels_of
 from .base import AffineModel
@@ -39,6 +42,7 @@ from .rates import Rate
 
 # A box has at least 16 × 2.6ᴰ nodes, on average. Those resolve any fine-scale term that another member may have.
 _PATCHES, _NODES_ACROSS_A_PATCH, _MOST_LEVELS = 16, 2.6, 16
+_FINER, _MOST_FINE_NODES = 48, 2**18  # Covariates are looked at on so many times as many nodes, up to about this many.
 
 
 class LogLeaveOneOut(LeaveOneOut):
@@ -101,8 +105,16 @@ class LogLinkModel(AffineModel):
 
     def _rates(self, rows: Functionals, posterior: AveragedPosterior) -> tuple[Exposures, list[tuple[Tensor, Tensor]]]:
         """The rows on nodes, and under each member the mean and deviation of their logarithms."""
-        exposures = Exposures(self._on_nodes(rows))
+        exposures = self._asked(rows)
         return exposures, [member.conditioned.log_rates(exposures).log_normal() for member in posterior.members]
+
+    def _asked(self, rows: Functionals) -> Exposures:
+        """A query on nodes. Its boxes or regions and the observed ones cut each other, so that totals can be kept."""
+        observed = with_every_output(self._rows(self.observed), kernel_outputs(self.covar_module))
+        if rows.has_boxes and observed.has_boxes:
+            both = self._on_nodes(stacked([observed, rows]), max(_count_boxes(observed), _count_boxes(rows)))
+            return Exposures.beside(both, len(observed))
+        return Exposures(self._on_nodes(rows))
 
     @torch.no_grad()
     def leave_one_out(self, groups: Any = None) -> LeaveOneOut:
@@ -191,17 +203,20 @@ class LogLinkModel(AffineModel):
         """One rule for the whole kernel, since exp f is not a sum over its terms."""
         return Nodes(rows, lambda some: prior.covariance_of(some).diagonal().view(len(some), -1).sum(-1))
 
-    def _on_nodes(self, rows: Functionals) -> Functionals:
-        """The rows with a rule in each box that suits the model's own kernel."""
+    def _on_nodes(self, rows: Functionals, boxes: int | None = None) -> Functionals:
+        """The rows with rules that suit the model's own kernel and covariates, and nodes for so many ``boxes``."""
         if not rows.has_boxes:
             return rows
         with searching():
-            nodes, level = self._nodes(rows, self._frozen_prior(rows)), 0
-        boxes = sum(len(part.boxes) for part in rows.parts if part.boxes is not None)
-        wanted = boxes * _PATCHES * _NODES_ACROSS_A_PATCH ** min(rows.dimension, 3)
-        while level < _MOST_LEVELS and sum(len(part.points) for part in nodes.rows(level).parts) < wanted:
-            level += 1
-        return nodes.rows(level)
+            nodes = self._nodes(rows, self._frozen_prior(rows))
+        wanted = (boxes or _count_boxes(rows)) * _PATCHES * _NODES_ACROSS_A_PATCH ** min(rows.dimension, 3)
+        coarse = nodes.rows(_level_for(nodes, wanted))
+        if not isinstance(self.trend, Covariates):
+            return coarse
+        wanted = min(_FINER * _count_points(coarse), _MOST_FINE_NODES)
+        fine = nodes.rows(_level_for(nodes, wanted), faces=self.trend.faces(rows.parts[0].points))
+        pairs = zip(coarse.parts, fine.parts, strict=True)
+        return replace(coarse, parts=tuple(stratified(*pair, self.trend) for pair in pairs))
 
     def _data(self) -> Data:
         """The observed rows and values, with gradients to the map and the likelihood."""
@@ -262,6 +277,19 @@ class LogLinkModel(AffineModel):
         linear = Observations(solvers, targets, prior.mean_of(rows), prior.basis_of(rows), "likelihood")
         ratios = self._log_ratios(data._replace(targets=data.targets.nan_to_num()), about)
         return linear.log_density() + ratios[targets.isfinite()].sum() + self._log_prior()
+
+
+def _count_boxes(rows: Functionals) -> int:
+    return sum(len(part.boxes) for part in rows.parts if part.boxes is not None)
+
+
+def _count_points(rows: Functionals) -> int:
+    return sum(len(part.points) for part in rows.parts)
+
+
+def _level_for(nodes: Nodes, count: float) -> int:
+    """That of the coarsest rule with so many nodes."""
+    return next((level for level in range(_MOST_LEVELS) if _count_points(nodes.rows(level)) >= count), _MOST_LEVELS)
 
 
 def _draws(query: Exposures, posterior: AveragedPosterior, count: int) -> Tensor:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from scipy.spatial import KDTree
@@ -17,9 +17,11 @@ from .._support.arrays import as_numpy, listing
 from .._support.autograd import outside_inference_mode
 from ..maps._functionals import Boxes, FunctionalPart, Support, points_of
 from ..maps._grid import Grid
+from ..maps._overlay import Regions, Shapes
 from ..maps._sphere import nearest_turn
 
 _SLACK = 1e-6  # A point this far outside a raster, as a share of a cell, is on its edge.
+_UNKNOWN_SLIVER = 1e-2  # An outline seldom agrees with a raster's mask, so this share of a region may lack a value.
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,16 +161,43 @@ class Covariates:
             )
         if part.boxes is None:
             return multiply_with_gaps(part.matrix, self(part.support))
+        if isinstance(part.boxes, Regions) and not part.boxes.steps and self.faces(part.points):
+            return multiply_with_gaps(part.over_boxes, _over_regions(self, part.boxes.shapes).to(part.points.device))
         if not part.boxes.is_plain:
             return part.applied_to(self)
         means = _with_constant([source.over(part.boxes) for source in self.sources])
         return multiply_with_gaps(part.over_boxes, means)
+
+    def faces(self, points: Tensor) -> list[Tensor]:
+        """Where the basis may jump along each axis, near some points. It is empty unless all sources are rasters."""
+        found = [[points.new_zeros(0, dtype=torch.float64)] for _ in range(points.shape[-1])]
+        for source in self.sources:
+            if not isinstance(source, Raster):
+                return []
+            for column, faces in zip(source.columns, source.faces, strict=True):
+                turns = (-360, 0, 360) if column == source.longitude else (0,)
+                found[column] += [faces.to(points.device) + turn for turn in turns]
+        return [torch.cat(each).unique() for each in found]
 
     def __deepcopy__(self, memo: dict) -> Covariates:
         return self  # Immutable.
 
     def __repr__(self) -> str:
         return f"Covariates({listing(self.names[1:])})"
+
+
+@lru_cache(maxsize=4)  # Each step of a fit and each member of an ensemble asks again.
+@outside_inference_mode
+def _over_regions(covariates: Covariates, shapes: Shapes) -> Tensor:
+    """The exact (P, 1 + k) means of rasters, from the area that each region has in each pixel."""
+    overlay = shapes.cells
+    faces, shares = overlay.on_lattice(covariates.faces(torch.from_numpy(overlay.pieces.centroids)))
+    (x, y), pixels = ((each[1:] + each[:-1]) / 2 for each in faces), shares.pattern.columns
+    values = covariates(torch.stack([x[pixels % len(x)], y[pixels // len(x)]], -1))
+    terms = shares.values.unsqueeze(-1) * torch.cat([values.nan_to_num(), values.isfinite()], -1)
+    of_cells = terms.new_zeros(shares.shape[0], terms.shape[1]).index_add(0, shares.pattern.rows, terms)
+    sums, known = (shapes.mesh(1, terms.device).shares @ of_cells).chunk(2, -1)
+    return (sums / known).where(known > 1 - _UNKNOWN_SLIVER, torch.nan)
 
 
 def _with_constant(columns: Sequence[Tensor]) -> Tensor:

@@ -33,6 +33,7 @@ _PRIOR_TOLERANCE = 1e-3
 # Limits on the nodes in one box, and in all. More boxes may have more, since a usual rule must always fit.
 _MOST_NODES_IN_A_BOX, _MOST_NODES, _USUAL_NODES = 2**14, 2**16, 256
 _SEARCH_ECONOMY = 8
+_MOST_PIXELS = 0.95  # As a share of a cell.
 _MANY_BOXES, _SEARCH_TOLERANCE = 128, 1e-2  # A rough kernel then takes a third of the nodes.
 
 _searching = ContextVar("searching", default=False)
@@ -82,8 +83,11 @@ class Nodes:
             if term.boxes is not None
         }
 
-    def rows(self, level: int = 0, shared_level: int = 0) -> Functionals:
-        """The rows as weighted sums of f at nodes: own cells refined ``level`` times, shared ones ``shared_level``."""
+    def rows(self, level: int = 0, shared_level: int = 0, faces: Sequence[Tensor] = ()) -> Functionals:
+        """The rows as weighted sums of f at nodes: own cells refined ``level`` times, shared ones ``shared_level``.
+
+        Given a raster's ``faces`` along each axis, the nodes in each of its pixels have exactly that pixel's weight.
+        """
         if not self._meshes:
             return self._rows
         terms, kind = [], Functionals
@@ -91,6 +95,8 @@ class Nodes:
             if mesh := self._meshes.get(term):
                 nodes, weights = mesh.rule(level, shared_level)
                 shares = mesh.shares
+                if faces and isinstance(mesh, Mesh | RegionMesh) and term.boxes and not term.boxes.steps:
+                    weights = _by_pixel(mesh, nodes.detach(), weights, faces)
                 if self._leaf and isinstance(mesh, RegionMesh) and isinstance(term.boxes, Regions):
                     counts = weights.pattern.row_starts.diff().double()
                     if (
@@ -100,6 +106,19 @@ class Nodes:
                 term = term.on_nodes(nodes, weights, shares)
             terms.append(term)
         return kind(merged(terms), self._rows.offset)
+
+
+@torch.no_grad()
+def _by_pixel(mesh: Mesh | RegionMesh, nodes: Tensor, weights: Sparse, faces: Sequence[Tensor]) -> Sparse:
+    """A rule's weights, rescaled to each pixel's true share in those cells where nearly every pixel has a node."""
+    cells = pixels = weights.pattern.rows
+    for along, own in zip(nodes.mT, faces, strict=True):
+        pixels = (pixels * (len(own) + 1) + torch.bucketize(along.contiguous(), own, right=True)).unique(
+            return_inverse=True
+        )[1]
+    values = weights.values * mesh.shares_about(nodes, cells, faces) / pixels.bincount(weights.values)[pixels]
+    found = cells.bincount(values)[cells]
+    return Sparse((values / found).where(found > _MOST_PIXELS, weights.values), pattern=weights.pattern)
 
 
 def has_regions(rows: Functionals) -> bool:

@@ -5,11 +5,13 @@ Each factor is an ordinary covariance, which takes its own route and its own qua
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from gpytorch.kernels import Kernel, ProductKernel, RBFKernel
+from torch import Tensor
 
 from .._covariances.algebra import Sum, transformed
 from .._covariances.base import Covariance
@@ -153,11 +155,11 @@ class _FactorNodes(Nodes):
         others = tuple(part for part in rows.parts if part not in self._products)
         super().__init__(replace(rows, parts=others), variances, beside)
 
-    def rows(self, level: int = 0, shared_level: int = 0) -> Functionals:
+    def rows(self, level: int = 0, shared_level: int = 0, faces: Sequence[Tensor] = ()) -> Functionals:
         if level > _MOST_LEVELS:
             raise QuadratureError(
                 "The posterior is too sharp for any affordable rule over the boxes in `maps.outer`. Use smaller boxes, "
                 "a smoother kernel or more noise, or accept a fixed rule with `maps.boxes(..., nodes=...)`."
             )
-        others = super().rows(level, shared_level)
+        others = super().rows(level, shared_level, faces)
         return _WithRule((*self._products, *others.parts), others.offset, _Rule(level, shared_level, self._observed))

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._matrices.sparse import Pattern, Sparse
 from .._support import memory
 from ._bisection import NODES_IN_A_PIECE, Pieces, mean_rule
+from ._coverage import covered_areas
 from ._functionals import Boxes
 from ._geometries import areas_of
 
@@ -33,6 +34,10 @@ class Shapes:
     def cells(self) -> Overlay:
         """Their connected parts."""
         return Overlay.of([self], cut=False)
+
+    def mesh(self, counts: np.ndarray | int, device: torch.device) -> RegionMesh:
+        """That of these polygons alone, uncut, with so many nodes in each."""
+        return RegionMesh(self.cells, np.broadcast_to(counts, len(self.polygons)), range(len(self.polygons)), device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +88,19 @@ class Overlay:
         nodes, weights, cells = (torch.tensor(each, device=device) for each in found)
         pattern = Pattern(cells, torch.arange(len(nodes), device=device), (len(depths), len(nodes)))
         return nodes, Sparse(weights, pattern=pattern)
+
+    def on_lattice(self, faces: Sequence[Tensor]) -> tuple[list[Tensor], Sparse]:
+        """A lattice about the cells, with those of these x and y ``faces`` that cross them, and its share of each.
+
+        The shares are exact, and of shape (C, y × x).
+        """
+        pieces = self.pieces
+        edges = torch.from_numpy(np.stack([pieces.starts, pieces.ends], -1) + pieces.centroids[pieces.pieces, :, None])
+        bounds = zip(faces, edges.amin((0, 2)), edges.amax((0, 2)), strict=True)
+        own = [torch.cat([low[None], high[None], each.cpu().clamp(low, high)]).unique() for each, low, high in bounds]
+        owners, south = torch.from_numpy(pieces.pieces), 0.0 if self.on_sphere else None
+        pattern, areas = covered_areas(edges.flip(1), owners, len(pieces.areas), own[::-1], south)
+        return own, Sparse(areas / pattern.rows.bincount(areas)[pattern.rows], pattern=pattern)
 
     def matches_in(self, other: Overlay) -> np.ndarray:
         """For each cell, the number of the same cell in another overlay, or −1."""
@@ -141,7 +159,7 @@ class Regions(Boxes):
         return replace(super().joined_to(others), shapes=replace(self.shapes, polygons=polygons))  # type: ignore[call-arg]
 
     def rule(self, counts: Tensor) -> tuple[Tensor, Sparse]:
-        mesh = RegionMesh(self.shapes.cells, counts.prod(-1).cpu().numpy(), range(len(self)), self.lower.device)
+        mesh = self.shapes.mesh(counts.prod(-1).cpu().numpy(), self.lower.device)
         nodes, weights = mesh.rule()
         return nodes, mesh.shares.times_sparse(weights)
 
@@ -184,6 +202,15 @@ class RegionMesh:
         entries = overlay.owners - self.polygons.start, overlay.cells, overlay.shares
         rows, cells, shares = (torch.tensor(each[self._pairs], device=self.device) for each in entries)
         return Sparse(shares, pattern=Pattern(rows, cells, (len(self.polygons), len(overlay.pieces.areas))))
+
+    def shares_about(self, nodes: Tensor, cells: Tensor, faces: Sequence[Tensor]) -> Tensor:
+        """As ``Mesh.shares_about``."""
+        own, shares = self.overlay.on_lattice(faces)
+        x, y = (torch.bucketize(nodes[:, i].cpu().contiguous(), own[i][1:-1], right=True) for i in (0, 1))
+        keys = shares.pattern.rows * shares.shape[1] + shares.pattern.columns
+        wanted = cells.cpu() * shares.shape[1] + y * (len(own[0]) - 1) + x
+        places = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
+        return (shares.values[places] * (keys[places] == wanted)).to(nodes.device)
 
     def rule(self, level: int = 0, shared_level: int = 0) -> tuple[Tensor, Sparse]:
         """Nodes (N, 2) and weights (C, N). The nodes double ``level`` times, or in shared cells ``shared_level``."""

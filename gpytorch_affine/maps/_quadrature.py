@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -141,6 +141,16 @@ class Mesh:
         dimension = self.lower.shape[-1]
         levels = level if self.shared is None else torch.where(self.shared, shared_level, level).unsqueeze(-1)
         return rule(self.lower, self.upper, node_counts(self.orders + (2 if dimension == 1 else 1) * levels, dimension))
+
+    def shares_about(self, nodes: Tensor, cells: Tensor, faces: Sequence[Tensor]) -> Tensor:
+        """For each node, the share of its cell that lies between the same ``faces`` as it does, along every axis."""
+        shares = torch.ones_like(nodes[:, 0])
+        for along, lower, upper, own in zip(nodes.mT, self.lower[cells].mT, self.upper[cells].mT, faces, strict=True):
+            places = torch.bucketize(along.contiguous(), own, right=True)
+            ends = torch.cat([own.new_full((1,), -torch.inf), own, own.new_full((1,), torch.inf)])
+            widths = upper.minimum(ends[places + 1]) - lower.maximum(ends[places])
+            shares = shares * (widths / (upper - lower)).where(upper > lower, 1.0)
+        return shares
 
     def _is_comparable(self, other: Mesh) -> bool:
         return self.lower.dim() == 2 and self.lower.shape[-1] == other.lower.shape[-1] and len(self.lower) > 0
