@@ -14,6 +14,7 @@ from .._matrices.base import joined_along, multiply
 from .._routes.traits import Leaf
 from .._support import memory, random
 from .._support.arrays import as_numpy
+from .._support.autograd import no_inference_mode
 from ..maps._functionals import FunctionalPart, Functionals
 from .integrals import Nodes
 from .outputs import OutputSelection
@@ -48,7 +49,7 @@ class FourierFeatures:
     def _of_term(self, term: KernelTerm, selection: OutputSelection, seed: int) -> Tensor:
         rows, leaf = selection.rows, term.leaf
         if seed not in self._spectra:
-            with torch.inference_mode(False), random.private_stream(rows.offset.device, seed):
+            with no_inference_mode(), random.private_stream(rows.offset.device, seed):
                 self._spectra[seed] = _spectrum(leaf, random.normal((self._count, rows.dimension + 1), rows.offset))
         frequencies, amplitudes = self._spectra[seed]
         frequencies = frequencies / unstretched(leaf.kernel).lengthscale

@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
-from ..._support.autograd import Promoting, first_order, graph_of, leaves_of
+from ..._support.autograd import Promoting, first_order, graph_of, leaves_of, no_inference_mode
 from ..._support.modules import rebatch_, twin
 from ..._support.second_order import twice_differentiable
 from ..base import Block
@@ -124,7 +124,7 @@ class AnyKernel(KernelEvaluator):
                     saved[tensor.data_ptr()] = tensor.nbytes
                 return tensor.detach()
 
-            with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(note, lambda tensor: tensor):
+            with no_inference_mode(), torch.enable_grad(), saved_tensors_hooks(note, lambda tensor: tensor):
                 sample = points.detach()[..., torch.arange(_PROBED, device=points.device) % points.shape[-2], :]
                 learned = [tensor.detach().clone().requires_grad_() for tensor in tensors]
                 tile = evaluate(self._bound(sample, learned), sample, sample.flip(-2))
