@@ -107,7 +107,7 @@ class Rate(LogNormal):
         return self.icdf((1 - level) / 2), self.icdf((1 + level) / 2)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Joint draws of all rows, of shape (*sample_shape, rows). Each keeps any exact totals."""
+        """Joint draws of all rows, of shape ``(*sample_shape, rows)``. Each keeps any exact totals."""
         if not isinstance(sample_shape, Iterable):
             raise TypeError(f"sample_shape is {sample_shape!r}; expected a tuple, as in `sample(({sample_shape},))`.")
         shape = torch.Size(sample_shape)
@@ -117,7 +117,7 @@ class Rate(LogNormal):
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Joint draws of all rows, of shape (*sample_shape, rows). Each keeps any exact totals."""
+        """Joint draws of all rows, of shape ``(*sample_shape, rows)``. Each keeps any exact totals."""
         return self.rsample(sample_shape)
 
     def _checked(self, value: Any) -> Tensor:
