@@ -21,22 +21,24 @@ from .harness import in_fresh_process
 NOISE = 0.1
 
 
-def waves(dimension, length, count=2000):
-    """The frequencies and phases of a Matérn-3/2 field of random cosines."""
+def waves(dimension, length, count=1000):
+    """The frequencies, phases and amplitudes of a Matérn-3/2 field of cosines, with as many in each octave."""
     rng = np.random.default_rng(1)
-    frequencies = rng.normal(size=(dimension, count)) / length / np.sqrt(rng.chisquare(3, count) / 3)
-    return torch.tensor(frequencies), torch.tensor(rng.uniform(0, 2 * np.pi, count))
+    radii, directions = np.geomspace(0.1, 1000, count), rng.normal(size=(dimension, count))
+    powers = radii**dimension * (3 + radii**2) ** (-1.5 - dimension / 2)
+    frequencies = directions / np.linalg.norm(directions, axis=0) * radii / length
+    return map(torch.tensor, (frequencies, rng.uniform(0, 2 * np.pi, count), np.sqrt(2 * powers / powers.sum())))
 
 
 def field(points, length=0.1, widths=None):
     """Its values, or its means over intervals of these widths about the points."""
-    frequencies, phases = waves(points.shape[1], length)
+    frequencies, phases, amplitudes = waves(points.shape[1], length)
 
     def some(rows):
-        values = torch.addmm(phases, points[rows], frequencies).float().cos_()
-        return (values if widths is None else values * (widths[rows] * frequencies / 2 / np.pi).sinc()).sum(-1)
+        values = torch.addmm(phases, points[rows], frequencies).cos_()
+        return (values if widths is None else values * (widths[rows] * frequencies / 2 / np.pi).sinc()) @ amplitudes
 
-    return torch.cat(list(map(some, torch.arange(len(points)).split(200)))).double() * (2 / len(phases)) ** 0.5
+    return torch.cat(list(map(some, torch.arange(len(points)).split(200))))
 
 
 def noisy(values, deviation=NOISE):

@@ -18,6 +18,7 @@ from .._support import memory
 from .._support.arrays import as_numpy
 from ..maps._functionals import Boxes, Functionals, joined, stacked
 from ..maps._grid import Grid
+from ..maps._overlay import Regions
 from .defaults import extent
 
 _SAME_PLACE = 1e-9  # As a share of the points' range.
@@ -112,6 +113,7 @@ class Exposures:
         """For each of the other's points: which of these stands for it, whether they coincide, and whether any does.
 
         A point in one of the ``boxes`` (each with its output) is stood for by the node nearest to the box's centre.
+        Regions only roughly fill their boxes, so there it is the node nearest to the point.
         """
         places = _coordinates(other._rows)[other._used]
         distances, found = _nearest(self._tree, self._scaled(places), other._used)
@@ -122,6 +124,7 @@ class Exposures:
                 within = ((points >= each.lower) & (points < each.upper)).all(-1)
                 within &= (places[span, -1:] == (output or 0)) & ~is_inside[span, None]
                 centres = torch.cat([((each.lower + each.upper) / 2)[within.byte().argmax(-1)], places[span, -1:]], -1)
+                centres = places[span] if isinstance(each, Regions) else centres
                 found[span] = _nearest(self._tree, self._scaled(centres), found)[1].where(within.any(-1), found[span])
                 is_inside = is_inside.slice_scatter(is_inside[span] | within.any(-1), 0, span.start, span.stop)
         return found.where(is_inside, 0), is_same, is_inside

@@ -222,7 +222,13 @@ def converged(prior: Prior, data: Data, about: Linearisation, holds_shares: bool
     """
     rate, last, sizes = 1.0, None, list(map(len, about))
     for number in range(_MOST_ROUNDS):
-        posterior = Linearised(prior, data, about)
+        try:
+            posterior = Linearised(prior, data, about)
+        except torch.linalg.LinAlgError as error:
+            raise ValueError(
+                "The trend's coefficients grew without bound; expected totals that some finite coefficients explain. "
+                "Use fewer covariates or more rows, or take the logarithm of a covariate with sharp peaks."
+            ) from error
         following, deviations = posterior.next(holds_shares)
         move = torch.cat(following) - torch.cat(about)
         scaled = move / deviations
