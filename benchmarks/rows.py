@@ -150,7 +150,7 @@ def scored(problem, method):
 
 
 @torch.no_grad()
-def against_direct(dimension, count=12_000):
+def against_direct(dimension, count=10_000):
     points, targets, query, _ = stations(count, dimension)
     fitted = ga.ExactAffineGP(points, targets)
     reported, results = ga.fit(fitted, uncertainty=False, progress=False).log_likelihood, []

@@ -19,7 +19,7 @@ _MARGIN = 2.0  # The estimates of errors are no closer than this factor.
 _NATS, _SHARE = 10.0, 1e-3  # A log likelihood may be off by this many tolerances, or by that many of itself.
 _MOST_LOGDET = 20.0  # The most that a row's share of the determinant is taken to offset, in nats.
 # The first accuracy, as a multiple of the tolerance and of the share that is left unexplained, over the rows.
-_FOR_LIKELIHOODS, _FOR_POSTERIORS, _FOR_ITERATIONS, _FEWEST_ROWS = 3.0, 0.04, 10.0, 100
+_FOR_LIKELIHOODS, _FOR_POSTERIORS, _FOR_ITERATIONS, _FEWEST_ROWS = 3.0, 0.04, 1.5, 100
 _WITH_ITERATIONS = 10.0
 GROSS_EXCESS = 1e3  # A larger error may have ruined the solve, and then says little of the accuracy that is needed.
 _FINEST, _ROUNDING_EXCESS = 1e-15, 30.0

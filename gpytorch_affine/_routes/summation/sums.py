@@ -82,7 +82,8 @@ class Summation:
         at_once = min(_PANELS_AT_ONCE, memory.small_share(memory.tile_size(device) ** 2))
         with shown(self.seconds, "Evaluating the kernel") as advance:
             for span in memory.spans(len(panels), at_once):
-                for result in parallel.each(work, panels[span], device, self.formula.is_thread_safe):
+                # The workers end first, since the caller's own threads would compete with them.
+                for result in list(parallel.each(work, panels[span], device, self.formula.is_thread_safe)):
                     advance(1 / len(panels))
                     yield result
 
