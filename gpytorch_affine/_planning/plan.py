@@ -69,7 +69,8 @@ settings.solver_route.choose_among(SOLVERS)
 
 _PLANNING = 3e-4  # About the seconds that it takes to plan, and to set up a route on a grid.
 _WORTH_A_SECOND_ROUTE = 1.5  # Estimates are no closer than this factor.
-_QUERY_HANDICAP = 5.0  # An approximation is set up, and its error judged, anew for each query.
+# An approximation is set up, and its error judged, anew for each query. That takes at most so many seconds.
+_QUERY_HANDICAP, _MOST_SETUP = 5.0, 5.0
 _NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 # An iterative solver's steps are only a guess, and it leaves nothing behind for the next job.
 _ITERATIVE_HANDICAP = 1.5
@@ -107,7 +108,12 @@ def _routed(block: Block, wanted: str) -> Covariance:
     if not (for_products := min(costs, key=lambda route: costs[route].of_products(1, TYPICAL_VECTORS))).is_exact:
         return for_products.build(block)
     handicap = _WORTH_A_SECOND_ROUTE if block.right is block.left else _QUERY_HANDICAP
-    for_dense = min(costs, key=lambda route: costs[route].dense * (1 if route.is_exact else handicap))
+
+    def dense_price(route: Route) -> float:
+        seconds = costs[route].dense
+        return seconds if route.is_exact else min(handicap * seconds, _WORTH_A_SECOND_ROUTE * seconds + _MOST_SETUP)
+
+    for_dense = min(costs, key=dense_price)
     rows = min(block.left.matrix.shape[-2], block.right.matrix.shape[-2])
     if for_dense.is_exact or not memory.fits(4, rows, rows):
         return _cheapest(block, costs)
