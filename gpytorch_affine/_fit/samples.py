@@ -36,7 +36,7 @@ _LEAST_SECONDS = 0.06  # A likelihood that is planned to take less is searched w
 # The first sample has the most rows that read no more than this many points, within the limits.
 _FIRST_POINTS, _FEWEST_ROWS, _MOST_ROWS = 4000, 160, 400
 _LEAST_GROWTH, _MOST_GROWTH = 2.5, 18
-_FEWEST_VALUES = 480  # With fewer, every form outlasts the sample, and finishing them all costs more than it saves.
+_FROM_FEWEST = 3  # The least growth from the smallest sample, which rules out few forms.
 # A sample that reads less of a grid, and fewer cells for each row, takes those cells as points.
 _FEW_CELLS, _SHORT_ROWS = 1 / 16, 80
 
@@ -57,7 +57,7 @@ def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
         sum(entry_count(part.matrix) for part in rows.parts), sum(part.matrix.shape[-1] for part in rows.parts)
     )
     first = min(max(_FIRST_POINTS * count / max(1, points), _FEWEST_ROWS), _MOST_ROWS)
-    if targets.dim() > 1 or count < max(_LEAST_GROWTH * first, _FEWEST_VALUES):
+    if targets.dim() > 1 or count < max(_LEAST_GROWTH * first, _FROM_FEWEST * _FEWEST_ROWS):
         return []
     with by_neighbours(False):  # Without samples, each member of the average is judged by a real solve on all rows.
         if likelihood_seconds(problem) < _LEAST_SECONDS:
