@@ -105,7 +105,8 @@ class _GreedySelection:
     def __init__(self, among: Covariance, cross: Covariance, noise: Tensor, count: int) -> None:
         self._among, (self._candidates, self._outputs) = among, noise.shape
         vectors = (count + 12) * self._outputs
-        memory.require(sum(cross.shape), vectors, what=f"Choosing {count:,} rows", advice="Choose fewer")
+        what = f"Choosing {count:,} rows"
+        memory.require(sum(cross.shape), vectors, on=noise.device, what=what, advice="Choose fewer")
         # Forming it solves once for each column, so the shorter side goes there.
         self._cross = in_memory(cross) if cross.shape[0] > cross.shape[1] else in_memory(cross.mT).mT
         self._u, self._v = (noise.new_empty(count * self._outputs, length) for length in cross.shape)

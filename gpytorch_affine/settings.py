@@ -37,6 +37,9 @@ class _Setting(Generic[T]):
         self._value = ContextVar(name, default=default)
         self.value: Callable[[], T] = self._value.get
 
+    def is_set(self) -> bool:
+        return self._value.get(None) is not None
+
     def choose_among(self, listed: Sequence[Any]) -> None:
         """For the planner, which lists its routes or solvers."""
         self._listed = listed
@@ -55,7 +58,10 @@ class _Setting(Generic[T]):
 
 
 memory_limit: _Setting[float] = _Setting("memory_limit", 8 * 2**30)
-"""Bytes that the dense arrays of one piece of work may take. Larger work is refused before it allocates."""
+"""Bytes that the dense arrays of one piece of work may take. Larger work is refused before it allocates.
+
+Unless it is set, it is 8 GiB on the CPU, and a third of the memory of any other device.
+"""
 
 time_limit: _Setting[float] = _Setting("time_limit", 3600.0)
 """Seconds that one piece of work, or a ``fit``, may be expected to take on two cores. More is refused at once."""

@@ -7,6 +7,7 @@ host wait for a GPU. torch cannot unregister a backend, and allows only one acce
 import contextlib
 import functools
 import warnings
+from types import SimpleNamespace
 
 import torch
 from torch.utils import backend_registration
@@ -30,6 +31,7 @@ class _Module(backend_registration._DummyBackendModule):
     get_rng_state = staticmethod(lambda device=None: torch.get_rng_state())
     set_rng_state = staticmethod(lambda state, device=None: torch.set_rng_state(state))
     manual_seed = staticmethod(torch.default_generator.manual_seed)
+    get_device_properties = staticmethod(lambda device: SimpleNamespace(total_memory=24 * 2**30))
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
 
 

@@ -9,6 +9,7 @@ import functools
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -564,6 +565,17 @@ def test_sampled_variances_are_right_and_leave_the_random_numbers_alone(device):
         before = [each.get_rng_state() for each in generators]
         assert (model(grid).stddev / exact - 1).square().mean().sqrt() < 0.1
     assert all(torch.equal(each.get_rng_state(), state) for each, state in zip(generators, before, strict=True))
+
+
+def test_the_memory_limit_follows_the_device_unless_it_is_set(simulated, monkeypatch):
+    small = SimpleNamespace(total_memory=3 * 2**20)
+    monkeypatch.setattr(torch.get_device_module(simulated), "get_device_properties", lambda device: small)
+    model, points = ga.ExactAffineGP([0.0], [1.0], kernel=matern()).eval(), torch.rand(400)
+    expected = model(points).covariance_matrix
+    with pytest.raises(ValueError, match=r"memory limit is 0\.000977 GiB"):
+        model.to(simulated)(points).covariance_matrix  # noqa: B018
+    with ga.settings.memory_limit(8 * 2**30):
+        assert_close(model(points).covariance_matrix.cpu(), expected)
 
 
 def test_recomputed_chunks_keep_their_settings_in_the_backward_thread():

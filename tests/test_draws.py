@@ -16,7 +16,7 @@ from .test_grids import rbf
 def spread(monkeypatch, large_draws):
     """The exact standard deviations of draws: they are linear in their white noise, which is made an identity."""
     monkeypatch.setattr(Toeplitz, "draw", Covariance.draw)  # A torus has too much white noise, and its own test.
-    monkeypatch.setattr("gpytorch_affine._support.memory.in_batches", lambda draw, count, width: draw(count))
+    monkeypatch.setattr("gpytorch_affine._support.memory.in_batches", lambda draw, count, width, on: draw(count))
 
     def deviations(posterior):
         used, columns = 0, 1

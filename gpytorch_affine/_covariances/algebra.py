@@ -318,7 +318,9 @@ class Sandwich(Covariance):
         if not self.is_psd or (not self.is_fast and rows < columns):
             return super().draw(count)
         inner = self.inner._expand_batch(self.batch_shape)
-        return memory.in_batches(lambda some: multiply(self.left, inner.draw(some)), count, inner.shape[:-1].numel())
+        return memory.in_batches(
+            lambda some: multiply(self.left, inner.draw(some)), count, inner.shape[:-1].numel(), on=self.device
+        )
 
     def structure(self, kind: Any) -> Any:
         return kind.of_sandwich(self.left, self.inner, self.right)

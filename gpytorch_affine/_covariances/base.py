@@ -135,7 +135,7 @@ class Covariance(_Inherited):
 
     def to_dense(self) -> Tensor:
         """The entries. Near the memory limit they are formed in blocks, since the whole takes several temporaries."""
-        if memory.fits(_WORKING_COPIES, *self.shape):
+        if memory.fits(_WORKING_COPIES, *self.shape, on=self.device):
             return self._whole()
         self._require_dense()
         return in_blocks(self, symmetric=self.is_psd)
@@ -251,7 +251,7 @@ class Covariance(_Inherited):
         """A square R with C = R Rᵀ, and whether it is lower triangular."""
         what = f"Factorising the covariance of {self.shape[-1]:,} values"
         copies = 8 if self.requires_grad and torch.is_grad_enabled() else 3
-        memory.require(copies, *self.shape, what=what, advice="Ask for fewer points, or for a Grid")
+        memory.require(copies, *self.shape, on=self.device, what=what, advice="Ask for fewer points, or for a Grid")
         dense = self.to_dense()
         scale = self.rounding_scale(dense)
         factor = cholesky_or_none(dense, scale)
@@ -328,7 +328,8 @@ def with_sides(cost: Cost, left: LinearOperator, right: LinearOperator) -> Cost:
 
 def in_memory(covariance: Covariance) -> Covariance:
     """Dense, if that leaves room for the work on it."""
-    return WrappedOperator(covariance.to_dense()) if memory.fits(8, *covariance.shape) else covariance
+    has_room = memory.fits(8, *covariance.shape, on=covariance.device)
+    return WrappedOperator(covariance.to_dense()) if has_room else covariance
 
 
 @singledispatch

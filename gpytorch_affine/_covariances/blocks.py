@@ -20,7 +20,7 @@ def in_blocks(operator: LinearOperator, *, symmetric: bool) -> Tensor:
 def _blocks(operator: LinearOperator) -> Iterator[tuple[slice, slice]]:
     """Ranges of rows and columns, square if the shape allows. On the diagonal they are one object."""
     rows, columns = operator.shape[-2:]
-    entries = memory.small_share(operator.batch_shape.numel())
+    entries = memory.small_share(operator.batch_shape.numel(), on=operator.device)
     height = min(rows, max(math.isqrt(entries), entries // columns))
     by_rows = memory.spans(rows, height)
     by_columns = by_rows if rows == columns else memory.spans(columns, entries // height)

@@ -22,7 +22,8 @@ _MOST_LOOKUPS = 2**26
 def lookup_seconds(left: LinearOperator, right: LinearOperator) -> float:
     """The time of L C Rᵀ from the entries of C that L and R read. Infinite if they are not sparse, or read too many."""
     rates, (rows, columns) = rates_on(left.device), (min(m.shape[-1], entry_count(m)) for m in (left, right))
-    if not is_sparse(left) or not is_sparse(right) or rows * columns > min(_MOST_LOOKUPS, 4 * memory.small_share()):
+    most = min(_MOST_LOOKUPS, 4 * memory.small_share(on=left.device))
+    if not is_sparse(left) or not is_sparse(right) or rows * columns > most:
         return math.inf
     reductions = entry_count(left) * columns + left.shape[-2] * entry_count(right)
     return rates.lookup * rows * columns + rates.sparse * reductions

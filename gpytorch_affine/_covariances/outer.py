@@ -37,7 +37,10 @@ class OuterCovariance(OnLattice):
     def _formed(self) -> list[Any]:
         """Each factor as a tensor if it fits, and otherwise as it is."""
         with torch.enable_grad():  # Whoever asks first, others may need the gradients.
-            return [factor.to_dense() if memory.fits(8, *factor.shape) else factor for factor in self.factors]
+            return [
+                factor.to_dense() if memory.fits(8, *factor.shape, on=self.device) else factor
+                for factor in self.factors
+            ]
 
     def routes(self) -> set[str]:
         return {"kronecker"} | super().routes()
@@ -129,7 +132,7 @@ class RowwiseKronecker(Covariance):
         return (self.second.unsqueeze(-2) @ partial.unflatten(-1, (self.second.shape[-1], -1))).squeeze(-2)
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:
-        if not memory.fits(4, *self.shape):
+        if not memory.fits(4, *self.shape, on=self.device):
             return super()._sandwich(left, right)
         dense = (self.first.unsqueeze(-1) * self.second.unsqueeze(-2)).flatten(-2)
         return WrappedOperator(dense.mT if self.transposed else dense).sandwich(left, right)

@@ -140,7 +140,8 @@ class Growth:
         algebra = (8 * rows + 6 * values) * values**2 * rates.flop
         kernel = 2 * len(self._rows) * model._points_in_each_row() * points * rates.kernel
         seconds = (algebra + kernel) * (1 if model._has_closed_form else _NATURAL_STEPS)
-        return values <= _MOST_VALUES and memory.fits(MATRICES_HELD, values, values) and seconds <= budget
+        fits = memory.fits(MATRICES_HELD, values, values, on=self._rows.device)
+        return values <= _MOST_VALUES and fits and seconds <= budget
 
 
 def too_few_advice(model: InducedModel) -> str:

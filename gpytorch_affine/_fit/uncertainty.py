@@ -120,8 +120,9 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
         # A point far out may make exact rows contradict each other. It is then left out.
         with torch.no_grad(), suppress(*IMPOSSIBLE if number else ()):
             moments[number] = predictions(posterior.conditioned(), queries)
-    most = next((count for count in range(_MOST_MEMBERS, 1, -1) if memory.fits(count + 4, size, size)), 1)
-    most = most if memory.fits(4, size, size) else 2  # Those too large to factorise hold little.
+    counts = range(_MOST_MEMBERS, 1, -1)
+    most = next((count for count in counts if memory.fits(count + 4, size, size, on=fitted.device)), 1)
+    most = most if memory.fits(4, size, size, on=fitted.device) else 2  # Those too large to factorise hold little.
     usable, chosen = torch.cat(weights)[list(moments)], fitted.new_zeros(len(members))
     usable[0] += 1 - usable.sum()
     chosen[list(moments)] = thinned(torch.stack(list(moments.values())), usable, most)

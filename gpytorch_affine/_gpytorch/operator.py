@@ -67,9 +67,8 @@ class ExactOperator(Operator):
 
     def to_dense(self) -> Tensor:
         if self.dtype != torch.float64:  # The rounded copy is held beside the float64 one.
-            memory.require(
-                3, self.shape.numel() // 2, what=f"A dense {tuple(self.shape)} matrix", advice="Ask for less"
-            )
+            what = f"A dense {tuple(self.shape)} matrix"
+            memory.require(3, self.shape.numel() // 2, on=self.device, what=what, advice="Ask for less")
         return self.to_float64().to_dense().to(self.dtype)
 
     def to(self, *args: Any, **kwargs: Any) -> LinearOperator:
@@ -180,8 +179,10 @@ class ExactOperator(Operator):
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         width = self.shape[:-1].numel()
         # The draws, their sum with a mean, and room to work.
-        memory.require(5 * num_samples // 2, width, what=f"Taking {num_samples:,} draws", advice="Take fewer")
-        return memory.in_batches(self.to_float64().draw, num_samples, width).movedim(-1, 0).to(self.dtype).contiguous()
+        what = f"Taking {num_samples:,} draws"
+        memory.require(5 * num_samples // 2, width, on=self.device, what=what, advice="Take fewer")
+        draws = memory.in_batches(self.to_float64().draw, num_samples, width, on=self.device)
+        return draws.movedim(-1, 0).to(self.dtype).contiguous()
 
 
 to_float64.register(ExactOperator, lambda operator: operator.to_float64())

@@ -171,7 +171,9 @@ class PosteriorCovariance(Covariance):
         few = self.shape[-1] <= (count if solver.is_iterative else FEW_VALUES)
         if self._draws is None or few or self.batch_shape:
             return super().draw(count)
-        return memory.in_batches(partial(self._corrected, self._draws, solver), count, self.marginal.shape[-1])
+        return memory.in_batches(
+            partial(self._corrected, self._draws, solver), count, self.marginal.shape[-1], on=self.device
+        )
 
     def _corrected(self, draws: JointDraws, solver: Solver, count: int) -> Tensor:
         """Matheron's rule: a prior draw, corrected as the mean would be if its observations were the data."""

@@ -129,7 +129,7 @@ def solvers_of(marginal: Covariance) -> Solvers:
     factor = cholesky_or_none(corner - cross.mT @ marginal.gains, corner.detach().diagonal(dim1=-2, dim2=-1))
     is_many = corner.shape[-1] > max(_MOST_ADDED, _MOST_ADDED_SHARE * marginal.earlier.shape[-1])
     # Without a clear factor, some rows are determined by others, and only pivoting among all can tell which.
-    if factor is None or (is_many and memory.fits(4, *marginal.shape)):
+    if factor is None or (is_many and memory.fits(4, *marginal.shape, on=marginal.device)):
         return Solvers(system, cholesky_solver(system))
     return Solvers(system, ExtendedSolver(marginal, marginal.earlier_solver, factor))
 

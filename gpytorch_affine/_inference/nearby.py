@@ -128,7 +128,7 @@ class _LocalKriging:
         """Try a few groups, take the draws that the cheapest width needs, and return it. None if solves cost less."""
         tolerance, each_draw = self._solver.sampling_tolerance, self._solver.draw_seconds()
         best: tuple[float, int | None, int] = _seconds_without(self._solver, len(queries)), None, 0
-        most = memory.small_share(sum(self._cross.shape) // 16)
+        most = memory.small_share(sum(self._cross.shape) // 16, on=self._cross.device)
         for width in widths:
             groups = self.groups(queries, width)
             if (seconds := self._seconds(groups, width)) >= best[0] and self.draws:
@@ -155,7 +155,8 @@ class _LocalKriging:
     def _draw(self, count: int) -> None:
         """Hold at least this many draws of the data, with the full predictions from them."""
         data, predictions = [self._data], [self._predictions]
-        for some in memory.spans(count - self.draws, memory.small_share(sum(self._cross.shape) // 2)):
+        at_once = memory.small_share(sum(self._cross.shape) // 2, on=self._cross.device)
+        for some in memory.spans(count - self.draws, at_once):
             if some.stop > some.start:
                 weights = self._solver.inverse_draws(some.stop - some.start)
                 data.append(multiply(self._solver.operator, weights))

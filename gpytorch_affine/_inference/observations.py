@@ -166,9 +166,8 @@ class Observations:
             return Observations(solvers, residuals, 0 * residuals, self._basis).leave_groups_out(groups)
         residuals, variances = (torch.empty_like(self._weights.squeeze(-1)) for _ in range(2))
         for rows in _of_equal_sizes(groups):
-            memory.require(
-                4, count, rows.numel(), what=f"Leaving out {rows.shape[1]:,} rows", advice="Use smaller groups"
-            )
+            what = f"Leaving out {rows.shape[1]:,} rows"
+            memory.require(4, count, rows.numel(), on=rows.device, what=what, advice="Use smaller groups")
             units = (torch.arange(count, device=rows.device).unsqueeze(-1) == rows.flatten()).double()
             columns = torch.arange(rows.numel(), device=rows.device).view_as(rows.unsqueeze(-2))
             blocks = solver.solve(units)[..., rows.unsqueeze(-1), columns]

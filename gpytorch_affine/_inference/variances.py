@@ -45,7 +45,8 @@ def explained_variances(solver: Solver, cross: Covariance, prior: Tensor) -> Ten
     """diag X S⁻¹ Xᵀ. ``prior`` holds the rows' prior variances, since errors are judged by what is left of them."""
     (queries, observed), tile = cross.shape[-2:], memory.tile_size(cross.device)
     fewest, most = (tile * each for each in _CLUSTER_SIZES)
-    size = min(max(_OBSERVED_PER_CLUSTER * queries / max(1, observed), fewest), most, memory.small_share(observed // 8))
+    most = min(most, memory.small_share(observed // 8, on=cross.device))
+    size = min(max(_OBSERVED_PER_CLUSTER * queries / max(1, observed), fewest), most)
     tracked = torch.is_grad_enabled() and (cross.requires_grad or solver.operator.requires_grad)
     is_large = queries > 2 * size and not cross.batch_shape and not solver.operator.batch_shape
     if not isinstance(solver, CholeskySolver) or tracked or not is_large or cross.error(formed=True) is None:
@@ -167,7 +168,7 @@ class _Clusters:
 
         # Whole rows of X take a pass over every observed point, so those of many clusters are formed together.
         entries = order**self.dimension * (observed + max(len(rows) for rows, _ in clusters))
-        for span in memory.spans(len(clusters), memory.small_share(entries // 2)):
+        for span in memory.spans(len(clusters), memory.small_share(entries // 2, on=cross.device)):
             group = clusters[span]
             plans = [[self._interpolation(rows, each) for each in (order, order - 1)] for rows, _ in group]
             wanted = [torch.cat([picks for picks, _ in plan]) for plan in plans]

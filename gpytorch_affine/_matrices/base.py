@@ -210,9 +210,11 @@ class Operator(LinearOperator):
 
     def _require_dense(self) -> None:
         """Raise if the dense matrix would pass the memory limit."""
+        what = f"A dense matrix of shape {tuple(self.shape)}"
         memory.require(
             *self.shape,
-            what=f"A dense matrix of shape {tuple(self.shape)}",
+            on=self.device,
+            what=what,
             advice="Use `.variance`, `.rsample()` or products with it, ask for fewer rows",
         )
 

@@ -106,7 +106,8 @@ class Filter(Matrix):
     def _matmul(self, rhs: Tensor) -> Tensor:
         if self.separated is not None:
             return self.separated._matmul(rhs)
-        memory.require(5, self.shape[-1], what=f"Filtering {self.shape[-1]:,} cells", advice="Coarsen the grid")
+        what = f"Filtering {self.shape[-1]:,} cells"
+        memory.require(5, self.shape[-1], on=self.device, what=what, advice="Coarsen the grid")
 
         def product(columns: Tensor) -> Tensor:
             fields = circular(columns.mT.unflatten(1, self.lattice), self.taps, self.lattice)
@@ -238,7 +239,8 @@ def uniform_scale(matrix: LinearOperator) -> Tensor | None:
 
 @sparse_rows.register
 def _(matrix: Filter, rows: Tensor) -> Sparse:
-    memory.require(len(rows), matrix.taps.numel(), 6, what="Writing this filter out", advice="Use a stationary kernel")
+    what = "Writing this filter out"
+    memory.require(len(rows), matrix.taps.numel(), 6, on=matrix.device, what=what, advice="Use a stationary kernel")
     weights = matrix.taps.flip(tuple(range(matrix.taps.dim()))).flatten()
     used = torch.arange(len(weights), device=matrix.device) if weights.requires_grad else weights.nonzero().squeeze(-1)
     places = [index * step for index, step in zip(unravel(rows, matrix.outputs), matrix.stride, strict=True)]

@@ -201,7 +201,8 @@ class Sparse(Matrix):
             return Sparse(self.values * other.values.index_select(-1, self.pattern.columns), pattern=self.pattern)
         starts = other.pattern.row_starts[self.pattern.columns]
         counts = other.pattern.row_starts[self.pattern.columns + 1] - starts
-        memory.require(int(counts.sum()), 8, what="This product of sparse matrices", advice="Use fewer rows")
+        what = "This product of sparse matrices"
+        memory.require(int(counts.sum()), 8, on=self.device, what=what, advice="Use fewer rows")
         mine, theirs = ranges(starts, counts)
         values = self.values[..., mine] * other.values[..., theirs]
         shape = (self.shape[-2], other.shape[-1])

@@ -36,9 +36,9 @@ class Bound:
         gaps = model.train_targets[positions].isnan()
         positions = positions[~(gaps.all(-1) if gaps.dim() > 1 else gaps)]
         mine = positions.tensor_split(self._team.size)[self._team.rank]
-        entries = min(_CHUNK_ENTRIES, memory.small_share())
+        entries = min(_CHUNK_ENTRIES, memory.small_share(on=mine.device))
         self._chunks = [chunk for chunk in mine.split(max(1, int(entries / width))) if len(chunk)]
-        self._holds = reused and len(mine) * width <= min(_HELD_ENTRIES, 4 * memory.small_share())
+        self._holds = reused and len(mine) * width <= min(_HELD_ENTRIES, 4 * memory.small_share(on=mine.device))
         self._held: dict[int, Expectation] = {}
 
     def value(self, mean: Tensor, root: Tensor) -> Tensor:

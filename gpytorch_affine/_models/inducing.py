@@ -45,7 +45,9 @@ class Inducing(Conditioned):
         self._units = torch.eye(latents, dtype=torch.float64, device=rows.offset.device) if fewer else None
         covariance = total_covariance(part._replace(left=part.right) for part in map(self._on_inducing, self._parts))
         what = f"A model with {covariance.shape[-1]:,} inducing values"
-        memory.require(MATRICES_HELD, *covariance.shape, what=what, advice="Use fewer inducing points")
+        memory.require(
+            MATRICES_HELD, *covariance.shape, on=covariance.device, what=what, advice="Use fewer inducing points"
+        )
         self.factor, self._jitter = jittered_factor(covariance.to_dense(), JITTER)
 
     def _on_inducing(self, part: CovarianceTerm) -> CovarianceTerm:
@@ -133,7 +135,7 @@ def _spread_over(rows: Functionals, count: int) -> Tensor:
     sample = points[: _CANDIDATES_FOR_EACH * count].unique(dim=0)
     if len(sample) <= count:
         return sample
-    memory.require(len(sample), count, what=f"Placing {count:,} inducing points", advice="Use fewer")
+    memory.require(len(sample), count, on=sample.device, what=f"Placing {count:,} inducing points", advice="Use fewer")
     origin, ranges = sample.amin(0).double(), extent(rows)
     scaled = ((sample - origin) / ranges).round(decimals=6)  # So that ties break alike in any units.
     centres, distances = scaled.new_empty(count, rows.dimension), torch.full_like(scaled[:, 0], torch.inf)

@@ -202,7 +202,7 @@ class Linearised(Posterior):
                 return asked
             return self._with_totals(query.observed, asked, (exposures.matrix @ (field[:size] + change).exp()).log())
 
-        return memory.in_batches(draw, count, len(points))
+        return memory.in_batches(draw, count, len(points), on=mean.device)
 
     def _raked(self, field: Tensor) -> Tensor:
         """The change in draws at the points that removes the share of the linearisation's error that the data see."""

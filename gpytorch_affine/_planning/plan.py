@@ -115,7 +115,7 @@ def _routed(block: Block, wanted: str) -> Covariance:
 
     for_dense = min(costs, key=dense_price)
     rows = min(block.left.matrix.shape[-2], block.right.matrix.shape[-2])
-    if for_dense.is_exact or not memory.fits(4, rows, rows):
+    if for_dense.is_exact or not memory.fits(4, rows, rows, on=block.left.matrix.device):
         return _cheapest(block, costs)
     approximate = for_dense.build(block)
     return Alternatives(approximate, approximate.approximated(0.0))
@@ -185,14 +185,15 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
     plans = [Plan(solver, offer) for solver in solvers if (offer := solver.offer(system, job)) is not None]
     if not plans:
         raise ValueError(f"The {wanted!r} solver needs {solvers[-1].needs}. Use settings.solver_route('auto').")
-    fitting = {solver: offer for solver, offer in plans if memory.fits(*offer.dense)}
+    fitting = {solver: offer for solver, offer in plans if memory.fits(*offer.dense, on=system.noise.device)}
     if ConjugateGradientSolver in fitting and CholeskySolver in fitting and _needs_pivots(system, job):
         del fitting[ConjugateGradientSolver]
 
     solver, offer = min(
         [each for each in plans if each.solver in fitting] or plans, key=lambda each: _price(each.offer, spent)
     )
-    memory.require(*offer.dense, what=f"Factorising the covariance of {system.rows:,} rows", advice=ADVICE)
+    what = f"Factorising the covariance of {system.rows:,} rows"
+    memory.require(*offer.dense, on=system.noise.device, what=what, advice=ADVICE)
     if solver is ConjugateGradientSolver and CholeskySolver in fitting:
         # A likelihood is patient, since an estimate that gave way at some hyperparameters would jump there.
         patience = math.inf if job.kind == "likelihood" else 2 * fitting[CholeskySolver].seconds / offer.seconds
@@ -213,7 +214,7 @@ def _is_trivial(system: System) -> bool:
     """Whether S is factorised in no time, and formed in that or in less than another solver's first product with it."""
     cost, rest = system.cost(), factorisation_seconds(system.rows, Job("mean"), system.rates)
     is_quick = rest < _NEGLIGIBLE and cost.dense + rest < max(cost.setup, _NEGLIGIBLE)
-    return is_quick and memory.fits(4, *system.batch_shape, system.rows, system.rows)
+    return is_quick and memory.fits(4, *system.batch_shape, system.rows, system.rows, on=system.noise.device)
 
 
 def _needs_pivots(system: System, job: Job) -> bool:

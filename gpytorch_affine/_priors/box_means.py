@@ -95,7 +95,7 @@ def _within_reach(boxes: Tensor, others: Tensor) -> Tensor | None:
     (lower, upper), centres = np.split(as_numpy(boxes), 2, -1), sum(np.split(as_numpy(others), 2, -1)) / 2
     search = partial(KDTree(centres).query_ball_point, (lower + upper) / 2, (upper - lower).max(-1) + _REACH, np.inf)
     counts = search(return_length=True)
-    if counts.sum() > min(len(boxes) * len(others) / 8, memory.small_share() // 2):
+    if counts.sum() > min(len(boxes) * len(others) / 8, memory.small_share(on=boxes.device) // 2):
         return None
     pairs = np.repeat(np.arange(len(boxes)), counts), np.fromiter(chain.from_iterable(search()), int)
     return torch.as_tensor(np.stack(pairs), device=boxes.device)

@@ -96,7 +96,7 @@ def _product_sampler(factors: Factors, sides: list[list[Piece]], least_share: Ca
         values = iter(_mixed(piece.factored, *block, larger) for piece, block in zip(pieces, blocks, strict=True))
         return torch.cat([reduce(torch.add, islice(values, len(side))) for side in sides])
 
-    return partial(memory.in_batches, draw, width=sum(sizes[0]) * sum(sizes[1]))
+    return partial(memory.in_batches, draw, width=sum(sizes[0]) * sum(sizes[1]), on=root.device)
 
 
 def _mixed(summand: Factored, independent: Tensor, root: Tensor, larger: int) -> Tensor:
@@ -127,11 +127,13 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     grid = main.support
     if not isinstance(grid, Grid) or (others and len(rows) <= _FEW_ROWS):
         return _scattered(between, rows, least_share)
-    memory.require(20, len(grid), what=f"Drawing {grid}", advice="Coarsen it")
+    memory.require(20, len(grid), on=grid.device, what=f"Drawing {grid}", advice="Coarsen it")
     cells = Functionals.at(grid)
     field = between(cells, cells)
     if not others:
-        return partial(memory.in_batches, lambda count: multiply(main.matrix, field.draw(count)), width=len(grid))
+        return partial(
+            memory.in_batches, lambda count: multiply(main.matrix, field.draw(count)), width=len(grid), on=grid.device
+        )
     if field.routes() == {"kronecker"} and (union := _union(rows)) is not None:
         return _sampler(between, union, least_share)
 
@@ -140,12 +142,14 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     size, off = len(involved), FunctionalPart(off.points, take_rows(off.matrix, involved))
     if size > _MOST_ROOTED:
         return _scattered(between, rows, least_share)
-    memory.require(6, size, size, what=f"Drawing {size:,} rows off the grid", advice="Use one Grid")
+    memory.require(6, size, size, on=grid.device, what=f"Drawing {size:,} rows off the grid", advice="Use one Grid")
     joint: SeparableDraws | LatticeDraws | None = None
     if field.routes() == {"kronecker"}:
         joint = SeparableDraws(between, grid, off)
     elif field.routes() == {"fft"}:
-        joint = _lattice_draws(between, grid, off, least_share(), dense_fits=memory.fits(4, len(rows), len(rows)))
+        joint = _lattice_draws(
+            between, grid, off, least_share(), dense_fits=memory.fits(4, len(rows), len(rows), on=grid.device)
+        )
     if joint is None:
         return _scattered(between, rows, least_share)
 
@@ -153,13 +157,13 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
         on_grid, off_grid = joint(count)
         return multiply(main.matrix, on_grid).index_add(0, involved, off_grid)
 
-    return partial(memory.in_batches, draw, width=joint.cells)
+    return partial(memory.in_batches, draw, width=joint.cells, on=grid.device)
 
 
 def _scattered(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws from a dense root or, of many rows, through f at their points, each drawn given its neighbours."""
     whole = between(rows, rows)
-    most = _MOST_ROOTED if memory.fits(3, len(rows), len(rows)) else 0
+    most = _MOST_ROOTED if memory.fits(3, len(rows), len(rows), on=whole.device) else 0
     if len(rows) <= most or (whole.requires_grad and torch.is_grad_enabled()):
         return whole.draw
     part = joined(rows.trimmed().parts)
@@ -167,7 +171,9 @@ def _scattered(between: Between, rows: Functionals, least_share: Callable[[], fl
     sampler = neighbour_sampler(between(points, points), least_share()) if len(points) > most else None
     if sampler is None:
         return whole.draw
-    return partial(memory.in_batches, lambda count: multiply(part.matrix, sampler(count)), width=len(points))
+    return partial(
+        memory.in_batches, lambda count: multiply(part.matrix, sampler(count)), width=len(points), on=whole.device
+    )
 
 
 def _union(rows: Functionals) -> Functionals | None:
@@ -192,12 +198,12 @@ def _lattice_draws(
         windows = Windows(between, grid, off.points, tolerance / tightening, share)
         shape = (windows.high - windows.low).tolist()
         needed = 12 * 2 ** len(shape), *shape
-        if dense_fits and (math.prod(shape) > _FAR_LARGER * len(grid) or not memory.fits(*needed)):
+        if dense_fits and (math.prod(shape) > _FAR_LARGER * len(grid) or not memory.fits(*needed, on=grid.device)):
             return None
         if not windows.are_large_enough:
             break
         what = f"Drawing {grid} together with the points around it"
-        memory.require(*needed, what=what, advice="Leave out the farthest points, use a coarser grid")
+        memory.require(*needed, on=grid.device, what=what, advice="Leave out the farthest points, use a coarser grid")
         draws = LatticeDraws(between, grid, off, windows)
         if draws.keeps_variances(tolerance, share):
             return draws

@@ -43,7 +43,8 @@ class FourierFeatures:
 
     def __call__(self, terms: list[KernelTerm], rows: Functionals) -> Tensor:
         """Φ(rows), of shape (..., R, ``width``), without their offset."""
-        memory.require(4, len(rows), self.width, what=f"Paths at {len(rows):,} rows", advice="Use `rsample`")
+        what = f"Paths at {len(rows):,} rows"
+        memory.require(4, len(rows), self.width, on=rows.offset.device, what=what, advice="Use `rsample`")
         return joined_along(-1, list(map(self._of_term, terms, pull_back(terms, rows), self._seeds)))
 
     def _of_term(self, term: KernelTerm, selection: OutputSelection, seed: int) -> Tensor:

@@ -44,7 +44,8 @@ class SeparableDraws:
     def __init__(self, between: Between, grid: Grid, off: FunctionalPart) -> None:
         self.cells, self._matrix, self._roots, self._loadings = len(grid), off.matrix, [], []
         length, last = len(off.points), len(grid.shape) - 1
-        memory.require(2, length, sum(grid.shape), what=f"Drawing {length:,} points off a grid", advice="Use fewer")
+        what = f"Drawing {length:,} points off a grid"
+        memory.require(2, length, sum(grid.shape), on=grid.device, what=what, advice="Use fewer")
         variance = _kernel_matrix(between, off.points[:1])[0, 0]
         for index, axis in enumerate(grid.axes):
             nodes, points = (
@@ -98,6 +99,7 @@ class Windows:
         assert grid.steps is not None
         self._between, self._origin = between, torch.stack([axis[0].double() for axis in grid.axes])
         self._points, shape = points, torch.tensor(grid.shape, device=grid.device)
+        self._device = grid.device
         reach = (points.detach() - self._origin).abs().amax(0)
         self._steps = torch.where((shape == 1) & (reach > 0), reach, grid.steps)  # One cell has no step of its own.
         self._places = (points - self._origin) / self._steps
@@ -115,7 +117,7 @@ class Windows:
             root, cross = self._window(widths, probes)
             return 1 - _whiten(root, cross).square().sum(0) / self._variance
 
-        while (cells := math.prod(self._widths)) <= _MOST_CELLS and memory.fits(12, cells, cells):
+        while (cells := math.prod(self._widths)) <= _MOST_CELLS and memory.fits(12, cells, cells, on=self._device):
             left, gains = kriging_variance(self._widths), []
             for axis, width in enumerate(self._widths):
                 wider = max(_wider(width), _TRIAL_CELLS * width // cells // 2 * 2) if width > 1 else 1
@@ -137,7 +139,7 @@ class Windows:
         while True:
             self.low = torch.cat([self.low[None], starts[self.kriged]]).amin(0)
             self.high = torch.cat([self.high[None], starts[self.kriged] + widths]).amax(0)
-            if self.kriged.all() or not memory.fits(len(shape), *(self.high - self.low).tolist()):
+            if self.kriged.all() or not memory.fits(len(shape), *(self.high - self.low).tolist(), on=self._device):
                 return
             rest = (~self.kriged).nonzero().squeeze(-1)
             cross = self._between(Functionals.at(self._points[rest]), Functionals.at(self.lattice().points))
@@ -155,7 +157,7 @@ class Windows:
         owners, shape = self.kriged.nonzero().squeeze(-1), (self.high - self.low).tolist()
         offsets, places = _all_indices(self._widths, owners.device), self._places[owners]
         what = f"Drawing {len(owners):,} points off a grid"
-        memory.require(16, len(owners), len(offsets), what=what, advice="Use fewer")
+        memory.require(16, len(owners), len(offsets), on=self._device, what=what, advice="Use fewer")
         root, cross = self._window(self._widths, places)
         values = torch.cholesky_solve(cross, root).mT
         firsts = ravel((self._first_cells(places, self._widths) - self.low).unbind(-1), shape)

@@ -32,7 +32,8 @@ def remembered_covariance(
     """``route()``, which is L K Rᵀ. If it has no gradients, and takes longer to form than to factorise, it is kept."""
     if not _applies_to(leaf) or left is not right or settings.solver_route.value() != "auto":
         return route()
-    lengthscale, room = leaf.kernel.lengthscale, min(_MOST_ENTRIES, memory.small_share()) // max(1, len(left)) ** 2
+    lengthscale = leaf.kernel.lengthscale
+    room = min(_MOST_ENTRIES, memory.small_share(on=lengthscale.device)) // max(1, len(left)) ** 2
     if room < 2 or (torch.is_grad_enabled() and (lengthscale.requires_grad or is_learned(left))):
         return route()
 

@@ -58,11 +58,13 @@ class NativeRoute(Route):
 def _in_training(kernel: kernels.Kernel, first: Tensor, second: Tensor) -> Covariance:
     """K from one call of a deep kernel. A lazy kernel matrix of its features is then taken by tiles."""
     shape = _DENSE_COPIES, first.shape[:-1].numel(), second.shape[-2]
-    if not memory.fits(*shape):
+    if not memory.fits(*shape, on=first.device):
         sample = _called(frozen(kernel), first.detach()[..., :2, :], second.detach()[..., :2, :])
         if isinstance(sample, Tensor | DenseLinearOperator):
             what = f"A {type(kernel).__name__} in training mode, which must be given all of its points at once,"
-            memory.require(*shape, what=what, advice="Let its `forward` return the lazy `base_kernel(z1, z2)`")
+            memory.require(
+                *shape, on=first.device, what=what, advice="Let its `forward` return the lazy `base_kernel(z1, z2)`"
+            )
     with keeping_state(kernel) as in_double:
         return to_float64(_called(in_double, first, second))
 
@@ -89,7 +91,8 @@ def _with_grid_over(leaf: Leaf, points: Tensor) -> kernels.GridInterpolationKern
         step = (axis[-1] - axis[0]) / (len(axis) - 1)
         gaps = (axis[0] - values.min()) / step, (values.max() - axis[-1]) / step
         before, after = (max(0, math.ceil(gap + 1.01)) for gap in gaps)
-        memory.require(before + after, 64, what="Extending the KISS-GP grid", advice="Ask for nearer points")
+        what = "Extending the KISS-GP grid"
+        memory.require(before + after, 64, on=points.device, what=what, advice="Ask for nearer points")
         steps = step * torch.arange(1, max(before, after) + 1, device=axis.device)
         axes.append(torch.cat([axis[0] - steps[:before].flip(0), axis, axis[-1] + steps[:after]]))
     extended = twin(leaf.kernel, lambda tensor: tensor)

@@ -83,7 +83,7 @@ class Rings(NamedTuple):
     def keeps_waves(self, matrix: LinearOperator) -> bool:
         """Whether the rows are few enough for their ``waves`` to be held, and multiplied with each other."""
         size = matrix.shape[-2] * self.period * self.counts[0]
-        return matrix.shape[-2] <= _FEW_ROWS and size <= _LARGEST_WAVES and memory.fits(_COPIES, size)
+        return matrix.shape[-2] <= _FEW_ROWS and size <= _LARGEST_WAVES and memory.fits(_COPIES, size, on=matrix.device)
 
     def cost(self, left: LinearOperator, right: LinearOperator) -> Cost:
         rates, table = rates_on(left.device), self.lags * math.prod(self.counts)
@@ -99,7 +99,7 @@ class RingsRoute(Route):
         if (rings := Rings.of(block)) is None:
             return None
         table = rings.lags * math.prod(rings.counts)
-        fits = table <= _LARGEST_TABLE and memory.fits(_COPIES, table)
+        fits = table <= _LARGEST_TABLE and memory.fits(_COPIES, table, on=block.left.matrix.device)
         return rings.cost(block.left.matrix, block.right.matrix) if fits else None
 
     def build(self, block: Block) -> Covariance:

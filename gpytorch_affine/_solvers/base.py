@@ -221,9 +221,9 @@ class Solver:
 
     def cross_inv_quad(self, left: Covariance, right: Covariance) -> Tensor:
         """X S⁻¹ Yᵀ for the cross-covariances X = ``left`` and Y = ``right``."""
-        if left.shape[-2] < right.shape[-2] and not memory.fits(8, *right.shape):
+        if left.shape[-2] < right.shape[-2] and not memory.fits(8, *right.shape, on=left.device):
             return self.cross_inv_quad(right, left).mT
-        if not memory.fits(8, *left.shape) and (left is not right or self._whitener(left) is None):
+        if not memory.fits(8, *left.shape, on=left.device) and (left is not right or self._whitener(left) is None):
             return memory.in_chunks(
                 lambda rows: left._matmul(self.solve(right.dense_rows(rows).mT)),
                 right.row_chunks(),

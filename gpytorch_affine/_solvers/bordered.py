@@ -40,7 +40,7 @@ def find_border(signal: Covariance, noise: Tensor) -> Border | None:
     picks = explicit(form.left)
     rows, cells = picks.pattern.rows, picks.pattern.columns
     corrections = picks.shape[0] + picks.shape[1] - 2 * len(rows)
-    if not len(rows) or not memory.fits(6, corrections, max(picks.shape)):
+    if not len(rows) or not memory.fits(6, corrections, max(picks.shape), on=rows.device):
         return None
     plain = not picks.requires_grad and bool((picks.values == 1).all()) and picks.pattern.transposed[0].is_selection
     if not plain or not (noise[rows] == noise[rows[0]]).all() or not _holds_on(form, signal):

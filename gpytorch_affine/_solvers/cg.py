@@ -207,7 +207,8 @@ class ConjugateGradientSolver(Solver):
         For B = G S Gᵀ, log det S is the preconditioner's plus Σ zᵀ log(B) z, by Lanczos quadrature.
         """
         count, preconditioner = _probes_needed(self.sampling_tolerance), self._preconditioner
-        memory.require(6, count, self._fixed.shape[-1], what="Estimating the likelihood", advice="Use fewer rows")
+        what = "Estimating the likelihood"
+        memory.require(6, count, self._fixed.shape[-1], on=self._fixed.device, what=what, advice="Use fewer rows")
         probes = _coloured_signs(preconditioner.order, count)
 
         def work(some: slice) -> Tensor:

@@ -178,7 +178,13 @@ class PivotedSolver(CholeskySolver):
         rows = (~self._kept).reshape(-1, self._kept.shape[-1]).any(0)
         dropped = ~self._kept[..., rows]
         what = f"The density of {len(rows):,} rows of which {dropped.shape[-1]:,} depend on others"
-        memory.require(*self._kept.shape, 2 * len(rows) + 5 * dropped.shape[-1], what=what, advice="Give them noise")
+        memory.require(
+            *self._kept.shape,
+            2 * len(rows) + 5 * dropped.shape[-1],
+            on=rows.device,
+            what=what,
+            advice="Give them noise",
+        )
         relations = self._relations(rows) * dropped.unsqueeze(-1)
         # With this term the result is the same whichever rows are dropped, so it is continuous in S.
         root = torch.linalg.qr(torch.cat([relations, torch.diag_embed(~dropped)], -1).mT, mode="r").R

@@ -22,7 +22,8 @@ def _term(value: Tensor, term: Callable[..., Tensor], solver: Solver, *rhs: Tens
 
 
 def _by_cholesky(term: Callable[..., Tensor], marginal: Covariance, *rhs: Tensor) -> Tensor:
-    memory.require(_DENSE_COPIES, *marginal.shape, what="A second derivative of the likelihood", advice=SMALLER)
+    what = "A second derivative of the likelihood"
+    memory.require(_DENSE_COPIES, *marginal.shape, on=marginal.device, what=what, advice=SMALLER)
     return term(cholesky_solver(System.of(marginal)), *rhs)
 
 

@@ -83,7 +83,9 @@ class LatentSolver(Solver):
             kept = solve_triangular(self._root, compress, upper=False)
             return compress.square().sum(-2) - kept.square().sum(-2)
 
-        chunks = memory.spans(self._noise.shape[-1], memory.small_share(self._root[..., 0].numel()))
+        chunks = memory.spans(
+            self._noise.shape[-1], memory.small_share(self._root[..., 0].numel(), on=self._root.device)
+        )
         return 1 / self._noise - memory.in_chunks(lost, chunks, dim=-1, requires_grad=False)
 
     def weights_for(self, cross: Covariance, residuals: Tensor, weights: Tensor) -> Tensor:
@@ -130,7 +132,8 @@ def _gram(factor: LinearOperator, noise: Tensor) -> Tensor:
         rows, columns = sparse.shape[-2:]
         if len(sparse.pattern.rows) ** 2 < rows**2 * columns:  # Fewer pairs of entries than a dense U has entries.
             return sparse.mT.times_sparse(explicit(scale_rows(sparse, 1 / noise))).to_dense()
-    memory.require(4, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
+    what = f"Compressing {factor.shape[-2]:,} rows"
+    memory.require(4, *factor.shape, on=factor.device, what=what, advice="Merge or drop rows")
     dense = factor.to_dense()
     return dense.mT @ (dense / noise.unsqueeze(-1))
 
@@ -140,7 +143,8 @@ def _compression(factor: LinearOperator, noise: Tensor, gram: Tensor) -> tuple[L
     variances = gram.diagonal(dim1=-2, dim2=-1)
     root = cholesky_or_none(gram + torch.diag_embed(variances == 0), variances, _GRAM_PIVOT)
     if root is None:
-        memory.require(5, *factor.shape, what=f"Compressing {factor.shape[-2]:,} rows", advice="Merge or drop rows")
+        what = f"Compressing {factor.shape[-2]:,} rows"
+        memory.require(5, *factor.shape, on=factor.device, what=what, advice="Merge or drop rows")
         deviations = noise.sqrt().unsqueeze(-1)
         basis, reduced = torch.linalg.qr(factor.to_dense() / deviations)
         return DenseLinearOperator((basis / deviations).mT), reduced

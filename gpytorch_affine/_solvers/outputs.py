@@ -63,7 +63,9 @@ class OutputSolver(Solver):
         self._parts = [solve(System.of(reduced[0]))]
         if isinstance(self._parts[0], CholeskySolver):  # Each part keeps its factor, and its matrix for gradients.
             copies, what = len(reduced) * (1 + self._tracks_operator) + 1, f"Factorising {len(reduced)} covariances"
-            memory.require(copies, *reduced[0].shape, what=what, advice="Use fewer latents, merge rows")
+            memory.require(
+                copies, *reduced[0].shape, on=noise.device, what=what, advice="Use fewer latents, merge rows"
+            )
         self._parts += [solve(System.of(part)) for part in reduced[1:]]
         self._source = self.operator
 
@@ -120,7 +122,7 @@ def _reduced(form: OutputForm, statistics: Tensor, noise: Tensor) -> tuple[Covar
     """
     size = form.terms[0][0].shape[-1]
     cheap = all(inner.own_cost.is_evaluated_whole or inner.own_cost.dense < _BRIEF for inner, _, _ in form.terms)
-    dense = cheap and memory.fits(16, size, size) and form.terms[0][0].structure(KroneckerForm) is None
+    dense = cheap and memory.fits(16, size, size, on=noise.device) and form.terms[0][0].structure(KroneckerForm) is None
     terms = [(WrappedOperator(inner.to_dense()) if dense else inner, weights) for inner, weights, _ in form.terms]
     signal = Sum.of(*(Mixed(inner, weights) for inner, weights in terms))
     variances = statistics.square() @ noise

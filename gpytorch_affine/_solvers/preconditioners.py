@@ -144,7 +144,8 @@ class Neighbours(Preconditioner):
 
     def __init__(self, system: System, layout: Layout) -> None:
         _, seconds, entries = factor_costs(layout, system.rates)
-        memory.require(entries, what=f"Preconditioning {system.rows:,} rows", advice="Merge or drop rows")
+        what = f"Preconditioning {system.rows:,} rows"
+        memory.require(entries, on=system.noise.device, what=what, advice="Merge or drop rows")
         self._factor = SparseFactor(system, groups_of(layout), seconds)
         self.logdet, self.order, self.counted = self._factor.logdet, self._factor.order, self._factor.counted
 
@@ -166,7 +167,8 @@ class LowRank(Preconditioner):
     def __init__(self, system: System) -> None:
         operator, noise, rows = system.covariance(), system.noise, system.rows
         rank = min(_LOW_RANK, rows)
-        memory.require(4, rows, rank, what=f"Preconditioning {rows:,} rows", advice="Merge or drop rows")
+        what = f"Preconditioning {rows:,} rows"
+        memory.require(4, rows, rank, on=system.noise.device, what=what, advice="Merge or drop rows")
         self._scales = noise.rsqrt() if (noise > 0).all() else torch.ones_like(noise)
         basis = torch.as_tensor(np.random.default_rng(0).standard_normal((rows, rank)), device=noise.device)
 

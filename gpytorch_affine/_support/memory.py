@@ -13,18 +13,31 @@ from torch.utils.checkpoint import checkpoint
 from .. import settings
 from . import parallel
 
+_HOST = torch.device("cpu")
+_DEVICE_SHARE = 1 / 3  # The rest is for what a model holds from earlier calls, and for the allocator's gaps.
 
-def fits(*shape: int) -> bool:
+
+def limit(device: torch.device) -> float:
+    """``settings.memory_limit``, or if that is not set, a share of an accelerator's memory.
+
+    Ranks that share work must cut it alike, whatever their devices, so they keep the fixed default.
+    """
+    if device.type == "cpu" or settings.memory_limit.is_set() or parallel.current_team().size > 1:
+        return settings.memory_limit.value()
+    return _DEVICE_SHARE * torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def fits(*shape: int, on: torch.device = _HOST) -> bool:
     """Whether a float64 array of this shape is within the memory limit."""
-    return 8 * math.prod(shape) <= settings.memory_limit.value()
+    return 8 * math.prod(shape) <= limit(on)
 
 
-def require(*shape: int, what: str, advice: str) -> None:
+def require(*shape: int, on: torch.device = _HOST, what: str, advice: str) -> None:
     """Refuse a float64 array of this shape if it is past the memory limit."""
-    if not fits(*shape):
+    if not fits(*shape, on=on):
         raise ValueError(
             f"{what} needs {8 * math.prod(shape) / 2**30:.3g} GiB, but the memory limit is "
-            f"{settings.memory_limit.value() / 2**30:.3g} GiB. {advice}, or raise the limit with "
+            f"{limit(on) / 2**30:.3g} GiB. {advice}, or raise the limit with "
             "`with gpytorch_affine.settings.memory_limit(bytes)`."
         )
 
@@ -48,13 +61,13 @@ def block_size(device: torch.device) -> int:
 
 def chunk_length(width: int, device: torch.device) -> int:
     """How many vectors of this width to process at once."""
-    elements = min(6 * tile_size(device) ** 2, int(settings.memory_limit.value()) // 64)
+    elements = min(6 * tile_size(device) ** 2, int(limit(device)) // 64)
     return max(1, elements // max(1, width))
 
 
-def small_share(width: int = 1) -> int:
+def small_share(width: int = 1, *, on: torch.device = _HOST) -> int:
     """How many vectors of this width leave nearly all of the limit free, even with several temporaries."""
-    return max(1, int(settings.memory_limit.value()) // (8 * 64 * max(1, width)))
+    return max(1, int(limit(on)) // (8 * 64 * max(1, width)))
 
 
 def spans(length: int, step: int) -> list[slice]:
@@ -62,9 +75,9 @@ def spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, max(1, length), step)]
 
 
-def in_batches(draw: Callable[[int], Tensor], count: int, width: int) -> Tensor:
+def in_batches(draw: Callable[[int], Tensor], count: int, width: int, *, on: torch.device = _HOST) -> Tensor:
     """``draw(count)``, a few columns at a time if working on that many vectors of this width could pass the limit."""
-    step = count if fits(16, count, width) else small_share(width)
+    step = count if fits(16, count, width, on=on) else small_share(width, on=on)
     return in_chunks(lambda some: draw(some.stop - some.start), spans(count, step or 1), dim=-1, requires_grad=False)
 
 

@@ -167,7 +167,8 @@ class Functionals:
         """The values of f at each point of the support: A = I and b = 0."""
         length = len(support) if isinstance(support, Grid) else support.shape[-2]
         if isinstance(support, Grid):
-            memory.require(3, length, what=f"A value for each cell of {support}", advice="Coarsen the grid")
+            what = f"A value for each cell of {support}"
+            memory.require(3, length, on=support.device, what=what, advice="Coarsen the grid")
         offset = torch.zeros(length, dtype=torch.float64, device=support.device)
         return Functionals((FunctionalPart(support, Identity.of(length, offset)),), offset)
 

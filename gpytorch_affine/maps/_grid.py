@@ -242,7 +242,8 @@ class Grid:
     @outside_inference_mode
     def exact_points(self) -> Tensor:
         """The (N, D) points of the unrounded axes, which routes use. ``points`` casts them to the given dtype."""
-        memory.require(len(self), len(self.axes), what=f"A grid of shape {tuple(self.shape)}", advice="Coarsen it")
+        what = f"A grid of shape {tuple(self.shape)}"
+        memory.require(len(self), len(self.axes), on=self.device, what=what, advice="Coarsen it")
         dtype = reduce(torch.promote_types, (axis.dtype for axis in self.axes))
         coordinates = torch.meshgrid(*(axis.to(dtype) for axis in self.axes), indexing="ij")
         return torch.stack(coordinates, -1).view(-1, len(self.axes))

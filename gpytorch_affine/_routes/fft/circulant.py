@@ -65,7 +65,7 @@ class CirculantSampler:
         for padding in _PADDINGS:
             halves = [next_fast_len(padding * length, real=True) if length > 1 else 0 for length in self._shape]
             periods = [2 * half or 1 for half in halves]
-            if not memory.fits(*periods, 8):
+            if not memory.fits(*periods, 8, on=variance.device):
                 break
             lags, terms = Lags(self._steps, halves, leaf.even), self._long_gaussians(halves)
             table = lags.tabulate(leaf.kernel)
@@ -131,7 +131,8 @@ def _oblique_gaussian(weight: float, metric: Tensor, shape: Sequence[int]) -> Fi
     for axis, span in enumerate(spans[:-1]):
         step = 2 * math.pi / (span + _GAUSSIAN_REACH)  # The waves repeat only where the Gaussian has died out.
         count = math.ceil(_GAUSSIAN_REACH / step)
-        memory.require(8, count, max(shape), what="Drawing so anisotropic a field", advice="Coarsen the grid")
+        what = "Drawing so anisotropic a field"
+        memory.require(8, count, max(shape), on=metric.device, what=what, advice="Coarsen the grid")
         # Only the real part is taken, which stands for the first axis's negative frequencies.
         eta = step * (torch.arange(-count if axis else 0, count, dtype=metric.dtype, device=metric.device) + 0.5)
         frequencies.append(eta)
@@ -158,7 +159,7 @@ def _oblique_gaussian(weight: float, metric: Tensor, shape: Sequence[int]) -> Fi
     def field(count: int) -> Tensor:
         factors = {(source, axis): waves(source, axis) for source in range(last) for axis in range(source, last + 1)}
         width = 4 * math.prod(map(max, (*counts, 1), shape))
-        return memory.in_batches(partial(draw, factors), count, width).mT
+        return memory.in_batches(partial(draw, factors), count, width, on=metric.device).mT
 
     return field
 

@@ -60,7 +60,8 @@ class Lines:
         """The time of A C Aᵀ by lines, over that of a whole FFT for each row. 1 if lines do not pay or fit."""
         covered = sum((rows.stop - rows.start) * (lines.stop - lines.start) for rows, lines in self._extents)
         operations = 2 * covered / max(1, self.count) + covered / self.lattice[0]
-        return min(1.0, _LEAST_SHARE + operations / _FFT_OPERATIONS) if memory.fits(4, covered, *self.periods) else 1.0
+        fits = memory.fits(4, covered, *self.periods, on=self.order.device)
+        return min(1.0, _LEAST_SHARE + operations / _FFT_OPERATIONS) if fits else 1.0
 
     @cached_property
     @outside_inference_mode

@@ -34,7 +34,8 @@ class FFTRoute(Route):
         grid, kernel = left.support, leaf.kernel
         assert isinstance(grid, Grid)
         copies = 14 if torch.is_grad_enabled() and any(each.requires_grad for each in kernel.parameters()) else 12
-        memory.require(*(2 * n for n in grid.shape), copies, what=f"The FFTs on {grid}", advice="Coarsen the grid")
+        what = f"The FFTs on {grid}"
+        memory.require(*(2 * n for n in grid.shape), copies, on=grid.device, what=what, advice="Coarsen the grid")
         lags = Lags(grid.steps, [length - 1 for length in grid.shape], leaf.even)
         sampler = CirculantSampler(leaf, grid.steps, grid.shape)
         table = lags.mirrored(lags.tabulate(kernel))

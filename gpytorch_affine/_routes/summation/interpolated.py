@@ -146,7 +146,8 @@ class InterpolatedKernel(Covariance):
     def _product(self, rhs: Tensor) -> Tensor:
         if not rhs.numel():
             raise GivesWay
-        plan, chunks = self._summation(self._geometry.for_products), memory.small_share(sum(self.shape) // 2)
+        plan = self._summation(self._geometry.for_products)
+        chunks = memory.small_share(sum(self.shape) // 2, on=self.device)
         return torch.cat([self._sum(plan, Summation.product, part) for part in rhs.split(chunks, 1)], 1)
 
     @twice_differentiable(lambda self, left, right: self.exact.sandwich(left, right))
@@ -175,7 +176,7 @@ class InterpolatedKernel(Covariance):
 
     def _summation(self, interactions: Interactions) -> Summation:
         orders, team = self._orders, parallel.current_team()
-        if orders is None or not memory.fits(8, interactions.links):
+        if orders is None or not memory.fits(8, interactions.links, on=self.device):
             raise GivesWay
         if (seconds := interactions.seconds(orders, self.exact.formula.route.effort)) > self.options.seconds:
             raise GivesWay
@@ -260,7 +261,7 @@ class InterpolatedKernel(Covariance):
         tails = probes.tails(lambda x, y: self._block(x + origin, y + origin), frame, tree.levels, offsets)
         accuracy = self.options.accuracy * _OVERSTATEMENT[frame.dimension - 1]
         orders = probes.orders_for(tree.levels, tails, accuracy, variance)
-        if orders is None or not memory.fits(64, tree.largest_block(orders)):
+        if orders is None or not memory.fits(64, tree.largest_block(orders), on=self.device):
             return None
         # A radial kernel has no feature that the probes could miss.
         return (

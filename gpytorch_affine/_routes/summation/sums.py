@@ -79,7 +79,7 @@ class Summation:
     def _each(self, work: Callable[[Panel], T]) -> Iterator[T]:
         panels = self.team.share(self.interactions.panels(self.orders, self.direct))
         device = self.tree.frame.origin.device
-        at_once = min(_PANELS_AT_ONCE, memory.small_share(memory.tile_size(device) ** 2))
+        at_once = min(_PANELS_AT_ONCE, memory.small_share(memory.tile_size(device) ** 2, on=device))
         with shown(self.seconds, "Evaluating the kernel") as advance:
             for span in memory.spans(len(panels), at_once):
                 # The workers end first, since the caller's own threads would compete with them.

@@ -10,7 +10,6 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ... import settings
 from ..._covariances.algebra import transformed
 from ..._covariances.base import Covariance
 from ..._covariances.places import Places
@@ -230,7 +229,8 @@ class KernelMatrix(Covariance):
     def _at_once(self, left: LinearOperator, right: LinearOperator) -> Tensor:
         """L K Rᵀ from all of K, for second derivatives."""
         copies = _SECOND_ORDER_COPIES + 4 * self.first.shape[-1]
-        memory.require(copies, *self.shape, what="A second derivative, which holds all of K,", advice=SMALLER)
+        what = "A second derivative, which holds all of K,"
+        memory.require(copies, *self.shape, on=self.device, what=what, advice=SMALLER)
         return multiply(right, multiply(left, self.formula.block(self.first, self.second, *self.tensors)).mT).mT
 
     @twice_differentiable(_at_once)
@@ -256,7 +256,7 @@ class KernelMatrix(Covariance):
 
     def _tile_size(self, batch: int = 1) -> int:
         """The device's usual side, halved until a batch of tiles takes a small share of the memory limit."""
-        size, room = memory.tile_size(self.device), settings.memory_limit.value() / _TILES_IN_THE_LIMIT
+        size, room = memory.tile_size(self.device), memory.limit(self.device) / _TILES_IN_THE_LIMIT
 
         def is_too_large(entry_bytes: float) -> bool:
             return entry_bytes * batch * min(size, self.shape[-2]) * min(size, self.shape[-1]) > room
