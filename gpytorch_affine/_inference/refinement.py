@@ -24,6 +24,9 @@ T = TypeVar("T")
 _TOLERANCE, _TOLERANCE_OF_THE_FINEST = 0.02, 0.05
 # A row with no posterior variance may move by this share of its prior deviation: at first, and at most.
 _FLOORS = (1e-6, 1e-4)
+# A row that exact rows fix keeps its mean under any rule, and its deviation is only the error of fast summation, which
+# more nodes do not lower. These shares of the prior deviation tell such a row.
+_FIXED_MOVE, _FIXED_DEVIATION = 1e-10, 1e-2
 _CHECKED_ROWS = 64
 _MOST_WORK, _MOST_GROWTH = 4e9, 32  # Kernel values in one posterior, or that many times those of the first rules.
 
@@ -169,4 +172,5 @@ def _agree(coarse: Moments, fine: Moments, tolerance: float, floor: float) -> bo
     rows = torch.cat([largest, torch.arange(0, count, max(1, count // _CHECKED_ROWS), device=moves.device)]).unique()
     before, _, after, prior = (each.clamp_min(0).sqrt() for each in (*coarse.variances(rows), *fine.variances(rows)))
     changes = moves[..., rows].maximum(2 * (after - before).abs())
-    return not (changes > tolerance * after + floor * prior).any()
+    is_fixed = (moves[..., rows] <= _FIXED_MOVE * prior) & (before.maximum(after) <= _FIXED_DEVIATION * prior)
+    return not ((changes > tolerance * after + floor * prior) & ~is_fixed).any()
