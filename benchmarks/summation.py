@@ -141,7 +141,7 @@ def main():
     import matplotlib.pyplot as plt
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.summation", description=__doc__)
-    parser.add_argument("--output", default="docs/summation.png", help="where the plot goes")
+    parser.add_argument("--output", default="summation.png", help="where the plot goes")
     torch.set_default_dtype(torch.float64)
     output, counts = parser.parse_args().output, [10_000, 30_000, 100_000, 300_000, 1_000_000]
     _, axes = plt.subplots(figsize=(6, 3.8), layout="constrained")
