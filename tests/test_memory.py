@@ -1,5 +1,7 @@
 """Work near the memory limit stays within it, and gives the same results."""
 
+import functools
+
 import gpytorch
 import pytest
 import torch
@@ -105,6 +107,15 @@ def test_tiles_are_sized_by_what_the_kernel_holds():
         actual = log_likelihood(model)
     assert max(sides) == 64
     assert_same_gradients(actual, regression(kernel, 0, points, matrix, targets, 0.1, points)[0], kernel.parameters())
+
+
+def test_a_recomputed_chunk_may_fill_a_cache():
+    values = torch.rand(2, requires_grad=True)
+    exponentials = functools.cache(ga._support.autograd.outside_inference_mode(values.exp))
+    total = ga._support.memory.summed(
+        lambda some: exponentials()[some].square(), [slice(1), slice(1, 2)], requires_grad=True
+    )
+    assert_close(torch.autograd.grad(total, values)[0], 2 * (2 * values).exp())
 
 
 def test_a_wide_triangular_solve_goes_in_pieces(monkeypatch):

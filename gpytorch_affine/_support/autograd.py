@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+_is_recomputed = contextvars.ContextVar("is_recomputed", default=False)
 
 
 def no_inference_mode() -> contextlib.AbstractContextManager:
@@ -101,13 +105,26 @@ class KnownGradients(torch.autograd.Function):
         return None, None, *(grad.to(each.dtype) * each for each in ctx.grads)
 
 
+def recomputed(compute: Callable[[slice], Tensor], chunk: slice) -> Tensor:
+    """``compute(chunk)``, run again for gradients with the same settings, which a GPU's backward thread lacks."""
+    context = contextvars.copy_context()
+    context.run(_is_recomputed.set, True)
+    return checkpoint(lambda: context.copy().run(compute, chunk), use_reentrant=False, preserve_rng_state=False)
+
+
 def outside_inference_mode(function: Callable) -> Callable:
-    """For results that are cached: tensors made in inference mode could not be used with gradients later."""
+    """For results that are cached: tensors made in inference mode could not be used with gradients later.
+
+    They also stay out of any chunk that is ``recomputed``, whose second run finds them in the cache and saves nothing.
+    """
 
     @functools.wraps(function)
     def outside_inference(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_inference_mode_enabled():
-            return function(*args, **kwargs)
+            with (
+                saved_tensors_hooks(Tensor.detach, Tensor.detach) if _is_recomputed.get() else contextlib.nullcontext()
+            ):
+                return function(*args, **kwargs)
         with torch.inference_mode(False), torch.no_grad():
             return function(*args, **kwargs)
 

@@ -1,6 +1,5 @@
 """How much may be allocated, and how work is cut to stay below that."""
 
-import contextvars
 import functools
 import math
 from collections.abc import Callable
@@ -8,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .. import settings
 from . import parallel
+from .autograd import recomputed
 
 _HOST = torch.device("cpu")
 _DEVICE_SHARE = 1 / 3  # The rest is for what a model holds from earlier calls, and for the allocator's gaps.
@@ -81,16 +80,10 @@ def in_batches(draw: Callable[[int], Tensor], count: int, width: int, *, on: tor
     return in_chunks(lambda some: draw(some.stop - some.start), spans(count, step or 1), dim=-1, requires_grad=False)
 
 
-def _recomputed(compute: Callable[[slice], Tensor], chunk: slice) -> Tensor:
-    """``compute(chunk)``, run again for gradients with the same settings, which a GPU's backward thread lacks."""
-    context = contextvars.copy_context()
-    return checkpoint(lambda: context.copy().run(compute, chunk), use_reentrant=False, preserve_rng_state=False)
-
-
 def summed(compute: Callable[[slice], Tensor], chunks: list[slice], *, requires_grad: bool) -> Tensor:
     """Add up ``compute(chunk)``, holding one chunk's work at a time."""
     recompute = requires_grad and torch.is_grad_enabled() and len(chunks) > 1
-    parts = (_recomputed(compute, chunk) if recompute else compute(chunk) for chunk in chunks)
+    parts = (recomputed(compute, chunk) if recompute else compute(chunk) for chunk in chunks)
     return functools.reduce(torch.add, parts)
 
 
@@ -109,7 +102,7 @@ def in_chunks(
     if len(chunks) == 1:
         return compute(chunks[0])
     if requires_grad and torch.is_grad_enabled():
-        return torch.cat([_recomputed(compute, chunk) for chunk in chunks], dim)
+        return torch.cat([recomputed(compute, chunk) for chunk in chunks], dim)
     # Small results kept between large temporaries would fragment the heap, so they go straight into one array.
     first = compute(chunks[0]).movedim(dim, 0)
     result = first.new_empty(chunks[-1].stop, *first.shape[1:])
