@@ -233,6 +233,14 @@ def test_an_outer_product_of_derivatives(name):
     torch.testing.assert_close(found, dense(formula, rows, rows))
 
 
+@pytest.mark.parametrize("repeats", [1, 2, 3])
+def test_a_kernel_that_reads_only_the_first_of_equal_inputs(repeats):
+    kernel = kernels.LinearKernel()
+    slopes = prior(kernel, ga.stack([derivative(X[[0] * repeats], (1, 0)), derivative(X[:1], (0, 1))]))
+    expected = kernel.variance * torch.block_diag(torch.ones(repeats, repeats), torch.ones(1, 1))
+    torch.testing.assert_close(slopes.covariance_matrix, expected)
+
+
 def test_a_batch_of_kernels():
     lengths, query = torch.tensor([0.5, 2.0]), ga.stack([X, derivative(X, (1, 0))])
     batch = kernels.RBFKernel(batch_shape=torch.Size([2])).initialize(lengthscale=lengths.view(2, 1, 1))

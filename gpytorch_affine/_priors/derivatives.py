@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
@@ -18,6 +19,7 @@ from .._planning.plan import route_covariance
 from .._routes.tiles.derivatives import by_autograd, derivative_block, is_in_closed_form
 from .._routes.tiles.evaluate import LabelledKernel
 from .._routes.traits import Leaf
+from .._support.arrays import as_numpy
 from .._support.derivatives import Order, leibniz
 from ..maps._functionals import FunctionalPart, Functionals, joined
 
@@ -49,11 +51,14 @@ class DerivativeKernel(LabelledKernel):
         """Each order with its points, and where the inputs lie among those, or None if that is their own order."""
         if not inputs.shape[-2]:
             return [((), inputs[..., :-1])], None
-        numbers, ranking = inputs.detach().flatten(0, -2)[: inputs.shape[-2], -1].long().sort(stable=True)
-        present, counts = numbers.unique_consecutive(return_counts=True)
-        groups = inputs[..., ranking, :-1].split(counts.tolist(), -2)
-        places = None if (ranking.diff() == 1).all() else ranking.argsort()
-        return [(self.orders[number], x) for number, x in zip(present.tolist(), groups, strict=True)], places
+        labels = inputs.detach().flatten(0, -2)[: inputs.shape[-2], -1]
+        numbers, points, places = as_numpy(labels).astype(int), inputs[..., :-1], None
+        if (np.diff(numbers) < 0).any():
+            ranking = labels.argsort(stable=True)
+            points, places = points[..., ranking, :], ranking.argsort()
+        present, counts = np.unique(numbers, return_counts=True)
+        groups = points.split(counts.tolist(), -2)
+        return [(self.orders[number], x) for number, x in zip(present, groups, strict=True)], places
 
     def _variances(self, points: Tensor, order: Order) -> Tensor:
         def diagonal(x: Tensor) -> Tensor:

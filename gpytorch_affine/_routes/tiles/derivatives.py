@@ -89,7 +89,8 @@ def _of_distance(kernel: Kernel, x: Tensor, y: Tensor, alpha: Order, beta: Order
     firsts, seconds = (((points - centre) / lengths).movedim(-1, 0).contiguous() for points in (x, y))
     differences = [first.unsqueeze(-1) - second.unsqueeze(-2) for first, second in zip(firsts, seconds, strict=True)]
     squares = reduce(lambda total, u: torch.addcmul(total, u, u), differences[1:], differences[0].square())
-    unit = (lengths ** -x.new_tensor(gamma)).prod(-1, keepdim=True)
+    by_axis = lengths.expand(*lengths.shape[:-1], len(gamma)).split(1, -1)
+    unit = reduce(torch.mul, (length**-times for length, times in zip(by_axis, gamma, strict=True)))
 
     polynomials: dict[int, Any] = {}  # The factor of each φ⁽ⁿ⁾.
     for pairs in itertools.product(*(range(times // 2 + 1) for times in gamma)):
@@ -130,7 +131,9 @@ def by_autograd(kernel: Kernel, x: Tensor, y: Tensor, alpha: Order, beta: Order)
     """``kernel_derivative`` from any kernel's own ``forward``."""
     if type(kernel) in STATIONARY:
         x, y = x - x.detach()[..., :1, :], y - x.detach()[..., :1, :]
-    y = torch.cat([y, y[..., :1, :]], -2)  # Given equal inputs, many kernels read only the first.
+    columns = y.shape[-2]
+    if columns == x.shape[-2]:  # Given equal inputs, many kernels read only the first.
+        y = torch.cat([y, y[..., :1, :]], -2)
 
     def values(first: Tensor, second: Tensor) -> Tensor:
         copy = twin(kernel, Tensor.clone)  # Autograd cannot use tensors that were made in inference mode.
@@ -143,7 +146,7 @@ def by_autograd(kernel: Kernel, x: Tensor, y: Tensor, alpha: Order, beta: Order)
         with distances:
             return to_dense(run_forward(copy, first, second))
 
-    return differentiated(lambda first: differentiated(partial(values, first), y, beta), x, alpha)[..., :-1]
+    return differentiated(lambda first: differentiated(partial(values, first), y, beta), x, alpha)[..., :columns]
 
 
 class _SmoothDistances(Promoting):
