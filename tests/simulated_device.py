@@ -108,7 +108,7 @@ def _run(op, name, *args, **kwargs):
         return original
 
     # A number that stood for a tensor arrives as a number again, which some overloads refuse.
-    run = op.overloadpacket if name in ("remainder", "fmod") else op
+    run = op.overloadpacket if name in ("remainder", "fmod", "bitwise_or", "bitwise_and") else op
     return to_device(run(*to_host(args), **{key: to_host(value) for key, value in kwargs.items()}))
 
 

@@ -287,10 +287,21 @@ def neighbours(at):
 
 
 @scenario
+@mock.patch("gpytorch_affine._inference.observations._HELD_ENTRIES", 0)
+@mock.patch.multiple("gpytorch_affine._inference.variances", _CLUSTER_SIZES=(0, 2**-7), _ORDERS={1: (6, 8)})
+@mock.patch("gpytorch_affine._support.memory.tile_size", lambda device: 4096)
+def variances_by_clusters(at):
+    model = at.model(at.zones(at.rand(40, 1).sort(0).values, 20), kernel=matern(1.5, 1.0), noise=0.5).eval()
+    with ga.settings.covariance_route("summation"), ga.settings.summation_tolerance(1e-6):
+        return moments(model(at.rand(100, 1)))
+
+
+@scenario
 def trend_and_gaps(at):
     targets = torch.rand(8).index_fill(0, torch.tensor(2), torch.nan)
     model = at.model(at.zones(at.rand(16, 2), 8), at.given(targets), trend="linear", noise=at.rand(8))
-    return [*results(at, model), *moments(model.trend_coefficients()), model.leave_one_out().variance.nan_to_num()]
+    left_out = (model.leave_one_out(groups).variance.nan_to_num() for groups in (None, np.arange(8) % 3))
+    return [*results(at, model), *moments(model.trend_coefficients()), *left_out]
 
 
 @scenario
@@ -353,9 +364,31 @@ def starts_of_a_fit(at):
     kernel = kernels.RBFKernel() if is_averaged else periodic
     observed = ga.maps.average(points, np.arange(12) // 2)
     model = at.model(observed, at.rand(6, 2), kernel=kernels.MultitaskKernel(kernel, 2))
+    return moments(briefly_fitted(model, uncertainty=is_averaged)(points))
+
+
+def briefly_fitted(model, **options):
     with warnings.catch_warnings(action="ignore", category=ga.ConvergenceWarning):
-        ga.fit(model, uncertainty=is_averaged, max_steps=1)
-    return moments(model(points))
+        ga.fit(model, max_steps=1, **options)
+    return model
+
+
+@scenario
+def fit_of_an_equation(at):
+    times = at.given(torch.linspace(0, 1, 6))
+    observed = [ga.maps.derivative(times, 1) + ga.AffineMap(times), times[:1]]
+    model = at.model(observed, [0 * times, [1.0]], noise=0, kernel=matern(2.5))
+    return moments(briefly_fitted(model, uncertainty=False)(times[:-1] + 0.1))
+
+
+@scenario
+def an_ensemble(at):
+    kernel = matern()
+    kernel.base_kernel.requires_grad_(False)
+    model = briefly_fitted(at.model(at.zones(at.grid()), kernel=kernel, noise=0.01))
+    assert len(model._posterior().members) > 1
+    assert model(at.grid()).sample().device == at.device
+    return [*moments(model(at.grid())), *model.leave_one_out()]
 
 
 @scenario
@@ -439,7 +472,8 @@ def vectors(at):
 
 # To save time, the float32 run also serves to build maps and models on the device, and takes one form of each solver.
 FLOAT64_ONLY = ["bordered", "cg, neighbours", "cg, kronecker", "cg, low rank", "radial product"]
-FLOAT64_ONLY += ["summation, any kernel", "neighbours"]
+FLOAT64_ONLY += ["summation, any kernel", "neighbours", "variances by clusters"]
+FLOAT64_ONLY += ["fit of an equation", "an ensemble", "fit of counts"]
 
 
 def bound_and_posterior(at, model):
@@ -448,8 +482,7 @@ def bound_and_posterior(at, model):
     gradients = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
     before = [value, torch.cat([gradient.flatten() for gradient in gradients])]
     model.covar_module.requires_grad_(False)
-    with warnings.catch_warnings(action="ignore", category=ga.ConvergenceWarning):
-        ga.fit(model, uncertainty=at.dtype == torch.float64, max_steps=1, batch_size=1)
+    briefly_fitted(model, uncertainty=at.dtype == torch.float64, batch_size=1)
     assert model(at.grid()).rsample().device == value.device
     return [*before, *moments(model(at.zones(at.grid(), 2)))]
 
@@ -474,6 +507,13 @@ def added_inducing_points(at):
 def counts(at):
     model = at.moved(ga.PoissonAffineGP(at.zones(at.grid()), at.given([1.0, 0, 3, 2, 2]), inducing=3))
     return [model.elbo(), *model.rate(at.zones(at.grid(), 2)).interval(), model.rate(np.eye(2)).mean]
+
+
+@scenario
+def fit_of_counts(at):
+    options = {"kernel": matern().requires_grad_(False), "trend": at.rand(6, 4), "area_effect": True}
+    model = at.moved(ga.PoissonAffineGP(at.zones(at.grid()), at.given([1.0, 0, 13, 2, 7]), **options))
+    return [briefly_fitted(model, uncertainty=False).rate(at.grid()).mean, model.leave_one_out().mean]
 
 
 @scenario
@@ -646,6 +686,56 @@ def test_more_tiles_make_the_host_wait_no_more_often(name, simulated, monkeypatc
 
     few, many = counts(16), counts(11)
     assert (many <= few).all(), (few, many)
+
+
+def on_rings(at, side):
+    grid = ga.Grid(np.linspace(-60, 60, side), np.arange(side) * 360 / side, sphere=True)
+    return at.model(ga.maps.pool(grid, 2)), grid
+
+
+def on_grid(build, kernel=matern):
+    return lambda at, side: (at.model(build(grid := at.grid(side, side)), kernel=kernel(), noise=0.5), grid)
+
+
+def strips(at, side):
+    edges = np.arange(side + 1) / side
+    return at.model(ga.maps.regions(shapely.box(edges[:-1], 0, edges[1:], 0.1)), kernel=matern(2.5, 3.0)), np.eye(2)
+
+
+def halves(grid):
+    return ga.maps.outer(*(ga.maps.pool(ga.Grid(axis), 2) for axis in grid.axes))
+
+
+# The route, and a function from a size to a model and its query.
+GROWING = {
+    "sphere": ("rings", on_rings),
+    "regions": ("radial", strips),
+    "outer": ("auto", on_grid(halves, kernels.RBFKernel)),
+    "derivatives": ("tiles", on_grid(lambda grid: ga.maps.derivative(grid, (1, 0)))),
+    "radon": ("fft", on_grid(lambda grid: ga.maps.radon(grid, np.arange(grid.shape[0]) * 15))),
+    "same": ("fft", on_grid(lambda grid: ga.maps.convolve(grid, np.ones((3, 3)), mode="same"))),
+    "anisotropic": ("fft", on_grid(lambda grid: ga.maps.pool(grid, 2), lambda: ga.AnisotropicKernel(matern()))),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_more_rows_make_the_host_wait_no_more_often(name, simulated):
+    route, build = GROWING[name]
+
+    def count(side):
+        model, query = build(Place(CPU, simulated), side)
+        return len(waits(lambda: (step(model), moments(model.eval()(query)))))
+
+    with ga.settings.covariance_route(route), ga.settings.solver_route("cholesky"):
+        assert count(12) <= count(6)
+
+
+@pytest.mark.parametrize("kind", [ga.PositiveAffineGP, ga.PoissonAffineGP])
+def test_more_rates_make_the_host_wait_no_more_often(kind, simulated):
+    at = Place(CPU, simulated)
+    model = at.moved(kind(at.zones(at.grid()), [1.0, 4, 3, 2, 2], kernel=matern())).eval()
+    few, many = (len(waits(lambda x=x: model.rate(x).interval())) for x in (at.rand(10, 2), at.rand(200, 2)))
+    assert many <= few
 
 
 def test_fast_summation_does_not_wait_inside_its_loops(simulated, monkeypatch):
