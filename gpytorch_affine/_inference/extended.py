@@ -14,7 +14,7 @@ from .._solvers.bordered import BorderedSolver
 from .._solvers.cholesky import CholeskySolver, cholesky_solver
 from .._solvers.kronecker import KroneckerSolver
 from .._support import memory
-from .._support.cholesky import cholesky_or_none
+from .._support.cholesky import cholesky_or_none, solve_triangular
 
 # Past both of these, a new factorisation pays for itself in the next updates.
 _MOST_ADDED, _MOST_ADDED_SHARE = 512, 0.25
@@ -76,7 +76,7 @@ class ExtendedSolver(Solver):
         self.operator, gains = operator, operator.gains
         self._earlier, self._factor, self._count = earlier, factor, gains.shape[-2]
         innovations = torch.cat([-gains, torch.diag_embed(torch.ones_like(gains[..., 0, :]))], -2)
-        self._added = torch.linalg.solve_triangular(factor.mT, innovations, upper=True, left=False)
+        self._added = solve_triangular(factor, innovations.mT, upper=False).mT
         self.may_be_singular = earlier.may_be_singular
 
     def rebound(self, operator: Covariance) -> Solver:  # type: ignore[override]

@@ -16,6 +16,7 @@ from .._matrices.lattice import along_axes
 from .._matrices.sparse import Identity, Sparse, explicit, is_selection
 from .._support import memory
 from .._support.autograd import with_gradient_of
+from .._support.cholesky import solve_triangular
 from .base import WITH_GRADIENT, Job, Offer, Solver, System
 from .kronecker import KroneckerSolver, eigenbasis_seconds, solves_for
 
@@ -151,4 +152,4 @@ def _same_picks(first: Sparse, second: Sparse) -> bool:
 def _orthonormalised(vectors: Tensor, gram: Tensor) -> tuple[Tensor, Tensor]:
     """V L⁻ᵀ for L Lᵀ = gram, and the log determinant of that."""
     factor = torch.linalg.cholesky(gram)
-    return torch.linalg.solve_triangular(factor.mT, vectors, upper=True, left=False), 2 * factor.diagonal().log().sum()
+    return solve_triangular(factor, vectors.mT, upper=False).mT, 2 * factor.diagonal().log().sum()
