@@ -1,11 +1,13 @@
 """Runs each side of a comparison in a fresh process, and prints time, peak memory and agreement."""
 
 import multiprocessing
+import os
 import re
+import signal
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,17 +15,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+HEADER = "| Work | Ours | Rival | Faster | Less memory | Difference | Target |\n|" + " --- |" * 7
+
 
 class Workload(NamedTuple):
     """`ours` and `rival` build their inputs and return the function to time, which returns arrays to compare.
 
     They build with the chosen device as torch's default. A model of NumPy data needs `.to(torch.get_default_device())`.
+    `scores` formats our first array, for work that is judged against the truth and has no rival.
     """
 
     name: str
     target: str
     ours: Callable
     rival: Callable | None = None
+    scores: str = ""
 
 
 def memory(field):
@@ -81,26 +87,37 @@ def measure(build, device):
     return Measurement(statistics.median(times[1:] or times), peak, arrays, " on the CPU" * (used != device.type))
 
 
-def in_fresh_process(build, device):
+def in_fresh_process(build, device, seconds=None):
+    """The measurement, or a `TimeoutError` if it takes over so many seconds."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, build, device).result()
+        worker = pool.submit(os.getpid).result()
+        future = pool.submit(measure, build, device)
+        if not wait([future], seconds).done:
+            os.kill(worker, signal.SIGKILL)
+            raise TimeoutError(f"stopped after {max(seconds, 0):.0f} s")
+        return future.result()
+
+
+def compared(workload, device="cpu", seconds=None):
+    """The workload's line of a table. Its sides share the `seconds` evenly."""
+    builds = [each for each in (workload.ours, workload.rival) if each]
+    ours, *rivals = (in_fresh_process(build, device, seconds and seconds / len(builds)) for build in builds)
+    cells = [str(ours), "", "", "", workload.scores.format(*ours.answer[0][:4])]
+    for theirs in rivals:
+        pairs = zip(ours.answer, theirs.answer, strict=True)
+        cells[1:] = [
+            str(theirs),
+            f"{theirs.seconds / ours.seconds:.1f}×",
+            f"{theirs.peak / ours.peak:.1f}×",
+            f"{max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs):.0e}",
+        ]
+    return "| " + " | ".join([workload.name, *cells, workload.target]) + " |"
 
 
 def report(workloads, device="cpu"):
-    print("| Work | Ours | Rival | Faster | Less memory | Difference | Target |\n|" + " --- |" * 7)
+    print(HEADER)
     for workload in workloads:
-        ours = in_fresh_process(workload.ours, device)
-        cells = [str(ours), "", "", "", ""]
-        if workload.rival:
-            theirs = in_fresh_process(workload.rival, device)
-            pairs = zip(ours.answer, theirs.answer, strict=True)
-            cells[1:] = [
-                str(theirs),
-                f"{theirs.seconds / ours.seconds:.1f}×",
-                f"{theirs.peak / ours.peak:.1f}×",
-                f"{max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs):.0e}",
-            ]
-        print("| " + " | ".join([workload.name, *cells, workload.target]) + " |", flush=True)
+        print(compared(workload, device), flush=True)
 
 
 def step(loss, *modules):

@@ -94,7 +94,7 @@ def ours(observed, targets, query, *_):
     model = ga.ExactAffineGP(observed, targets)
     ga.fit(model, progress=False)
     fitted, posterior = time.perf_counter(), model(query)
-    return posterior.mean.numpy(), posterior.stddev.numpy(), fitted
+    return posterior.mean.cpu().numpy(), posterior.stddev.cpu().numpy(), fitted
 
 
 def gpboost(points, targets, query):
@@ -141,10 +141,10 @@ def scored(problem, method):
     def run():
         start = time.perf_counter()
         mean, deviations, fitted = method(observed, targets, query, *more)
-        errors = mean - truth.numpy()
+        errors = mean - truth.cpu().numpy()
         densities = -((errors / deviations) ** 2) / 2 - np.log(np.sqrt(2 * np.pi) * deviations)
         scores = np.sqrt(np.mean(errors**2)), np.mean(abs(errors) < 1.96 * deviations), densities.mean()
-        return [np.array([fitted - start, *scores])]
+        return [truth.new_tensor([fitted - start, *scores])]
 
     return run
 
