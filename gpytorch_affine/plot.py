@@ -34,7 +34,8 @@ def curve(
 
     Each observed row is drawn over its support, at the constant f that would give it: (target − offset) / row sum.
     Gaps are left out, as are rows that cancel a constant, such as slopes, and rows that read another output.
-    Counts are drawn as log rates.
+    Counts are drawn as log rates. A row of one point is a dot. Any other is a line across its box, or across each
+    unbroken run of its cells or sorted points. If the observed points are dates, so is the axis.
 
     Args:
         model: A model of f on a line. It is in eval mode for the call.
@@ -90,7 +91,8 @@ def field(
 ) -> Any:
     """The mean and standard deviation of a distribution on a 2-D grid or slice, side by side. Returns the two axes.
 
-    The grid's first axis runs up and its second to the right, unless they are named as (x, y).
+    The grid's first axis runs up and its second to the right, unless they are named as (x, y). Both
+    increase that way, and are to scale unless one holds times or is over ten times as long as the other.
 
     Args:
         posterior: The result of ``model(grid)`` or ``model.components(grid)``.
@@ -99,6 +101,7 @@ def field(
         output: Which output or component to draw, if there are several. "rgb" draws three as a colour image, beside
             their root mean square deviation.
         mask: True at the cells to draw, in the shape of the grid or of the slice, or as a DataArray.
+            The others do not affect the colour scale.
         vmin: The value at the bottom of the mean's colour scale, or a pair for the mean and the deviation.
         vmax: That at the top. None takes the least or greatest value drawn.
         at: Where to slice a volume: for each axis to drop, by name or number, a coordinate. The nearest cell is taken.
