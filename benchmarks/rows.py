@@ -38,7 +38,10 @@ def field(points, length=0.1, widths=None):
         values = torch.addmm(phases, points[rows], frequencies).cos_()
         return (values if widths is None else values * (widths[rows] * frequencies / 2 / np.pi).sinc()) @ amplitudes
 
-    return torch.cat(list(map(some, torch.arange(len(points)).split(200))))
+    result = torch.empty(len(points))  # Small results kept between large temporaries would fragment the heap.
+    for rows in torch.arange(len(points)).split(200):
+        result[rows] = some(rows)
+    return result
 
 
 def noisy(values, deviation=NOISE):

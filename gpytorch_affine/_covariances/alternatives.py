@@ -36,6 +36,9 @@ class Alternatives(Covariance):
     def approximated(self, accuracy: float) -> Covariance:
         return self._with_parts(lambda part: part.approximated(accuracy))
 
+    def gridded(self) -> Covariance:
+        return self if (gridded := self.for_products.gridded()) is self.for_products else gridded
+
     def error(self, formed: bool) -> Covariance | None:
         return (self.for_dense if formed else self.for_products).error(formed)
 

@@ -202,6 +202,13 @@ class Covariance(_Inherited):
         error = parts[0].error(formed) if len(parts) == 1 else None
         return None if error is None else self._with_parts(lambda _: error)
 
+    def gridded(self) -> Covariance:
+        """C with each kernel that fast summation takes interpolated from a lattice, or C itself if there is none.
+
+        It is for products without gradients, and its error is for the caller to measure.
+        """
+        return self._with_parts(lambda part: part.gridded())
+
     def unexplained_share(self, rows: int) -> float:
         """A guess at the least share of a variance that its neighbours leave unexplained, among so many even rows.
 

@@ -115,6 +115,7 @@ class _LocalKriging:
         self._solver, self._system, self._layout, self._cross = solver, system, layout, cross
         self._prior, self._local, self._entry_seconds = prior, local, entry_seconds
         self._neighbourhoods = Neighbourhoods(layout.centres(), centres)
+        self._for_draws = solver.gridded(cross)
         self._data, self._predictions = (system.noise.new_empty(length, 0) for length in cross.shape[::-1])
 
     @property
@@ -159,8 +160,8 @@ class _LocalKriging:
         for some in memory.spans(count - self.draws, at_once):
             if some.stop > some.start:
                 weights = self._solver.inverse_draws(some.stop - some.start)
-                data.append(multiply(self._solver.operator, weights))
-                predictions.append(multiply(self._cross, weights))
+                for found, covariance in zip((data, predictions), self._for_draws, strict=True):
+                    found.append(multiply(covariance, weights))
         self._data, self._predictions = torch.cat(data, 1), torch.cat(predictions, 1)
 
     def estimate(self, groups: list[np.ndarray], width: int) -> Estimate:

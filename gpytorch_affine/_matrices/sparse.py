@@ -99,6 +99,8 @@ class Pattern:
 class Sparse(Matrix):
     """A sparse matrix, or a batch of them on one pattern. ``values`` has shape (..., entries)."""
 
+    _transposed: tuple[int, Sparse] | None = None  # Reordering the values takes longer than a product.
+
     def __init__(self, values: Tensor, *, pattern: Pattern) -> None:
         self.values = values
         self.pattern = pattern.on(values.device)
@@ -141,7 +143,11 @@ class Sparse(Matrix):
         return rhs.new_zeros(shape).index_add(-2, self.pattern.rows, terms)
 
     def _t_matmul(self, rhs: Tensor) -> Tensor:
-        return self._transpose_nonbatch()._matmul(rhs)
+        if self.values.requires_grad or self.values.is_inference() or torch.is_inference_mode_enabled():
+            return self._transpose_nonbatch()._matmul(rhs)
+        if self._transposed is None or self._transposed[0] != self.values._version:
+            self._transposed = self.values._version, self._transpose_nonbatch()
+        return self._transposed[1]._matmul(rhs)
 
     def _transpose_nonbatch(self) -> Sparse:
         pattern, order = self.pattern.transposed

@@ -180,6 +180,10 @@ class Solver:
         """Draws from N(0, S⁻¹), one in each column, to within the sampling tolerance."""
         return self.solve_for_variances(self.operator.draw(count))
 
+    def gridded(self, cross: Covariance) -> tuple[Covariance, Covariance]:
+        """S and a cross-covariance, ``gridded`` if that keeps products to within the sampling tolerance."""
+        return self.operator, cross
+
     def draw_seconds(self) -> float:
         """The expected time of each of several ``inverse_draws``."""
         return 10 * self.operator.own_cost.of_products(1 / TYPICAL_VECTORS, TYPICAL_VECTORS)

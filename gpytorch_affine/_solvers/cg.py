@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import settings
 from .._covariances.base import Covariance
-from .._matrices.base import fold_batch
+from .._matrices.base import fold_batch, generic_vector
 from .._matrices.matrix_free import has_rounded_products
 from .._support import memory, parallel, random
 from .._support.arrays import as_numpy
@@ -37,6 +37,7 @@ _USUAL_WIDTH, _USUAL_DRAWS = 192, 24  # For variances from nearby rows.
 _MOST_ROOTED = 4096  # More local rows are drawn by neighbours.
 # A mean that takes more seconds may also stop at a residual of so many noise deviations, times `cg_tolerance`.
 _LONG_SOLVE, _IN_NOISE_DEVIATIONS = 2.0, 5e4
+_GRIDDED_GAIN = 0.2  # A round of refinement with a gridded S that leaves more of the residual is the last such.
 _DRAW_SHARE = 0.25  # Of the steps of a solve, those that a draw takes.
 
 
@@ -94,9 +95,21 @@ class ConjugateGradientSolver(Solver):
         self._cost, self.expected_steps, self.most_steps = _cost_of_solves(fixed, plan), plan.steps, _MOST_STEPS
         with torch.no_grad():
             self._preconditioner = plan.build()
+            self._quick, self._quick_error = self._gridded_if_close()
+        self._quick_cost = _cost_of_solves(System.of(self._quick), plan)
 
-    def _times(self, vectors: Tensor) -> Tensor:
-        return self._fixed._matmul(vectors.mT).mT
+    def _gridded_if_close(self) -> tuple[Covariance, float]:
+        """S ``gridded`` and its error |G (S − S̃) Gᵀ z| / |z| on white noise, or S itself unless that is small."""
+        preconditioner, exact = self._preconditioner, self._fixed
+        if not preconditioner.is_close or (gridded := exact.gridded()) is exact:
+            return exact, 0.0
+        white = generic_vector(exact.shape[-1], exact).unsqueeze(0)
+        probe = preconditioner.whiten_transposed(white)
+        error = float(preconditioner.whiten(_times(exact, probe) - _times(gridded, probe)).norm() / white.norm())
+        return (gridded, error) if error <= self.sampling_tolerance else (exact, 0.0)
+
+    def gridded(self, cross: Covariance) -> tuple[Covariance, Covariance]:
+        return self._quick, cross if self._quick is self._fixed else cross.gridded()
 
     def _in_blocks(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
         """Run a few vectors at a time to the end, so that they stay in cache."""
@@ -146,12 +159,12 @@ class ConjugateGradientSolver(Solver):
         return self._preconditioner.whiten_transposed(white.mT).mT
 
     def _solve_whitened(
-        self, white: Tensor, tolerance: float, on_residuals: Apply = torch.clone
+        self, matrix: Covariance, white: Tensor, tolerance: float, on_residuals: Apply = torch.clone
     ) -> tuple[Tensor, list[Tensor]]:
         """CG on B = G S Gᵀ."""
 
         def product(vectors: Tensor) -> Tensor:
-            return self._preconditioner.whiten(self._times(self._preconditioner.whiten_transposed(vectors)))
+            return self._preconditioner.whiten(_times(matrix, self._preconditioner.whiten_transposed(vectors)))
 
         return _iterate(product, on_residuals, white, tolerance * white.norm(dim=-1), self.most_steps)
 
@@ -169,7 +182,7 @@ class ConjugateGradientSolver(Solver):
                 basis.append(residuals.float() / residuals.norm(dim=-1, keepdim=True).clamp_min(1e-30).float())
                 return residuals.clone()
 
-            _, history = self._solve_whitened(white[some], self.sampling_tolerance, kept)
+            _, history = self._solve_whitened(self._quick, white[some], self.sampling_tolerance, kept)
             weights = white.new_tensor(
                 np.stack([_lanczos(each, lambda values: values**-0.5) for each in _by_vector(history)])
             )
@@ -179,21 +192,30 @@ class ConjugateGradientSolver(Solver):
         return self._in_blocks(work, count).mT
 
     def draw_seconds(self) -> float:
-        return self._cost.of_products(_DRAW_SHARE / TYPICAL_VECTORS, TYPICAL_VECTORS)
+        return self._quick_cost.of_products(_DRAW_SHARE / TYPICAL_VECTORS, TYPICAL_VECTORS)
 
     def inverse_diagonal(self) -> Tensor:
         return sampled_inverse_diagonal(self)
 
     def _converge(self, rhs: Tensor, slack: Tensor | float) -> Tensor:
+        """Iterative refinement: CG on the quick S for as long as that helps, with residuals from S itself."""
         limits = (self._tolerance * rhs.norm(dim=-1)).clamp_min(slack)
         solution, residuals = torch.zeros_like(rhs), rhs
-        for _ in range(_MOST_RESTARTS):
-            solution += _iterate(self._times, self._preconditioner.solve, residuals, limits, self.most_steps)[0]
-            residuals = rhs - self._times(solution)  # The recurrence drifts from the true residual.
+        matrix, restarts, sizes = self._quick, 0, rhs.norm(dim=-1)
+        while restarts < _MOST_RESTARTS:
+            is_exact, before = matrix is self._fixed, sizes
+            aims = limits if is_exact else limits.maximum(self._quick_error * sizes)
+            solution += _iterate(partial(_times, matrix), self._preconditioner.solve, residuals, aims, self.most_steps)[
+                0
+            ]
+            residuals = rhs - _times(self._fixed, solution)  # The recurrence drifts from the true residual.
+            sizes, restarts = residuals.norm(dim=-1), restarts + is_exact
             if self._rounded:
                 limits = limits.maximum(self._harmless_residual(solution))
-            if (residuals.norm(dim=-1) <= 2 * limits).all():
+            if (sizes <= 2 * limits).all():
                 return solution
+            if not (sizes <= (_GRIDDED_GAIN * before).maximum(2 * limits)).all():
+                matrix = self._fixed
         raise _not_converged(residuals, rhs)
 
     def _harmless_residual(self, solution: Tensor) -> Tensor:
@@ -212,7 +234,7 @@ class ConjugateGradientSolver(Solver):
         probes = _coloured_signs(preconditioner.order, count)
 
         def work(some: slice) -> Tensor:
-            solutions, history = self._solve_whitened(probes[some], _PROBE_TOLERANCE)
+            solutions, history = self._solve_whitened(self._fixed, probes[some], _PROBE_TOLERANCE)
             logs = [each[1, 0] * _lanczos(each, np.log)[0] for each in _by_vector(history)]
             return torch.cat(
                 [preconditioner.whiten_transposed(solutions), solutions.new_tensor(logs).unsqueeze(-1)], -1
@@ -227,6 +249,10 @@ class ConjugateGradientSolver(Solver):
         if not self._tracks_operator:
             return value
         return with_gradient_of(value, (solutions.mT * self._product(u.mT)).sum())
+
+
+def _times(matrix: Covariance, vectors: Tensor) -> Tensor:
+    return matrix._matmul(vectors.mT).mT
 
 
 def _cost_of_solves(system: System, preconditioner: PreconditionerPlan) -> Cost:

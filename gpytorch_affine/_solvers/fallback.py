@@ -64,6 +64,9 @@ class FallbackSolver(Solver):
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._attempt(lambda solver: solver._solve(rhs))
 
+    def gridded(self, cross: Covariance) -> tuple[Covariance, Covariance]:
+        return self._solvers[-1].gridded(cross)
+
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
         return self._attempt(lambda solver: solver.solve_for_variances(rhs))
 

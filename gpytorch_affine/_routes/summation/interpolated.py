@@ -39,6 +39,7 @@ from ..tiles.kernel_matrix import KernelMatrix
 from ..tiles.radial import Radial
 from . import probes
 from .geometry import Geometry, Recent, geometry_of
+from .gridded import gridded_kernel
 from .panels import TYPICAL_ORDER, Interactions
 from .sums import Summation
 from .tree import Layout, Orders, bounds, root_extents
@@ -283,6 +284,14 @@ class InterpolatedKernel(Covariance):
             if not (sums.flatten() - exact).abs().max() <= 3 * allowed * vector.norm():
                 return False
         return True
+
+    @torch.no_grad()
+    def gridded(self) -> Covariance:
+        first, second = self.exact.first, self.exact.second
+        if self.batch_shape or not self._geometry.tree.layout.stationary:
+            return self
+        octaves = probes.lengths_in_octaves(self._block, self._variances, second, second)
+        return self if (kernel := gridded_kernel(self._block, first, second, octaves)) is None else kernel
 
     @torch.no_grad()
     def unexplained_share(self, rows: int) -> float:

@@ -131,6 +131,10 @@ class FastSummation(Alternatives):
             return self.exact
         return FastSummation(self._fast_with(accuracy=accuracy), self.exact, always=self._always)
 
+    def gridded(self) -> Covariance:
+        gridded = self.fast.gridded() if self._multiplies() else self.fast
+        return self if gridded is self.fast else gridded
+
     def error(self, formed: bool) -> Covariance | None:
         forms, kernel = formed and self._forms(), self._kernel
         if (formed and self._was_formed_exactly) or not (forms or self._multiplies()):

@@ -6,6 +6,8 @@ of L⁻¹ are the group's rows of a sparse triangular G, and GᵀG ≈ S⁻¹.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -55,11 +57,6 @@ class Groups(NamedTuple):
     def members(self) -> Tensor:
         return self.rows[:, -self.size :]
 
-    def add_to(self, total: Tensor, values: Tensor) -> None:
-        """Add (groups, neighbours + size, k) values to their rows of an (R, k) total."""
-        flat = values.flatten(0, 1)
-        total.scatter_add_(0, self.rows.view(-1, 1).expand_as(flat), flat)
-
     def blocks(self, signal: Covariance) -> Tensor:
         if self.fixed is not None:
             return self.fixed
@@ -69,15 +66,17 @@ class Groups(NamedTuple):
         return signal.submatrices(self.rows, self.rows)
 
 
-def _sizes(layout: Layout) -> tuple[int, int]:
-    """The rows in a group, and its neighbours."""
+def _sizes(layout: Layout, economy: int) -> tuple[int, int]:
+    """The rows in a group, and its neighbours. Costly rows have about ``economy`` times fewer of both."""
     neighbours = _NEIGHBOURS[min(layout.dimension, len(_NEIGHBOURS)) - 1]
-    return (_GROUP_SIZE, neighbours) if layout.effort < _COSTLY else (_GROUP_SIZE // 4, 6 * round(neighbours / 20))
+    if layout.effort < _COSTLY:
+        return _GROUP_SIZE, neighbours
+    return _GROUP_SIZE // economy, 6 * round(neighbours / 5 / economy)
 
 
-def groups_of(layout: Layout, widening: int = 1) -> list[Groups]:
+def groups_of(layout: Layout, widening: int = 1, economy: int = 2) -> list[Groups]:
     """In batches, from coarse to fine. Wide rows come first, and are no row's neighbours."""
-    size, neighbours = _sizes(layout)
+    size, neighbours = _sizes(layout, economy)
     members, nearest = ordered_groups(layout.centres(), size, widening * neighbours)
     positions, wide = np.concatenate([nearest, members], 1), layout.wide.unsqueeze(0)
     spans = batches_of(len(positions), positions.shape[1], layout)
@@ -96,9 +95,10 @@ def block_seconds(width: int, layout: Layout, rates: Rates) -> float:
     return width**2 * (layout.effort * rates.kernel + 2 * rates.entry + rates.flop * width)
 
 
-def factor_costs(layout: Layout, rates: Rates) -> tuple[float, float, int]:
+def factor_costs(layout: Layout, rates: Rates, economy: int = 2) -> tuple[float, float, int]:
     """The seconds to find the groups and to build G, and the entries of G."""
-    rows, size, width = len(layout.local), _sizes(layout)[0], sum(_sizes(layout))
+    rows, (size, neighbours) = len(layout.local), _sizes(layout, economy)
+    width = size + neighbours
     building = rows / size * block_seconds(width, layout, rates) + rates.flop * len(layout.wide) ** 3
     return 500 * rates.call + 10 * rates.lookup * rows * width, 100 * rates.call + building, rows * width
 
@@ -160,39 +160,69 @@ class SparseFactor:
             noise = system.noise[some.rows]
             return Conditional.of(some, cholesky_of(some.blocks(system.signal), noise, some.is_present), noise)
 
-        self._groups, self._parts = groups, []
+        self._panels: list[_Panel] = []
+        logdets, counted, device = [], [], system.noise.device
         with shown(seconds, "Factorising") as advance:
-            for part in parallel.each(conditional, groups, system.noise.device):
-                self._parts.append(part)
-                advance(1 / len(groups))
-        self.logdet = torch.stack([part.logdet for part in self._parts]).sum()
-        self._members = torch.cat([some.members.flatten() for some in groups])
-        self.order = self._members[torch.cat([some.is_present[:, -some.size :].flatten() for some in groups])]
+            found = parallel.each(conditional, groups, device)
+            for batches in _runs(groups):
+                parts = list(islice(found, len(batches)))
+                rows, weights = torch.cat([some.rows for some in batches]), torch.cat([part.weights for part in parts])
+                self._panels.append(_Panel(rows, weights))
+                logdets += (part.logdet for part in parts)
+                counted += (part.counted.flatten() for part in parts)
+                advance(len(batches) / len(groups))
+            found.close()
+        self.logdet, members = torch.stack(logdets).sum(), torch.cat([some.members.flatten() for some in groups])
+        self.order = members[torch.cat([some.is_present[:, -some.size :].flatten() for some in groups])]
         self.counted = torch.zeros_like(system.noise, dtype=torch.bool)
-        self.counted[self._members[torch.cat([part.counted.flatten() for part in self._parts])]] = True
+        self.counted[members[torch.cat(counted)]] = True
 
     def times(self, vectors: Tensor) -> Tensor:
         """G v."""
-        flat = torch.cat([each.flatten(0, 1) for each in self._whitened(vectors)])
-        return vectors.new_zeros(vectors.shape).scatter_add_(0, self._members.unsqueeze(-1).expand_as(flat), flat)
+        return self._added_up(lambda panel, v: (panel.members, panel.weights.mT @ _at(v, panel.rows)), vectors)
 
     def transposed_times(self, vectors: Tensor) -> Tensor:
         """Gᵀ v."""
-        return self._spread([vectors[some.members] for some in self._groups], vectors)
+        return self._added_up(lambda panel, v: (panel.rows, panel.weights @ _at(v, panel.members)), vectors)
 
     def solve(self, vectors: Tensor) -> Tensor:
         """GᵀG v."""
-        return self._spread(self._whitened(vectors), vectors)
+        return self._added_up(
+            lambda panel, v: (panel.rows, panel.weights @ (panel.weights.mT @ _at(v, panel.rows))), vectors
+        )
 
-    def _whitened(self, vectors: Tensor) -> list[Tensor]:
-        vectors = vectors.contiguous()
-        return [
-            part.weights.mT @ vectors.index_select(0, some.rows.flatten()).unflatten(0, some.rows.shape)
-            for some, part in zip(self._groups, self._parts, strict=True)
-        ]
+    def _added_up(self, share: Callable[[_Panel, Tensor], tuple[Tensor, Tensor]], vectors: Tensor) -> Tensor:
+        """The sum over the panels of the values that each gives to some rows."""
+        vectors, total = vectors.contiguous(), vectors.new_zeros(vectors.shape)
+        for rows, values in parallel.each(lambda panel: share(panel, vectors), self._panels, vectors.device):
+            add_to_rows(total, rows, values)
+        return total
 
-    def _spread(self, whitened: list[Tensor], like: Tensor) -> Tensor:
-        result = like.new_zeros(like.shape)
-        for some, part, values in zip(self._groups, self._parts, whitened, strict=True):
-            some.add_to(result, part.weights @ values)
-        return result
+
+class _Panel(NamedTuple):
+    """Several batches of groups: their ``rows``, and their ``weights`` as in a ``Conditional``."""
+
+    rows: Tensor
+    weights: Tensor
+
+    @property
+    def members(self) -> Tensor:
+        return self.rows[:, -self.weights.shape[-1] :]
+
+
+def _runs(groups: list[Groups]) -> Iterator[list[Groups]]:
+    """Consecutive batches of one shape, with about two tiles of weights in all."""
+    for (width, size), alike in groupby(groups, lambda some: (some.rows.shape[1], some.size)):
+        batches = list(alike)
+        step = 1 + 2 * memory.tile_size(batches[0].rows.device) ** 2 // (len(batches[0].rows) * width * size)
+        yield from (batches[some] for some in memory.spans(len(batches), step))
+
+
+def _at(vectors: Tensor, rows: Tensor) -> Tensor:
+    return vectors.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def add_to_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Add (B, m, k) values to (B, m) rows of an (R, k) total."""
+    flat = values.flatten(0, 1)
+    total.scatter_add_(0, rows.reshape(-1, 1).expand_as(flat), flat)

@@ -14,10 +14,11 @@ from torch import Tensor
 from ..._support import parallel
 from ..._support.autograd import Function, KnownGradients, cut_from_graph, first_order
 from ..base import WITH_GRADIENT, Job, Offer, Solver, System
-from .factor import Conditional, Groups, SparseFactor, cholesky_of, factor_costs, groups_of
+from .factor import Conditional, Groups, SparseFactor, add_to_rows, cholesky_of, factor_costs, groups_of
 from .layout import layout_of
 from .wide import GivenLocal
 
+_ECONOMY = 4  # A peak is found with fewer neighbours than a preconditioner needs.
 _MOST_STRETCH = 0.8  # In the logarithm of a lengthscale, over the mean of all.
 # In a search, the groups of each number of rows. So that the likelihood is smooth, they stay until the lengthscales'
 # ratios are far from those that they were found for.
@@ -45,7 +46,7 @@ class NeighbourSolver(Solver):
             return None
         if (layout := layout_of(system.signal)) is None:
             return None
-        seconds = WITH_GRADIENT * factor_costs(layout, system.rates)[1]
+        seconds = WITH_GRADIENT * factor_costs(layout, system.rates, _ECONOMY)[1]
         return Offer(seconds, lambda _: NeighbourSolver(system), result="by neighbours")
 
     def __init__(self, system: System) -> None:
@@ -54,7 +55,7 @@ class NeighbourSolver(Solver):
         assert kept is not None and layout is not None
         stretch = layout.unit.log() - layout.unit.log().mean()
         if system.rows not in kept or (stretch - kept[system.rows][0]).abs().max() > _MOST_STRETCH:
-            groups, given = groups_of(layout), GivenLocal.of(system, layout)
+            groups, given = groups_of(layout, economy=_ECONOMY), GivenLocal.of(system, layout)
             if given is not None:
                 groups[0] = groups[0]._replace(fixed=given.covariance.unsqueeze(0))
             kept[system.rows] = stretch, groups, given
@@ -106,9 +107,11 @@ class NeighbourSolver(Solver):
         gradients = {each: torch.zeros_like(each) for each in leaves}
         for groups, terms, grads in parallel.each(share, team.share(self._groups), noise.device):
             totals += torch.stack([terms.value, terms.rank])
-            groups.add_to(solved, terms.solved)
+            add_to_rows(solved, groups.rows, terms.solved)
             if noise in gradients:
-                groups.add_to(gradients[noise].unsqueeze(-1), terms.grad.diagonal(dim1=1, dim2=2).unsqueeze(-1))
+                add_to_rows(
+                    gradients[noise].unsqueeze(-1), groups.rows, terms.grad.diagonal(dim1=1, dim2=2).unsqueeze(-1)
+                )
             for total, grad in zip(gradients.values(), grads, strict=False):
                 if grad is not None:
                     total += grad
