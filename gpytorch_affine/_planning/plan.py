@@ -77,7 +77,8 @@ _ITERATIVE_HANDICAP = 1.5
 # An estimate is taken only if it is this many times as fast, and the exact result would take this many seconds.
 _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
 _LEAST_WORTH_NEIGHBOURS = 0.05
-_MOST_PIVOTED = 5000
+# Variances usually follow a mean. With many local rows they cost CG little, and a factorisation twice its time again.
+_MANY_ROWS, _WITH_VARIANCES = 4096, 3.0
 _EASING = 1.1
 ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
@@ -189,8 +190,10 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
     if ConjugateGradientSolver in fitting and CholeskySolver in fitting and _needs_pivots(system, job):
         del fitting[ConjugateGradientSolver]
 
+    markup = _WITH_VARIANCES if job == Job("mean") and _has_many_local_rows(system) else 1.0
     solver, offer = min(
-        [each for each in plans if each.solver in fitting] or plans, key=lambda each: _price(each.offer, spent)
+        [each for each in plans if each.solver in fitting] or plans,
+        key=lambda each: _price(each.offer, spent) * (markup if each.solver is CholeskySolver else 1.0),
     )
     what = f"Factorising the covariance of {system.rows:,} rows"
     memory.require(*offer.dense, on=system.noise.device, what=what, advice=ADVICE)
@@ -217,15 +220,17 @@ def _is_trivial(system: System) -> bool:
     return is_quick and memory.fits(4, *system.batch_shape, system.rows, system.rows, on=system.noise.device)
 
 
+def _has_many_local_rows(system: System) -> bool:
+    return system.rows > _MANY_ROWS and layout_of(system.signal) is not None
+
+
 def _needs_pivots(system: System, job: Job) -> bool:
     """Whether a tenth of the rows are noise-free, and so may depend on each other.
 
-    A long series is tried by CG all the same, as the sparse factor leaves out the rows that their neighbours determine.
+    Many local rows are tried by CG all the same, as the sparse factor leaves out those that their neighbours determine.
     """
-    if 10 * int((system.noise == 0).sum()) < system.rows:
-        return False
-    layout = layout_of(system.signal) if job.kind != "likelihood" and system.rows > _MOST_PIVOTED else None
-    return layout is None or layout.dimension > 1
+    is_exact = 10 * int((system.noise == 0).sum()) >= system.rows
+    return is_exact and (job.kind == "likelihood" or not _has_many_local_rows(system))
 
 
 class Solvers:

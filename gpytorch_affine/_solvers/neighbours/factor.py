@@ -7,7 +7,7 @@ of L⁻¹ are the group's rows of a sparse triangular G, and GᵀG ≈ S⁻¹.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import groupby, islice
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ _NEIGHBOURS = (36, 66, 120)  # In one, two, and more dimensions.
 _JITTERS = (1e-13, 1e-11, 1e-9, 1e-6, 1e-2)
 _DETERMINED = 1e-11  # A noise-free row with less of its variance left follows from its neighbours.
 _ABSENT = 1e40  # A place that is not filled holds a row with this many times its variance as noise.
-_TILES_AT_ONCE = 12
+_TILES_AT_ONCE, _FEWEST_RUNS = 12, 8
 _COSTLY = 60  # Kernel values in an entry. Such rows are means, which screen well, and their groups are smaller.
 
 
@@ -160,19 +160,18 @@ class SparseFactor:
             noise = system.noise[some.rows]
             return Conditional.of(some, cholesky_of(some.blocks(system.signal), noise, some.is_present), noise)
 
-        self._panels: list[_Panel] = []
-        logdets, counted, device = [], [], system.noise.device
+        def panel(batches: list[Groups]) -> tuple[Tensor, ...]:
+            weights, counted, logdets = zip(*map(conditional, batches), strict=True)
+            return torch.cat(weights), torch.cat(counted).flatten(), torch.stack(logdets)
+
+        runs, parts = list(_runs(groups)), []
         with shown(seconds, "Factorising") as advance:
-            found = parallel.each(conditional, groups, device)
-            for batches in _runs(groups):
-                parts = list(islice(found, len(batches)))
-                rows, weights = torch.cat([some.rows for some in batches]), torch.cat([part.weights for part in parts])
-                self._panels.append(_Panel(rows, weights))
-                logdets += (part.logdet for part in parts)
-                counted += (part.counted.flatten() for part in parts)
-                advance(len(batches) / len(groups))
-            found.close()
-        self.logdet, members = torch.stack(logdets).sum(), torch.cat([some.members.flatten() for some in groups])
+            for part in parallel.each(panel, runs, system.noise.device):
+                parts.append(part)
+                advance(1 / len(runs))
+        weights, counted, logdets = zip(*parts, strict=True)
+        self._panels = list(map(_Panel, (torch.cat([some.rows for some in run]) for run in runs), weights))
+        self.logdet, members = torch.cat(logdets).sum(), torch.cat([some.members.flatten() for some in groups])
         self.order = members[torch.cat([some.is_present[:, -some.size :].flatten() for some in groups])]
         self.counted = torch.zeros_like(system.noise, dtype=torch.bool)
         self.counted[members[torch.cat(counted)]] = True
@@ -211,11 +210,11 @@ class _Panel(NamedTuple):
 
 
 def _runs(groups: list[Groups]) -> Iterator[list[Groups]]:
-    """Consecutive batches of one shape, with about two tiles of weights in all."""
+    """Consecutive batches of one shape, with up to two tiles of weights in all, and enough runs to share out."""
     for (width, size), alike in groupby(groups, lambda some: (some.rows.shape[1], some.size)):
         batches = list(alike)
         step = 1 + 2 * memory.tile_size(batches[0].rows.device) ** 2 // (len(batches[0].rows) * width * size)
-        yield from (batches[some] for some in memory.spans(len(batches), step))
+        yield from (batches[some] for some in memory.spans(len(batches), min(step, 1 + len(batches) // _FEWEST_RUNS)))
 
 
 def _at(vectors: Tensor, rows: Tensor) -> Tensor:
