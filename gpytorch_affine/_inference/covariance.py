@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._covariances.algebra import transformed
 from .._covariances.base import Covariance, in_memory
-from .._covariances.places import Places
+from .._covariances.places import Places, centres_and_widths
 from .._matrices.algebra import take_rows
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.sparse import Identity
@@ -19,8 +19,11 @@ from .._planning.plan import Solvers
 from .._solvers.base import Job, Solver
 from .._solvers.sampling import draws_needed, mean_square
 from .._support import memory, random
+from .._support.arrays import as_numpy
+from .accuracy import LEAST_VARIANCE
 from .extended import solvers_of
 from .nearby import explained_nearby
+from .probing import probed_variances
 from .variances import explained_variances
 
 # Takes a count, and returns joint prior draws of the query and of the noisy observations, one in each column.
@@ -29,6 +32,7 @@ JointDraws = Callable[[int], tuple[Tensor, Tensor]]
 # Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
 FEW_VALUES = 1024
 _LEADING_DIRECTIONS = 32
+_CLOSER = 4.0  # A probe is solved for so much more closely than a draw, since its error does not average out.
 _ROUNDING = 4 * torch.finfo(torch.float64).eps
 _MOST_ROOTED_ROWS = 4096  # More observed rows are drawn through their grid.
 
@@ -106,21 +110,35 @@ class PosteriorCovariance(Covariance):
         rest = variances.isnan().nonzero().squeeze(-1)
         rows: Index = EVERYTHING if len(rest) == count else rest
         if len(rest) > draws_needed(solver.sampling_tolerance) // 2:
-            variances[rows] = self._sampled_variances(take_rows(left, rows), draws, solver)
+            variances[rows] = self._sampled_variances(take_rows(left, rows), prior[rows], draws, solver)
         elif len(rest):
             first = first._getitem(rows, EVERYTHING)
             variances[rows] = prior[rows] - solver.cross_inv_quad_diagonal(first, first)
         return above_rounding(variances, prior)
 
-    def _sampled_variances(self, matrix: LinearOperator, joint: JointDraws, solver: Solver) -> Tensor:
-        """Variances of ``matrix @ x``. Leading directions are solved for, as their errors would not average out."""
+    def _sampled_variances(self, matrix: LinearOperator, prior: Tensor, joint: JointDraws, solver: Solver) -> Tensor:
+        """Variances of ``matrix @ x``, by probing or else from draws.
+
+        For draws, the leading directions are solved for, as their errors would not average out.
+        """
 
         def draws(count: int) -> Tensor:
             query, observed = joint(count)
             return multiply(matrix, query - multiply(self.left, solver.solve_for_variances(observed)))
 
+        def times(vectors: Tensor) -> Tensor:
+            vectors = _CLOSER * multiply_transposed(matrix, vectors)
+            solved = solver.solve_for_variances(multiply_transposed(self.left, vectors))
+            return multiply(matrix, multiply(self.prior, vectors) - multiply(self.left, solved)) / _CLOSER
+
         with torch.no_grad(), random.private_stream(self.device, seed=1):
-            directions = torch.linalg.qr(draws(_LEADING_DIRECTIONS)).Q
+            first = draws(_LEADING_DIRECTIONS)
+            if (places := transformed(matrix, self.prior, matrix).structure(Places)) is not None:
+                centres = as_numpy(centres_and_widths(places.rows())[0] / places.unit())
+                pilot = first.square().mean(-1) + LEAST_VARIANCE * prior.detach().clamp_min(1e-100)
+                if (probed := probed_variances(times, centres, pilot, solver.sampling_tolerance)) is not None:
+                    return probed
+            directions = torch.linalg.qr(first).Q
             products = multiply(matrix, self._matmul(multiply_transposed(matrix, directions)))
             values, vectors = torch.linalg.eigh(directions.mT @ products)
             kept = values > 1e-6 * values[-1]

@@ -116,8 +116,9 @@ class ConjugateGradientSolver(Solver):
         size = memory.chunk_length(16 * self._fixed.shape[-1], self._fixed.device)
         # Tiles are evaluated once for as many vectors as there are, and are shared among threads and ranks.
         by_tiles = self._cost.setup > size * self._cost.product
-        blocks, results = memory.spans(count, _BLOCK if by_tiles else size), []
-        each = map if by_tiles else partial(parallel.each, device=self._fixed.device)
+        width = _BLOCK if by_tiles else max(size, self._preconditioner.least_vectors)
+        blocks, results = memory.spans(count, width), []
+        each = map if by_tiles or width > size else partial(parallel.each, device=self._fixed.device)
         with torch.no_grad(), shown(self._cost.of_products(len(blocks), count / len(blocks)), "Solving") as advance:
             for result in each(work, blocks):
                 results.append(result)

@@ -21,7 +21,10 @@ from .kronecker import eigenbasis
 from .neighbours.factor import SparseFactor, factor_costs, groups_of
 from .neighbours.layout import Layout, layout_of
 
-_LOW_RANK = 256
+# Steps fall about as 1 / rank, so the rank grows until applying it takes a share of the time of a product with S.
+_LEAST_RANK, _MOST_RANK, _RANK_OPERATIONS = 256, 2048, 14
+_CACHED_VECTORS = 64
+_MOST_SPREAD = 1e4
 _EVEN_NOISE = 10  # The largest ratio of noise variances that one level stands for.
 _LONGEST_DENSE_AXIS = 256  # Up to here a matrix product is a faster cosine transform than an FFT.
 
@@ -32,9 +35,10 @@ class Preconditioner:
     """G, with log det (GᵀG)⁻¹ and the order of its rows from the most global to the most local.
 
     It ``is_close`` if CG usually takes a few steps for each digit. Its rows that are not ``counted`` are zero.
+    With under ``least_vectors`` at once, reading it would take longer than the arithmetic.
     """
 
-    is_close = True
+    is_close, least_vectors = True, 1
     counted: Tensor | bool = True
     logdet: Tensor
     order: Tensor
@@ -81,9 +85,11 @@ def _keeps_cells(matrix: LinearOperator) -> bool:
 def _plan_off_lattice(system: System) -> PreconditionerPlan:
     rates, count = system.rates, system.rows
     if (layout := layout_of(system.signal)) is None:
-        rank = min(_LOW_RANK, count)
+        affordable = min(system.cost().product / (_RANK_OPERATIONS * rates.flop * count), count / 16)
+        rank = min(count, max(_LEAST_RANK, min(int(affordable), _MOST_RANK, memory.small_share(count // 8))))
         setup = system.cost().of_products(3, rank) + 25 * rates.flop * (count + rank) * rank**2
-        return PreconditionerPlan(max(20, count**0.5), setup, 8 * rates.flop * count * rank, partial(LowRank, system))
+        build = partial(LowRank, system, rank)
+        return PreconditionerPlan(max(20, count**0.5), setup, 6 * rates.flop * count * rank, build)
     grouping, building, entries = factor_costs(layout, rates)
     build = partial(Neighbours, system, layout)
     return PreconditionerPlan(20 + 2 * len(layout.wide) ** 0.5, grouping + building, rates.entry * entries / 2, build)
@@ -162,18 +168,22 @@ class Neighbours(Preconditioner):
 class LowRank(Preconditioner):
     """Flattens the leading eigenvalues of S, found by a randomised range finder on the scale of the noise."""
 
-    is_close = False
+    is_close, least_vectors = False, _CACHED_VECTORS
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: System, rank: int) -> None:
         operator, noise, rows = system.covariance(), system.noise, system.rows
-        rank = min(_LOW_RANK, rows)
         what = f"Preconditioning {rows:,} rows"
         memory.require(4, rows, rank, on=system.noise.device, what=what, advice="Merge or drop rows")
         self._scales = noise.rsqrt() if (noise > 0).all() else torch.ones_like(noise)
         basis = torch.as_tensor(np.random.default_rng(0).standard_normal((rows, rank)), device=noise.device)
 
         def product(vectors: Tensor) -> Tensor:
-            return operator._matmul(vectors * self._scales.unsqueeze(-1)) * self._scales.unsqueeze(-1)
+            def of(some: slice) -> Tensor:
+                return operator._matmul(vectors[:, some] * self._scales.unsqueeze(-1)) * self._scales.unsqueeze(-1)
+
+            cost = operator.own_cost
+            chunks = memory.spans(rank, rank if cost.setup > _CACHED_VECTORS * cost.product else _CACHED_VECTORS)
+            return memory.in_chunks(of, chunks, dim=-1, requires_grad=False)
 
         for _ in range(2):
             basis = torch.linalg.qr(product(basis)).Q
@@ -183,12 +193,17 @@ class LowRank(Preconditioner):
         self.logdet = values.log().sum() + (rows - rank) * values[0].log() - 2 * self._scales.log().sum()
         self.order = torch.arange(rows, device=noise.device)
 
-    def _flattened(self, vectors: Tensor) -> Tensor:
-        rest = self._weights[0]
-        return torch.addmm(rest * vectors, (vectors @ self._basis) * (self._weights - rest), self._basis.mT)
+    def _flattened(self, vectors: Tensor, power: int = 1) -> Tensor:
+        weights = self._weights**power
+        return torch.addmm(weights[0] * vectors, (vectors @ self._basis) * (weights - weights[0]), self._basis.mT)
 
     def whiten(self, vectors: Tensor) -> Tensor:
         return self._flattened(vectors * self._scales)
 
     def whiten_transposed(self, vectors: Tensor) -> Tensor:
         return self._flattened(vectors) * self._scales
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        if self._weights[0] > _MOST_SPREAD * self._weights[-1]:  # One pass would lose the leading directions' digits.
+            return super().solve(vectors)
+        return self._flattened(vectors * self._scales, 2) * self._scales

@@ -32,6 +32,14 @@ def ordered_groups(centres: np.ndarray, size: int, neighbours: int) -> tuple[np.
     return np.concatenate(members), _trimmed(np.concatenate(nearest))
 
 
+def in_tree_order(centres: np.ndarray) -> np.ndarray:
+    """Each row's number among the leaves of a k-d tree. Rows whose numbers agree modulo 2ᵏ lie far apart."""
+    count, numbers = 2 ** (len(centres) - 1).bit_length(), np.empty(len(centres), int)
+    filled = np.arange(count) * len(centres) // count
+    numbers[filled[_compact(centres[filled], count).ravel()]] = np.arange(count)
+    return numbers
+
+
 def _compact(places: np.ndarray, count: int) -> np.ndarray:
     """(count, size) positions, from cutting along the longest side again and again. ``count`` is 2ᵏ or 3 · 2ᵏ."""
     groups, axes = torch.arange(len(places), device="cpu").unsqueeze(0), torch.from_numpy(places.T.copy())
