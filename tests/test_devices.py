@@ -274,7 +274,7 @@ SCENARIOS.update({name: functools.partial(on_route, *parts) for name, parts in K
 @BY_NEIGHBOURS
 @mock.patch("gpytorch_affine._inference.nearby._LEAST_SECONDS", 0.0)
 @mock.patch("gpytorch_affine._inference.nearby._DRAWS_IN_A_SOLVE", 1000)
-@mock.patch("gpytorch_affine._priors.draws._MOST_ROOTED", 10)
+@mock.patch("gpytorch_affine._priors.draws.MOST_ROOTED", 10)
 def neighbours(at):
     """Every row is a neighbour of every query, so that no random number shows in the variances."""
     model = at.model(at.zones(at.rand(90, 2), 60), kernel=matern(), noise=0.5)

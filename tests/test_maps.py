@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpytorch_affine as ga
+from gpytorch_affine._matrices.sparse import Sparse
 
 from .oracle import assert_close, assert_same_gradients, gram, matern
 from .test_operator import MATRICES, sparse_values
@@ -141,3 +142,10 @@ def test_scales_and_shifts_are_matched_by_label():
         (series - totals / series, [0.5, -4]),
     ):
         assert combined.apply([3.0, 5.0]).tolist() == expected
+
+
+def test_transposed_products_follow_values_that_change_in_place():
+    matrix, vectors = Sparse.diagonal_of(torch.ones(3)), torch.ones(3, 1)
+    assert matrix._t_matmul(vectors).sum() == 3
+    matrix.values.mul_(2)
+    assert matrix._t_matmul(vectors).sum() == 6

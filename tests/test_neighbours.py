@@ -13,10 +13,12 @@ from gpytorch_affine._fit import samples, subset
 from gpytorch_affine._planning import plan
 from gpytorch_affine._priors import box_means, draws
 from gpytorch_affine._priors.terms import prior_covariance
+from gpytorch_affine._routes.summation.gridded import gridded_kernel
 from gpytorch_affine._solvers import cg
 from gpytorch_affine._solvers.neighbours import factor, layout
 from gpytorch_affine._solvers.neighbours.groups import ordered_groups
 from gpytorch_affine._solvers.neighbours.likelihood import by_neighbours
+from gpytorch_affine._solvers.sampling import draws_needed
 
 from .oracle import assert_close, assert_same_gradients, constant, gram, log_density, log_likelihood, matern
 
@@ -235,7 +237,7 @@ def test_samples_leave_out_a_few_totals(monkeypatch):
 
 @pytest.mark.parametrize("kernel", [matern(0.5), matern(2.5), kernels.RBFKernel()], ids=["rough", "smooth", "rbf"])
 def test_draws_at_many_points_have_the_posterior_covariance_and_keep_totals(kernel, monkeypatch):
-    monkeypatch.setattr(draws, "_MOST_ROOTED", 100)
+    monkeypatch.setattr(draws, "MOST_ROOTED", 100)
     observed = zones(1100, 12)
     points, matrix = observed.points, observed.matrix.to_dense()
     model = ga.ExactAffineGP(observed, observed.apply(points.sum(-1).sin()), kernel=kernel.double(), noise=0).eval()
@@ -283,3 +285,58 @@ def test_a_fit_on_samples_ends_where_one_on_all_rows_does(own, monkeypatch):
     (sampled, first), (whole, second) = results
     assert sampled.converged and abs(sampled.log_likelihood - whole.log_likelihood) < 0.5
     assert rms((first.mean - second.mean) / second.stddev) < 0.1 and rms(first.stddev / second.stddev - 1) < 0.05
+
+
+def dense_stations(spread, kernel, noise):
+    """Stations, of which half lie in a square of this side, with a model of them and a query."""
+    points = torch.cat([torch.rand(1000, 2), spread * torch.rand(1000, 2)])
+    targets = (5 * points).sin().sum(-1) + noise**0.5 * torch.randn(2000)
+    return ga.ExactAffineGP(points, targets, kernel=kernel, noise=noise).eval(), 1.1 * torch.rand(900, 2)
+
+
+@pytest.mark.parametrize(
+    ("spread", "kernel", "noise", "is_gridded"),
+    [(1.0, matern(2.5, 0.3), 0.1, True), (0.02, matern(0.5, 0.3), 1e-4, False)],
+    ids=["resolved", "clustered and rough"],
+)
+def test_a_lattice_stands_in_for_sums_only_where_it_is_close(spread, kernel, noise, is_gridded, monkeypatch):
+    model, query = dense_stations(spread, kernel, noise)
+    exact, matrices, times = model(query), [], cg._times
+    monkeypatch.setattr(cg, "_times", lambda matrix, rows: matrices.append(matrix.routes()) or times(matrix, rows))
+    with ga.settings.solver_route("cg"), ga.settings.covariance_route("summation"):
+        found = model(query)
+        assert rms(found.stddev / exact.stddev - 1) < 0.02
+    assert ((found.mean - exact.mean) / exact.stddev).abs().max() < 2e-3
+    assert (matrices.count({"fft"}) > matrices.count({"summation"})) == is_gridded
+
+
+@pytest.mark.parametrize("dimension", [1, 2, 3])
+def test_the_lattice_reaches_targets_beyond_the_sources(dimension):
+    sources, targets, kernel = torch.rand(3000, dimension), 1.2 * torch.rand(50, dimension) - 0.1, matern(2.5, 1.0)
+    weights, block = torch.randn(3000, 2), lambda first, second: gram(kernel, first, second).detach()
+    gridded, exact = gridded_kernel(block, targets, sources, torch.zeros(dimension)), block(targets, sources) @ weights
+    assert (gridded._matmul(weights) - exact).abs().max() < 1e-3 * exact.abs().max()
+    assert gridded_kernel(block, 100 + targets, sources, torch.zeros(dimension)) is None
+
+
+def test_variances_behind_rays_are_probed_in_fewer_solves_than_draws_take(monkeypatch):
+    grid, iterate, solves = square(22), cg._iterate, []
+    observed = ga.maps.radon(grid, torch.arange(0.0, 180, 5))
+    model = ga.ExactAffineGP(observed, torch.randn(len(observed)), kernel=matern(0.5), noise=1e-4).eval()
+    exact = model(grid).stddev
+    monkeypatch.setattr(cg, "_iterate", lambda *arguments: solves.append(len(arguments[2])) or iterate(*arguments))
+    with ga.settings.solver_route("cg"), ga.settings.sampling_tolerance(0.03):
+        assert 1e-3 < rms(model(grid).stddev / exact - 1) < 0.03
+    assert sum(solves) < 0.8 * draws_needed(0.03)
+
+
+@pytest.mark.parametrize("width", [0.5, 12.0])
+def test_many_boxes_are_refined_as_when_they_are_factorised(width):
+    lower = (width + torch.rand(600, 1)).cumsum(0)
+    observed, query = ga.maps.boxes(lower, lower + width), lower[::4] + 0.3 * width
+    model = ga.ExactAffineGP(observed, (lower[:, 0] / 9).sin(), kernel=matern(1.5, 10.0), noise=1e-6).eval()
+    exact = model(query)
+    with ga.settings.solver_route("cg"):
+        found = model(query)
+        assert ((found.mean - exact.mean) / exact.stddev).abs().max() < 1e-3
+        assert rms(found.stddev / exact.stddev - 1) < 0.02

@@ -30,11 +30,13 @@ def mixed():
 
 # A model, and the solvers of its likelihood and of its mean.
 CHOICES = {
-    "scattered": (lambda: model_of(torch.rand(5000, 2)), "cholesky", "cholesky"),
+    "scattered": (lambda: model_of(torch.rand(4000, 2)), "cholesky", "cholesky"),
+    "many scattered": (lambda: model_of(torch.rand(6000, 2)), "cholesky", "cg"),
     "small grid": (lambda: model_of(even_grid(20, 20)), "cholesky", "cholesky"),
     "exact within a second": (lambda: model_of(even_grid(50, 50)), "cholesky", "cg"),
     "large grid": (lambda: model_of(even_grid(90, 90)), "cg", "cg"),
-    "noise-free": (lambda: model_of(even_grid(90, 90), noise=0), "cholesky", "cholesky"),
+    "noise-free": (lambda: model_of(even_grid(60, 60), noise=0), "cholesky", "cholesky"),
+    "many noise-free": (lambda: model_of(even_grid(90, 90), noise=0), "cholesky", "cg"),
     "separable": (lambda: model_of(even_grid(24, 24), rbf()), "kronecker", "kronecker"),
     "few gaps": (lambda: model_of(masked(ga.AffineMap(even_grid(40, 40)), 0.02), rbf()), "kronecker", "kronecker"),
     "shuffled": (lambda: model_of(ga.AffineMap(even_grid(40, 40))[torch.randperm(1600)], rbf()), *["kronecker"] * 2),

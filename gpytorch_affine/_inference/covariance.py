@@ -11,15 +11,14 @@ from torch import Tensor
 
 from .._covariances.algebra import transformed
 from .._covariances.base import Covariance, in_memory
-from .._covariances.places import Places, centres_and_widths
+from .._covariances.places import Places
 from .._matrices.algebra import take_rows
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, multiply_transposed
 from .._matrices.sparse import Identity
 from .._planning.plan import Solvers
-from .._solvers.base import Job, Solver
+from .._solvers.base import MOST_ROOTED, Job, Solver
 from .._solvers.sampling import draws_needed, mean_square
 from .._support import memory, random
-from .._support.arrays import as_numpy
 from .accuracy import LEAST_VARIANCE
 from .extended import solvers_of
 from .nearby import explained_nearby
@@ -32,9 +31,8 @@ JointDraws = Callable[[int], tuple[Tensor, Tensor]]
 # Up to this many values, factorising the posterior covariance is cheaper than drawing the prior.
 FEW_VALUES = 1024
 _LEADING_DIRECTIONS = 32
-_CLOSER = 4.0  # A probe is solved for so much more closely than a draw, since its error does not average out.
+_CLOSER = 16.0  # A probe is solved for so much more closely than a draw, since its error does not average out.
 _ROUNDING = 4 * torch.finfo(torch.float64).eps
-_MOST_ROOTED_ROWS = 4096  # More observed rows are drawn through their grid.
 
 
 class PosteriorCovariance(Covariance):
@@ -65,7 +63,7 @@ class PosteriorCovariance(Covariance):
     def _rooted(self, count: int) -> int:
         """About how many rows a joint prior draw takes a dense root of: none, if the query is on the observed grid."""
         cost, rows = self.left.own_cost, self.marginal.shape[-1]
-        return 0 if 10 * cost.setup < cost.dense else count + (rows if rows <= _MOST_ROOTED_ROWS else 0)
+        return 0 if 10 * cost.setup < cost.dense else count + (rows if rows <= MOST_ROOTED else 0)
 
     def _size(self) -> torch.Size:
         return broadcast_batches(*[part.batch_shape for part in self._args]) + self.prior.shape[-2:]
@@ -119,37 +117,36 @@ class PosteriorCovariance(Covariance):
     def _sampled_variances(self, matrix: LinearOperator, prior: Tensor, joint: JointDraws, solver: Solver) -> Tensor:
         """Variances of ``matrix @ x``, by probing or else from draws.
 
-        For draws, the leading directions are solved for, as their errors would not average out.
+        The leading directions are solved for, as their errors would not average out.
         """
 
         def draws(count: int) -> Tensor:
             query, observed = joint(count)
             return multiply(matrix, query - multiply(self.left, solver.solve_for_variances(observed)))
 
-        def times(vectors: Tensor) -> Tensor:
-            vectors = _CLOSER * multiply_transposed(matrix, vectors)
-            solved = solver.solve_for_variances(multiply_transposed(self.left, vectors))
-            return multiply(matrix, multiply(self.prior, vectors) - multiply(self.left, solved)) / _CLOSER
+        def remainders(count: int) -> Tensor:
+            whole = draws(count)
+            return whole - products @ (directions.mT @ whole)
+
+        def remainder_times(columns: Tensor) -> Tensor:
+            vectors = multiply_transposed(matrix, columns)
+            solved = solver.solve_for_variances(_CLOSER * multiply_transposed(self.left, vectors)) / _CLOSER
+            whole = multiply(matrix, multiply(self.prior, vectors) - multiply(self.left, solved))
+            return whole - products @ (products.mT @ columns)
 
         with torch.no_grad(), random.private_stream(self.device, seed=1):
-            first = draws(_LEADING_DIRECTIONS)
-            if (places := transformed(matrix, self.prior, matrix).structure(Places)) is not None:
-                centres = as_numpy(centres_and_widths(places.rows())[0] / places.unit())
-                pilot = first.square().mean(-1) + LEAST_VARIANCE * prior.detach().clamp_min(1e-100)
-                if (probed := probed_variances(times, centres, pilot, solver.sampling_tolerance)) is not None:
-                    return probed
+            first, rest = draws(_LEADING_DIRECTIONS), None
             directions = torch.linalg.qr(first).Q
             products = multiply(matrix, self._matmul(multiply_transposed(matrix, directions)))
             values, vectors = torch.linalg.eigh(directions.mT @ products)
             kept = values > 1e-6 * values[-1]
             directions, products = (each @ (vectors[:, kept] / values[kept].sqrt()) for each in (directions, products))
-
-        def remainders(count: int) -> Tensor:
-            whole = draws(count)
-            return whole - products @ (directions.mT @ whole)
-
-        count = draws_needed(solver.sampling_tolerance)
-        return products.square().sum(-1) + mean_square(remainders, count, self.shape[-1], self.device)
+            if (places := transformed(matrix, self.prior, matrix).structure(Places)) is not None:
+                pilot = first.square().mean(-1) + LEAST_VARIANCE * prior.clamp_min(1e-100)
+                rest = probed_variances(remainder_times, places, pilot, solver.sampling_tolerance)
+        if rest is None:
+            rest = mean_square(remainders, draws_needed(solver.sampling_tolerance), self.shape[-1], self.device)
+        return products.square().sum(-1) + rest
 
     def _diagonal(self) -> Tensor:
         everything = Identity.of(self.shape[-1], self)

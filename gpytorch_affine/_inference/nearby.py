@@ -8,6 +8,9 @@ is what is drawn, that difference is xᵀ v − x_Nᵀ S_NN⁻¹ (S v)_N. It is 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
@@ -18,7 +21,7 @@ from torch import Tensor
 from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
 from .._covariances.places import Places
-from .._matrices.base import EVERYTHING, multiply
+from .._matrices.base import EVERYTHING, Kept, multiply
 from .._solvers.base import Solver, System
 from .._solvers.neighbours.factor import Groups, batches_of, block_seconds, cholesky_of
 from .._solvers.neighbours.groups import Neighbourhoods
@@ -34,6 +37,17 @@ _FEWEST_DRAWS, _PILOT_GROUPS, _DRAWS_IN_A_SOLVE = 6, 12, 4
 _LEAST_SECONDS = 1.0  # Variances are solved for, or sampled, if that takes less.
 # In tolerances: the rms error that is aimed at, that for an error which all queries share, and the most for one query.
 _TARGET, _SHARED_TARGET, _MOST_ERROR = 0.5, 0.15, 2.0
+
+
+_bounds_taken: ContextVar[list[int] | None] = ContextVar("bounds_taken", default=None)
+
+
+@contextmanager
+def uncorrected() -> Iterator[list[int]]:
+    """Within this, upper bounds from nearby rows serve as variances. It lists how many were taken each time."""
+    taken: list[int] = []
+    with parallel.assigned(_bounds_taken, taken):
+        yield taken
 
 
 class Estimate(NamedTuple):
@@ -70,6 +84,10 @@ def explained_nearby(
     kriging = _LocalKriging(solver, system, layout, cross, prior, local, centres, places.entry_seconds)
     pending, tolerance = np.arange(len(local)), solver.sampling_tolerance
     widths = [each for each in _WIDTHS if 2 * each <= len(layout.local) or each == _WIDTHS[0]]
+    if (taken := _bounds_taken.get()) is not None:
+        taken.append(len(local))
+        estimate = kriging.estimate(kriging.groups(pending, widths[0]), widths[0])
+        return result.index_copy(0, local[estimate.queries], estimate.explained)
     with random.private_stream(result.device, seed=3):
         while len(pending) and widths and (width := kriging.prepare(pending, widths)):
             queries, explained, spread, _ = kriging.estimate(kriging.groups(pending, width), width)
@@ -115,12 +133,15 @@ class _LocalKriging:
         self._solver, self._system, self._layout, self._cross = solver, system, layout, cross
         self._prior, self._local, self._entry_seconds = prior, local, entry_seconds
         self._neighbourhoods = Neighbourhoods(layout.centres(), centres)
-        self._for_draws = solver.gridded(cross)
         self._data, self._predictions = (system.noise.new_empty(length, 0) for length in cross.shape[::-1])
 
     @property
     def draws(self) -> int:
         return self._data.shape[1]
+
+    @Kept
+    def _for_draws(self) -> tuple[Covariance, Covariance]:
+        return self._solver.gridded(self._cross)
 
     def groups(self, queries: np.ndarray, width: int) -> list[np.ndarray]:
         return self._neighbourhoods.groups(queries, width // 4)
@@ -129,7 +150,8 @@ class _LocalKriging:
         """Try a few groups, take the draws that the cheapest width needs, and return it. None if solves cost less."""
         tolerance, each_draw = self._solver.sampling_tolerance, self._solver.draw_seconds()
         best: tuple[float, int | None, int] = _seconds_without(self._solver, len(queries)), None, 0
-        most = memory.small_share(sum(self._cross.shape) // 16, on=self._cross.device)
+        # With more draws, errors that all queries share are better removed as `PosteriorCovariance` does.
+        most = min(draws_needed(tolerance) // 4, memory.small_share(sum(self._cross.shape) // 16, on=self._data.device))
         for width in widths:
             groups = self.groups(queries, width)
             if (seconds := self._seconds(groups, width)) >= best[0] and self.draws:
@@ -182,7 +204,7 @@ class _LocalKriging:
             [rows.shape[1], self.draws], -1
         )
         squares = (self._predictions[rows] - gains.mT @ data).square()
-        further = squares.mean(-1)
+        further = squares.sum(-1) / max(1, self.draws)
         explained = gains.square().sum(1) + further
         left = explained
         if self._prior is not None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from .._priors.integrals import Nodes, has_regions, region_meshes
 from .._priors.terms import CovarianceTerm
 from ..maps._functionals import Functionals
 from ..maps._quadrature import QuadratureError
+from .nearby import uncorrected
 
 T = TypeVar("T")
 
@@ -151,7 +153,11 @@ def refined(
                 "or more noise, or accept a fixed rule with `maps.boxes(..., nodes=...)`."
             )
         trial = compute()
-        if _agree(moments(current), moments(trial), tolerance, min(_FLOORS[0] * 2 ** sum(levels), _FLOORS[1])):
+        floor = min(_FLOORS[0] * 2 ** sum(levels), _FLOORS[1])
+        agree = partial(_agree, moments(current), moments(trial), tolerance, floor)
+        with uncorrected() as bounds:  # With many rows, correcting the variances would take longer than both solves.
+            has_settled = agree()
+        if has_settled or (bounds and agree()):
             settled += 1
         else:
             levels, current, settled = finer, trial, 0

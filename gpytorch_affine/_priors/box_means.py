@@ -93,7 +93,12 @@ def _between_close_boxes(kernel: Kernel, left: FunctionalPart, right: Functional
 def _within_reach(boxes: Tensor, others: Tensor) -> Tensor | None:
     """(2, P) pairs that include each box with all others within reach that are no wider. None if they are many."""
     (lower, upper), centres = np.split(as_numpy(boxes), 2, -1), sum(np.split(as_numpy(others), 2, -1)) / 2
-    search = partial(KDTree(centres).query_ball_point, (lower + upper) / 2, (upper - lower).max(-1) + _REACH, np.inf)
+    middles, radii, options = (
+        (lower + upper) / 2,
+        (upper - lower).max(-1) + _REACH,
+        {"workers": torch.get_num_threads()},
+    )
+    search = partial(KDTree(centres).query_ball_point, middles, radii, np.inf, return_sorted=False, **options)
     counts = search(return_length=True)
     if counts.sum() > min(len(boxes) * len(others) / 8, memory.small_share(on=boxes.device) // 2):
         return None

@@ -15,6 +15,7 @@ from .._covariances.algebra import Sum
 from .._covariances.base import Covariance
 from .._matrices.algebra import take_rows
 from .._matrices.base import generic_vector, multiply, times_vector
+from .._solvers.base import MOST_ROOTED
 from .._solvers.neighbours.draws import neighbour_sampler
 from .._support import memory
 from ..maps._functionals import FunctionalPart, Functionals, grids_of, joined, stacked
@@ -31,7 +32,6 @@ Sampler = Callable[[int], Tensor]
 # Up to this many rows, or points, on several supports, their covariance is factorised.
 _FEW_ROWS = 4096
 # More rows that no grid serves are drawn by neighbours.
-_MOST_ROOTED = 4096
 _FEW_PAIRED = 1024  # Each scattered point beside an outer product lengthens both of its factors.
 # A dense root is preferred to a lattice this many times the size of the grid.
 _FAR_LARGER = 16
@@ -140,7 +140,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     off = joined(others)
     involved = times_vector(off.matrix, generic_vector(len(off.points), off.points) + 2).nonzero().squeeze(-1)
     size, off = len(involved), FunctionalPart(off.points, take_rows(off.matrix, involved))
-    if size > _MOST_ROOTED:
+    if size > MOST_ROOTED:
         return _scattered(between, rows, least_share)
     memory.require(6, size, size, on=grid.device, what=f"Drawing {size:,} rows off the grid", advice="Use one Grid")
     joint: SeparableDraws | LatticeDraws | None = None
@@ -163,7 +163,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
 def _scattered(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws from a dense root or, of many rows, through f at their points, each drawn given its neighbours."""
     whole = between(rows, rows)
-    most = _MOST_ROOTED if memory.fits(3, len(rows), len(rows), on=whole.device) else 0
+    most = MOST_ROOTED if memory.fits(3, len(rows), len(rows), on=whole.device) else 0
     if len(rows) <= most or (whole.requires_grad and torch.is_grad_enabled()):
         return whole.draw
     part = joined(rows.trimmed().parts)

@@ -24,6 +24,7 @@ Whitener = Callable[[slice], Tensor]
 
 # Dependent rows agree if they differ by less than this fraction of the largest standardised residual.
 AGREEMENT = 1e-5
+MOST_ROOTED = 4096  # Rows whose prior draws take a dense root. More are drawn through a grid, or by neighbours.
 WITH_GRADIENT = 2.5  # The time of a result and its gradient, over that of the result.
 
 

@@ -19,7 +19,7 @@ from .._support import memory, parallel, random
 from .._support.arrays import as_numpy
 from .._support.autograd import with_gradient_of
 from .._support.cost import TYPICAL_VECTORS, Cost, shown
-from .base import Job, Offer, Solver, System
+from .base import MOST_ROOTED, Job, Offer, Solver, System
 from .cholesky import factorisation_seconds
 from .neighbours.factor import block_seconds
 from .neighbours.layout import layout_of
@@ -34,7 +34,6 @@ _MOST_RESTARTS = 3
 # Probes for a log determinant need not be solved for more closely than they sample it.
 _PROBE_TOLERANCE = 1e-5
 _USUAL_WIDTH, _USUAL_DRAWS = 192, 24  # For variances from nearby rows.
-_MOST_ROOTED = 4096  # More local rows are drawn by neighbours.
 # A mean that takes more seconds may also stop at a residual of so many noise deviations, times `cg_tolerance`.
 _LONG_SOLVE, _IN_NOISE_DEVIATIONS = 2.0, 5e4
 _GRIDDED_GAIN = 0.2  # A round of refinement with a gridded S that leaves more of the residual is the last such.
@@ -74,7 +73,7 @@ class ConjugateGradientSolver(Solver):
         else:
             seconds = solve.of_products(math.ceil(job.size / _BLOCK), min(job.size, _BLOCK))
         if is_sampled or job.kind == "draws":
-            rooted = job.rooted if layout is None else min(job.rooted, _MOST_ROOTED)
+            rooted = job.rooted if layout is None else min(job.rooted, MOST_ROOTED)
             seconds += factorisation_seconds(rooted, Job("mean"), system.rates)
         # Prior draws off a grid are kriged from it, to the sampling tolerance.
         is_estimate = is_sampled or job.kind == "likelihood" or (job.kind == "draws" and job.rooted > 0)

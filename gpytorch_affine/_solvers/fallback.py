@@ -67,6 +67,11 @@ class FallbackSolver(Solver):
     def gridded(self, cross: Covariance) -> tuple[Covariance, Covariance]:
         return self._solvers[-1].gridded(cross)
 
+    def solve_for_means(self, residuals: Tensor) -> Tensor:
+        if self._tracks_operator or residuals.requires_grad:  # A backward pass may have to give way too.
+            return self.solve(residuals)
+        return self._attempt(lambda solver: solver.solve_for_means(residuals))
+
     def solve_for_variances(self, rhs: Tensor) -> Tensor:
         return self._attempt(lambda solver: solver.solve_for_variances(rhs))
 

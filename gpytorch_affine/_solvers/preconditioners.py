@@ -86,10 +86,13 @@ def _plan_off_lattice(system: System) -> PreconditionerPlan:
     rates, count = system.rates, system.rows
     if (layout := layout_of(system.signal)) is None:
         affordable = min(system.cost().product / (_RANK_OPERATIONS * rates.flop * count), count / 16)
-        rank = min(count, max(_LEAST_RANK, min(int(affordable), _MOST_RANK, memory.small_share(count // 8))))
+        rank = min(
+            count,
+            max(_LEAST_RANK, min(int(affordable), _MOST_RANK, memory.small_share(count // 8, on=system.noise.device))),
+        )
         setup = system.cost().of_products(3, rank) + 25 * rates.flop * (count + rank) * rank**2
-        build = partial(LowRank, system, rank)
-        return PreconditionerPlan(max(20, count**0.5), setup, 6 * rates.flop * count * rank, build)
+        each = 6 * rates.flop * count * rank
+        return PreconditionerPlan(max(20, count**0.5), setup, each, partial(LowRank, system, rank))
     grouping, building, entries = factor_costs(layout, rates)
     build = partial(Neighbours, system, layout)
     return PreconditionerPlan(20 + 2 * len(layout.wide) ** 0.5, grouping + building, rates.entry * entries / 2, build)

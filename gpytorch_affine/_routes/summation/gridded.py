@@ -25,7 +25,7 @@ from . import chebyshev
 from .probes import Block
 from .tree import bounds
 
-_CELLS_FOR_A_POINT = (2.0, 0.5, 0.5)  # In 1 to 3 dimensions. The FFTs then take about as long as W.
+_CELLS_FOR_A_POINT = 0.5  # The FFTs then take about as long as W.
 _MOST_GROWTH = 4  # Of the lattice, to reach targets beyond the sources.
 
 
@@ -93,11 +93,12 @@ def gridded_kernel(block: Block, targets: Tensor, sources: Tensor, octaves: Tens
     ``octaves`` are the sources' ``lengths_in_octaves``.
     """
     (low, high), (least, most), dimension = bounds(sources), bounds(targets, sources), sources.shape[-1]
-    cells, sides = _CELLS_FOR_A_POINT[dimension - 1] * len(sources), 2**-octaves
+    cells, sides = _CELLS_FOR_A_POINT * len(sources), 2**-octaves
     steps = (high - low) / (sides * (cells / sides.prod()) ** (1 / dimension))
     origin = low - steps * (((low - least) / steps).ceil() + 1)
     counts = ((most - origin) / steps).ceil() + 2
-    if not counts.prod() <= _MOST_GROWTH * cells or not memory.fits(16, 3**dimension, max(len(targets), len(sources))):
+    has_room = memory.fits(16, 3**dimension, max(len(targets), len(sources)), on=sources.device)
+    if not counts.prod() <= _MOST_GROWTH * cells or not has_room:
         return None
     lattice = _Lattice(origin, steps, counts.long().tolist())
     table = lattice.table(block)

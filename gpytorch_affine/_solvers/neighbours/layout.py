@@ -35,12 +35,9 @@ class Layout:
         is_wide, stands_out = overlapped > self._most_overlapped, overlapped > _STANDING_OUT * overlapped.median()
         is_wide |= stands_out & (stands_out.sum() <= _FEW_ROWS)
         self.local, self.wide = (mask.nonzero().squeeze(-1) for mask in (~is_wide, is_wide))
-        among_local = covariance._select(self.local, self.local).structure(Places) if self.has_both else None
+        has_both = len(self.local) and len(self.wide)
+        among_local = covariance._select(self.local, self.local).structure(Places) if has_both else None
         self.effort = (among_local or places).entry_seconds / rates_on(covariance.device).kernel
-
-    @property
-    def has_both(self) -> bool:
-        return bool(len(self.local) and len(self.wide))
 
     @property
     def _most_overlapped(self) -> float:
