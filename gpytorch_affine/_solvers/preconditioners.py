@@ -85,7 +85,7 @@ def _keeps_cells(matrix: LinearOperator) -> bool:
 def _plan_off_lattice(system: System) -> PreconditionerPlan:
     rates, count = system.rates, system.rows
     if (layout := layout_of(system.signal)) is None:
-        affordable = min(system.cost().product / (_RANK_OPERATIONS * rates.flop * count), count / 16)
+        affordable = min(system.cost().product / (_RANK_OPERATIONS * rates.flop * max(1, count)), count / 16)
         rank = min(
             count,
             max(_LEAST_RANK, min(int(affordable), _MOST_RANK, memory.small_share(count // 8, on=system.noise.device))),
