@@ -12,7 +12,7 @@ from torch import Tensor
 from ._covariances.algebra import Diagonal, Sandwich, transformed
 from ._covariances.base import Covariance, to_float64
 from ._covariances.noise import as_noise, noise_covariance
-from ._gpytorch.distributions import gaussian
+from ._gpytorch.distributions import gaussian, with_noise_of
 from ._gpytorch.private import is_interleaved
 from ._inference.observations import Observations
 from ._matrices.algebra import compose
@@ -47,7 +47,9 @@ def transform(distribution: MultivariateNormal, matrix: Any, offset: Any = None)
     matrix, (offset,) = _matched(distribution, matrix, offset=offset)
     operator, shape = _as_operator(matrix, distribution)
     mean = times_vector(operator, mean) + _per_row(0.0 if offset is None else offset, "offset", shape, mean)
-    return gaussian(mean, Sandwich(operator, covariance), distribution.loc.dtype, *shape[1:])
+    return with_noise_of(
+        distribution, gaussian(mean, Sandwich(operator, covariance), distribution.loc.dtype, *shape[1:])
+    )
 
 
 def condition(

@@ -113,6 +113,12 @@ def test_a_singular_corner_widens_the_error_bars():
     assert_solves(model, query, x * (1 - x) / 2 - series.sum(0), 0.05)
 
 
+def test_error_bars_at_rounding_error_are_not_zero():
+    (inner, edge), query, kernel = lattice(13, 1), torch.rand(30, 1), kernels.ScaleKernel(kernels.RBFKernel())
+    model = ga.ExactAffineGP([laplacian(inner), edge], [inner[:, 0].exp(), edge[:, 0].exp()], kernel=kernel, noise=0)
+    assert_solves(model, query, query[:, 0].exp(), 1e-5)
+
+
 def of_fixed_length(length):
     return kernels.ScaleKernel(kernels.MaternKernel().initialize(lengthscale=length).requires_grad_(False))
 

@@ -78,6 +78,36 @@ def test_predictions_are_the_moments_of_the_mixture(noise):
     assert_close(posterior.rsample((20_000,)).mT.cov(), covariance, 0.05)
 
 
+def test_whatever_is_made_of_a_posterior_gets_the_averaged_noise():
+    model = fitted()
+    posterior, noise = model(DAYS), model.ensemble.weights @ model.ensemble.members[:, 0].exp()
+    batches = posterior.expand((2,)), posterior.unsqueeze(0)[0]
+    for each in (
+        posterior,
+        posterior[3:9],
+        posterior[4],
+        *batches,
+        (posterior + 1) / 2,
+        ga.transform(posterior, WEEKS),
+    ):
+        assert_close(model.likelihood(each).variance, each.variance + noise)
+
+
+def test_a_slope_is_averaged_over_the_orders_that_have_one():
+    points = torch.linspace(0, 6, 15)
+    model = ga.ExactAffineGP(points, points.sin() + 0.3 * torch.from_numpy(np.random.default_rng(2).normal(size=15)))
+    ga.fit(model)
+    slope, is_smooth = model(ga.maps.derivative(points, 1)), model.ensemble.members[:, -1] > 1
+    assert coverage(slope, points.cos()) > 0.85 and not is_smooth.all()
+    model.ensemble.members, weights = model.ensemble.members[is_smooth], model.ensemble.weights[is_smooth]
+    model.ensemble.weights = weights / weights.sum()
+    quotient = model((ga.AffineMap(points + 1e-4) - ga.AffineMap(points - 1e-4)) / 2e-4)
+    assert_posterior(slope, quotient.mean, quotient.covariance_matrix, 1e-2)
+    ga.fit(walk := ga.ExactAffineGP(DAYS, torch.randn(84).cumsum(0), noise=0))
+    with pytest.raises(ValueError, match="mean slope over a step"):
+        walk(ga.maps.derivative(points, 1))
+
+
 def test_exact_rows_hold_in_the_mean_and_in_every_draw():
     posterior = fitted(0)(DAYS)
     assert_close(posterior.rsample((3,)) @ WEEKS.mT, (WEEKS @ RAIN).expand(3, -1), 1e-5)

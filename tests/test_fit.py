@@ -1,6 +1,8 @@
 """fit."""
 
 import copy
+import io
+import time
 from unittest import mock
 
 import gpytorch
@@ -9,6 +11,7 @@ import torch
 from gpytorch import kernels
 
 import gpytorch_affine as ga
+from gpytorch_affine._support.progress import Progress
 
 from .oracle import StockGP, assert_close, assert_posterior, constant, gram, log_likelihood, matern
 
@@ -115,6 +118,17 @@ def test_only_long_work_shows_progress(quiet_seconds, progress, shown, monkeypat
     monkeypatch.setattr("gpytorch_affine._support.progress._QUIET_SECONDS", quiet_seconds)
     ga.fit(ga.ExactAffineGP([0, 1, 2, 3], [1, 2, 3, 2], noise=0.1), progress=progress)
     assert ("Fitting [" in capsys.readouterr().err) == shown
+
+
+@pytest.mark.parametrize("is_log", [True, False])
+def test_a_bar_is_animated_in_a_notebook_but_not_in_a_log(is_log, monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._support.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("gpytorch_affine._support.progress._REDRAW_SECONDS", 0.001)
+    monkeypatch.setattr("sys.stderr", stream := io.TextIOWrapper(io.BytesIO()) if is_log else io.StringIO())
+    with Progress("Waiting"):
+        time.sleep(0.1)
+    stream.seek(0)
+    assert (stream.read().count("Waiting") <= 3) == is_log
 
 
 def test_a_stock_constant_mean_is_learned():

@@ -92,6 +92,37 @@ def test_a_change_at_one_point_of_a_short_kernel_is_solved_again(changed):
     assert_posterior(model(times[149:151]), expected.mean, expected.covariance_matrix)
 
 
+@pytest.mark.parametrize("changed", ["targets", "targets in place", "noise", "ready noise", "outputs"])
+def test_new_targets_and_closures_of_likelihoods_and_of_multi_output_kernels_are_solved_again(changed, factorised):
+    state, points, query = {"noise": 1.0, "outputs": 1.0}, torch.rand(9, 1), torch.rand(4, 1)
+
+    class Noise(gpytorch.likelihoods.MultitaskGaussianLikelihood):
+        def _shaped_noise_covar(self, *args, **options):
+            return super()._shaped_noise_covar(*args, **options) * state["noise"]
+
+    class Outputs(gpytorch.kernels.MultitaskKernel):
+        def forward(self, *args, **options):
+            return super().forward(*args, **options) * state["outputs"]
+
+    class Own(gpytorch.models.ExactGP):
+        def forward(self, inputs):
+            return gpytorch.distributions.MultitaskMultivariateNormal(0 * inputs.expand(-1, 2), self.kernel(inputs))
+
+    model = Own(points, torch.randn(9, 2), Noise(2))
+    model.kernel = Outputs(ga.AffineKernel(matern(), ga.Pointwise(2.0)), 2)
+    if changed == "ready noise":
+        kernel = gpytorch.kernels.MultitaskKernel(matern(), 2)
+        model = ga.ExactAffineGP(points, model.train_targets, kernel=kernel, likelihood=Noise(2))
+    before, solves = model.eval()(query).mean, len(factorised)
+    assert torch.equal(model(query).mean, before) and len(factorised) == solves
+    state[changed.removeprefix("ready ")] = 3.0
+    if changed.startswith("targets"):
+        model.train_targets = model.train_targets.neg_() if "in place" in changed else -model.train_targets
+    posterior, expected = model(query), model.train().eval()(query)
+    assert (expected.mean - before).abs().max() > 1e-3
+    assert_posterior(posterior, expected.mean.flatten(), expected.covariance_matrix)
+
+
 def test_a_variational_model_follows_a_closure():
     (_, _, observed, targets), query, gain = grouped(), torch.rand(4, 2), torch.tensor(1.0)
     kernel = ga.AffineKernel(matern(), ga.Pointwise(lambda x: gain * (1 + x[..., 0])))

@@ -19,24 +19,29 @@ from .._support.modules import holds_user_code, is_stock
 from ..maps._functionals import Functionals
 from .lazy import leaves
 
+_PROBED_POINTS = 8  # A kernel that cannot be taken apart is evaluated between so many points and all.
+
 
 class PriorState:
-    """The values of the kernels and the likelihood, the training mean, the kernels' inputs, and their signatures."""
+    """The values of the kernels and the likelihood, the training mean, the kernels' inputs, and their signatures.
 
-    def __init__(self, mean: Tensor, covariance: LinearOperator, likelihood: nn.Module) -> None:
-        self._computed = [each.clone() for each in _computed(mean, covariance)]
+    ``noise`` holds the training rows' present noise variances, if the likelihood has code of the user's.
+    """
+
+    def __init__(self, mean: Tensor, covariance: LinearOperator, likelihood: nn.Module, noise: list[Tensor]) -> None:
+        self._computed = [each.clone() for each in (*_computed(mean, covariance), *noise)]
         self._fingerprints = [Fingerprint(each, _has_settings) for each in (likelihood, *kernels_of(covariance))]
 
     def forget(self) -> None:
         self._fingerprints = []
 
-    def matches(self, mean: Tensor, covariance: LinearOperator, likelihood: nn.Module) -> bool:
+    def matches(self, mean: Tensor, covariance: LinearOperator, likelihood: nn.Module, noise: list[Tensor]) -> bool:
         modules = [likelihood, *kernels_of(covariance)]
         for part in (part for module in modules for part in module.modules() if isinstance(part, InducingPointKernel)):
             part.training = False  # GPyTorch leaves a fantasy's copy of one in training mode.
         if len(modules) != len(self._fingerprints) or not all(map(Fingerprint.matches, self._fingerprints, modules)):
             return False
-        computed = _computed(mean, covariance)
+        computed = [*_computed(mean, covariance), *noise]
         return len(computed) == len(self._computed) and all(map(_is_close, computed, self._computed))
 
 
@@ -66,10 +71,15 @@ def _computed(mean: Tensor, covariance: LinearOperator) -> list[Tensor]:
             continue
         values.append(leaf.x1.mT)
         is_flattened = getattr(leaf.kernel, "is_flattened", False) or not (leaf.params or kernel_outputs(leaf.kernel))
-        if is_flattened and holds_user_code(leaf.kernel):
+        if not holds_user_code(leaf.kernel):
+            continue
+        if is_flattened:
             terms = flatten_kernel(leaf.kernel, selected=True)
             pulled = [each.rows for each in pull_back(terms, Functionals.at(leaf.x1))]
             values += (each.mT if each.dim() > 1 else each for each in signature(terms, pulled))
+        else:
+            few = leaf.x1[..., :: leaf.x1.shape[-2] // _PROBED_POINTS + 1, :]
+            values.append(type(leaf)(few, leaf.x1, leaf.kernel, **leaf.params).to_dense())
     return values
 
 

@@ -16,7 +16,32 @@ from .operator import exact_operator, with_output_dtype
 from .private import is_interleaved
 
 
-class Gaussian(MultivariateNormal):
+class KeepsAveragedNoise(MultivariateNormal):
+    """Passes a fitted model's ``averaged_likelihoods`` on to the slices, batches and multiples of its posterior."""
+
+    def __getitem__(self, index: Any) -> MultivariateNormal:
+        return with_noise_of(self, super().__getitem__(index))
+
+    def expand(self, batch_size: torch.Size) -> MultivariateNormal:
+        return with_noise_of(self, super().expand(batch_size))
+
+    def unsqueeze(self, dim: int) -> MultivariateNormal:
+        return with_noise_of(self, super().unsqueeze(dim))
+
+    def __add__(self, other: Any) -> MultivariateNormal:
+        return with_noise_of(self, super().__add__(other))
+
+    def __mul__(self, other: Any) -> MultivariateNormal:
+        return with_noise_of(self, super().__mul__(other))
+
+
+def with_noise_of(source: MultivariateNormal, result: MultivariateNormal) -> MultivariateNormal:
+    """The ``result``, to which a model's likelihood adds the same noise as to the ``source``."""
+    result.averaged_likelihoods = getattr(source, "averaged_likelihoods", {})
+    return result
+
+
+class Gaussian(KeepsAveragedNoise):
     """A ``MultivariateNormal`` whose variances and density are exact in any units and under any settings."""
 
     @property
@@ -41,7 +66,7 @@ class Gaussian(MultivariateNormal):
         return super().rsample(torch.Size(sample_shape), base_samples)
 
 
-class MultiOutputGaussian(MultitaskMultivariateNormal):
+class MultiOutputGaussian(KeepsAveragedNoise, MultitaskMultivariateNormal):
     """The same for values of shape (rows, outputs)."""
 
     @property

@@ -25,7 +25,8 @@ from .._priors.block import Block
 from .._solvers.base import System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
-from .._support.modules import frozen
+from .._support.fingerprint import is_same
+from .._support.modules import frozen, holds_user_code
 from .changes import PriorState, kernels_of, unrepeated
 from .distributions import with_shared_gaps
 from .lazy import LazyKernel, LazyResult, among_columns
@@ -70,6 +71,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             )
         targets = with_shared_gaps(as_targets(train_labels, "The target"), train_prior_dist.event_shape)
         super().__init__([*train_inputs], train_prior_dist, targets, likelihood)
+        self._given_targets = train_labels.detach().clone()
         # Acquisition functions need a fantasy's gradients to its new rows.
         self._keeps_graph = earlier is not None and any(each.requires_grad for each in (*train_inputs, targets))
         self._first_noise, self._given_noise = None if earlier is None else earlier._first_noise, given_noise
@@ -106,7 +108,29 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
                 self._posterior = Posterior(terms, *data, earlier=earlier and earlier._posterior)
                 self._observations = self._posterior.observations
         self._solved_marginal = marginal
-        self._state = PriorState(self.train_prior_dist.loc, prior, self.likelihood)  # KISS-GP has laid its grid now.
+        # KISS-GP has laid its grid now.
+        self._state = PriorState(self.train_prior_dist.loc, prior, self.likelihood, self._users_noise())
+
+    @torch.no_grad()
+    def _users_noise(self) -> list[Tensor]:
+        """The training rows' noise variances, if they come from code that may read state which no tensor shows."""
+        if not holds_user_code(self.likelihood):
+            return []
+        marginal = self.likelihood(self.train_prior_dist, self.train_inputs).lazy_covariance_matrix
+        prior = self.train_prior_dist.lazy_covariance_matrix
+        noise = marginal.added_to(prior) if isinstance(marginal, LazyResult) else None
+        return [(marginal if noise is None else noise).diagonal(dim1=-2, dim2=-1)]
+
+    def _has_new_targets(self) -> bool:
+        """Take the model's targets, and say so, if they were edited or assigned without ``set_train_data``."""
+        targets = getattr(self._model(), "train_targets", None)
+        if targets is None or targets.shape != self._given_targets.shape or is_same(targets, self._given_targets):
+            return False
+        self._given_targets = targets.detach().clone()
+        self.train_labels = with_shared_gaps(
+            as_targets(targets, "The target"), self.train_prior_dist.event_shape
+        ).flatten(-len(self.train_prior_dist.event_shape))
+        return True
 
     def _model(self) -> Any:
         """The model that holds this strategy, if the hook has seen it. Its likelihood becomes this strategy's."""
@@ -137,7 +161,7 @@ class ExactPredictionStrategy(DefaultPredictionStrategy):
             self._condition()
         change = partial(unrepeated, solved.batch_shape)
         mean, prior = change(mean, 1), among_columns(cross, change)
-        if self._state.matches(mean, prior, self.likelihood):
+        if not self._has_new_targets() and self._state.matches(mean, prior, self.likelihood, self._users_noise()):
             return
         for part in (part for kernel in kernels_of(prior) for part in kernel.modules() if isinstance(part, Kernel)):
             clear_cache(part)

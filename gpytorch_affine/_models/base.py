@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any, Literal, NamedTuple, Self
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from .. import settings
 from .._covariances.algebra import Scaled
 from .._gpytorch.distributions import gaussian
+from .._inference.posterior import agree
 from .._matrices.algebra import outer_split
 from .._priors.covariates import Covariates
 from .._priors.sphere import StoresSphere, check_active_dims, in_space, on_sphere
@@ -44,6 +46,7 @@ from .covariates import as_trend
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
 from .defaults import default_kernel, default_mean
 from .ensemble import Ensemble
+from .field_kernel import FieldKernel
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
 from .posterior import AveragedPosterior, ModelPosterior
 from .summary import summary
@@ -53,10 +56,12 @@ class _Cached(NamedTuple):
     posterior: AveragedPosterior
     fingerprint: Fingerprint
     settings: tuple[object, ...]
+    noise: Tensor | None
 
     def is_of(self, model: AffineModel) -> bool:
         """Whether neither the model, the settings nor what the user's own code gives has changed since."""
         unchanged = self.settings == settings.snapshot() and self.fingerprint.matches(model)
+        unchanged = unchanged and agree(self.noise, model._users_noise())
         return unchanged and self.posterior.members[0].is_current()  # The members share the user's code.
 
 
@@ -116,7 +121,9 @@ class AffineModel(StoresSphere):
         """The posteriors under the sets of hyperparameters that ``fit`` left open, from each member and its number."""
         weights, members = zip(*self._members(), strict=True)
         posteriors = [condition(member, number) for number, member in enumerate(members)]
-        return AveragedPosterior(weights, posteriors, self.ensemble.averaged_likelihoods(self))
+        kernels = (member.covar_module for member in members)
+        orders = [each.base_kernel.nu if isinstance(each, FieldKernel) else math.inf for each in kernels]
+        return AveragedPosterior(weights, posteriors, self.ensemble.averaged_likelihoods(self), orders)
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the observed map, the targets or both. With ``strict``, the number of rows must not change."""
@@ -153,7 +160,7 @@ class AffineModel(StoresSphere):
         [[2.0, 2.0]]
         """
         posterior = self._posterior()
-        mean, covariance = posterior.moments(ModelPosterior.of_components, self._rows_by_member(query))
+        mean, covariance = posterior.at(self._rows_by_member(query), ModelPosterior.of_components)
         count = posterior.members[0].component_count
         return gaussian(mean, covariance, self.train_targets.dtype, count, row_labels=row_labels_of(query))
 
@@ -270,7 +277,12 @@ class AffineModel(StoresSphere):
         return self.prediction_strategy.posterior
 
     def _keep(self, posterior: AveragedPosterior) -> None:
-        self.prediction_strategy = _Cached(posterior, Fingerprint(self, lambda part: True), settings.snapshot())
+        fingerprint = Fingerprint(self, lambda part: True)
+        self.prediction_strategy = _Cached(posterior, fingerprint, settings.snapshot(), self._users_noise())
+
+    def _users_noise(self) -> Tensor | None:
+        """The noise variances that the posterior is solved with, if code of the user's gives them."""
+        return None
 
     def train(self, mode: bool = True) -> Self:
         self.mode_origin = "chosen"

@@ -25,7 +25,7 @@ from .._priors.trend import check_defined, check_identified, trend_basis
 from .._solvers.base import Job, System
 from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
-from .._support.modules import frozen
+from .._support.modules import frozen, holds_user_code
 from ..maps._functionals import Functionals
 from ..maps._groups import group_numbers
 from ..maps._map import AffineMap, as_map
@@ -275,6 +275,12 @@ class ExactAffineGP(AffineModel, ExactGP):
         check_noise(self.likelihood, targets.shape)
         if self.trend is not None:
             check_identified(self.trend, observed.rows(targets.device), outputs, ~targets.isnan().flatten())
+
+    @torch.no_grad()
+    def _users_noise(self) -> Tensor | None:
+        if not holds_user_code(self.likelihood):
+            return None
+        return noise_of(self.likelihood, self._shape_of(self.observed)).diagonal().clone()
 
     def _conditioned(self, detached: bool, earlier: ModelPosterior | None = None) -> ModelPosterior:
         """``earlier`` is the posterior given the first rows, whose prior and factorisation are reused."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from gpytorch.means import Mean
@@ -25,6 +25,8 @@ from .._support.modules import holds_user_code
 from ..maps._functionals import Functionals
 
 Known = TypeVar("Known", bound=Conditioned)
+
+_LEAST_SMOOTH = 0.1  # The weight of the members that must have a derivative for it to be answered.
 
 
 class ModelPosterior(NamedTuple, Generic[Known]):
@@ -83,19 +85,34 @@ class ModelPosterior(NamedTuple, Generic[Known]):
 
 
 class AveragedPosterior(NamedTuple):
-    """The posteriors under several sets of hyperparameters, their weights, and ``averaged_likelihoods``."""
+    """The posteriors under several sets of hyperparameters, their weights, and ``averaged_likelihoods``.
+
+    ``orders`` holds each member's ν if the kernel is the default one, and otherwise ∞.
+    """
 
     weights: tuple[float, ...]
     members: list[ModelPosterior]
     likelihoods: dict[nn.Module, nn.Module]
+    orders: list[float]
 
-    def moments(self, of_member: Callable[..., MeanAndCovariance], *arguments: Iterable[Any]) -> MeanAndCovariance:
-        """The mixture's, from those of each member and its own of the ``arguments``."""
-        return mixture_moments(self.weights, list(map(of_member, self.members, *arguments)))
+    def moments(self, of_member: Callable[[ModelPosterior], MeanAndCovariance]) -> MeanAndCovariance:
+        """The mixture's, from those of each member."""
+        return mixture_moments(self.weights, list(map(of_member, self.members)))
 
-    def at(self, queries: Iterable[Functionals]) -> MeanAndCovariance:
-        """The posterior of a query, given as each member has it."""
-        return self.moments(ModelPosterior.at, queries)
+    def at(
+        self, queries: Iterable[Functionals], of_member: Callable[..., MeanAndCovariance] = ModelPosterior.at
+    ) -> MeanAndCovariance:
+        """The posterior of a query, given as each member has it.
+
+        To ask for a derivative is to say that f has one, so members that are too rough are left out, unless the data
+        favour them. Their kernel then raises.
+        """
+        members = list(zip(self.weights, self.members, queries, strict=False))
+        smooth = [each for each, nu in zip(members, self.orders, strict=True) if nu > each[2].highest_order]
+        weights, posteriors, rows = zip(
+            *(smooth if sum(each[0] for each in smooth) > _LEAST_SMOOTH else members), strict=True
+        )
+        return mixture_moments([each / sum(weights) for each in weights], list(map(of_member, posteriors, rows)))
 
 
 def _placed(part: CovarianceTerm, place: Sparse) -> CovarianceTerm:

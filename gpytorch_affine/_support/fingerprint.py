@@ -27,7 +27,7 @@ class Fingerprint:
 
     def matches(self, module: nn.Module) -> bool:
         values = list(self._read(module))
-        return len(values) == len(self._values) and all(map(_is_same, values, self._values))
+        return len(values) == len(self._values) and all(map(is_same, values, self._values))
 
     def _read(self, module: nn.Module) -> Iterator[Any]:
         parts = [module]
@@ -52,7 +52,7 @@ def _comparable(value: Any) -> Iterator[Any]:
         yield getattr(value, "__func__", value)  # A copied model has the same method, bound to the copy.
 
 
-def _is_same(value: Any, before: Any) -> bool:
+def is_same(value: Any, before: Any) -> bool:
     if not (isinstance(value, Tensor) and isinstance(before, Tensor)):
         return value is before or (type(value) is type(before) and bool(value == before))
     if (value.dtype, value.device, value.shape) != (before.dtype, before.device, before.shape):

@@ -1,5 +1,7 @@
 """One progress bar at a time, on standard error, with the time left."""
 
+import io
+import sys
 import threading
 import time
 from contextvars import ContextVar
@@ -10,7 +12,7 @@ from tqdm import tqdm
 from . import parallel
 
 _QUIET_SECONDS = 2.0
-_REDRAW_SECONDS = 0.25
+_REDRAW_SECONDS, _LOG_SECONDS = 0.25, 60.0
 _FORMAT = "{desc} [{bar:24}] {elapsed}, {remaining} left{postfix}"
 _outermost: ContextVar["Progress | None"] = ContextVar("outermost", default=None)
 
@@ -60,6 +62,8 @@ class Progress:
     def _draw(self) -> None:
         if self._finished.wait(_QUIET_SECONDS):
             return
+        # A file or a pipe keeps every redraw. A notebook's stream is no terminal either, but is of another class.
+        is_log = isinstance(sys.stderr, io.TextIOWrapper) and not sys.stderr.isatty()
         # The bar counts seconds, so that tqdm's time left is the total less the time taken.
         with _Bar(desc=self._title, total=1, bar_format=_FORMAT, smoothing=0, ascii=" #") as bar:
             bar.start_t -= time.monotonic() - self._start
@@ -68,7 +72,7 @@ class Progress:
                     bar.n = time.monotonic() - self._start
                     bar.total = max(self._total, 1.05 * bar.n)
                 bar.set_postfix_str(self._note)
-                if self._finished.wait(_REDRAW_SECONDS):
+                if self._finished.wait(_LOG_SECONDS if is_log else _REDRAW_SECONDS):
                     break
             if self._succeeded:
                 bar.n = bar.total

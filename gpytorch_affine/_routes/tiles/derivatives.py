@@ -122,8 +122,8 @@ def _check_order(nu: float, order: int) -> None:
         enough = f"MaternKernel(nu={order + 0.5}), " * (order <= 2)
         raise ValueError(
             f"Got a derivative of order {order} of a Matérn kernel with nu={nu}, which is too rough to have one; "
-            f"expected nu above {order}. Use {enough}RBFKernel or RQKernel, in a ScaleKernel. The default kernel is "
-            "smooth enough only for the derivatives that are observed when it is built or fitted."
+            f"expected nu above {order}. Use {enough}RBFKernel or RQKernel, in a ScaleKernel. If the default kernel is "
+            "this rough, the data say that f is: ask for a mean slope over a step, as a difference of two maps."
         )
 
 
