@@ -29,6 +29,11 @@ def solves_for(job: Job) -> int:
     return 4 if job.kind == "likelihood" else min(job.size, 100) if job.kind == "variances" else job.size
 
 
+def _whole_form(system: System) -> KroneckerForm | None:
+    form = None if system.batch_shape else system.signal.structure(KroneckerForm)
+    return form if form is not None and isinstance(form.left, Identity) and form.right is form.left else None
+
+
 class KroneckerSolver(Solver):
     """S = Q Λ Qᵀ with Q = Q₁ ⊗ Q₂ ⊗ …. Eigenvalues that are only rounding error are left out."""
 
@@ -36,9 +41,7 @@ class KroneckerSolver(Solver):
 
     @staticmethod
     def offer(system: System, job: Job) -> Offer | None:
-        form = None if system.batch_shape else system.signal.structure(KroneckerForm)
-        whole = form is not None and isinstance(form.left, Identity) and form.right is form.left
-        if form is None or not whole or not (system.noise == system.noise[0]).all():
+        if (form := _whole_form(system)) is None or not (system.noise == system.noise[0]).all():
             return None
         seconds = eigenbasis_seconds(form.factors, system.rates) + 2 * solves_for(job) * system.cost().product
         return Offer(seconds, lambda _: KroneckerSolver(system, form.factors, system.noise))
@@ -86,9 +89,13 @@ class KroneckerSolver(Solver):
             )
 
     def cross_inv_quad_diagonal(self, left: Covariance, right: Covariance) -> Tensor:
-        form = left.structure(KroneckerForm) if left is right and not self._tracks_operator else None
-        whole = None if form is None or not isinstance(form.right, Identity) else self.explained_by_axes(form)
+        whole = self.explained_on_grid(left) if left is right and not self._tracks_operator else None
         return super().cross_inv_quad_diagonal(left, right) if whole is None else whole
+
+    def explained_on_grid(self, cross: Covariance) -> Tensor | None:
+        """``explained_by_axes``, if X has such a form."""
+        form = cross.structure(KroneckerForm)
+        return None if form is None or not isinstance(form.right, Identity) else self.explained_by_axes(form)
 
     def explained_by_axes(self, form: KroneckerForm) -> Tensor | None:
         """The diagonal of X S⁻¹ Xᵀ, if X is some rows of a Kronecker product on this lattice."""
@@ -97,3 +104,17 @@ class KroneckerSolver(Solver):
         squares = [(factor @ vectors).square() for factor, vectors in zip(form.factors, self._vectors, strict=True)]
         explained = along_axes(squares, self._inverse)
         return (explained if isinstance(form.left, Identity) else explicit(form.left).squared() @ explained).squeeze(-1)
+
+
+def with_even_noise(system: System, tolerance: float) -> KroneckerSolver | None:
+    """The solver for one level of noise, if its posterior deviations are all within half this relative tolerance.
+
+    Posterior variances rise with each row's noise, and at most in proportion to all of it. So a level within a factor c
+    of every row's gives deviations within √c, and likewise for the diagonal of S⁻¹.
+    """
+    least, most = system.noise.detach().aminmax()
+    if not 0 < most <= least * (1 + tolerance / 2) ** 4:
+        return None
+    even = System(system.signal.detach(), (least * most).sqrt().expand(system.rows))
+    form = _whole_form(even)
+    return None if form is None else KroneckerSolver(even, form.factors, even.noise)

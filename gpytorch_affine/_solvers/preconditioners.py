@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._covariances.cosine import cosine_transform, inverse_cosine_transform
-from .._covariances.structure import KroneckerForm, LatticeForm
+from .._covariances.structure import KroneckerForm, LatticeForm, OutputForm
 from .._matrices.lattice import along_axes, unravel
 from .._matrices.sparse import Identity, Sparse, explicit
 from .._support import memory
@@ -27,6 +27,7 @@ _CACHED_VECTORS = 64
 _MOST_SPREAD = 1e4
 _EVEN_NOISE = 10  # The largest ratio of noise variances that one level stands for.
 _LONGEST_DENSE_AXIS = 256  # Up to here a matrix product is a faster cosine transform than an FFT.
+_LEAST_PIVOT = 1e-12  # As a share of its diagonal entry.
 
 Apply = Callable[[Tensor], Tensor]
 
@@ -72,14 +73,29 @@ def plan_preconditioner(system: System) -> PreconditionerPlan:
     """A lattice's own basis if the rows are all of one, else a sparse factor if they are local, else low rank."""
     form, rates, count = system.signal.structure(LatticeForm), system.rates, system.rows
     is_lattice = form is not None and form.is_even and count == form.outer.shape[-1] and _keeps_cells(form.outer)
-    if is_lattice:
-        setup, build = 100 * rates.call + rates.fft * 10 * count, partial(_on_lattice, system)
+    if is_lattice or _mixed_lattices(system):
+        setup = 100 * rates.call + rates.fft * 10 * count
+        build = partial(_on_lattice if is_lattice else _on_mixed_lattices, system)
         return PreconditionerPlan(28, setup, 4 * rates.fft * count, build)
     return _plan_off_lattice(system)
 
 
 def _keeps_cells(matrix: LinearOperator) -> bool:
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.is_diagonal)
+
+
+def _mixed_lattices(system: System) -> list[tuple[LatticeForm, Tensor]]:
+    """Each Cⱼ and Bⱼ, if the signal is Σ Cⱼ ⊗ Bⱼ for all outputs on one lattice whose cosine basis suits every Cⱼ."""
+    form = system.signal.structure(OutputForm)
+    if form is None or not isinstance(form.outer, Identity):
+        return []
+    terms: list[tuple[LatticeForm, Tensor]] = []
+    for inner, left, right in form.terms:
+        lattice = None if inner.structure(KroneckerForm) else inner.structure(LatticeForm)
+        if lattice is None or not lattice.is_even or not isinstance(lattice.outer, Identity):
+            return []
+        terms.append((lattice, left @ right.mT))
+    return terms if len({lattice.shape for lattice, _ in terms}) == 1 else []
 
 
 def _plan_off_lattice(system: System) -> PreconditionerPlan:
@@ -113,21 +129,67 @@ def _on_lattice(system: System) -> Preconditioner:
     return Spectral(variances, noise, gains, *(partial(_rotated, each) for each in ([v.mT for v in vectors], vectors)))
 
 
+def _on_mixed_lattices(system: System) -> Preconditioner:
+    terms = _mixed_lattices(system)
+    noise = system.noise.view(-1, len(terms[0][1]))
+    if not (noise.amax(0) <= _EVEN_NOISE * noise.amin(0)).all():
+        return _plan_off_lattice(system).build()
+    return MixedSpectral([(form.cosine_variances(), between) for form, between in terms], noise.median(0).values)
+
+
 class Spectral(Preconditioner):
     """G = Λ^(−1/2) Q / gains, for an orthogonal Q that nearly diagonalises S once the rows' gains are taken out."""
 
     def __init__(self, variances: Tensor, noise: Tensor, gains: Tensor, forward: Apply, backward: Apply) -> None:
         self._forward, self._backward, self._scales = forward, backward, 1 / gains
-        values = variances.flatten().clamp_min(1e-15 * variances.max()) + noise.median()
+        values = _positive(variances) + noise.median()
         self._weights, self.logdet = values.rsqrt(), (values * gains.square()).log().sum()
-        modes = unravel(torch.arange(len(values), device=values.device), variances.shape)
-        self.order = torch.stack([m / n for m, n in zip(modes, variances.shape, strict=True)]).norm(dim=0).argsort()
+        self.order = _by_frequency(variances)
 
     def whiten(self, vectors: Tensor) -> Tensor:
         return self._forward(vectors * self._scales) * self._weights
 
     def whiten_transposed(self, vectors: Tensor) -> Tensor:
         return self._backward(vectors * self._weights) * self._scales
+
+
+class MixedSpectral(Preconditioner):
+    """In the cosine basis, Σ Cⱼ ⊗ Bⱼ + I ⊗ D is nearly one small Σ λⱼ Bⱼ + D = L Lᵀ for each mode. G is its L⁻¹."""
+
+    def __init__(self, terms: list[tuple[Tensor, Tensor]], noise: Tensor) -> None:
+        lattice, identity = terms[0][0], torch.diag(torch.ones_like(noise))
+        self._forward, self._backward = _cosine_pair(lattice)
+        blocks = sum((_positive(values).view(-1, 1, 1) * between for values, between in terms), noise.diag())
+        diagonals = blocks.diagonal(dim1=-2, dim2=-1)
+        diagonals += _LEAST_PIVOT * diagonals.where(diagonals > 0, 1.0)  # Exact outputs may determine each other.
+        factors = torch.linalg.cholesky(blocks)
+        self._inverses = torch.linalg.solve_triangular(factors, identity, upper=False).permute(1, 2, 0).contiguous()
+        self.logdet = 2 * factors.diagonal(dim1=-2, dim2=-1).log().sum()
+        self.order = torch.arange(diagonals.numel(), device=noise.device).view(len(noise), -1).mT
+        self.order = self.order[_by_frequency(lattice)].flatten()
+
+    def whiten(self, vectors: Tensor) -> Tensor:
+        fields = vectors.unflatten(1, (-1, len(self._inverses))).mT
+        modes = self._forward(fields.flatten(0, 1)).reshape(fields.shape)
+        return _mixed(self._inverses, modes).flatten(1)
+
+    def whiten_transposed(self, vectors: Tensor) -> Tensor:
+        modes = _mixed(self._inverses.transpose(0, 1), vectors.unflatten(1, (len(self._inverses), -1)))
+        return self._backward(modes.flatten(0, 1)).reshape(modes.shape).mT.flatten(1)
+
+
+def _mixed(matrices: Tensor, modes: Tensor) -> Tensor:
+    """Each mode's matrix (P, P, modes) times its values (count, P, modes)."""
+    return reduce(torch.add, map(torch.mul, matrices.unbind(1), modes.split(1, 1)))
+
+
+def _positive(variances: Tensor) -> Tensor:
+    return variances.flatten().clamp_min(1e-15 * variances.max())
+
+
+def _by_frequency(lattice: Tensor) -> Tensor:
+    modes = unravel(torch.arange(lattice.numel(), device=lattice.device), lattice.shape)
+    return torch.stack([m / n for m, n in zip(modes, lattice.shape, strict=True)]).norm(dim=0).argsort()
 
 
 def _rotated(factors: list[Tensor], vectors: Tensor) -> Tensor:

@@ -7,14 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._matrices.lattice import Filter, Shape
 from .._matrices.sparse import Pattern
 from .._support import memory
 from .._support.arrays import as_numpy, is_missing
 from .._support.decode import decoded
+from ._functionals import Functionals, Support
 from ._grid import Grid
 from ._labels import by_cell, by_label, check_same_order, index_of, is_pandas
 from ._map import AffineMap, as_support
 from ._weights import RowNames, as_weights, is_mask, one_for_each_point, weighted
+
+_FEWEST_POOLED = 10_000  # Cells. On fewer, blocks gain little from being known as such.
 
 
 def average(points: Any, groups: Any, weights: Any = None, *, output: int | None = None) -> AffineMap:
@@ -63,6 +67,9 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
     if getattr(getattr(groups, "dtype", None), "ordered", False):
         ranks = np.argsort(groups.dtype.categories.get_indexer(labels))
         labels, rows = labels[ranks], np.argsort(ranks)[rows]
+    names = torch.from_numpy(labels) if isinstance(groups, Tensor) else labels
+    if weights is None and (block := _block_shape(support, rows)):
+        return AffineMap._built_by(_pooled, names, points=points, block=block, normalise=normalise)
     order = np.argsort(rows, kind="stable")
     pattern = Pattern(torch.from_numpy(rows[order]), torch.from_numpy(members[order]), (len(labels), len(flat)))
     weights, shares = as_weights(weights, support, normalise), torch.ones_like(pattern.columns, dtype=torch.float64)
@@ -70,7 +77,7 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
         shares = support.areas.flatten()[pattern.columns.to(support.device)]
     result = AffineMap._built_by(
         weighted,
-        torch.from_numpy(labels) if isinstance(groups, Tensor) else labels,
+        names,
         points=points,
         weights=weights,
         pattern=pattern,
@@ -80,6 +87,26 @@ def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineM
     )
     result.provenance = result.provenance._replace(negative=tuple(np.unique(values[negative]).tolist()))
     return result
+
+
+def _block_shape(support: Support, rows: np.ndarray) -> Shape | None:
+    """The shape of the groups, if the cells' ``rows`` are those of ``maps.pool`` on a large flat grid."""
+    if not isinstance(support, Grid) or support.sphere or len(rows) != len(support) or len(rows) < _FEWEST_POOLED:
+        return None
+    block = tuple(int(axis.max()) + 1 for axis in np.nonzero(rows.reshape(support.shape) == 0))
+    counts, rests = np.divmod(support.shape, block)
+    if rests.any():
+        return None
+    by_block = rows.reshape(np.stack([counts, block], -1).ravel())
+    numbers = np.arange(counts.prod()).reshape(np.stack([counts, np.ones_like(counts)], -1).ravel())
+    return block if (by_block == numbers).all() else None
+
+
+def _pooled(points: Any, block: Shape, normalise: bool) -> Functionals:
+    grid = as_support(points)
+    taps = torch.ones(block, dtype=torch.float64, device=grid.device)
+    window = Filter(taps / taps.numel() if normalise else taps, lattice=tuple(grid.shape), stride=block)
+    return Functionals.at(grid).after(window)
 
 
 def group_numbers(groups: Any, observed: AffineMap) -> Tensor:

@@ -29,6 +29,8 @@ from . import lines
 # Takes a count, and returns that many draws, one in each column. None means that it cannot.
 Sampler = Callable[[int], Tensor | None]
 
+_CHUNK_OVER_ROWS = 4
+
 
 def toeplitz_cost(lattice: tuple[int, ...], left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
     """The cost of L C Rᵀ for a stationary C. Lines are counted only for a matrix that is written out already."""
@@ -145,7 +147,9 @@ class Toeplitz(OnLattice):
         return super()._sandwich_large(left, right)
 
     def forms_rows_against(self, right: LinearOperator) -> bool:
-        return self._has_lines(right)
+        # A chunk of rows passes over all of R, which pays only if the chunk is much the longer.
+        count = right.shape[-2]
+        return _CHUNK_OVER_ROWS * count <= memory.chunk_length(count, self.device) and self._has_lines(right)
 
     def scaled_table(self, factor: Tensor) -> Covariance | None:
         if factor.dim() or factor <= 0:

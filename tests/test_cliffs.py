@@ -1,0 +1,72 @@
+"""Small changes to fast problems keep their speed, and their answers."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import gpytorch_affine as ga
+from gpytorch_affine._inference import covariance, nearby
+from gpytorch_affine._routes.fft.toeplitz import Toeplitz
+from gpytorch_affine._solvers import cg
+
+from .oracle import assert_close, conditional, constant, gram, log_density, log_likelihood, matern
+from .test_grids import even_grid, rbf
+from .test_outputs import mixed_gram
+
+
+def model_of(observed, kernel, noise=0.01, outputs=()):
+    targets = torch.randn(len(observed), *outputs)
+    return ga.ExactAffineGP(observed, targets, kernel=kernel, mean=constant(0), noise=noise)
+
+
+@pytest.mark.parametrize("build", [ga.maps.average, ga.maps.total])
+@pytest.mark.parametrize("change", ["none", "transposed", "one cell moved", "one cell left out", "ragged"])
+def test_groups_that_are_blocks_are_pooled(build, change):
+    grid, (y, x) = even_grid(100, 102), torch.meshgrid(torch.arange(100), torch.arange(102), indexing="ij")
+    groups = {"transposed": x // 3 * 50 + y // 5, "ragged": y // 5 * 50 + x // 4}.get(change, y // 5 * 50 + x // 3)
+    groups[50, 50] = {"one cell moved": 3, "one cell left out": -1}.get(change, groups[50, 50])
+    observed, values = build(grid, groups), torch.randn(100, 102)
+    expected = [values[groups == label] for label in observed.labels]
+    assert_close(observed.apply(values), [each.mean() if build is ga.maps.average else each.sum() for each in expected])
+    assert (model_of(observed, rbf()).routes().solver == "kronecker") == (change == "none")
+
+
+@pytest.mark.parametrize("spread", [1.04, 2.0])
+def test_nearly_even_noise_gives_variances_from_one_level(spread):
+    grid = even_grid(12, 10)
+    noise = 1e-3 * spread ** (grid.points[:, 0] > 0.5).double()
+    model, prior = model_of(grid, rbf(), noise).eval(), gram(rbf(), grid.points).detach()
+    marginal = prior + noise.diag()
+    mean, exact = conditional(0, prior, prior, marginal, model.train_targets)
+    with (
+        ga.settings.solver_route("cg"),
+        ga.settings.covariance_route("kronecker"),
+        mock.patch.object(covariance, "explained_nearby", wraps=nearby.explained_nearby) as general,
+    ):
+        posterior, left_out = model(grid), model.leave_one_out()
+        assert_close(posterior.mean, mean, 1e-6)
+        assert (posterior.stddev / exact.diagonal().sqrt() - 1).abs().max() < 0.01
+        assert (left_out.variance * marginal.inverse().diagonal() - 1).abs().max() < 0.02
+    assert general.called == (spread == 2.0)
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-3])
+def test_mixed_outputs_on_a_lattice_take_few_steps(noise):
+    grid, weight = even_grid(14, 12), torch.tensor([[1.0, 0.3, 0.2], [50.0, 100.0, 0.0]])
+    bases = [matern(lengthscale=0.3), matern(lengthscale=0.1), matern(0.5)]
+    model = model_of(grid, ga.AffineKernel(bases, ga.Mixing(weight)), noise, outputs=(2,))
+    marginal, targets = mixed_gram(bases, weight, grid.points) + noise * torch.eye(336), model.train_targets.flatten()
+    cross = mixed_gram(bases, weight, torch.cat([grid.points[:5] + 0.03, grid.points]))[:10, 10:]
+    with ga.settings.solver_route("cg"), mock.patch.object(cg, "_MOST_STEPS", 40):
+        assert (log_likelihood(model) - log_density(marginal, targets)).abs() < 2
+        assert_close(model.eval()(grid.points[:5] + 0.03).mean.flatten(), cross @ marginal.inverse() @ targets, 1e-6)
+
+
+def test_variances_from_many_blocks_look_up_no_pairs_of_cells():
+    grid = even_grid(56, 56)
+    with ga.settings.solver_route("cholesky"):
+        model = model_of(ga.maps.pool(grid, 2), matern()).eval()
+        posterior, few = model(grid), model(grid.points[::100])
+        with mock.patch.object(Toeplitz, "_entries", side_effect=AssertionError):
+            assert_close(posterior.variance[::100], few.variance)
