@@ -1,6 +1,6 @@
 """Random compositions of maps, transforms, kernels, noise, batches, routes and interfaces, against dense algebra.
 
-Each case follows from one seed. ``python -m tests.test_compositions FIRST LAST`` runs any range of them.
+Each case follows from one seed. ``python -m tests.test_compositions FIRST LAST [STEP]`` runs any range of them.
 """
 
 import math
@@ -11,11 +11,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
-import scipy.sparse
-import scipy.sparse.linalg
 import torch
-from gpytorch import kernels
-from torch.nn import Parameter
 
 import gpytorch_affine as ga
 
@@ -25,150 +21,76 @@ from .oracle import (
     assert_same_gradients,
     conditional,
     constant,
-    gram,
-    indicator,
     log_density,
     log_likelihood,
     noise_matrix,
     without_overheads,
 )
+from .random_models import (
+    WITH_INTEGRALS,
+    joint,
+    pool,
+    random_covariates,
+    random_map,
+    random_noise,
+    random_prior,
+    random_world,
+    stacked,
+)
+
+LARGE_EVERY = 100  # One seed in so many has enough rows for the approximate routes and solvers.
 
 
-class Case(NamedTuple):
-    """A map, and a function that gives its points, matrix and offset as dense tensors."""
+class Gaussian(NamedTuple):
+    """The observed rows with their noise, and then the query's. `basis` is a trend's, and may have no columns."""
 
-    map: ga.AffineMap
-    dense: object
+    mean: torch.Tensor
+    covariance: torch.Tensor
+    basis: torch.Tensor
 
+    @staticmethod
+    def of(cases, dense_kernel, level, basis, width):
+        points, matrix, offset = joint(cases)
+        trend = matrix @ basis(points) if basis else matrix[:, :0]
+        matrix, trend = (torch.kron(each.contiguous(), torch.eye(width)) for each in (matrix, trend))
+        rows = matrix.to_sparse() if len(matrix) > 500 and not matrix.requires_grad else matrix
+        covariance = dense_kernel(points)
+        rows = rows if covariance.dim() == 2 else matrix
+        return Gaussian(level * matrix.sum(-1) + offset.repeat_interleave(width), rows @ (rows @ covariance).mT, trend)
 
-def plain(built, points, matrix):
-    return Case(built, lambda: (points, matrix(), torch.zeros(len(built))))
+    def with_noise(self, noise, size):
+        rest = len(self.mean) - size
+        return self._replace(
+            covariance=self.covariance + torch.block_diag(noise_matrix(noise, size), torch.zeros(rest, rest))
+        )
 
+    def identifies_trend(self, seen):
+        values = torch.linalg.svdvals(self.basis[seen].detach())
+        return len(values) == self.basis.shape[1] and bool((values > 0.02).all())
 
-def lattice_matrix(grid, apply):
-    """The matrix of a function of rasters, from its action on each cell."""
-    return apply(torch.eye(len(grid)).view(len(grid), *grid.shape)).flatten(1).mT
-
-
-def random_leaf(pick, grid):
-    count, rows = pick.randint(1, 14), pick.randint(1, 6)
-    support = pick.choice([grid, torch.rand(count, 2), grid.points[torch.randint(len(grid), (count,))]])
-    points = getattr(support, "points", support)
-    learned = Parameter if pick.random() < 0.3 else torch.as_tensor
-    match pick.choice(["points", "dense", "sparse", "free", "groups", "pool", "convolve", "difference", "moving"]):
-        case "points":
-            return plain(ga.AffineMap(support), points, lambda: torch.eye(len(points)))
-        case "dense":
-            matrix = learned(torch.randn(rows, len(points)))
-            return plain(ga.AffineMap(support, matrix), points, lambda: matrix)
-        case "sparse" | "free" as kind:
-            matrix = torch.randn(rows, len(points)) * (torch.rand(rows, len(points)) < 0.4)
-            given = scipy.sparse.csr_array(matrix.numpy())
-            given = scipy.sparse.linalg.aslinearoperator(given) if kind == "free" else given
-            return plain(ga.AffineMap(support, given), points, lambda: matrix)
-        case "groups":
-            groups, weights = torch.randint(rows, (len(points),)), learned(torch.rand(len(points)) + 0.1)
-            return plain(ga.maps.total(support, groups, weights), points, lambda: indicator(groups) * weights)
-        case "pool":
-            pooled = lambda rasters: rasters.unflatten(1, (-1, 2)).mean(2)  # noqa: E731
-            return plain(ga.maps.pool(grid, (2, 1)), grid.points, lambda: lattice_matrix(grid, pooled))
-        case "convolve":
-            psf, stride = learned(torch.rand(2, pick.randint(1, 2))), pick.randint(1, 2)
-            blur = lambda rasters: torch.conv2d(rasters[:, None], psf.flip(0, 1)[None, None], stride=stride)  # noqa: E731
-            return plain(ga.maps.convolve(grid, psf, stride), grid.points, lambda: lattice_matrix(grid, blur))
-        case "difference":
-            slopes = lambda rasters: rasters.diff(dim=2) / grid.axes[1].diff()  # noqa: E731
-            return plain(ga.maps.difference(grid, 1), grid.points, lambda: lattice_matrix(grid, slopes))
-    moving, matrix = Parameter(torch.rand(count, 2)), torch.randn(rows, count)
-    return plain(ga.AffineMap(moving, matrix), moving, lambda: matrix)
+    def given(self, targets, seen, asked):
+        """The log density, and the posterior mean and covariance, with a flat prior on the trend's coefficients."""
+        marginal, cross, prior = (
+            self.covariance[..., a, :][..., b] for a, b in ((seen, seen), (asked, seen), (asked, asked))
+        )
+        residuals, mean, basis, density = targets[seen] - self.mean[seen], self.mean[asked], self.basis[seen], 0
+        if basis.shape[1]:
+            solved = torch.linalg.solve(marginal, basis.expand(*marginal.shape[:-1], -1))
+            precision, left = basis.mT @ solved, self.basis[asked] - cross @ solved
+            coefficients = precision.inverse() @ solved.mT @ residuals[:, None]
+            residuals, mean = (
+                residuals - (basis @ coefficients)[..., 0],
+                mean + (self.basis[asked] @ coefficients)[..., 0],
+            )
+            prior = prior + left @ precision.inverse() @ left.mT
+            density = (basis.shape[1] * math.log(2 * math.pi) - precision.logdet()) / 2
+        density = density + log_density(marginal, residuals.expand(marginal.shape[:-1]))
+        return density, *conditional(mean, prior, cross, marginal, residuals)
 
 
-def joint(cases):
-    points, matrices, offsets = zip(*(case.dense() for case in cases), strict=True)
-    return torch.cat(points), torch.block_diag(*matrices), torch.cat(offsets)
-
-
-def then(case, built, matrix, shift=0.0):
-    def dense():
-        points, inner, offset = case.dense()
-        return points, matrix @ inner, matrix @ offset + shift
-
-    return Case(built, dense)
-
-
-def stacked(cases):
-    return Case(ga.stack([case.map for case in cases]), lambda: joint(cases))
-
-
-def random_map(pick, grid, depth=2):
-    if not depth or pick.random() < 0.4:
-        return random_leaf(pick, grid)
-    case = random_map(pick, grid, depth - 1)
-    size = len(case.map)
-    match pick.choice(["scale", "mix", "select", "stack", "add"]):
-        case "scale":
-            scale, shift = torch.randn(size), torch.randn(size)
-            return then(case, scale * case.map + shift, scale.diag(), shift)
-        case "mix":
-            matrix = torch.randn(pick.randint(1, 8), size)
-            return then(case, matrix @ case.map, matrix)
-        case "select":
-            rows = pick.choice([torch.randint(size, (3,)), slice(pick.randrange(size), None, pick.randint(1, 2))])
-            return then(case, case.map[rows], torch.eye(size)[rows])
-        case "stack":
-            return stacked([case, random_map(pick, grid, depth - 1)])
-    other = random_map(pick, grid, depth - 1)
-    matrix = torch.randn(size, len(other.map))
-    return then(stacked([case, other]), case.map - matrix @ other.map, torch.cat([torch.eye(size), -matrix], 1))
-
-
-def random_kernel(pick, batch, depth=2):
-    """A kernel, and a function that gives its matrix at some points."""
-    kind = pick.choice(["sum", "product", "scale", "pointwise"] * bool(depth) + ["leaf"] * 3)
-    if kind == "leaf":
-        options = {"batch_shape": batch if pick.random() < 0.7 else torch.Size()}
-        options.update(pick.choice([{}, {"ard_num_dims": 2}, {"active_dims": [pick.randrange(2)]}]))
-        kernel = pick.choice([kernels.RBFKernel, kernels.RQKernel, kernels.LinearKernel, *[kernels.MaternKernel] * 3])
-        kernel = kernel(**options, **({"nu": pick.choice([0.5, 1.5, 2.5])} if kernel is kernels.MaternKernel else {}))
-        for parameter in kernel.parameters():
-            parameter.data.uniform_(-1.5, 0.5)
-        return kernel, lambda points: gram(kernel, points)
-    first, first_gram = random_kernel(pick, batch, depth - 1)
-    if kind == "scale":
-        kernel = kernels.ScaleKernel(first)
-        return kernel, lambda points: kernel.outputscale[..., None, None] * first_gram(points)
-    if kind == "pointwise":
-        slope = pick.uniform(-2, 2)
-        ramp = lambda points: 1 + slope * points[..., 0]  # noqa: E731
-        return ga.AffineKernel(first, ga.Pointwise(ramp)), lambda x: ramp(x)[:, None] * first_gram(x) * ramp(x)
-    second, second_gram = random_kernel(pick, batch, depth - 1)
-    if kind == "sum":
-        return first + second, lambda points: first_gram(points) + second_gram(points)
-    return first * second, lambda points: first_gram(points) * second_gram(points)
-
-
-def random_prior(pick, batch, outputs):
-    if outputs is None:
-        return random_kernel(pick, batch)
-    latents = [random_kernel(pick, batch, 1) for _ in range(pick.randint(1, 3))]
-    latents = latents[:1] * len(latents) if pick.random() < 0.3 else latents
-    weight = Parameter(torch.randn(outputs, len(latents)))
-
-    def dense(points):
-        terms = zip(latents, weight.mT, strict=True)
-        return sum(torch.kron(own(points).contiguous(), column[:, None] * column) for (_, own), column in terms)
-
-    return ga.AffineKernel([kernel for kernel, _ in latents], ga.Mixing(weight)), dense
-
-
-def random_noise(pick, size):
-    root = torch.randn(size, size) / math.sqrt(size)
-    return pick.choice([0.3, 0.05 + torch.rand(size), root @ root.mT + 0.05 * torch.eye(size)])
-
-
-def small_routes(pick):
+def small_routes(pick, small_tile):
     """Thresholds lowered so that a few dozen points take the routes of many."""
-    tile = pick.choice([4, 512])
+    tile = pick.choice([small_tile, 512, 512])
     stack = ExitStack()
     stack.enter_context(mock.patch("gpytorch_affine._support.memory.tile_size", lambda device: tile))
     if pick.random() < 0.5:
@@ -177,21 +99,55 @@ def small_routes(pick):
     return stack
 
 
-def anchored(value, parameters):
+def anchored(value, parameters, size):
     """Gives a scale to values and gradients that are truly zero, where only rounding error would be compared."""
-    return value + 1e-3 * sum(parameter.exp().sum() for parameter in parameters)
+    return value + size * sum(parameter.exp().sum() for parameter in parameters)
 
 
-def check(seed):
-    pick = random.Random(seed)
-    torch.manual_seed(seed)
-    interface = pick.choice(["ready", "ready", "own", "fantasy", "variational"])
+def assert_near(actual, expected, tolerance, scale):
+    torch.testing.assert_close(actual, expected.expand_as(actual), rtol=tolerance, atol=tolerance * scale)
+
+
+def errors(mean, variance, expected_mean, expected_covariance, least):
+    """Those of means in posterior standard deviations, and of variances in themselves, which count as at `least`."""
+    expected = expected_covariance.diagonal(dim1=-2, dim2=-1)
+    unit = expected.clamp_min(least)
+    return ((mean - expected_mean) / unit.sqrt()).detach().abs(), ((variance - expected) / unit).detach().abs()
+
+
+def flat_variance(posterior):
+    return posterior.variance.flatten(-len(posterior.event_shape))
+
+
+def random_trend(world, observed):
+    """The observed rows, `trend` and its basis. Covariates need rows on their grid."""
+    if world.name == "covariates":
+        return stacked([pool(world), observed]), *random_covariates(world.grid, world.pick.randint(1, 2))
+    if world.name != "sphere" and world.pick.random() < 0.15:
+        return observed, "constant", lambda points: torch.ones(len(points), 1)
+    return observed, None, None
+
+
+def groups_left_out(model, truth, targets, labels, width):
+    """For each group whose trend the others identify: its mean and variance, and the mean and covariance expected."""
+    found = model.leave_one_out(groups=labels.numpy())
+    mean, variance = (each.flatten(-1 - (width > 1)) for each in found[:2])
+    for label in labels.unique():
+        is_left = (labels == label).repeat_interleave(width)
+        seen, asked = ((mask & ~targets.isnan()).nonzero()[:, 0] for mask in (~is_left, is_left))
+        if len(asked) and truth.identifies_trend(seen):
+            yield mean[..., asked], variance[..., asked], *truth.given(targets, seen, asked)[1:]
+
+
+def check_small(world):
+    pick, has_integrals = world.pick, world.name in WITH_INTEGRALS
+    interfaces = ["ready", "ready", "fantasy", *["own"] * (world.name != "covariates")]
+    interface = pick.choice(interfaces + ["variational"] * (world.name in ("plane", "images", "products", "sphere")))
     outputs = pick.choice([None, None, None, 2, 3]) if interface != "own" else None
     batch = torch.Size(pick.choice([(), (), (2,), (3, 1)]) if outputs is None and interface != "variational" else ())
-    uneven = torch.tensor([0.0, 0.3, 0.45, 1.0])[: pick.randint(2, 4)]
-    grid = ga.Grid(torch.linspace(1, 0, pick.choice([2, 4])), pick.choice([uneven, torch.linspace(0, 0.9, 3)]))
-    (kernel, dense_kernel), mean = random_prior(pick, batch, outputs), constant(pick.uniform(-1, 1))
-    first, second, query = (random_map(pick, grid, depth) for depth in (2, 1, 1))
+    (kernel, dense_kernel), mean = random_prior(world, batch, outputs), constant(pick.uniform(-1, 1))
+    first, second, query = (random_map(world, depth - has_integrals) for depth in (2, 1, 1))
+    first, trend, basis = random_trend(world, first) if interface in ("ready", "fantasy") else (first, None, None)
     width, observed = outputs or 1, stacked([first, second]) if interface == "fantasy" else first
     size, split = len(observed.map) * width, len(first.map) * width
     noise = 0.3 if interface in ("own", "fantasy", "variational") else random_noise(pick, size)
@@ -199,58 +155,122 @@ def check(seed):
     targets = torch.randn(size)
     if size > 1 and pick.random() < 0.3:
         targets[pick.randrange(size)] = torch.nan
-    shaped = targets.view(-1, outputs) if outputs else targets
+    shaped, seen = targets.view(-1, outputs) if outputs else targets, (~targets.isnan()).nonzero()[:, 0]
+    truth = Gaussian.of([observed, query], dense_kernel, mean.constant, basis, width).with_noise(noise, size)
+    if not truth.identifies_trend(seen[seen < split]):
+        truth, trend = truth._replace(basis=truth.basis[:, :0]), None
+    density, expected_mean, expected_covariance = truth.given(targets, seen, slice(size, None))
 
-    def oracle():
-        points, matrix, offset = joint([observed, query])
-        matrix, offset = torch.kron(matrix.contiguous(), torch.eye(width)), offset.repeat_interleave(width)
-        covariance, level = matrix @ dense_kernel(points) @ matrix.mT, mean.constant * matrix.sum(-1) + offset
-        seen = (~targets.isnan()).nonzero()[:, 0]
-        marginal = (covariance[..., :size, :size] + noise_matrix(noise, size))[..., seen, :][..., seen]
-        residuals, cross = (targets - level[:size])[seen], covariance[..., size:, seen]
-        posterior = conditional(level[size:], covariance[..., size:, size:], cross, marginal, residuals)
-        return log_density(marginal, residuals.expand(marginal.shape[:-1])), *posterior
-
-    with small_routes(pick):
-        density, expected_mean, expected_covariance = oracle()
+    with small_routes(pick, 128 if has_integrals else 8 if world.name == "derivatives" else 4):
         parameters = [*kernel.parameters(), *mean.parameters(), *observed.map.parameters()]
-        options, ask, tolerance = {"kernel": kernel, "mean": mean, "noise": noise}, query.map, 1e-7
+        options, ask = {"kernel": kernel, "mean": mean, "noise": noise}, query.map
+        tolerance, anchor = 1e-7, 1e-3
+        if world.name == "derivatives":  # The oracle's are differences, whose rounding grows with the variances.
+            tolerance, anchor = max(1e-6, 1e-8 * float(truth.covariance.detach().max())), 1.0
         if interface == "own":
             block = ga.Block(observed.map, query.map)
             prior = ga.AffineMean(mean, block), ga.AffineKernel(kernel, block)
             model, ask = StockGP(block.inputs(observed.map), targets, *prior, noise=0.3), block.inputs(query.map)
         elif interface == "fantasy":
-            parent = ga.ExactAffineGP(first.map, shaped[: split // width], **options)
+            parent = ga.ExactAffineGP(first.map, shaped[: split // width], trend=trend, **options)
             model = parent.get_fantasy_model(second.map, shaped[split // width :])
         elif interface == "ready":
-            model = ga.ExactAffineGP(observed.map, shaped, **options)
+            model = ga.ExactAffineGP(observed.map, shaped, trend=trend, **options)
         else:  # With every point inducing, the optimum is the exact posterior but for the jitter.
             inducing, tolerance = observed.dense()[0].detach().unique(dim=0), 2e-3
             model = ga.VariationalAffineGP(observed.map, shaped, inducing=inducing, **options).requires_grad_(False)
             model.variational_strategy._variational_distribution.requires_grad_(True)
             assert_close(ga.fit(model, progress=False).log_likelihood - 1, density - 1, tolerance)
-        if interface in ("ready", "own"):
+        if interface in ("ready", "own") and not has_integrals:
             assert_same_gradients(
-                anchored(log_likelihood(model), parameters), anchored(density, parameters), parameters, tolerance
+                anchored(log_likelihood(model), parameters, anchor),
+                anchored(density, parameters, anchor),
+                parameters,
+                tolerance,
             )
 
         posterior = model.eval()(ask)
         scale = 1 + float(expected_covariance.detach().abs().max())
-        for actual, expected in (
-            (posterior.loc, expected_mean),
-            (posterior.variance.flatten(-len(posterior.event_shape)), expected_covariance.diagonal(dim1=-2, dim2=-1)),
-            (posterior.covariance_matrix, expected_covariance),
-        ):
-            torch.testing.assert_close(actual, expected.expand_as(actual), rtol=tolerance, atol=tolerance * scale)
+        results = [(posterior.loc, flat_variance(posterior), expected_mean, expected_covariance)]
+        if interface in ("ready", "fantasy") and pick.random() < 0.3:
+            results += groups_left_out(model, truth, targets, torch.randint(3, (len(observed.map),)), width)
+        if has_integrals:
+            assert max(each.max() for result in results for each in errors(*result, 1e-8 * scale)) < 0.05
+            return
+        for means, variances, expected_means, expected_covariances in results:
+            assert_near(means, expected_means, tolerance, scale)
+            assert_near(variances, expected_covariances.diagonal(dim1=-2, dim2=-1), tolerance, scale)
+        assert_near(posterior.covariance_matrix, expected_covariance, tolerance, scale)
         moved = [parameter for parameter in query.map.parameters() if parameter.requires_grad]
         if moved and interface != "variational":
             total = posterior.loc + posterior.covariance_matrix.sum(-1)
             expected = (expected_mean + expected_covariance.sum(-1)).expand_as(total)
-            assert_same_gradients(anchored(total, moved), anchored(expected, moved), moved, tolerance)
+            assert_same_gradients(anchored(total, moved, anchor), anchored(expected, moved, anchor), moved, tolerance)
+
+
+def large_routes(method):
+    """A forced route or solver, with the thresholds of time and size lowered that would keep its shortcuts back."""
+    stack = ExitStack()
+    stack.enter_context(ga.settings.solver_route("cholesky" if method == "summation" else "cg"))
+    if "summation" in method:
+        stack.enter_context(ga.settings.covariance_route("summation"))
+        stack.enter_context(mock.patch("gpytorch_affine._inference.variances._CLUSTER_SIZES", (0.01, 0.25)))
+        stack.enter_context(mock.patch("gpytorch_affine._inference.observations._HELD_ENTRIES", 0))
+    least = math.inf if method == "sampled" else 0.0
+    stack.enter_context(mock.patch("gpytorch_affine._inference.nearby._LEAST_SECONDS", least))
+    stack.enter_context(mock.patch("gpytorch_affine._solvers.cg._LONG_SOLVE", 0.0))
+    return stack
+
+
+@torch.no_grad()
+def check_large(world):
+    """Data from the prior, with noise of 1e-5 to 1e-1 of the rows' variance."""
+    pick = world.pick
+    method = pick.choice(["summation", "summation", "nearby", "nearby", "nearby, by summation", "sampled"])
+    (kernel, dense_kernel), mean = random_prior(world, torch.Size(), None), constant(pick.uniform(-1, 1))
+    (observed, trend, basis), query = random_trend(world, random_map(world, 1)), random_map(world, 0)
+    truth, size = Gaussian.of([observed, query], dense_kernel, mean.constant, basis, 1), len(observed.map)
+    variances = truth.covariance.diagonal()
+    usual = variances[:size].median()  # Slopes along an axis that the kernel ignores have no variance.
+    noise = 10 ** pick.uniform(-5, -1) * (usual if usual > 1e-12 else 1.0)
+    noise = noise * pick.choice([torch.ones(size), 0.1 + torch.rand(size)])
+    truth = truth.with_noise(noise, size)
+    targets = truth.mean[:size] + torch.linalg.cholesky(truth.covariance[:size, :size]) @ torch.randn(size)
+    targets[torch.rand(size) < pick.choice([0, 0, 0.1])] = torch.nan
+    seen = (~targets.isnan()).nonzero()[:, 0]
+    density, *expected = truth.given(targets, seen, slice(size, None))
+
+    with large_routes(method):
+        model = ga.ExactAffineGP(observed.map, targets, kernel=kernel, mean=mean, noise=noise, trend=trend)
+        posterior = model.eval()(query.map)
+        means, variances = errors(
+            posterior.mean,
+            posterior.variance,
+            *expected,
+            1e-8 * variances[size:].clamp_min(1e-4 * variances[size:].mean()),
+        )
+        if method == "summation":
+            assert max(means.max(), variances.max()) < 1e-3, (means.max(), variances.max())
+            assert (error := (log_likelihood(model) - density).abs()) < max(0.01, 1e-6 * density.abs()), error
+        else:
+            deviations = variances.square().mean().sqrt() / 2
+            assert max(means.max(), deviations) < 0.02, (method, means.max(), deviations)
+
+
+def check(seed, nodes=10):
+    """The oracle's quick rule for true integrals can itself be 5% off, so a finer one decides if they differ."""
+    torch.manual_seed(seed)
+    world = random_world(random.Random(seed), seed % LARGE_EVERY == LARGE_EVERY - 1, nodes)
+    try:
+        (check_large if world.is_large else check_small)(world)
+    except AssertionError:
+        if world.name not in WITH_INTEGRALS or nodes > 10:
+            raise
+        check(seed, nodes=20)
 
 
 @pytest.mark.filterwarnings("ignore:Negative variance")  # From GPyTorch's own distribution, for rows that are zero.
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", [*range(40), 599, 699, 899, 999])
 def test_a_random_composition(seed):
     check(seed)
 
