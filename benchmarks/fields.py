@@ -30,8 +30,15 @@ def sample(name: str) -> str:
     return cbook.get_sample_data(name, asfileobj=False)
 
 
+def reduced(image: np.ndarray) -> np.ndarray:
+    """The middle of an image in grey, after reducing it by a whole factor."""
+    image = skimage.color.rgb2gray(image) if image.ndim == 3 else image.astype(float)
+    image = skimage.transform.downscale_local_mean(image, max(1, min(image.shape) // (2 * SIDE)))
+    top, left = ((length - SIDE) // 2 for length in image.shape)
+    return image[top : top + SIDE, left : left + SIDE]
+
+
 def rasters() -> dict[str, np.ndarray]:
-    """Each is reduced by a whole factor, and then its middle is cut out."""
     with gzip.open(sample("s1045.ima.gz")) as file:
         scan = np.frombuffer(file.read(), ">u2").reshape(256, 256)
     images = {
@@ -41,14 +48,7 @@ def rasters() -> dict[str, np.ndarray]:
     }
     photographs = "moon camera coins astronaut brick gravel cell clock chelsea coffee grass hubble_deep_field"
     for name in f"{photographs} immunohistochemistry microaneurysms page retina rocket".split():
-        image = getattr(skimage.data, name)()
-        images[name] = skimage.color.rgb2gray(image) if image.ndim == 3 else image
-
-    def reduced(image: np.ndarray) -> np.ndarray:
-        image = skimage.transform.downscale_local_mean(image.astype(float), max(1, min(image.shape) // (2 * SIDE)))
-        top, left = ((length - SIDE) // 2 for length in image.shape)
-        return image[top : top + SIDE, left : left + SIDE]
-
+        images[name] = getattr(skimage.data, name)()
     return {name: reduced(image) for name, image in images.items()}
 
 
