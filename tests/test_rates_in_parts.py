@@ -64,3 +64,11 @@ def test_polygons_as_a_trend_are_told_to_be_rasterised():
     frame = pytest.importorskip("geopandas").GeoDataFrame({"z": [1.0]}, geometry=[shapely.box(0, 0, 1, 1)])
     with pytest.raises(TypeError, match="Rasterise"):
         ga.ExactAffineGP(ga.maps.regions(frame), [1.0], trend=frame)
+
+
+def test_a_point_belongs_to_the_region_that_holds_it():
+    triangles = shapely.polygons([[(0, 0), (9, 0), (0, 9)], [(9, 9), (9, 0), (0, 9)]])
+    model = ga.PositiveAffineGP(ga.maps.regions(triangles), [0.0, 5.0], noise=0, kernel=kernel()).eval()
+    *rates, outside = model.rate([[1.0, 1.0], [0.1, 8.0], [3.0, 7.0], [8.0, 8.0], [-0.3, 3.0]]).mean.tolist()
+    assert rates == pytest.approx([0, 0, 5, 5], rel=0.01)
+    assert outside > 1

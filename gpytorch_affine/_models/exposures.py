@@ -113,20 +113,18 @@ class Exposures:
         """For each of the other's points: which of these stands for it, whether they coincide, and whether any does.
 
         A point in one of the ``boxes`` (each with its output) is stood for by the node nearest to the box's centre.
-        Regions only roughly fill their boxes, so there it is the node nearest to the point.
+        In a region it is the node nearest to the point.
         """
         places = _coordinates(other._rows)[other._used]
         distances, found = _nearest(self._tree, self._scaled(places), other._used)
         is_same = is_inside = distances < 10 * _SAME_PLACE
         for each, output in boxes:
             for span in memory.spans(len(places), memory.chunk_length(each.lower.numel(), places.device)):
-                points = places[span, None, :-1]
-                within = ((points >= each.lower) & (points < each.upper)).all(-1)
-                within &= (places[span, -1:] == (output or 0)) & ~is_inside[span, None]
-                centres = torch.cat([((each.lower + each.upper) / 2)[within.byte().argmax(-1)], places[span, -1:]], -1)
-                centres = places[span] if isinstance(each, Regions) else centres
-                found[span] = _nearest(self._tree, self._scaled(centres), found)[1].where(within.any(-1), found[span])
-                is_inside = is_inside.slice_scatter(is_inside[span] | within.any(-1), 0, span.start, span.stop)
+                within, centres = _stand_ins(each, places[span, :-1])
+                within &= (places[span, -1] == (output or 0)) & ~is_inside[span]
+                centres = torch.cat([centres, places[span, -1:]], -1)
+                found[span] = _nearest(self._tree, self._scaled(centres), found)[1].where(within, found[span])
+                is_inside = is_inside.slice_scatter(is_inside[span] | within, 0, span.start, span.stop)
         return found.where(is_inside, 0), is_same, is_inside
 
     @cached_property
@@ -190,6 +188,14 @@ def _conjugate_gradients(times: Callable[[Tensor], Tensor], rhs: Tensor) -> Tens
         size, before = residual.square().sum(0) * (length > 0), size
         direction = residual + (size / before).nan_to_num() * direction
     return solution
+
+
+def _stand_ins(boxes: Boxes, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each point lies in any of the boxes or regions, and a place whose nearest node is in the same one."""
+    if isinstance(boxes, Regions):
+        return torch.as_tensor(boxes.shapes.hold(as_numpy(points)), device=points.device), points
+    within = ((points[:, None] >= boxes.lower) & (points[:, None] < boxes.upper)).all(-1)
+    return within.any(-1), ((boxes.lower + boxes.upper) / 2)[within.byte().argmax(-1)]
 
 
 def _are_entries(weights: Tensor) -> Tensor:

@@ -35,6 +35,13 @@ class Shapes:
         """Their connected parts."""
         return Overlay.of([self], cut=False)
 
+    def hold(self, points: np.ndarray) -> np.ndarray:
+        """Whether each of the (N, 2) points lies in any of them."""
+        import shapely
+
+        found = shapely.STRtree(shapely.points(points)).query(self.polygons, "intersects")[1]
+        return np.isin(np.arange(len(points)), found)
+
     def mesh(self, counts: np.ndarray | int, device: torch.device) -> RegionMesh:
         """That of these polygons alone, uncut, with so many nodes in each."""
         return RegionMesh(self.cells, np.broadcast_to(counts, len(self.polygons)), range(len(self.polygons)), device)
