@@ -279,7 +279,8 @@ def test_rates_are_averaged_in_their_logarithms():
     model = ga.PoissonAffineGP(observed, torch.poisson(observed.apply(rates)))
     assert ga.fit(model).converged
     assert len(model.ensemble.of(model)) > 1
-    assert_close(model.rate(DAYS).scale, model(DAYS).stddev, 1e-6)
+    noons = DAYS + 0.5  # At the observed points, each member is rescaled to its totals.
+    assert_close(model.rate(noons).scale, model(noons).stddev, 1e-6)
     assert coverage(model(DAYS), rates.log()) > 0.85
 
 

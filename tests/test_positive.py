@@ -192,3 +192,41 @@ def test_a_stored_variational_model_loads_into_the_default_one():
 def test_bad_input_is_named(matrix, targets, options, message):
     with pytest.raises(ValueError, match=message):
         ga.PositiveAffineGP(ga.AffineMap([0, 1], matrix), targets, **options)
+
+
+def test_a_trend_that_diverges_is_named():
+    places, peaks = np.arange(12.0), np.array([0, 0, 1, 0, 0, 1.01, 0, 1, 0, 0, 0, 0])
+    observed, kernel = ga.maps.total(places, places // 3), frozen(matern(1.5, 3.0, 0.01))
+    with pytest.raises(ValueError, match="grew without bound"):
+        ga.fit(ga.PositiveAffineGP(observed, [1, 1e6, 1, 1], noise=0, trend=peaks, kernel=kernel))
+
+
+def test_intervals_allow_for_detail_that_smooth_totals_hide():
+    rng, grid = np.random.default_rng(0), ga.Grid(range(15), range(15))
+    rows, columns = grid.points.numpy().T
+    zones, detail = (rows // 3 * 5 + columns // 3).astype(int), rng.normal(0, 0.5, 225)
+    detail -= 0.5 * (np.bincount(zones, detail) / 9)[zones]  # The totals show half as much as they usually would.
+    truth, observed = 100 * np.exp(np.sin(rows / 3) + np.cos(columns / 3) + detail), ga.maps.total(grid, zones)
+    model = ga.PoissonAffineGP(observed, np.bincount(zones, truth))
+    ga.fit(model)
+    lower, upper = model.rate(grid).interval()
+    assert np.mean((lower.numpy() <= truth) & (truth <= upper.numpy())) > 0.85
+
+
+def test_hidden_detail_is_no_more_than_the_totals_allow():
+    days = np.arange(200)
+    observed = ga.maps.total(days, days // 5)
+    model = ga.PositiveAffineGP(observed, observed.apply(np.exp(np.sin(days / 20))), noise=0)
+    ga.fit(model)
+    assert model.rate(days).scale.max() < 0.02
+
+
+def test_intervals_hold_dry_days():
+    rng, days = np.random.default_rng(0), np.arange(360)
+    rain, months = rng.gamma(0.7, 10, 360) * (rng.random(360) < 0.3), ga.maps.total(days, days // 30)
+    model = ga.PositiveAffineGP(months, months.apply(rain), noise=0)
+    ga.fit(model)
+    rate = model.rate(days)
+    lower, upper = rate.interval()
+    assert np.mean((lower.numpy() <= rain) & (rain <= upper.numpy())) > 0.9
+    assert (rate.icdf(0.025) > 0).all() and (rate.interval(0.2)[0] > 0).all()

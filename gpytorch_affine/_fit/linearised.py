@@ -13,11 +13,11 @@ from torch import Tensor
 
 from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
-from .._models.ensemble import by_name, set_values, values_in
-from .._models.linearised import Data, Linearisation, Linearised, converged
+from .._models.ensemble import set_values, values_in
+from .._models.linearised import SMALL_MOVE, Data, Linearisation, Linearised, converged
 from .._models.log_link import LogLinkModel
 from .._models.posterior import ModelPosterior
-from .._priors.terms import covariance_terms, total_covariance
+from .._priors.terms import covariance_terms
 from .._support.progress import Progress
 from ..maps._functionals import Functionals
 from ..maps._grid import Grid
@@ -26,7 +26,7 @@ from .coordinates import Coordinates, Group
 from .descent import descend
 from .fine_scale import FineScale
 from .finishing import finish
-from .hyperpriors import half_cauchy
+from .hidden_detail import MOST_WITHIN, add_hidden_detail, variance_within
 from .modes import Evidence, Hyperposterior, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
@@ -37,10 +37,8 @@ from .uncertainty import settle
 
 _MOST_ROUNDS = 30
 _SMALL_GAIN, _SAME_PEAK = 0.05, 0.25  # In nats, from descents after linearising again.
-# With small counts, lengthscales beyond the domain would take most of the weight from a kernel with no fine-scale term.
-_LONGEST = 0.3
-_MOST_WITHIN = 4.0  # About the largest variance of f within a row.
-_FINER, _FINER_SHARE = 8, 0.5  # How many times as many patches the finer detail has, and its weight.
+_ROUGH_MOVE = 0.2  # In posterior standard deviations, while the kernel's form is still to be chosen.
+_LONGEST = 0.3  # In domains. With small counts, longer lengthscales would take most of the weight.
 
 
 class _LinearSample(Sample):
@@ -94,14 +92,9 @@ class LinearisedFit:
         """What the default kernel's priors lack here: its variance within a row stays where linearising holds."""
         if (fine := self._fine) is None:
             return 0.0
-        kernel, lags = self._model.covar_module, fine.size * fine.size.new_tensor([[0.0], [1 / 3]])
+        kernel = self._model.covar_module
         parts = (kernel.outputscale, kernel.base_kernel), (kernel.fine_variance, kernel.fine_kernel)
-        within = sum(variance * (1 - part.forward(*lags.split(1)).sum()) for variance, part in parts)
-        penalty = (within / _MOST_WITHIN) ** 4
-        if kernel.has_fine_scale and fine.axes > 1:  # The model's own median takes the place of the usual one.
-            variance, median = kernel.raw_fine_variance, fine.whole_variance(kernel.fine_kernel.lengthscale)
-            penalty += half_cauchy(variance, median) - half_cauchy(variance, self._model._detail_on_maps * median)
-        return penalty
+        return (sum(variance_within(*part, fine.size / 3) for part in parts) / MOST_WITHIN) ** 4
 
     def run(self, max_steps: int, uncertainty: bool) -> tuple[bool, float, int]:
         """Whether the fit converged, the approximate log likelihood, and the number of evaluations."""
@@ -120,11 +113,11 @@ class LinearisedFit:
             begin_with_plain_form(model, levels[0])
             self._fine = cast(FineScale | None, FineScale.of(model, starts()))
         with levels[0].keeping_the_best():
-            search(levels[0], self._learned, starts, max_steps, cheap=objective.count <= FEW_ROWS)
+            search(levels[0], self._learned, starts, max_steps, cheap=objective.count <= FEW_ROWS and not has_forms)
+        starts().longest = _LONGEST
         evidence = Evidence(objective, starts(), self._conditioned, has_forms, samples=levels[:-1])
         if has_forms:
             return self._learn_form(evidence, max_steps, uncertainty)
-        starts().longest = _LONGEST
         for sample, level in pairwise(levels[:-1]):
             finish(level, sample, Coordinates(starts().groups()), max_steps)
         is_done, _ = self._alternate(levels, starts().groups, max_steps)
@@ -134,8 +127,10 @@ class LinearisedFit:
 
     def _learn_form(self, evidence: Evidence, max_steps: int, uncertainty: bool) -> bool:
         """Settle the default kernel, and do so again if linearising about the result moves its peak."""
-        model = self._model
-        self._linearise()
+        model, fine = self._model, self._fine
+        usual = model._usual_detail if fine is not None and fine.axes > 1 else math.inf
+        evidence = evidence._replace(usual_detail=usual, spreads_every_peak=False)
+        self._linearise(_ROUGH_MOVE)
         settle(model, evidence, max_steps, uncertainty)
         settled, posterior = values_in(model), Hyperposterior(model, evidence, set(self._learned))
         try:
@@ -147,8 +142,9 @@ class LinearisedFit:
             set_values(model, settled)
         else:
             settle(model, evidence, max_steps, uncertainty)
-        if uncertainty and not self._data.boxes:  # Their nodes would not resolve it.
-            self._allow_for_finer_detail()
+        if uncertainty and fine is not None:
+            loss = self._objective.beside(lambda: -self._log_likelihood(), 1).without_gradients
+            add_hidden_detail(model, fine, self._conditioned().conditioned, loss)
         return is_done
 
     def _alternate(
@@ -170,44 +166,19 @@ class LinearisedFit:
         return False, total
 
     @torch.no_grad()
-    def _linearise(self) -> None:
+    def _linearise(self, small_move: float = SMALL_MOVE) -> None:
         model = self._model
         if self._data.boxes:  # Their nodes follow the kernel.
             self._data = model._data()
             self._about = model._first_linearisation(self._data)
         self._data = model._with_gradients(self._data)
-        known, self._is_settled = converged(model._frozen_prior(self._rows), self._data, self._about)
+        prior = model._frozen_prior(self._rows)
+        known, self._is_settled = converged(prior, self._data, self._about, small_move=small_move)
         self._about, self._rows, self._linear_samples = known.about, known.rows, {}
 
-    @torch.no_grad()
-    def _allow_for_finer_detail(self) -> None:
-        """Add a member in which the rows' scatter comes from finer and stronger detail.
-
-        Totals show how much the rate varies where it is high, but not where it is low, and there real fields vary most.
-        So the likelihood's preference for coarse detail is not trusted. The share of this member is an assumption.
-        """
-        model, kernel = self._model, self._model.covar_module
-        fitted, members, weights, ranges = model.ensemble.take()
-        variances = by_name(model, members)["covar_module.raw_fine_variance"].exp()
-        if (share := _FINER_SHARE * weights[variances > 0].sum()) > 0:
-            set_values(model, members[(weights * variances).argmax()])
-            kernel.raw_fine_variance.fill_((weights @ variances / weights[variances > 0].sum()).log())
-            before = self._from_fine_scale()
-            kernel.fine_kernel.raw_lengthscale -= math.log(_FINER) / self._rows.dimension
-            most = kernel.raw_fine_variance.clamp_min(math.log(_MOST_WITHIN))
-            kernel.raw_fine_variance.add_((before / self._from_fine_scale()).log()).clamp_(max=most)
-            members = torch.cat([members, values_in(model).unsqueeze(0)])
-            weights = torch.cat([weights * (1 - _FINER_SHARE * (variances > 0)), share.unsqueeze(0)])
-            set_values(model, fitted)
-        model.ensemble.store(fitted, members, weights, ranges)
-
-    def _from_fine_scale(self) -> Tensor:
-        """The variance that the fine-scale term adds to all rows."""
-        return total_covariance(covariance_terms(self._model._terms()[-1:], self._rows, self._rows)).diagonal().sum()
-
     def _conditioned(self) -> ModelPosterior:
-        prior = self._model._frozen_prior(self._rows)
-        return ModelPosterior(prior, Linearised(prior, self._model._with_own_noise(self._data), self._about))
+        prior, data = self._model._frozen_prior(self._rows), self._model._with_own_noise(self._data)
+        return ModelPosterior(prior, Linearised(prior, data, self._about, self._rows))
 
     @torch.no_grad()
     def _problem(self) -> Problem:

@@ -76,6 +76,8 @@ class Evidence(NamedTuple):
         allows_fine_scale: Whether that may have a fine-scale term.
         samples: The likelihoods of ever more of the rows, if that of all is costly. The search has been on the first.
         given: The rows and targets that ``conditioned`` is given, if they are not all of the model's.
+        usual_detail: The most variance that the fine-scale term adds to a row at its prior median.
+        spreads_every_peak: Whether peaks nearly as probable as the best also get a spread, or count as points.
     """
 
     likelihood: Objective
@@ -85,6 +87,8 @@ class Evidence(NamedTuple):
     allows_fine_scale: bool = True
     samples: Sequence[Objective] = ()
     given: tuple[Functionals, Tensor] | None = None
+    usual_detail: float = math.inf
+    spreads_every_peak: bool = True
 
 
 def learns_form(model: Any) -> bool:
@@ -111,7 +115,8 @@ class Hyperposterior:
     """
 
     def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
-        likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale, samples, self.given = evidence
+        likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale, samples, self.given = evidence[:7]
+        self._usual_detail, self.spreads_every_peak = evidence.usual_detail, evidence.spreads_every_peak
         self.model, self._starts, self.free = model, starts, free
         if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
             model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
@@ -132,7 +137,8 @@ class Hyperposterior:
     def _loss(self, likelihood: Objective) -> Tensor:
         log_prior, kernel = self._priors.log_density(), self.model.covar_module
         if (fine := self._fine_in_use) is not None:
-            median = fine.whole_variance(kernel.fine_kernel.lengthscale)
+            share = (self._usual_detail / fine.variance).clamp_max(1)
+            median = share * fine.whole_variance(kernel.fine_kernel.lengthscale)
             log_prior = log_prior + half_cauchy(kernel.raw_fine_variance, median).sum()
         return likelihood.loss() - log_prior / likelihood.count
 

@@ -88,7 +88,7 @@ def _rules(posterior: Hyperposterior, modes: list[Mode]) -> list[SigmaPoints]:
     are_few, best = _has_few_values(posterior), modes[0]
     rules = [sigma_points(posterior, best, measured=are_few)]
     for mode in modes[1:]:
-        if are_few and mode.mass > best.mass - _MINOR:
+        if are_few and posterior.spreads_every_peak and mode.mass > best.mass - _MINOR:
             rules.append(sigma_points(posterior, mode, measured=True))
         else:
             rules.append(SigmaPoints.at(mode.values, rules[0].log_mass + mode.mass - best.mass))

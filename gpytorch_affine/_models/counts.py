@@ -77,7 +77,7 @@ class PoissonAffineGP(LogLinkModel, InducedModel):
     """
 
     _is_linear, _values_name = False, "counts"
-    _detail_on_maps = 1 / 300  # Rates of cases are smoother than terrain and photographs, which the usual one suits.
+    _usual_detail = 0.04**2  # Small counts cannot tell, and a rate for each person is seldom as patchy as people are.
     # While a variational `fit` runs: the posterior about which rows are held linear, and those worked out so far.
     _linearised: tuple[ModelPosterior, dict[bytes, Functionals]] | None = None
 

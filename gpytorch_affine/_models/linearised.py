@@ -28,7 +28,7 @@ from .posterior import ModelPosterior
 from .rates import LogRates, linear_rows
 
 _MOST_ROUNDS = 60
-_SMALL_MOVE = 0.02  # In posterior standard deviations, as a root mean square. The largest may be ten times that.
+SMALL_MOVE = 0.02  # In posterior standard deviations, as a root mean square. The largest may be ten times that.
 _LONGEST_STEP = 3.0  # In any logarithm.
 _LEAST_RATE = 0.02
 
@@ -87,11 +87,15 @@ class Linearisation(NamedTuple):
 
 
 class Linearised(Posterior):
-    """The posterior of the linear model at one ``Linearisation``, and what it says of the rates."""
+    """The posterior of the linear model at one ``Linearisation``, and what it says of the rates.
 
-    def __init__(self, prior: Prior, data: Data, about: Linearisation) -> None:
+    ``rows`` are the linearisation's, if they are at hand. They keep what the routes have worked out for them.
+    """
+
+    def __init__(self, prior: Prior, data: Data, about: Linearisation, rows: Functionals | None = None) -> None:
         self.prior, self.data, self.about = prior, data, about
-        rows, (self.effects, self.errors) = about.rows(data), about.noise(data)
+        rows = about.rows(data) if rows is None else rows
+        self.effects, self.errors = about.noise(data)
         noise = Diagonal(self.effects + self.errors)
         super().__init__(prior.terms, rows, noise, about.targets(data), prior.mean_of(rows), prior.basis_of(rows))
 
@@ -215,7 +219,9 @@ class Linearised(Posterior):
 
 
 @torch.no_grad()
-def converged(prior: Prior, data: Data, about: Linearisation, holds_shares: bool = False) -> tuple[Linearised, bool]:
+def converged(
+    prior: Prior, data: Data, about: Linearisation, holds_shares: bool = False, small_move: float = SMALL_MOVE
+) -> tuple[Linearised, bool]:
     """The posterior whose own linearisation is the one that it was found with, and whether that was reached.
 
     Variances and shares push against each other, so steps are relaxed by Aitken's rule (Irons and Tuck, 1969).
@@ -232,7 +238,7 @@ def converged(prior: Prior, data: Data, about: Linearisation, holds_shares: bool
         following, deviations = posterior.next(holds_shares)
         move = torch.cat(following) - torch.cat(about)
         scaled = move / deviations
-        if not (scaled.square().mean() > _SMALL_MOVE**2 or (scaled.abs() > 10 * _SMALL_MOVE).any()):
+        if not (scaled.square().mean() > small_move**2 or (scaled.abs() > 10 * small_move).any()):
             return posterior, True
         if last is not None and number > 1:
             change = (move - last) / deviations

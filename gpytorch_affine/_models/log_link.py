@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -41,7 +42,7 @@ from .posterior import AveragedPosterior, ModelPosterior
 from .rates import Rate
 
 # A box has at least 16 × 2.6ᴰ nodes, on average. Those resolve any fine-scale term that another member may have.
-_PATCHES, _NODES_ACROSS_A_PATCH, _MOST_LEVELS = 16, 2.6, 16
+PATCHES_IN_A_BOX, _NODES_ACROSS_A_PATCH, _MOST_LEVELS = 16, 2.6, 16
 _FINER, _MOST_FINE_NODES = 48, 2**18  # Covariates are looked at on so many times as many nodes, up to about this many.
 
 
@@ -62,7 +63,7 @@ class LogLinkModel(AffineModel):
     """
 
     _values_name = "targets"
-    _detail_on_maps = 1.0  # With two axes or more, the prior median of the fine-scale variance, over the usual one.
+    _usual_detail = math.inf  # On a map, the most variance that the fine-scale term is expected to add to a row.
 
     def _first_levels(self, excess: Tensor, sums: Tensor) -> Tensor:
         """Positive levels that roughly suit the values less b, for rows with these sums of weights."""
@@ -209,7 +210,7 @@ class LogLinkModel(AffineModel):
             return rows
         with searching():
             nodes = self._nodes(rows, self._frozen_prior(rows))
-        wanted = (boxes or _count_boxes(rows)) * _PATCHES * _NODES_ACROSS_A_PATCH ** min(rows.dimension, 3)
+        wanted = (boxes or _count_boxes(rows)) * PATCHES_IN_A_BOX * _NODES_ACROSS_A_PATCH ** min(rows.dimension, 3)
         coarse = nodes.rows(_level_for(nodes, wanted))
         if not isinstance(self.trend, Covariates):
             return coarse

@@ -24,6 +24,7 @@ from .posterior import ModelPosterior
 _TINY = 1e-300
 _NEAR = 0.6  # ∫k² / ∫k for a correlation k on a line is 0.5 to 0.7, from the roughest Matérn to the RBF.
 _BISECTIONS = 40
+_NEGLIGIBLE = 0.01  # Of an interval's upper end.
 
 
 class Rate(LogNormal):
@@ -99,12 +100,16 @@ class Rate(LogNormal):
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval with this probability.
 
+        A log-normal is never zero, as dry days and empty cells are. So a lower end that is under 1% of the upper
+        end is given as 0. ``icdf`` gives the quantiles themselves.
+
         >>> [round(end.item(), 2) for end in Rate(0.0, 1.0).interval(0.9)]
         [0.19, 5.18]
         """
         if not 0 < level < 1:
             raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
-        return self.icdf((1 - level) / 2), self.icdf((1 + level) / 2)
+        lower, upper = self.icdf((1 - level) / 2), self.icdf((1 + level) / 2)
+        return lower * (lower >= _NEGLIGIBLE * upper), upper
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Joint draws of all rows, of shape ``(*sample_shape, rows)``. Each keeps any exact totals."""
