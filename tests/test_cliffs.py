@@ -2,15 +2,28 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import gpytorch_affine as ga
 from gpytorch_affine._inference import covariance, nearby
+from gpytorch_affine._priors import draws
 from gpytorch_affine._routes.fft.toeplitz import Toeplitz
 from gpytorch_affine._solvers import cg
+from gpytorch_affine.maps._products import on_active_dims
 
-from .oracle import assert_close, conditional, constant, gram, log_density, log_likelihood, matern
+from .oracle import (
+    assert_close,
+    assert_posterior,
+    assert_same_gradients,
+    conditional,
+    constant,
+    gram,
+    log_density,
+    log_likelihood,
+    matern,
+)
 from .test_grids import even_grid, rbf
 from .test_outputs import mixed_gram
 
@@ -35,7 +48,7 @@ def test_groups_that_are_blocks_are_pooled(build, change):
 @pytest.mark.parametrize("spread", [1.04, 2.0])
 def test_nearly_even_noise_gives_variances_from_one_level(spread):
     grid = even_grid(12, 10)
-    noise = 1e-3 * spread ** (grid.points[:, 0] > 0.5).double()
+    noise = 1e-3 * spread ** (grid.points.sum(-1) > 0).double()
     model, prior = model_of(grid, rbf(), noise).eval(), gram(rbf(), grid.points).detach()
     marginal = prior + noise.diag()
     mean, exact = conditional(0, prior, prior, marginal, model.train_targets)
@@ -70,3 +83,36 @@ def test_variances_from_many_blocks_look_up_no_pairs_of_cells():
         posterior, few = model(grid), model(grid.points[::100])
         with mock.patch.object(Toeplitz, "_entries", side_effect=AssertionError):
             assert_close(posterior.variance[::100], few.variance)
+
+
+def test_noise_that_is_a_product_over_the_axes_keeps_the_kronecker_solver():
+    grid, kernel = even_grid(7, 5, 3), rbf(0.4)
+    noise = torch.einsum("i,j,k->ijk", 0.01 + 0.1 * torch.rand(7), 0.1 + torch.rand(5), 0.5 + torch.rand(3)).flatten()
+    model, prior = model_of(grid, kernel, noise), gram(kernel, grid.points)
+    marginal, targets = prior + noise.diag(), model.train_targets
+    with ga.settings.solver_route("kronecker"):
+        assert_same_gradients(log_likelihood(model), log_density(marginal, targets), kernel.parameters())
+        assert_posterior(model.eval()(grid), *conditional(0, prior, prior, marginal, targets))
+        assert_close(model.leave_one_out().variance, 1 / marginal.inverse().diagonal())
+
+
+def test_a_main_effect_reads_only_its_own_factor_of_an_outer_product():
+    zones = ga.maps.total(torch.rand(30, 2), torch.arange(30) % 4)
+    rows = ga.maps.outer(ga.maps.pool(even_grid(12), 3), zones).rows()
+    for dimensions, count in ([0], 12), ([2, 1], 30), ([-1], 30), ([0, 1], 360):
+        (part,), (whole,) = on_active_dims(rows, torch.tensor(dimensions)).parts, rows.parts
+        assert len(part.points) == count
+        assert_close(part.matrix @ part.points.sin(), whole.matrix @ whole.points[:, dimensions].sin())
+
+
+@pytest.mark.parametrize("query", [np.arange(600) + 0.5, np.arange(1200) / 2 - 0.25], ids=["shifted", "finer"])
+def test_draws_on_another_even_grid_take_no_dense_root(query):
+    model = model_of(ga.maps.pool(ga.Grid(np.arange(600)), 10), matern(lengthscale=20.0)).eval()
+    with (
+        mock.patch.object(covariance, "FEW_VALUES", 0),
+        mock.patch.object(draws, "_scattered", side_effect=AssertionError),
+    ):
+        posterior = model(ga.Grid(query))
+        scores = (posterior.sample((300,)) - posterior.mean) / posterior.stddev
+    assert abs(scores.mean()) < 0.02
+    assert abs(scores.std() - 1) < 0.02

@@ -31,6 +31,7 @@ KERNELS = {
     "product": lambda: kernels.ScaleKernel(matern(0, 1) * matern(2)),
     "sum in time": lambda: (matern(2) + kernels.ScaleKernel(kernels.PeriodicKernel(active_dims=[2]))) * matern(1, 0),
     "rbf": lambda: kernels.RBFKernel(ard_num_dims=3),
+    "main effects": lambda: matern(0, 1) * matern(2) + matern(1) + matern(2) + kernels.ConstantKernel(),
     "not separable": lambda: matern(0, 1, 2) + matern(2),
 }
 
@@ -86,7 +87,9 @@ def test_rows_are_the_kronecker_product_on_the_product_of_the_points():
 
 
 @pytest.mark.parametrize("gaps", [False, True])
-@pytest.mark.parametrize(("kind", "name"), [("grid", "product"), *(("points", name) for name in KERNELS)])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("grid", "product"), ("grid", "main effects"), *(("points", name) for name in KERNELS)]
+)
 def test_likelihood_and_posterior(kind, name, gaps):
     observed, targets, kernel = (
         ga.maps.outer(space(kind), ga.maps.average(DAYS, MONTHS)),
@@ -95,7 +98,7 @@ def test_likelihood_and_posterior(kind, name, gaps):
     )
     targets[[1, 4], [0, 2]] = torch.nan if gaps else 0
     model = ga.ExactAffineGP(observed, targets, kernel=kernel, mean=ZeroMean(), noise=0.01)
-    with ga.settings.solver_route("auto" if name == "not separable" else "kronecker"):
+    with ga.settings.solver_route("auto" if name in ("main effects", "not separable") else "kronecker"):
         check(model, lambda *points: gram(kernel, *points), queries())
 
 

@@ -17,7 +17,7 @@ from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, 
 from .._matrices.sparse import Identity
 from .._planning.plan import Solvers
 from .._solvers.base import MOST_ROOTED, Job, Solver
-from .._solvers.kronecker import with_even_noise
+from .._solvers.kronecker import with_separable_noise
 from .._solvers.sampling import draws_needed, mean_square
 from .._support import memory, random
 from .accuracy import LEAST_VARIANCE
@@ -105,8 +105,8 @@ class PosteriorCovariance(Covariance):
             return prior - solver.cross_inv_quad_diagonal(first, second)
         if draws is None or not solver.is_iterative or self.batch_shape:
             return above_rounding(prior - explained_variances(solver, first, prior), prior)
-        even = with_even_noise(self._solvers.system, solver.sampling_tolerance)
-        if even is not None and (explained := even.explained_on_grid(first)) is not None:
+        close = with_separable_noise(self._solvers.system, solver.sampling_tolerance)
+        if close is not None and (explained := close.explained_on_grid(first)) is not None:
             return above_rounding(prior - explained, prior)
         variances = prior - explained_nearby(solver, self._solvers.system, first, prior, first.structure(Places))
         rest = variances.isnan().nonzero().squeeze(-1)

@@ -23,7 +23,7 @@ from .._covariances.base import Covariance
 from .._covariances.places import Places
 from .._matrices.base import EVERYTHING, Kept, multiply
 from .._solvers.base import Solver, System
-from .._solvers.kronecker import with_even_noise
+from .._solvers.kronecker import with_separable_noise
 from .._solvers.neighbours.factor import Groups, batches_of, block_seconds, cholesky_of
 from .._solvers.neighbours.groups import Neighbourhoods
 from .._solvers.neighbours.layout import Layout, layout_of
@@ -105,8 +105,8 @@ def inverse_diagonal(solver: Solver, system: System) -> Tensor:
     """diag S⁻¹, which is the case X = I."""
     if not solver.is_iterative or system.batch_shape:
         return solver.inverse_diagonal()
-    if (even := with_even_noise(system, solver.sampling_tolerance)) is not None:
-        return even.inverse_diagonal()
+    if (close := with_separable_noise(system, solver.sampling_tolerance)) is not None:
+        return close.inverse_diagonal()
     identity = Diagonal(torch.ones_like(system.noise))
     result = explained_nearby(solver, system, identity, None, system.signal.structure(Places))
     rest = result.isnan().nonzero().squeeze(-1)

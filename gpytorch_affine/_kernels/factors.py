@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
@@ -16,6 +17,10 @@ def factor_kernels(kernel: Kernel, split: int, dimension: int) -> tuple[Kernel, 
 
     The kernel's own ``active_dims`` has been applied already. Gradients flow back to it.
     """
+    if type(kernel) is kernels.ConstantKernel:
+        one = kernels.ConstantKernel().to(kernel.raw_constant.device, torch.float64).requires_grad_(False)
+        one.constant = torch.ones_like(one.raw_constant)
+        return (kernel, one) if kernel.active_dims is None else None
     sides: tuple[list[Kernel], list[Kernel]] = [], []
     axes = range(split), range(split, dimension)
     for part in kernel.kernels if type(kernel) is kernels.ProductKernel else [kernel]:

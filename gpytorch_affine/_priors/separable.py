@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from gpytorch.kernels import Kernel, ProductKernel, RBFKernel
+from gpytorch.kernels import ConstantKernel, Kernel, ProductKernel, RBFKernel
 from torch import Tensor
 
 from .._covariances.algebra import Sum, transformed
@@ -19,7 +19,7 @@ from .._covariances.outer import OuterCovariance, RowwiseKronecker
 from .._kernels.factors import factor_kernels
 from .._matrices.algebra import outer_split
 from ..maps._functionals import FunctionalPart, Functionals
-from ..maps._products import Factored, as_rows, factor_boxes, factored
+from ..maps._products import Factored, factor_boxes, factored, is_cut_at
 from ..maps._quadrature import QuadratureError
 from .integrals import Nodes, Variances
 from .outputs import OutputSelection
@@ -85,7 +85,7 @@ class SeparableTerm(KernelTerm):
         parts = list(filter(factor_boxes, parts)) or parts
         for split in range(1, sides[0].dimension):
             kernels = factor_kernels(self.leaf.kernel, split, sides[0].dimension)
-            if kernels and any(_is_cut_at(split, part) for part in parts):
+            if kernels and any(is_cut_at(split, part) for part in parts):
                 first, second = map(flatten_kernel, kernels)
                 is_plain = all(term.weights is None and not term.transforms for term in first + second)
                 return Factors(split, (first, second)) if is_plain else None
@@ -114,17 +114,13 @@ class SeparableTerm(KernelTerm):
         return super().nodes(rows, beside)
 
 
+@kernel_terms.register(ConstantKernel)
 @kernel_terms.register(ProductKernel)
 @kernel_terms.register(RBFKernel)
 def _(kernel: Kernel) -> list[KernelTerm]:
     terms = kernel_terms.dispatch(Kernel)(kernel)
-    return [SeparableTerm(term.leaf) for term in terms] if type(kernel) in (ProductKernel, RBFKernel) else terms
-
-
-def _is_cut_at(split: int, part: FunctionalPart) -> bool:
-    if factors := factor_boxes(part):
-        return as_rows(factors[0]).dimension == split
-    return any(each.is_product and not outer_split(each.outer) for each in factored(part, split))
+    is_stock = type(kernel) in (ConstantKernel, ProductKernel, RBFKernel)
+    return [SeparableTerm(term.leaf) for term in terms] if is_stock else terms
 
 
 class _Rule(NamedTuple):

@@ -38,6 +38,7 @@ from .._support.autograd import Promoting
 from .._support.modules import frozen, hyperparameter
 from .._support.training import keeping_state
 from ..maps._functionals import Functionals, check_frames
+from ..maps._products import on_active_dims
 from ..maps._sphere import Sphere
 from .box_means import covariance_of_box_means
 from .derivatives import covariance_of_derivatives
@@ -112,12 +113,12 @@ def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm
 def _on_active_dims(kernel: Kernel, terms: list[KernelTerm]) -> list[KernelTerm]:
     if kernel.active_dims is None:
         return terms
-    return behind(partial(Functionals.on_dimensions, dimensions=kernel.active_dims.clone()), terms)
+    return behind(partial(on_active_dims, dimensions=kernel.active_dims.clone()), terms)
 
 
 def selects_coordinates(step: Step) -> bool:
     """Whether this is the step through a kernel's ``active_dims``."""
-    return any(getattr(change, "func", None) is Functionals.on_dimensions for change in getattr(step, "args", ()))
+    return any(getattr(change, "func", None) is on_active_dims for change in getattr(step, "args", ()))
 
 
 def frozen_terms(kernel: Kernel, rows: Functionals, *, selected: bool = False) -> list[KernelTerm]:

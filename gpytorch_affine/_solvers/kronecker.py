@@ -1,4 +1,4 @@
-"""S = C₁ ⊗ C₂ ⊗ … + σ² I, solved by an eigendecomposition of each factor."""
+"""S = C₁ ⊗ C₂ ⊗ … + D₁ ⊗ D₂ ⊗ …, for diagonal Dₐ, solved by an eigendecomposition of each factor."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,9 @@ from .._matrices.sparse import Identity, explicit, is_selection
 from .._support.autograd import with_gradient_of
 from .._support.cost import Rates
 from .base import AGREEMENT, ContradictionError, Job, Offer, Solver, System
+
+_ROUNDING = 1 + 1e-13
+_MOST_UNEVEN = 1e4  # Eigenvalues are rounded on the scale of the row with the least noise.
 
 
 def eigenbasis(factors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -34,14 +37,33 @@ def _whole_form(system: System) -> KroneckerForm | None:
     return form if form is not None and isinstance(form.left, Identity) and form.right is form.left else None
 
 
+def _profiles(noise: Tensor, factors: Sequence[Tensor]) -> list[Tensor]:
+    """The diagonals of the Dₐ, if the noise is σ² D₁ ⊗ D₂ ⊗ … with σ² its first entry."""
+    ratios = (noise / noise[0]).nan_to_num(1.0).view(*map(len, factors))
+    return [ratios.movedim(axis, -1)[(0,) * (len(factors) - 1)] for axis in range(len(factors))]
+
+
+def _separated(noise: Tensor, factors: Sequence[Tensor], within: float) -> Tensor | None:
+    """A product over the factors' axes that is within this factor of each row's noise, if one is found."""
+    noise = noise.detach()
+    least, most = noise.aminmax()
+    if most <= least * within**2:
+        return (least if most == least else least * (most / least).sqrt()).expand_as(noise)
+    if not most <= _MOST_UNEVEN * least:
+        return None
+    product = outer_product(_profiles(noise, factors)).flatten()
+    least, most = (noise / product).aminmax()
+    return product * least * (most / least).sqrt() if most <= least * within**2 else None
+
+
 class KroneckerSolver(Solver):
-    """S = Q Λ Qᵀ with Q = Q₁ ⊗ Q₂ ⊗ …. Eigenvalues that are only rounding error are left out."""
+    """S⁻¹ = Q Λ⁻¹ Qᵀ with Q = Q₁ ⊗ Q₂ ⊗ … and QₐᵀDₐQₐ = I. Eigenvalues that are only rounding error are left out."""
 
     name = "kronecker"
 
     @staticmethod
     def offer(system: System, job: Job) -> Offer | None:
-        if (form := _whole_form(system)) is None or not (system.noise == system.noise[0]).all():
+        if (form := _whole_form(system)) is None or _separated(system.noise, form.factors, _ROUNDING) is None:
             return None
         seconds = eigenbasis_seconds(form.factors, system.rates) + 2 * solves_for(job) * system.cost().product
         return Offer(seconds, lambda _: KroneckerSolver(system, form.factors, system.noise))
@@ -49,7 +71,12 @@ class KroneckerSolver(Solver):
     def __init__(self, system: System, factors: Sequence[Tensor], noise: Tensor) -> None:
         super().__init__(system)
         self._factors, self._noise = factors, noise
-        self._vectors, signal = eigenbasis(factors)
+        scales = [each.rsqrt().unsqueeze(-1) for each in _profiles(noise.detach(), factors)]
+        vectors, signal = eigenbasis([scale * each * scale.mT for scale, each in zip(scales, factors, strict=True)])
+        self._vectors, self._row_scales = (
+            list(map(torch.mul, scales, vectors)),
+            outer_product([s[:, 0] for s in scales]),
+        )
         self._values = (signal + noise.detach()[0]).reshape(-1, 1)
         self._kept = self._values > 4 * torch.finfo(signal.dtype).eps * self._values.max()
         self._inverse = torch.where(self._kept, 1 / self._values, 0.0)
@@ -68,7 +95,7 @@ class KroneckerSolver(Solver):
         return along_axes([vectors.square() for vectors in self._vectors], self._inverse).squeeze(-1)
 
     def logdet(self) -> Tensor:
-        value = torch.where(self._kept, self._values, 1.0).log().sum()
+        value = torch.where(self._kept, self._values, 1.0).log().sum() - 2 * self._row_scales.log().sum()
         if not self._tracks_operator:
             return value
         # With Q held fixed, diag(Qᵀ C Q) has the eigenvalues' gradient; autograd through `eigh` is unstable.
@@ -81,6 +108,7 @@ class KroneckerSolver(Solver):
         if self._kept.all():
             return
         mismatch = along_axes(self._vectors, ~self._kept * self._coefficients(residuals)).abs()
+        mismatch = mismatch / self._row_scales.view(-1, 1).square()
         if (mismatch > AGREEMENT * residuals.abs().max() + 4 * torch.as_tensor(rounding).max()).any():
             raise ContradictionError(
                 f"The noise-free rows contradict each other under this prior, most of all around row "
@@ -106,15 +134,13 @@ class KroneckerSolver(Solver):
         return (explained if isinstance(form.left, Identity) else explicit(form.left).squared() @ explained).squeeze(-1)
 
 
-def with_even_noise(system: System, tolerance: float) -> KroneckerSolver | None:
-    """The solver for one level of noise, if its posterior deviations are all within half this relative tolerance.
+def with_separable_noise(system: System, tolerance: float) -> KroneckerSolver | None:
+    """The solver for the nearest separable noise, if its posterior deviations are all within half this tolerance.
 
-    Posterior variances rise with each row's noise, and at most in proportion to all of it. So a level within a factor c
+    Posterior variances rise with each row's noise, and at most in proportion to all of it. So a noise within a factor c
     of every row's gives deviations within √c, and likewise for the diagonal of S⁻¹.
     """
-    least, most = system.noise.detach().aminmax()
-    if not 0 < most <= least * (1 + tolerance / 2) ** 4:
+    form = _whole_form(system)
+    if form is None or (noise := _separated(system.noise, form.factors, (1 + tolerance / 2) ** 2)) is None:
         return None
-    even = System(system.signal.detach(), (least * most).sqrt().expand(system.rows))
-    form = _whole_form(even)
-    return None if form is None else KroneckerSolver(even, form.factors, even.noise)
+    return KroneckerSolver(System(system.signal.detach(), noise), [each.detach() for each in form.factors], noise)

@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._labelled.xarray import joined_frames
-from .._matrices.algebra import MatrixSum, scale_rows
-from .._matrices.lattice import Outer, innermost_lattice, split_axes
+from .._matrices.algebra import MatrixSum, outer_split, scale_rows
+from .._matrices.lattice import Kronecker, Outer, innermost_lattice, split_axes
 from .._matrices.sparse import Identity, Sparse
 from .._support import memory
 from .._support.autograd import outside_inference_mode
 from .._support.derivatives import Order, normalised
-from ._functionals import Boxes, FunctionalPart, Functionals, Support, total
+from ._functionals import Boxes, FunctionalPart, Functionals, Support, merged, total
 from ._grid import Grid
 from ._layout import UNKNOWN, Layout
 from ._sphere import Sphere
@@ -141,6 +141,41 @@ def reordered(rows: Functionals, order: tuple[int, ...]) -> Functionals:
     if order == tuple(sorted(order)):
         return rows
     return replace(rows, parts=tuple(each for part in rows.parts for each in of_part(part).parts))
+
+
+def on_active_dims(rows: Functionals, dimensions: Tensor) -> Functionals:
+    """``rows.on_dimensions``, which keeps only one factor of an outer product if that has all of these coordinates."""
+    axes = dimensions.view(-1).tolist()
+    if not any(outer_split(part.matrix) for part in rows.parts) or max(axes) >= rows.dimension:
+        return rows.on_dimensions(dimensions)
+
+    def of_part(part: FunctionalPart) -> Functionals:
+        read = [axis % rows.dimension for axis in axes]
+        is_plain = outer_split(part.matrix) and not part.order and (part.boxes is None or factor_boxes(part))
+        for split in range(1, rows.dimension) if is_plain else ():
+            if (max(read) < split or min(read) >= split) and is_cut_at(split, part):
+                side = int(min(read) >= split)
+                own = dimensions.new_tensor(read) - side * split
+                return total([_one_factor(each, side, own) for each in factored(part, split)]).of_output(part.output)
+        return as_rows(part).on_dimensions(dimensions)
+
+    return replace(rows, parts=merged([each for part in rows.parts for each in of_part(part).parts]))
+
+
+def _one_factor(summand: Factored, side: int, dimensions: Tensor) -> Functionals:
+    """(A₁ ⊗ A₂) f(x₁) = (I ⊗ A₂1) A₁ f(x₁), and likewise for the other side."""
+    kept, sums = summand.factors[side], summand.factors[1 - side].parts[0].row_sums
+    rows = torch.arange(len(sums), device=sums.device)
+    factors = [Identity.of(len(kept), sums), Sparse.from_entries(rows, 0 * rows, sums, (len(sums), 1))]
+    spread = Kronecker(*(factors[::-1] if side else factors))
+    return on_active_dims(kept, dimensions).after(spread).after(summand.outer)
+
+
+def is_cut_at(split: int, part: FunctionalPart) -> bool:
+    """Whether the part is an outer product whose first factor has this many coordinates."""
+    if factors := factor_boxes(part):
+        return as_rows(factors[0]).dimension == split
+    return any(each.is_product and not outer_split(each.outer) for each in factored(part, split))
 
 
 def _joined_orders(*factors: Functionals) -> Order:
