@@ -223,6 +223,26 @@ def test_fit_finds_a_sharp_ridge_in_any_units(angle, units):
     assert abs(directions[0] @ truth.directions[0]) < math.radians(1.5)
 
 
+def test_with_no_base_it_is_the_default_kernel_rotated():
+    grid = lattice(15, 15)
+    truth = (grid.points @ grid.points.new_tensor([0.25, 0.25])).sin() + 0.2 * torch.randn(225)
+    blocks = ga.maps.pool(grid, 3)
+
+    def build():
+        return ga.ExactAffineGP(blocks, blocks.apply(truth), kernel=ga.AnisotropicKernel(), noise=0)
+
+    model = build()
+    assert ga.fit(model).converged
+    posterior, kernel = model(grid), model.covar_module
+    assert abs(kernel.base_kernel.angle + 45) < 5 and kernel.has_fine_scale
+    assert ((posterior.mean - truth).abs() < 1.96 * posterior.stddev).double().mean() > 0.85
+    assert_close(model.forward(grid).covariance_matrix, gram(kernel, grid.points))
+    (loaded := build()).load_state_dict(model.state_dict())
+    assert_close(loaded(grid).variance, posterior.variance)
+    with pytest.raises(ValueError, match="Give a base"):
+        ga.AnisotropicKernel(active_dims=[0, 1])
+
+
 def count_products(monkeypatch):
     calls, product = [], Toeplitz._matmul
     monkeypatch.setattr(Toeplitz, "_matmul", lambda self, rhs: calls.append(self) or product(self, rhs))

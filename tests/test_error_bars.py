@@ -155,6 +155,18 @@ def test_a_users_kernel_is_averaged_as_by_a_dense_grid():
     assert (model.likelihood(model(points)).variance > 1.5 * model(points).variance).all()
 
 
+@pytest.mark.parametrize("on_samples", [False, True])
+def test_many_rows_do_not_settle_a_gain_that_only_a_few_calibrate(on_samples, monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._fit.samples._LEAST_SECONDS", 0 if on_samples else math.inf)
+    for name, rows in (("_FEWEST_ROWS", 40), ("_MOST_ROWS", 80)):
+        monkeypatch.setattr(f"gpytorch_affine._fit.samples.{name}", rows)
+    gain, points = torch.nn.Parameter(torch.tensor(1.0)), torch.rand(300, 1)
+    truth = 3 + (4 * points[:, 0]).sin()
+    data = [gain * ga.AffineMap(points), points[:4]], [1.3 * truth + 0.05 * torch.randn(300), truth[:4]]
+    ga.fit(model := ga.ExactAffineGP(*data, kernel=matern(2.5), noise=[0.05**2, 0.3**2]))
+    torch.testing.assert_close(model(points).stddev, 0.3 * truth / truth[:4].norm(), rtol=0.1, atol=0)
+
+
 def test_settled_hyperparameters_are_used_as_they_stand():
     points = torch.rand(600, 1)
     model = ga.ExactAffineGP(points, (9 * points[:, 0]).sin() + 0.3 * torch.randn(600), kernel=matern(2.5))

@@ -61,7 +61,7 @@ class Hyperpriors:
         for parameter, spread, _, inverse in starts.scales.lengths:
             if not inverse:
                 priors[parameter] = partial(_length, shortest=spread.spacing / 2, longest=starts.longest * spread.whole)
-        if is_round and (lengths := model.covar_module.base_kernel.raw_lengthscale) in priors:
+        if is_round and (lengths := getattr(model.covar_module.base_kernel, "raw_lengthscale", None)) in priors:
             priors[lengths] = partial(_round_length, usual=priors[lengths], sphere=model._sphere)
         values = [closure(module) for _, module, _, closure, _ in model.named_priors()]
         priors |= dict.fromkeys(leaves_of(graph_of(value.view_as(value).grad_fn for value in values)), torch.positive)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._models.ensemble import set_values, values_in
+from .._models.ensemble import map_parameters, set_values, values_in
 from .._models.field_kernel import FieldKernel
 from .._models.posterior import ModelPosterior
 from .._models.separable_kernel import SeparableFieldKernel
@@ -112,12 +112,16 @@ class Hyperposterior:
     Attributes:
         objective: Its negative logarithm for each row, in the form that the model's kernel has at the time.
         levels: The same for each sample of the rows, and last for all.
+        of_map: The free parameters of the observed map.
     """
 
     def __init__(self, model: Any, evidence: Evidence, free: set[Tensor]) -> None:
         likelihood, starts, self.conditioned, self._chooses_form, allows_fine_scale, samples, self.given = evidence[:7]
         self._usual_detail, self.spreads_every_peak = evidence.usual_detail, evidence.spreads_every_peak
         self.model, self._starts, self.free = model, starts, free
+        self.of_map = free.intersection(map_parameters(model).values())
+        if self.of_map and samples:  # Their error shrinks with all of the rows, so a few cannot show its effect.
+            self.conditioned, self.given = partial(model._conditioned, detached=True), None
         if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
             model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
         self._has_boxes = model._rows(model.observed).has_boxes
@@ -148,7 +152,7 @@ class Hyperposterior:
 
     def curvature(self, coordinates: Coordinates) -> tuple[float, np.ndarray, np.ndarray]:
         """The negative log posterior, its gradient and its Hessian. With samples, the start is taken for a peak."""
-        if len(self.levels) == 1:
+        if len(self.levels) == 1 or self.of_map:
             return curvature_of(LossAndGradient(self.objective, coordinates), coordinates, self.objective.count)
         return math.nan, 0 * coordinates.start, expected_curvature(self.levels[-2], coordinates, self.objective.count)
 

@@ -34,6 +34,7 @@ class SigmaPoints(NamedTuple):
         sides: The probability of each side, (d, 2).
         log_mass: The log of the posterior's integral around this peak.
         shortfall: How many nats higher the true peak is, by the slope and the curvature at the centre.
+        measured: How many of the axes, from the first, have measured widths. Only those are averaged along.
     """
 
     centre: Tensor
@@ -42,6 +43,7 @@ class SigmaPoints(NamedTuple):
     sides: Tensor
     log_mass: float
     shortfall: float = 0.0
+    measured: int = 0
 
     @staticmethod
     def at(centre: Tensor, log_mass: float) -> SigmaPoints:
@@ -62,28 +64,38 @@ class SigmaPoints(NamedTuple):
         return centre + steps.flatten(1) @ (points - centre).nan_to_num().flatten(0, 1)
 
 
-def sigma_points(posterior: Hyperposterior, mode: Mode, measured: bool) -> SigmaPoints:
-    """The rule about this mode. Unless the widths are ``measured``, they are those that the curvature gives."""
+def sigma_points(posterior: Hyperposterior, mode: Mode, measures_all: bool) -> SigmaPoints:
+    """The rule about this mode. A width that is not measured is the one that the curvature gives.
+
+    Those of a map's parameters are always measured, since their error may be most of a prediction's.
+    """
     model, objective = posterior.model, posterior.objective
     set_values(model, mode.values)
     coordinates = Coordinates(posterior.groups())
     lowest, slope, curvature = posterior.curvature(coordinates)
     values, axes = np.linalg.eigh(curvature)
     values = np.maximum(values, _WIDEST**-2)
+    shortfall, root, measured = float((slope @ axes) ** 2 @ (0.5 / values)), axes * values**-0.5, len(values)
+    if not measures_all:
+        moves_map = ~coordinates.only_of({each for each in coordinates.parameters if each not in posterior.of_map})
+        if measured := int(moves_map.sum()):  # Turn the root so that its other columns leave the map alone.
+            root = root @ np.linalg.svd(root[moves_map])[2].T
+    lengths_of_axes = np.linalg.norm(root, axis=0)
+    axes = root / lengths_of_axes
 
     def drop_at(point: np.ndarray) -> float:
         coordinates.write(point)
         return objective.without_gradients() * objective.count - lowest
 
     points, lengths, reaches = [], [], []
-    for width, axis in zip(values**-0.5, axes.T, strict=True):
+    for number, (width, axis) in enumerate(zip(lengths_of_axes, axes.T, strict=True)):
         for direction in (axis, -axis):
 
             def along(length: float, direction: np.ndarray = direction) -> np.ndarray:
                 return np.clip(coordinates.start + length * direction, coordinates.lower, coordinates.upper)
 
             length, reach = _RADIUS * width, _RADIUS
-            if measured:
+            if number < measured:
                 length, reach = _measure(lambda length: drop_at(along(length)), length)
             coordinates.write(along(length))
             points.append(values_in(model))
@@ -91,10 +103,11 @@ def sigma_points(posterior: Hyperposterior, mode: Mode, measured: bool) -> Sigma
             reaches.append(reach)
     radii = mode.values.new_tensor(reaches).view(-1, 2)
     widths = mode.values.new_tensor(lengths).view(-1, 2) / radii
-    log_mass = mode.height + float((math.sqrt(2 * math.pi) * widths.mean(-1)).log().sum())
+    log_mass = mode.height + float((math.sqrt(2 * math.pi) * widths.mean(-1)).log().sum()) + np.linalg.slogdet(axes)[1]
     sides = widths / widths.sum(-1, keepdim=True)
-    shortfall = float((slope @ axes) ** 2 @ (0.5 / values))
-    return SigmaPoints(mode.values, torch.stack(points).unflatten(0, (-1, 2)), radii, sides, log_mass, shortfall)
+    return SigmaPoints(
+        mode.values, torch.stack(points).unflatten(0, (-1, 2)), radii, sides, log_mass, shortfall, measured
+    )
 
 
 def _measure(drop_at: Callable[[float], float], length: float) -> tuple[float, float]:

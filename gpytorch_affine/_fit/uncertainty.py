@@ -29,7 +29,7 @@ from .thinning import predictions, probes, thinned
 
 # With more values than this, the spread about a peak adds about (hyperparameters / values) of a variance: little.
 _FEW_VALUES = 256
-_FEW_FOR_A_MAP = 2048  # That does not hold for a map's parameter, whose error may be most of a prediction's.
+_MAP_PROBES = 8  # A map's parameter counts as so many predictions.
 _SAME_PEAK = 0.25  # In nats.
 _MINOR = 1.5  # A peak this many nats below the best is taken as a point.
 _MOST_MEMBERS, _DRAWS = 6, 1000
@@ -77,7 +77,7 @@ def _free_parameters(model: Any, starts: Starts) -> set[Tensor]:
 def _rules_near(posterior: Hyperposterior, fitted: Tensor, max_steps: int) -> list[SigmaPoints]:
     """The rule about the peak that is nearest to the best likelihood. Many values often make the two the same."""
     if not _has_few_values(posterior):
-        rule = sigma_points(posterior, Mode(fitted, 0.0), measured=False)
+        rule = sigma_points(posterior, Mode(fitted, 0.0), measures_all=False)
         if rule.shortfall < _SAME_PEAK:
             return [rule]
         set_values(posterior.model, fitted)
@@ -86,26 +86,26 @@ def _rules_near(posterior: Hyperposterior, fitted: Tensor, max_steps: int) -> li
 
 def _rules(posterior: Hyperposterior, modes: list[Mode]) -> list[SigmaPoints]:
     are_few, best = _has_few_values(posterior), modes[0]
-    rules = [sigma_points(posterior, best, measured=are_few)]
+    rules = [sigma_points(posterior, best, measures_all=are_few)]
     for mode in modes[1:]:
-        if are_few and posterior.spreads_every_peak and mode.mass > best.mass - _MINOR:
-            rules.append(sigma_points(posterior, mode, measured=True))
+        if (are_few or posterior.of_map) and posterior.spreads_every_peak and mode.mass > best.mass - _MINOR:
+            rules.append(sigma_points(posterior, mode, measures_all=are_few))
         else:
             rules.append(SigmaPoints.at(mode.values, rules[0].log_mass + mode.mass - best.mass))
     return rules
 
 
 def _has_few_values(posterior: Hyperposterior) -> bool:
-    learns_map = posterior.given is None and not posterior.free.isdisjoint(map_parameters(posterior.model).values())
-    return posterior.objective.count <= (_FEW_FOR_A_MAP if learns_map else _FEW_VALUES)
+    return posterior.objective.count <= _FEW_VALUES
 
 
 def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tensor) -> tuple[Tensor, ...]:
     """What ``Ensemble.store`` takes."""
-    model, kept = posterior.model, slice(None if _has_few_values(posterior) else 0)
+    model = posterior.model
     shares = fitted.new_tensor([rule.log_mass for rule in rules]).softmax(0)
     candidates, weights = [fitted.unsqueeze(0)], [fitted.new_zeros(1)]
     for share, rule in zip(shares, rules, strict=True):
+        kept = slice(2 * rule.measured)
         candidates += rule.centre.unsqueeze(0), rule.points.flatten(0, 1)[kept]
         weights += share * (1 - rule.weights[kept].sum(0, keepdim=True)), share * rule.weights[kept]
     members = torch.cat(candidates)
@@ -119,7 +119,7 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
         set_values(model, values)
         # A point far out may make exact rows contradict each other. It is then left out.
         with torch.no_grad(), suppress(*IMPOSSIBLE if number else ()):
-            moments[number] = predictions(posterior.conditioned(), queries)
+            moments[number] = torch.cat([predictions(posterior.conditioned(), queries), _of_map(posterior)], -1)
     counts = range(_MOST_MEMBERS, 1, -1)
     most = next((count for count in counts if memory.fits(count + 4, size, size, on=fitted.device)), 1)
     most = most if memory.fits(4, size, size, on=fitted.device) else 2  # Those too large to factorise hold little.
@@ -128,6 +128,16 @@ def _ensemble(posterior: Hyperposterior, rules: list[SigmaPoints], fitted: Tenso
     chosen[list(moments)] = thinned(torch.stack(list(moments.values())), usable, most)
     posterior.objective.team.follow_(chosen)
     return fitted, members[chosen > 0], chosen[chosen > 0], _ranges(model, rules, shares)
+
+
+def _of_map(posterior: Hyperposterior) -> Tensor:
+    """The map's parameters as ``predictions``, since a query may hold them. None, if a few members cannot span them."""
+    named = map_parameters(posterior.model).values()
+    values = torch.cat(
+        [values_in(posterior.model)[:0], *(each.flatten() for each in named if each in posterior.of_map)]
+    )
+    values = values.repeat(_MAP_PROBES * (2 * len(values) < _MOST_MEMBERS))
+    return torch.stack([values, 0 * values, 0 * values])
 
 
 def _ranges(model: Any, rules: list[SigmaPoints], shares: Tensor) -> Tensor:

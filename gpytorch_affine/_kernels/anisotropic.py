@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from torch import Tensor, nn
 
 from .._support.arrays import as_finite
@@ -23,7 +23,9 @@ class AnisotropicKernel(Kernel):
     log D on its diagonal, asinh U above it, and Q's Cayley parameters below it. 2-D uses only its 2 × 2 corner.
 
     Args:
-        base: Any kernel. If it has ``active_dims``, only those coordinates are mapped.
+        base: Any kernel. If it has ``active_dims``, only those coordinates are mapped. With None, pass the result as a
+            model's ``kernel`` to get the default kernel with its Matérn rotated: ``fit`` then learns the variance, the
+            order and the fine-scale term too. Anywhere else, None is a Matérn-3/2.
         kwargs: ``active_dims`` and ``batch_shape``, as for any ``Kernel``.
 
     >>> import gpytorch
@@ -35,14 +37,22 @@ class AnisotropicKernel(Kernel):
     active_dims: Tensor | None
     batch_shape: torch.Size
 
-    def __init__(self, base: Kernel, **kwargs: Any) -> None:
+    has_default_base = False
+
+    def __init__(self, base: Kernel | None = None, **kwargs: Any) -> None:
+        if base is None and kwargs:
+            raise ValueError(
+                f"AnisotropicKernel got {sorted(kwargs)} and no base; expected no options, since the default kernel "
+                "reads every coordinate and has no batch. Give a base, as in `AnisotropicKernel(MaternKernel(), ...)`."
+            )
+        is_default, base = base is None, MaternKernel(1.5) if base is None else base
         if not isinstance(base, Kernel):
             raise TypeError(
                 f"AnisotropicKernel got a {type(base).__name__}; expected a GPyTorch kernel, as in "
                 "`AnisotropicKernel(MaternKernel())`."
             )
         super().__init__(**kwargs)
-        self.base_kernel = base
+        self.base_kernel, self.has_default_base = base, is_default
         if base.active_dims is not None:  # Taken over, as by a ScaleKernel.
             outer = self.active_dims
             self.active_dims = base.active_dims.clone() if outer is None else outer.to(base.device)[base.active_dims]

@@ -19,6 +19,7 @@ from .. import settings
 from .._covariances.algebra import Scaled
 from .._gpytorch.distributions import gaussian
 from .._inference.posterior import agree
+from .._kernels.anisotropic import AnisotropicKernel
 from .._matrices.algebra import outer_split
 from .._priors.covariates import Covariates
 from .._priors.sphere import StoresSphere, check_active_dims, in_space, on_sphere
@@ -44,7 +45,7 @@ from ..maps._map import AffineMap, as_map, as_maps, as_support, row_labels_of
 from .coefficients import Coefficients, named
 from .covariates import as_trend
 from .data import as_data_sets, flat_targets, is_list_of_maps, joined_maps
-from .defaults import default_kernel, default_mean
+from .defaults import default_kernel, default_mean, with_rotated_matern
 from .ensemble import Ensemble
 from .field_kernel import FieldKernel
 from .likelihood import ByRow, DataSetsLikelihood, likelihood_for
@@ -92,7 +93,11 @@ class AffineModel(StoresSphere):
             mean = default_mean(rows, values, outputs).to(targets) if self.trend is None else ZeroMean()
         self.mean_module = mean
         split = max(outer_split(part.matrix) for part in rows.parts) if isinstance(self, ExactGP) else 0
-        self.covar_module = default_kernel(rows, values, self._sphere, split).to(targets) if kernel is None else kernel
+        if kernel is None:
+            kernel = default_kernel(rows, values, self._sphere, split).to(targets)
+        elif isinstance(kernel, AnisotropicKernel) and kernel.has_default_base:
+            kernel = with_rotated_matern(default_kernel(rows, values, self._sphere).to(targets), kernel)
+        self.covar_module = kernel
         check_active_dims(self.covar_module, self._sphere)
         self.ensemble = Ensemble()
         for module in (self.mean_module, self.covar_module, self.likelihood):
@@ -122,7 +127,7 @@ class AffineModel(StoresSphere):
         weights, members = zip(*self._members(), strict=True)
         posteriors = [condition(member, number) for number, member in enumerate(members)]
         kernels = (member.covar_module for member in members)
-        orders = [each.base_kernel.nu if isinstance(each, FieldKernel) else math.inf for each in kernels]
+        orders = [each.matern.nu if isinstance(each, FieldKernel) else math.inf for each in kernels]
         return AveragedPosterior(weights, posteriors, self.ensemble.averaged_likelihoods(self), orders)
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:

@@ -6,6 +6,7 @@ import torch
 from gpytorch.means import ConstantMean, Mean, MultitaskMean
 from torch import Tensor
 
+from .._kernels.anisotropic import AnisotropicKernel
 from .._matrices.base import generic_vector
 from .._priors.sphere import in_space
 from .._support.derivatives import differentiated
@@ -94,6 +95,13 @@ def default_kernel(rows: Functionals, targets: Tensor, sphere: Sphere | None = N
     rows = rows if sphere is None else in_space(rows, sphere)
     kernel.set_order(1.5 + rows.highest_order)
     kernel.outputscale = variance / positive_or(wave_response(rows).square().mean(), 1.0)
+    return kernel
+
+
+def with_rotated_matern(kernel: FieldKernel, rotated: AnisotropicKernel) -> FieldKernel:
+    """The default kernel, with the user's ``AnisotropicKernel`` in the place of its Matérn."""
+    order, kernel.base_kernel = kernel.matern.nu, rotated
+    kernel.set_order(max(order, kernel.matern.nu))
     return kernel
 
 

@@ -46,7 +46,7 @@ def hyperparameters(model: Any) -> dict[str, Tensor]:
 def values_in(model: Any) -> Tensor:
     """The raw ``hyperparameters`` as one float64 vector, and last the default kernel's ν, or else 0."""
     kernel = model.covar_module
-    order = model.train_targets.new_full((1,), kernel.base_kernel.nu if isinstance(kernel, FieldKernel) else 0)
+    order = model.train_targets.new_full((1,), kernel.matern.nu if isinstance(kernel, FieldKernel) else 0)
     return torch.cat([each.detach().double().flatten() for each in (*hyperparameters(model).values(), order)])
 
 

@@ -11,6 +11,7 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from torch import Tensor
 
+from .._kernels.anisotropic import unstretched
 from .._kernels.matern import AnyOrderMatern
 from .._priors.terms import KernelTerm, kernel_terms
 from .._routes.traits import Leaf
@@ -29,6 +30,9 @@ class FieldKernel(ScaleKernel):
     It starts as a Matérn-3/2, or one order more for each that an observed derivative has, with no fine-scale term. Only
     ``fit`` sets ν and that term, so they are not parameters.
 
+    Its ``base_kernel`` may be replaced by an ``AnisotropicKernel`` of a Matérn. The fine-scale term has the rows'
+    shape, and is not rotated.
+
     On a ``sphere`` the lengthscales are in km. That of longitude serves for x and y, and that of latitude for z, so
     the kernel is the same all round the Earth's axis.
     """
@@ -45,18 +49,26 @@ class FieldKernel(ScaleKernel):
         self.register_buffer("raw_fine_variance", torch.tensor(-math.inf))
         self.sphere = sphere
 
+    @property
+    def matern(self) -> Kernel:
+        return unstretched(self.base_kernel)
+
+    def sphere_of(self, part: Kernel) -> Sphere | None:
+        """The sphere whose x and y share a lengthscale of this part. A rotated Matérn stretches them freely."""
+        return self.sphere if part is unstretched(part) else None
+
     def in_space(self, part: Kernel) -> Kernel:
         """The Matérn or the RBF, with a lengthscale for each coordinate that it is evaluated at."""
-        if self.sphere is None:
+        if (sphere := self.sphere_of(part)) is None:
             return part
-        sources, own = self.sphere.sources(part.ard_num_dims), part.raw_lengthscale
+        sources, own = sphere.sources(part.ard_num_dims), part.raw_lengthscale
         expanded = twin(part, lambda tensor: tensor[..., sources] if tensor is own else tensor)
         expanded.ard_num_dims = len(sources)
         return expanded
 
     def set_order(self, nu: float) -> None:
         """Set ν. Past 5/2, which is as far as GPyTorch's formula goes, the Matérn becomes an ``AnyOrderMatern``."""
-        self.base_kernel.nu, self.base_kernel.__class__ = nu, MaternKernel if nu <= 2.5 else AnyOrderMatern
+        self.matern.nu, self.matern.__class__ = nu, MaternKernel if nu <= 2.5 else AnyOrderMatern
 
     @property
     def fine_variance(self) -> Tensor:
@@ -76,7 +88,7 @@ class FieldKernel(ScaleKernel):
         return smooth + self.fine_variance * self.in_space(self.fine_kernel).forward(x1, x2, **options)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.base_kernel.nu)
+        return torch.tensor(self.matern.nu)
 
     def set_extra_state(self, state: Tensor) -> None:
         self.set_order(float(state))
@@ -91,8 +103,9 @@ class FieldKernel(ScaleKernel):
 @kernel_terms.register(FieldKernel)
 def _(kernel: FieldKernel) -> list[KernelTerm]:
     def term(part: Kernel, scale: Tensor) -> KernelTerm:
-        leaf = replace(Leaf.of(kernel.in_space(part)), original=part, shares_lengthscale=bool(kernel.sphere))
-        return KernelTerm(leaf, scale, is_fine_scale=part is kernel.fine_kernel, shared_lengthscale=kernel.sphere)
+        sphere = kernel.sphere_of(part)
+        leaf = replace(Leaf.of(kernel.in_space(part)), original=part, shares_lengthscale=bool(sphere))
+        return KernelTerm(leaf, scale, is_fine_scale=part is kernel.fine_kernel, shared_lengthscale=sphere)
 
     smooth = term(kernel.base_kernel, hyperparameter(kernel, "outputscale"))
     return (

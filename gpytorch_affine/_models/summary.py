@@ -72,7 +72,8 @@ def _parameters(model: Any) -> Iterator[str]:
         shown = shown if value.numel() <= _SHOWN_VALUES else f"<{' × '.join(map(str, value.shape))}>"
         yield f"{name.replace('raw_', '')}={shown}{'' if parameter.requires_grad else ' (frozen)'}"
     if isinstance(kernel := model.covar_module, FieldKernel):
-        yield f"covar_module.base_kernel.nu={kernel.base_kernel.nu}"
+        path = next(name for name, part in kernel.named_modules(prefix="covar_module") if part is kernel.matern)
+        yield f"{path}.nu={kernel.matern.nu}"
         variances = ", ".join(f"{each:.4g}" for each in kernel.fine_variance.view(-1).tolist())
         yield from [f"covar_module.fine_variance={variances}"] * kernel.has_fine_scale
 
