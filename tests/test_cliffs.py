@@ -1,5 +1,6 @@
 """Small changes to fast problems keep their speed, and their answers."""
 
+import copy
 from unittest import mock
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 
 import gpytorch_affine as ga
 from gpytorch_affine._inference import covariance, nearby
+from gpytorch_affine._inference.observations import Observations
 from gpytorch_affine._priors import draws
 from gpytorch_affine._routes.fft.toeplitz import Toeplitz
+from gpytorch_affine._routes.tiles.kernel_matrix import KernelMatrix
 from gpytorch_affine._solvers import cg
 from gpytorch_affine.maps._products import on_active_dims
 
@@ -26,6 +29,7 @@ from .oracle import (
 )
 from .test_grids import even_grid, rbf
 from .test_outputs import mixed_gram
+from .test_routes import check_model
 
 
 def model_of(observed, kernel, noise=0.01, outputs=()):
@@ -116,3 +120,34 @@ def test_draws_on_another_even_grid_take_no_dense_root(query):
         scores = (posterior.sample((300,)) - posterior.mean) / posterior.stddev
     assert abs(scores.mean()) < 0.02
     assert abs(scores.std() - 1) < 0.02
+
+
+def test_a_shifted_grid_takes_ffts():
+    grid = ga.Grid(np.arange(24), 40 - 2 * np.arange(26))
+    observed, query = ga.maps.pool(grid, 2), ga.Grid(np.arange(24) + 0.5, 41 - 2 * np.arange(28))
+    model = check_model(observed, observed.matrix.to_dense(), matern(lengthscale=6.0), ga.AffineMap(query))
+    assert "fft" in model.routes(ga.Grid(np.arange(100) + 0.5, 41 - 2 * np.arange(100))).covariance
+
+
+def test_conjugate_gradients_evaluate_the_kernel_beside_stations_once():
+    grid = even_grid(48, 48)
+    observed = ga.stack([ga.maps.pool(grid, 4), ga.AffineMap(torch.rand(60, 2) * torch.tensor([1, -1]))])
+    model, query = model_of(observed, matern()).eval(), torch.rand(3, 2)
+    expected = copy.deepcopy(model)(query).mean
+    with (
+        ga.settings.solver_route("cg"),
+        mock.patch.object(KernelMatrix, "_matmul", autospec=True, side_effect=KernelMatrix._matmul) as products,
+    ):
+        assert_close(model(query).mean, expected, 1e-6)
+    assert sum(call.args[0].shape.numel() == 60 * len(grid) for call in products.call_args_list) == 0
+
+
+def test_exact_rows_are_returned_without_refining_fast_summation():
+    points = torch.rand(1500, 2)
+    observed = ga.maps.average(points, (6 * points).long() @ torch.tensor([6, 1]))
+    with ga.settings.covariance_route("summation"):
+        model = model_of(observed, matern(), noise=0).eval()
+        with mock.patch.object(Observations, "_at_accuracy", side_effect=AssertionError):
+            posterior = model(observed + 2)
+    assert_close(posterior.mean, model.train_targets + 2, 1e-12)
+    assert 0 < posterior.stddev.min() <= posterior.stddev.max() < 1e-7

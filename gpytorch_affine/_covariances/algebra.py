@@ -350,6 +350,26 @@ class Sandwich(Covariance):
         return self.inner.forms_rows_against(right)
 
 
+def with_thin_blocks_formed(covariance: Covariance) -> Covariance:
+    """The same matrix for many products: each term L C Rᵀ that would evaluate C anew holds C Rᵀ or L C, if it is small.
+
+    Such are the terms between a few stations and a raster.
+    """
+    if isinstance(covariance, Sum | Scaled):
+        return covariance._with_parts(with_thin_blocks_formed)
+    if not isinstance(covariance, Sandwich) or covariance.is_symmetric:
+        return covariance
+    is_tall = covariance.inner.shape[-2] > covariance.inner.shape[-1]
+    wide: Any = covariance.mT if is_tall else covariance
+    rows, columns, device = wide.inner.shape[-2], wide.shape[-1], wide.device
+    is_small = rows <= memory.small_share(2 * columns, on=device) and rows <= memory.tile_size(device)
+    if not is_small or not wide.inner.own_cost.is_evaluated_whole or wide.inner.error(formed=True) is not None:
+        return covariance
+    held = WrappedOperator(wide.inner.sandwich(Identity.of(rows, wide), wide.right))
+    result = Sandwich(wide.left, held, Identity.of(columns, wide))
+    return result.mT if is_tall else result
+
+
 def _has_disjoint_rows(matrix: LinearOperator) -> bool:
     return isinstance(matrix, Identity) or (isinstance(matrix, Sparse) and matrix.pattern.transposed[0].is_selection)
 

@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
 from .._matrices.base import generic_vector
 from .._matrices.gaps import multiply_with_gaps
@@ -22,6 +23,7 @@ from .._support.arrays import as_numpy
 from .._support.autograd import outside_inference_mode
 from .._support.modules import holds_user_code
 from ..maps._functionals import FunctionalPart, Functionals
+from .covariance import above_rounding
 from .observations import Observations
 from .refinement import Level, Moments, with_true_integrals
 
@@ -169,6 +171,15 @@ class Posterior(Conditioned):
             if level not in self._by_level:
                 self._by_level[level] = self._solved(level)
         return self._by_level[level]
+
+    def at(self, query: Functionals, mean: Tensor, basis: Tensor | None = None) -> MeanAndCovariance:
+        """Exact rows are their own targets. No approximation of the kernel would be fine enough to find that."""
+        marginal = self.observations.solver.operator
+        is_approximated = query.parts == self.rows.parts and marginal.error(formed=True) is not None
+        if not is_approximated or self.targets.isnan().any() or self.noise.diagonal().any():
+            return super().at(query, mean, basis)
+        prior = marginal.diagonal()
+        return self.targets + (mean - self.mean), Diagonal(above_rounding(torch.zeros_like(prior), prior))
 
     def given(self, parts: list[CovarianceTerm], level: Level, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
         return self._at_level(level).posterior(mean, *query_covariances(parts), JointDraws(parts, self.noise), basis)

@@ -43,7 +43,7 @@ from .._support.autograd import outside_inference_mode
 from .._support.cholesky import IndefiniteError
 from .._support.cost import TYPICAL_VECTORS, Cost, rates_on, require_time, shown
 from ..maps._functionals import FunctionalPart, Functionals, grids_of, joined
-from ..maps._grid import Grid
+from ..maps._grid import Grid, common_lattice
 
 ROUTES: list[Route] = [
     NativeRoute(),
@@ -80,6 +80,7 @@ _LEAST_WORTH_NEIGHBOURS = 0.05
 # Variances usually follow a mean. With many local rows they cost CG little, and a factorisation twice its time again.
 _MANY_ROWS, _WITH_VARIANCES = 4096, 3.0
 _EASING = 1.1
+_MOST_FINER = 5  # Grids that lie apart are merged into an even one with at most so many times the cells.
 ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
 
@@ -96,6 +97,9 @@ def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covar
             return (RadialRoute() if leaf.radial else TilesRoute()).build(Block(leaf, first, second))
         if not grids:
             return _routed(Block(leaf, first, second), wanted)
+    takes_ffts = wanted == "auto" and leaf.stationary and not leaf.separable and not leaf.batch_shape
+    if takes_ffts and (lattice := common_lattice(grids, _MOST_FINER)):
+        grids.append(lattice)
     firsts = _pieces(left.snapped_to(grids))
     seconds = firsts if right is left else _pieces(right.snapped_to(grids))
     return Sum.of(*(_routed(Block(leaf, first, second), wanted) for first in firsts for second in seconds))

@@ -19,7 +19,7 @@ from .._solvers.base import MOST_ROOTED
 from .._solvers.neighbours.draws import neighbour_sampler
 from .._support import memory
 from ..maps._functionals import FunctionalPart, Functionals, grids_of, joined, stacked
-from ..maps._grid import Grid
+from ..maps._grid import Grid, common_lattice
 from ..maps._products import Factored
 from .integrals import Nodes, searching
 from .off_grid import Between, LatticeDraws, SeparableDraws, Windows
@@ -31,12 +31,10 @@ Sampler = Callable[[int], Tensor]
 
 # Up to this many rows, or points, on several supports, their covariance is factorised.
 _FEW_ROWS = 4096
-_FEW_BESIDE_GRID = 1024  # The same, where one even grid could hold them all.
 # More rows that no grid serves are drawn by neighbours.
 _FEW_PAIRED = 1024  # Each scattered point beside an outer product lengthens both of its factors.
 # A dense root is preferred to a lattice this many times the size of the grid.
 _FAR_LARGER = 16
-_LATTICE_COPIES = 1000  # A finer lattice is a choice, so it must leave ample room for its padded FFTs.
 # The tolerance is divided by each in turn, until the rows off the grid are drawn with their own variances.
 _TIGHTENINGS = (1, 10, 100, 10_000)
 
@@ -190,31 +188,16 @@ def _union(rows: Functionals) -> Functionals | None:
 
 def _on_one_lattice(term: KernelTerm, rows: Functionals) -> Functionals:
     """The rows with their grids merged into an even one, if the kernel can always be drawn there by FFT."""
-    if not term.leaf.radial or rows.has_derivatives or (lattice := _common_lattice(rows)) is None:
+    if (
+        not term.leaf.radial
+        or rows.has_derivatives
+        or (lattice := common_lattice(grids_of(rows.parts), _FAR_LARGER)) is None
+    ):
         return rows
     cells = Functionals.at(lattice)
     field = term.between(cells, cells)
     is_tracked = field.requires_grad and torch.is_grad_enabled()  # Such draws have no gradients.
     return rows.snapped_to([lattice]) if field.routes() == {"fft"} and not is_tracked else rows
-
-
-def _common_lattice(rows: Functionals) -> Grid | None:
-    """An even grid that holds all of the rows' grids, such as two that lie half a cell apart, if a small one does."""
-    grids = [term.support for term in rows.parts if isinstance(term.support, Grid)]
-    if len(grids) < 2 or sum(map(len, grids)) <= _FEW_BESIDE_GRID or any(grid.steps is None for grid in grids):
-        return None
-    most, axes = _FAR_LARGER * max(map(len, grids)), []
-    for each in zip(*(grid.axes for grid in grids), strict=True):
-        values = torch.cat([axis.double() for axis in each]).unique()
-        first, last, gaps = float(values[0]), float(values[-1]), values.diff()
-        gaps = gaps[gaps > 1e-9 * (last - first)]
-        if (count := 1 + round((last - first) / float(gaps.min())) if len(gaps) else 1) > most:
-            return None
-        axes.append(torch.linspace(first, last, count, dtype=torch.float64, device=values.device))
-    if math.prod(map(len, axes)) > most or not memory.fits(_LATTICE_COPIES, *map(len, axes), on=grids[0].device):
-        return None
-    lattice = Grid(*axes)
-    return lattice if all(lattice.locate(grid.axes) for grid in grids) else None
 
 
 def _lattice_draws(

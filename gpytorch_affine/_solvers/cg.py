@@ -12,6 +12,7 @@ from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
 from .. import settings
+from .._covariances.algebra import with_thin_blocks_formed
 from .._covariances.base import Covariance
 from .._matrices.base import fold_batch, generic_vector
 from .._matrices.matrix_free import has_rounded_products
@@ -87,7 +88,7 @@ class ConjugateGradientSolver(Solver):
 
     def __init__(self, system: System) -> None:
         super().__init__(system)
-        fixed = System(system.signal.detach(), system.noise.detach())
+        fixed = System(with_thin_blocks_formed(system.signal.detach()), system.noise.detach())
         self._fixed, self._noise = fixed.covariance(), fixed.noise
         self._tolerance, self._rounded = settings.cg_tolerance.value(), has_rounded_products(system.signal)
         plan = plan_preconditioner(fixed)

@@ -24,6 +24,9 @@ from . import _cells
 from ._even import even_axis
 from ._sphere import HIGHEST_LATITUDE, RADIUS, Places, Sphere, nearest_turn
 
+_FEW_CELLS = 1024
+_FFT_COPIES = 50  # A finer lattice is a choice, so it must leave ample room for its padded FFTs.
+
 
 class Grid:
     """Points on a lattice, usable wherever points are.
@@ -448,3 +451,26 @@ def _as_axis(coordinates: Any, name: str) -> Tensor:
     advice = "Expected strictly ascending or descending coordinates: sort them, and use float64 for large values"
     refuse_entries(steps <= 0, name, "repeated or out of order", advice)
     return axis.clone()
+
+
+def common_lattice(grids: Sequence[Grid], most_times: float) -> Grid | None:
+    """An even grid that holds these even ones, such as two that lie half a cell apart.
+
+    None if they are small, or if it would have over so many times the cells of the largest.
+    """
+    if len(set(grids)) < 2 or sum(map(len, grids)) <= _FEW_CELLS or any(grid.steps is None for grid in grids):
+        return None
+    most, axes = most_times * max(map(len, grids)), []
+    for each in zip(*(grid.axes for grid in grids), strict=True):
+        values = torch.cat([axis.double() for axis in each]).unique()
+        first, last, gaps = float(values[0]), float(values[-1]), values.diff()
+        gaps = gaps[gaps > 1e-9 * (last - first)]
+        if (count := 1 + round((last - first) / float(gaps.min())) if len(gaps) else 1) > most:
+            return None
+        axes.append(torch.linspace(first, last, count, dtype=torch.float64, device=values.device))
+    shape = list(map(len, axes))
+    if math.prod(shape) > most or not memory.fits(_FFT_COPIES * 2 ** len(shape), *shape, on=grids[0].device):
+        return None
+    lattice = Grid(*axes)
+    is_new = all(len(grid) < len(lattice) for grid in grids)
+    return lattice if is_new and all(lattice.locate(grid.axes) for grid in grids) else None
