@@ -133,11 +133,10 @@ def stock_pooling(shape):
 BLUR = {"lengthscale": [12.0, 12.0], "outputscale": 0.08, "noise": 1e-4}
 
 
-def blur_data(shape, missing=0.0):
+def blur_data(shape, missing=0.0, radius=4):
     image = np.kron(skimage.data.camera() / 255 - 0.5, np.ones([max(2, max(shape) // 512)] * 2))
     step_size = len(image) // max(shape)
-    lags = np.indices((9, 9)) - 4
-    psf = np.hypot(*lags) <= 4
+    psf = np.hypot(*np.indices([2 * radius + 1] * 2) - radius) <= radius
     grid, random = ga.Grid(*map(np.arange, shape)), np.random.default_rng(0)
     observed = ga.maps.convolve(grid, psf / psf.sum())
     observed = observed[random.random(len(observed)) >= missing] if missing else observed
@@ -145,16 +144,16 @@ def blur_data(shape, missing=0.0):
     return grid, psf / psf.sum(), observed, blurred + BLUR["noise"] ** 0.5 * random.normal(size=len(blurred))
 
 
-def our_deblurring(shape, missing=0.0, call="mean"):
-    grid, _, observed, targets = blur_data(shape, missing)
+def our_deblurring(shape, missing=0.0, call="mean", radius=4):
+    grid, _, observed, targets = blur_data(shape, missing, radius)
     model = model_for(observed, targets, partial(kernels.MaternKernel, 1.5), **BLUR)
     return our_step(model) if call == "step" else our_posterior(model, grid, variance=call == "variance")
 
 
-def plain_deblurring(shape):
+def plain_deblurring(shape, radius=4):
     """SciPy's CG to the same tolerance, with blur, kernel and blur merged into one FFT product."""
-    _, psf, observed, targets = blur_data(shape)
-    blur, seen = scipy.fft.rfft2(psf, [2 * n for n in shape]), (slice(8, shape[0]), slice(8, shape[1]))
+    _, psf, observed, targets = blur_data(shape, radius=radius)
+    blur, seen = scipy.fft.rfft2(psf, [2 * n for n in shape]), tuple(slice(2 * radius, n) for n in shape)
 
     def convolve(values, spectrum):
         padded = np.zeros([2 * n for n in shape])
@@ -171,6 +170,10 @@ def plain_deblurring(shape):
         return (convolve(weights, spectrum * blur.conj())[: shape[0], : shape[1]],)
 
     return run
+
+
+def loosely(side):
+    return ga.settings.cg_tolerance(1e-6)(side((256, 256), radius=3))
 
 
 def tall(rows):
@@ -202,6 +205,11 @@ WORKLOADS = [
             f"Deblurring: {a} × {b}, mean", "15×", partial(our_deblurring, (a, b)), partial(plain_deblurring, (a, b))
         )
         for a, b in ((256, 256), (200, 330))
+    ),
+    Workload(
+        "Deblurring: 256 × 256, radius 3, mean to 1e-6",
+        "20×",
+        *(partial(loosely, side) for side in (our_deblurring, plain_deblurring)),
     ),
     Workload("Deblurring: 1024 × 1024, mean", "under 2 GB", partial(our_deblurring, (1024, 1024))),
     Workload("Deblurring: 256 × 256, 20% missing, mean", "", partial(our_deblurring, (256, 256), 0.2)),

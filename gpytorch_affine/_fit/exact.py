@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
@@ -54,69 +55,82 @@ def fit_exact(model: ExactGP, max_steps: int, uncertainty: bool, bar: Progress) 
     prior = partial(model, *model.train_inputs)
     current = prior()
     count = torch.broadcast_shapes(targets.shape, current.mean.shape, current.batch_shape + current.event_shape).numel()
+    noise = partial(_noise_variances, model, current)
+    problem = Problem(model, prior, _covariance_terms(model), targets, noise, covariance_of_few(model))
+    starts = cache(partial(Starts, problem, learned))
+    adjusted = prepare_collocation(problem, starts) if learned else None
 
     def loss(is_real: bool = False) -> Tensor:
         rows, penalty = (prior(), 0.0) if is_real or adjusted is None else adjusted(prior())
         return -likelihood(rows, targets, *_likelihood_inputs(model)).mean() + penalty / count
 
-    def noise() -> Tensor:
-        if not (inputs := _likelihood_inputs(model)):
-            return noise_of(model.likelihood, current.event_shape).diagonal()
-        known = type(current)(current.mean, DiagLinearOperator(torch.zeros_like(current.loc)))
-        return model.likelihood(known, *inputs).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
-
-    @cache
-    def starts() -> Starts:
-        return Starts(problem, learned)
-
     def sampled_loss(sample: Sample) -> Tensor:
         return -likelihood._add_other_terms(sample.log_likelihood(), ()) / sample.count
 
-    problem = Problem(model, prior, _covariance_terms(model), targets, noise, covariance_of_few(model))
-    has_forms = learns_form(model)
-    adjusted = prepare_collocation(problem, starts) if learned else None
     objective, is_large = Objective(loss, learned, count, bar), count > _MOST_FOR_REAL_LIKELIHOOD
     with by_neighbours(is_large and not adjusted):  # The penalty cancels part of the real likelihood.
         found = samples_of(problem, starts) if isinstance(model, ExactAffineGP) and learned and not adjusted else []
         samples = [objective.beside(partial(sampled_loss, each), each.count) for each in found]
         with on_samples() if samples else nullcontext():
-            if has_forms:
-                begin_with_plain_form(model, (*samples, objective)[0])
-            converged = _maximised([*samples, objective], starts, max_steps, current.event_shape.numel(), has_forms)
-            if not has_forms and not samples and any(part.has_boxes for part in problem.parts):
-                converged = _on_all_nodes(objective, starts(), max_steps, converged)
-            if isinstance(model, AffineModel) and learned and (uncertainty or has_forms):
-                settled = settle(
-                    model, _evidence(model, objective, samples, starts(), has_forms), max_steps, uncertainty
-                )
+            converged = _searched(problem, starts, [*samples, objective], current.event_shape.numel(), max_steps)
+            if isinstance(model, AffineModel) and learned:
+                settled = _settled(problem, starts, [*samples, objective], max_steps, uncertainty)
                 converged = converged if settled is None else settled
-                if uncertainty and isinstance(model, ExactAffineGP):
-                    widen_to_worst_row(problem, starts())
-        if has_forms or samples or is_large:
-            with by_neighbours(False):
-                is_quick = not is_large or likelihood_seconds(problem) < _MOST_REPORTING_SECONDS
-            with searching(False), repeated(1), by_neighbours(False) if is_quick else nullcontext():
-                objective.anew()
+        if learns_form(model) or samples or is_large:
+            _evaluate_for_the_report(objective, problem, is_large)
     lowest = objective.beside(partial(loss, True), count).anew() if adjusted else objective.lowest
     return converged, -lowest * count, objective.evaluations
 
 
-def _maximised(
-    levels: list[Objective], starts: Callable[[], Starts], max_steps: int, rows: int, has_forms: bool
-) -> bool:
+def _searched(problem: Problem, starts: Callable[[], Starts], levels: list[Objective], rows: int, steps: int) -> bool:
     """Search the first likelihood, and unless the kernel's forms will do so, carry its peak through the others."""
-    with levels[0].keeping_the_best():
-        converged = search(levels[0], levels[0].parameters, starts, max_steps, cheap=rows <= FEW_ROWS)
-    for sample, level in () if has_forms else pairwise(levels):
-        converged = finish(level, sample, Coordinates(starts().groups()), max_steps)
+    first, has_forms = levels[0], learns_form(problem.model)
+    if has_forms:
+        begin_with_plain_form(problem.model, first)
+    with first.keeping_the_best():
+        converged = search(first, first.parameters, starts, steps, cheap=rows <= FEW_ROWS)
+    if has_forms:
+        return converged
+    if len(levels) == 1 and any(part.has_boxes for part in problem.parts):
+        return _on_all_nodes(first, starts(), steps, converged)
+    for sample, level in pairwise(levels):
+        converged = finish(level, sample, Coordinates(starts().groups()), steps)
     return converged
 
 
-def _evidence(model: Any, objective: Objective, samples: list[Objective], starts: Starts, has_forms: bool) -> Evidence:
-    if not samples:
-        return Evidence(objective, starts, partial(model._conditioned, detached=True), has_forms)
-    patch = patch_of(model, starts, samples[0].count)  # Members differ on it much as on all rows.
-    return Evidence(objective, starts, patch.conditioned, has_forms, True, samples, (patch.rows(), patch.targets))
+def _settled(
+    problem: Problem, starts: Callable[[], Starts], levels: list[Objective], steps: int, uncertainty: bool
+) -> bool | None:
+    """``settle``, if the kernel has forms to choose among or the ensemble is wanted."""
+    model: Any = problem.model
+    (*samples, objective), has_forms = levels, learns_form(model)
+    if not (uncertainty or has_forms):
+        return None
+    evidence = Evidence(objective, starts(), partial(model._conditioned, detached=True), has_forms)
+    if samples:
+        patch = patch_of(model, starts(), samples[0].count)  # Members differ on it much as on all rows.
+        evidence = evidence._replace(
+            conditioned=patch.conditioned, samples=samples, given=(patch.rows(), patch.targets)
+        )
+    converged = settle(model, evidence, steps, uncertainty)
+    if uncertainty and isinstance(model, ExactAffineGP):
+        widen_to_worst_row(problem, starts())
+    return converged
+
+
+def _evaluate_for_the_report(objective: Objective, problem: Problem, is_large: bool) -> None:
+    """Take the likelihood where the search ended: the real one, unless that is slow."""
+    with by_neighbours(False):
+        is_quick = not is_large or likelihood_seconds(problem) < _MOST_REPORTING_SECONDS
+    with searching(False), repeated(1), by_neighbours(False) if is_quick else nullcontext():
+        objective.anew()
+
+
+def _noise_variances(model: Any, prior: MultivariateNormal) -> Tensor:
+    if not (inputs := _likelihood_inputs(model)):
+        return noise_of(model.likelihood, prior.event_shape).diagonal()
+    known = type(prior)(prior.mean, DiagLinearOperator(torch.zeros_like(prior.loc)))
+    return model.likelihood(known, *inputs).lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1)
 
 
 def _on_all_nodes(objective: Objective, starts: Starts, max_steps: int, converged: bool) -> bool:

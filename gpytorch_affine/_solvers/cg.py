@@ -16,7 +16,7 @@ from .._covariances.algebra import with_thin_blocks_formed
 from .._covariances.base import Covariance
 from .._matrices.base import fold_batch, generic_vector
 from .._matrices.matrix_free import has_rounded_products
-from .._support import memory, parallel, random
+from .._support import memory, parallel, random, recall
 from .._support.arrays import as_numpy
 from .._support.autograd import with_gradient_of
 from .._support.cost import TYPICAL_VECTORS, Cost, shown
@@ -34,6 +34,8 @@ _PATIENCE = 1000  # Steps in which some residual must halve.
 _MOST_RESTARTS = 3
 # Probes for a log determinant need not be solved for more closely than they sample it.
 _PROBE_TOLERANCE = 1e-5
+# A search whose likelihood would take more seconds takes fewer probes, and solves for them less closely.
+_LONG_LIKELIHOOD, _SEARCH_ECONOMY, _SEARCH_PROBE_TOLERANCE = 10.0, 4, 1e-3
 _USUAL_WIDTH, _USUAL_DRAWS = 192, 24  # For variances from nearby rows.
 # A mean that takes more seconds may also stop at a residual of so many noise deviations, times `cg_tolerance`.
 _LONG_SOLVE, _IN_NOISE_DEVIATIONS = 2.0, 5e4
@@ -229,13 +231,20 @@ class ConjugateGradientSolver(Solver):
 
         For B = G S Gᵀ, log det S is the preconditioner's plus Σ zᵀ log(B) z, by Lanczos quadrature.
         """
-        count, preconditioner = _probes_needed(self.sampling_tolerance), self._preconditioner
+        count, tolerance, preconditioner = (
+            _probes_needed(self.sampling_tolerance),
+            _PROBE_TOLERANCE,
+            self._preconditioner,
+        )
+        if recall.is_remembering() and self._cost.of_products(1, count) > _LONG_LIKELIHOOD:
+            # With n probes, the variance of fitted hyperparameters grows by only about 1 / n.
+            count, tolerance = math.ceil(count / _SEARCH_ECONOMY), _SEARCH_PROBE_TOLERANCE
         what = "Estimating the likelihood"
         memory.require(6, count, self._fixed.shape[-1], on=self._fixed.device, what=what, advice="Use fewer rows")
         probes = _coloured_signs(preconditioner.order, count)
 
         def work(some: slice) -> Tensor:
-            solutions, history = self._solve_whitened(self._fixed, probes[some], _PROBE_TOLERANCE)
+            solutions, history = self._solve_whitened(self._fixed, probes[some], tolerance)
             logs = [each[1, 0] * _lanczos(each, np.log)[0] for each in _by_vector(history)]
             return torch.cat(
                 [preconditioner.whiten_transposed(solutions), solutions.new_tensor(logs).unsqueeze(-1)], -1

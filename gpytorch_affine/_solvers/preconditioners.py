@@ -15,7 +15,7 @@ from .._covariances.cosine import cosine_transform, inverse_cosine_transform
 from .._covariances.structure import KroneckerForm, LatticeForm, OutputForm
 from .._matrices.lattice import along_axes, unravel
 from .._matrices.sparse import Identity, Sparse, explicit
-from .._support import memory
+from .._support import memory, recall
 from .base import System
 from .kronecker import eigenbasis
 from .neighbours.factor import SparseFactor, factor_costs, groups_of
@@ -240,7 +240,6 @@ class LowRank(Preconditioner):
         what = f"Preconditioning {rows:,} rows"
         memory.require(4, rows, rank, on=system.noise.device, what=what, advice="Merge or drop rows")
         self._scales = noise.rsqrt() if (noise > 0).all() else torch.ones_like(noise)
-        basis = torch.as_tensor(np.random.default_rng(0).standard_normal((rows, rank)), device=noise.device)
 
         def product(vectors: Tensor) -> Tensor:
             def of(some: slice) -> Tensor:
@@ -250,8 +249,12 @@ class LowRank(Preconditioner):
             chunks = memory.spans(rank, rank if cost.setup > _CACHED_VECTORS * cost.product else _CACHED_VECTORS)
             return memory.in_chunks(of, chunks, dim=-1, requires_grad=False)
 
-        for _ in range(2):
-            basis = torch.linalg.qr(product(basis)).Q
+        # A search that gets to so costly a likelihood is near its peak, where the leading directions barely move.
+        kept = recall.kept("leading directions") if rank > _LEAST_RANK else {}
+        if (basis := kept.get((rows, rank))) is None:
+            basis = torch.as_tensor(np.random.default_rng(0).standard_normal((rows, rank)), device=noise.device)
+            for _ in range(2):
+                basis = kept[rows, rank] = torch.linalg.qr(product(basis)).Q
         values, rotation = torch.linalg.eigh(basis.mT @ product(basis))
         values = values.clamp_min(1e-13 * values[-1])
         self._basis, self._weights = basis @ rotation, values.rsqrt()
