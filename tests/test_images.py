@@ -1,5 +1,6 @@
 """Blurs of the grid's own shape and sinograms, against SciPy and scikit-image."""
 
+import gpytorch
 import numpy as np
 import pytest
 import scipy.signal
@@ -7,8 +8,10 @@ import torch
 from skimage import transform
 
 import gpytorch_affine as ga
+from gpytorch_affine._covariances.algebra import terms_of
+from gpytorch_affine._priors.terms import prior_covariance
 
-from .oracle import assert_close
+from .oracle import assert_close, gram, matern
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -75,3 +78,13 @@ GRID = ga.Grid(np.arange(4), np.arange(6))
 def test_bad_input_is_explained(build, error, message):
     with ga.settings.memory_limit(2**28), pytest.raises(error, match=message):
         build()
+
+
+def test_the_terms_of_a_kernel_share_one_pass_over_many_rays():
+    grid, kernel = ga.Grid(np.arange(40), np.arange(40)), matern(0.5, 4.0) + gpytorch.kernels.RBFKernel()
+    observed = ga.maps.radon(grid, np.arange(0, 180, 3))
+    matrix, vectors, rows = observed.matrix.to_dense(), torch.randn(len(observed), 2), observed.rows()
+    covariance, dense = prior_covariance(kernel, rows, rows), matrix @ gram(kernel, grid.points) @ matrix.T
+    assert len(terms_of(covariance)) == 1
+    assert_close(covariance._matmul(vectors), dense @ vectors)
+    assert_close(covariance.to_dense(), dense)

@@ -15,7 +15,7 @@ _NEGLIGIBLE = 1e-4  # Seconds.
 
 
 def with_merged_tables(total: Covariance) -> Covariance:
-    """The same sum, with one term for all those that differ only in their tables of lags, or that share a costly map."""
+    """The same sum, with one term for those that differ only in their tables of lags, or share a costly map."""
     terms: list[Covariance] = []
     for term in terms_of(total):
         for place, earlier in enumerate(terms):
