@@ -50,7 +50,7 @@ def _with_one_map(first: Covariance, second: Covariance) -> Covariance | None:
     if not _are_one(one.left, other.left) or not _are_one(one.right, other.right):
         return None
     seconds = product_seconds(one.left) + product_seconds(one.right)
-    if seconds < _NEGLIGIBLE or seconds < (inner := Sum.of(one.inner, other.inner)).own_cost.of_products(1, 1):
+    if seconds < _NEGLIGIBLE or seconds < (inner := Sum.of(one.inner, other.inner)).own_cost.product:
         return None
     return Alternatives(Sum.of(first, second), Sandwich(one.left, inner, one.right))
 
