@@ -65,6 +65,7 @@ def test_algebra_is_complex_arithmetic():
         (second @ plain, second @ z),
         (scale * m / 2 - 1j, scale * y / 2 - 1j),
         (plain - m / scale, z - y / scale),
+        (plain / scale.tolist(), z / scale),
         (plain + 1j * m.imag + 2j, z + 1j * y.imag + 2j),
         (m[[4, 1]], y[[4, 1]]),
         (ga.stack([m[:2], plain]), np.append(y[:2], z)),

@@ -11,6 +11,7 @@ import torch
 import xarray as xr
 
 import gpytorch_affine as ga
+from gpytorch_affine._labelled.dates import spans_of
 
 from .oracle import assert_close, assert_posterior, assert_same_gradients, constant, indicator, matern, regression
 
@@ -131,6 +132,13 @@ def test_bills_go_to_labelled_months():
     matplotlib.use("Agg")
     line = ga.plot.curve(model, DAYS, ax=matplotlib.figure.Figure().add_subplot()).lines[0]
     assert (line.get_xdata() == DAYS.values).all()
+
+
+@pytest.mark.parametrize("frequency", ["W", "2W", "WOM-1MON", "SME", "BMS", "BME", "QE", "BQE", "BYE"])
+def test_a_regular_date_names_the_days_that_pandas_resamples_into_it(frequency):
+    days = pd.date_range("2024-01-01", "2027-12-31")
+    firsts = pd.Series(days, days).resample(frequency).min()
+    assert spans_of(firsts.index).left[1:].tolist() == firsts.iloc[1:].tolist()
 
 
 @pytest.mark.parametrize("frequency", ["D", "MS", "ME", "period"])

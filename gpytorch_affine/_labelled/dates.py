@@ -222,7 +222,7 @@ def spans_of(index: Any) -> Any:
         return None
     if (index != index.normalize()).any() and index[1] - index[0] >= pd.Timedelta(hours=23):
         return None  # Days that are named by their noon are centred on it.
-    if re.match(r"W|[MQY]E", step.rule_code):
+    if re.match(r"W-|B?[MQY]E", step.rule_code):
         return pd.IntervalIndex.from_breaks(index.insert(0, index[0] - step) + day)
     return pd.IntervalIndex.from_breaks(index.insert(len(index), index[-1] + step))
 

@@ -123,7 +123,9 @@ class ComplexMap(AffineMap):
     __rmul__ = __mul__
 
     def __truediv__(self, scale: Any) -> AffineMap:
-        return self * (1 / scale) if is_complex(scale) else ComplexMap.of(self.real / scale, self.imag / scale)
+        if not is_complex(scale):  # It may be learned.
+            return ComplexMap.of(self.real / scale, self.imag / scale)
+        return self * (1 / (np.asarray(scale) if isinstance(scale, list | tuple) else scale))
 
     def _per_row(self, values: Any, name: str) -> list[Tensor]:
         if getattr(values, "requires_grad", False):
