@@ -17,9 +17,9 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
 from .._covariances.algebra import transformed
-from .._covariances.base import Covariance, with_sides
+from .._covariances.base import Covariance
 from .._matrices.algebra import take_rows
-from .._matrices.base import fold_batch, multiply
+from .._matrices.base import fold_batch, multiply, product_seconds
 from .._matrices.sparse import Identity
 from .._support import memory
 from .._support.autograd import outside_inference_mode
@@ -89,7 +89,8 @@ class Rings(NamedTuple):
         rates, table = rates_on(left.device), self.lags * math.prod(self.counts)
         setup = (rates.kernel + 2 * rates.fft) * table + 40 * rates.call
         product = rates.fft * self.period * sum(self.counts) + 4 * rates.flop * table
-        return with_sides(Cost(setup + min(left.shape[-2], right.shape[-2]) * product, setup, product), left, right)
+        product += product_seconds(left) + product_seconds(right)
+        return Cost(setup + min(left.shape[-2], right.shape[-2]) * product, setup, product)
 
 
 class RingsRoute(Route):
