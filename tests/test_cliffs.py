@@ -10,7 +10,7 @@ import torch
 import gpytorch_affine as ga
 from gpytorch_affine._inference import covariance, nearby
 from gpytorch_affine._inference.observations import Observations
-from gpytorch_affine._priors import draws
+from gpytorch_affine._priors import draws, separable
 from gpytorch_affine._routes.fft.toeplitz import Toeplitz
 from gpytorch_affine._routes.tiles.kernel_matrix import KernelMatrix
 from gpytorch_affine._solvers import cg
@@ -151,3 +151,18 @@ def test_exact_rows_are_returned_without_refining_fast_summation():
             posterior = model(observed + 2)
     assert_close(posterior.mean, model.train_targets + 2, 1e-12)
     assert 0 < posterior.stddev.min() <= posterior.stddev.max() < 1e-7
+
+
+def test_a_table_of_stations_by_days_is_taken_as_their_product():
+    points = ga.maps.outer(torch.rand(41), torch.rand(50, 2)).points
+    kernel = matern(active_dims=[0]) * matern(active_dims=[1, 2])
+    assert model_of(points, kernel).routes().solver == "kronecker"
+    observed = ga.maps.average(points, torch.randint(9, (len(points),)))
+    tiles = model_of(observed, kernel)
+    model, query = copy.deepcopy(tiles), torch.rand(5, 3)
+    assert "kronecker" in model.routes().covariance
+    with mock.patch.object(separable, "_FEWEST_IN_TABLE", 10**9):
+        value, posterior = log_likelihood(tiles), tiles.eval()(query)
+        expected = posterior.mean, posterior.covariance_matrix
+    assert_close(log_likelihood(model), value)
+    assert_posterior(model.eval()(query), *expected)

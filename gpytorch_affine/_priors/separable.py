@@ -27,6 +27,7 @@ from .remembered import remembered_nodes
 from .terms import CovarianceTerm, KernelTerm, both, flatten_kernel, kernel_terms, pull_back, total_covariance
 
 _MOST_LEVELS = 6
+_FEWEST_IN_TABLE, _LONGEST_LIST = 2000, 2048
 
 
 class Piece(NamedTuple):
@@ -80,6 +81,8 @@ class SeparableTerm(KernelTerm):
     def factors(self, *sides: Functionals) -> Factors | None:
         """The leaf's factors, if they are those of an outer product among these rows."""
         parts = [part for rows in sides for part in rows.parts if outer_split(part.matrix)]
+        if not parts and type(self.leaf.kernel) is ProductKernel:
+            parts = _tables(sides)
         if not parts or self.leaf.batch_shape or self.leaf.stateful:
             return None
         parts = list(filter(factor_boxes, parts)) or parts
@@ -121,6 +124,23 @@ def _(kernel: Kernel) -> list[KernelTerm]:
     terms = kernel_terms.dispatch(Kernel)(kernel)
     is_stock = type(kernel) in (ConstantKernel, ProductKernel, RBFKernel)
     return [SeparableTerm(term.leaf) for term in terms] if is_stock else terms
+
+
+def _tables(sides: Sequence[Functionals]) -> list[FunctionalPart]:
+    """The parts that are tables, unless many rows would lose their neighbours, or many other points be paired."""
+    parts = [part for rows in sides for part in rows.parts]
+    tables = list(filter(_is_table, parts)) if min(map(len, sides)) <= 2 * _LONGEST_LIST else []
+    others = (part for part in parts if part not in tables and isinstance(part.support, Tensor))
+    return tables if tables and all(part.matrix.shape[-1] <= 2 * _LONGEST_LIST for part in others) else []
+
+
+def _is_table(part: FunctionalPart) -> bool:
+    """Whether many plain points are all pairs from two short lists, as in a table of stations by days."""
+    points = part.support
+    if not isinstance(points, Tensor) or points.dim() > 2 or len(points) < _FEWEST_IN_TABLE or part.boxes is not None:
+        return False
+    summands = (each for split in range(1, points.shape[-1]) for each in factored(part, split) if each.is_product)
+    return any(all(1 < len(factor) <= _LONGEST_LIST for factor in each.factors) for each in summands)
 
 
 class _Rule(NamedTuple):
