@@ -30,7 +30,28 @@ def kronecker_cost(
     return lattice_cost(left, right, product, 1.0, lookups)
 
 
-class KroneckerCovariance(OnLattice):
+class KroneckerProduct(OnLattice):
+    """C₁ ⊗ C₂ ⊗ …, whose ``factors`` are tensors or covariances."""
+
+    factors: Sequence[Any]
+
+    def cost(self, left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
+        return kronecker_cost([factor.shape for factor in self.factors], left, right, lookups)
+
+    def _size(self) -> torch.Size:
+        return torch.Size(math.prod(factor.shape[dim] for factor in self.factors) for dim in (0, 1))
+
+    def _diagonal(self) -> Tensor:
+        if not all(factor.shape[0] == factor.shape[1] for factor in self.factors):
+            return super()._diagonal()
+        return outer_product([factor.diagonal() for factor in self.factors]).flatten()
+
+    def _by_factor(self, rows: Tensor, columns: Tensor) -> list[list[Tensor]]:
+        """These rows and these columns, each as one index into each factor."""
+        return [unravel(index, [f.shape[dim] for f in self.factors]) for dim, index in enumerate((rows, columns))]
+
+
+class KroneckerCovariance(KroneckerProduct):
     """C₁ ⊗ C₂ ⊗ …, from dense factors."""
 
     def __init__(self, *factors: Tensor, symmetric: bool, places: Places | None = None) -> None:
@@ -40,12 +61,6 @@ class KroneckerCovariance(OnLattice):
 
     def routes(self) -> set[str]:
         return {"kronecker"}
-
-    def cost(self, left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
-        return kronecker_cost([factor.shape for factor in self.factors], left, right, lookups)
-
-    def _size(self) -> torch.Size:
-        return torch.Size(math.prod(factor.shape[dim] for factor in self.factors) for dim in (0, 1))
 
     def _transpose_nonbatch(self) -> KroneckerCovariance:
         if self.is_psd:
@@ -57,16 +72,10 @@ class KroneckerCovariance(OnLattice):
         return along_axes(self.factors, rhs)
 
     def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
-        places = (unravel(index, [f.shape[dim] for f in self.factors]) for dim, index in enumerate((rows, columns)))
-        pairs = zip(self.factors, *places, strict=True)
+        pairs = zip(self.factors, *self._by_factor(rows, columns), strict=True)
         if rows.dim() == 1:  # Whole rows are copied much faster than single entries, and so are their gradients.
             return reduce(torch.mul, (factor.index_select(1, j).index_select(0, i) for factor, i, j in pairs))
         return reduce(torch.mul, (factor[i.unsqueeze(-1), j.unsqueeze(-2)] for factor, i, j in pairs))
-
-    def _diagonal(self) -> Tensor:
-        if not all(factor.shape[0] == factor.shape[1] for factor in self.factors):
-            return super()._diagonal()
-        return outer_product([factor.diagonal() for factor in self.factors]).flatten()
 
     def structure(self, kind: Any) -> Any:
         if kind is Places:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,21 +9,20 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from .._matrices.base import BatchChange, Index, Kept, broadcast_batches, is_everything
-from .._matrices.lattice import along_axes, outer_product, unravel
+from .._matrices.lattice import along_axes
 from .._matrices.sparse import Identity
 from .._support import memory
 from .._support.autograd import outside_inference_mode
 from .._support.cost import Cost, rates_on
 from .algebra import picked
 from .base import Covariance, WrappedOperator, with_sides
-from .kronecker import kronecker_cost
-from .lattice import OnLattice
+from .kronecker import KroneckerProduct
 from .structure import KroneckerForm
 
 _FEW_ENTRIES = 2**20  # A larger factor is not formed whole just to read some of its entries.
 
 
-class OuterCovariance(OnLattice):
+class OuterCovariance(KroneckerProduct):
     """C₁ ⊗ C₂, for factors that are formed only once they are needed. The variances of a large query never do."""
 
     def __init__(self, first: Covariance, second: Covariance) -> None:
@@ -45,12 +43,6 @@ class OuterCovariance(OnLattice):
     def routes(self) -> set[str]:
         return {"kronecker"} | super().routes()
 
-    def cost(self, left: LinearOperator, right: LinearOperator, lookups: bool = True) -> Cost:
-        return kronecker_cost([factor.shape for factor in self.factors], left, right, lookups)
-
-    def _size(self) -> torch.Size:
-        return torch.Size(math.prod(factor.shape[dim] for factor in self.factors) for dim in (0, 1))
-
     def _transpose_nonbatch(self) -> OuterCovariance:
         if self.is_psd:
             return self
@@ -60,15 +52,9 @@ class OuterCovariance(OnLattice):
         return along_axes(self._formed, rhs)
 
     def _entries(self, rows: Tensor, columns: Tensor) -> Tensor:
-        places = (unravel(index, [f.shape[dim] for f in self.factors]) for dim, index in enumerate((rows, columns)))
         are_small = all(factor.shape.numel() <= _FEW_ENTRIES for factor in self.factors)
-        first, second = map(_block, self._formed if are_small else self.factors, *places)
+        first, second = map(_block, self._formed if are_small else self.factors, *self._by_factor(rows, columns))
         return first * second
-
-    def _diagonal(self) -> Tensor:
-        if not all(factor.shape[0] == factor.shape[1] for factor in self.factors):
-            return super()._diagonal()
-        return outer_product([factor.diagonal() for factor in self.factors]).flatten()
 
     def structure(self, kind: Any) -> Any:
         if not issubclass(kind, KroneckerForm) or not all(isinstance(each, Tensor) for each in self._formed):

@@ -9,7 +9,7 @@ from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
 from .._support.modules import twin
-from .stock import COMBINERS
+from .stock import COMBINERS, inner_kernels
 
 
 def factor_kernels(kernel: Kernel, split: int, dimension: int) -> tuple[Kernel, Kernel] | None:
@@ -54,7 +54,7 @@ def _selecting(kernel: Kernel) -> Iterator[Kernel]:
     if kernel.active_dims is not None or type(kernel) not in COMBINERS:
         yield kernel
         return
-    for part in getattr(kernel, "kernels", None) or [kernel.base_kernel]:
+    for part in inner_kernels(kernel):
         yield from _selecting(part)
 
 

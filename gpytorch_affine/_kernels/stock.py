@@ -12,3 +12,8 @@ OF_DISTANCE = (kernels.RBFKernel, *MATERNS, kernels.RQKernel, kernels.PiecewiseP
 SEPARABLE = (kernels.RBFKernel, kernels.PeriodicKernel, kernels.SpectralMixtureKernel, kernels.ConstantKernel)
 # Functions of |x − y| along each axis.
 STATIONARY = (*SEPARABLE, *OF_DISTANCE, kernels.CosineKernel)
+
+
+def inner_kernels(kernel: kernels.Kernel) -> list[kernels.Kernel]:
+    """The terms of a sum, the factors of a product, or the base of a kernel that wraps one."""
+    return list(getattr(kernel, "kernels", None) or [kernel.base_kernel])

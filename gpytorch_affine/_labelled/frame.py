@@ -15,9 +15,11 @@ from .._support.arrays import as_numpy
 from .crs import check_same_system
 from .dates import Clock, as_numbers
 
+LATITUDE = r"r?lat|(grid_)?latitude|degrees?_?n(orth)?"
+LONGITUDE = r"r?lon|long|lng|(grid_)?longitude|degrees?_?e(ast)?"
 _DIRECTIONS = {
-    "x": r"x|r?lon|long|lng|(grid_)?longitude|east(ing)?|projection_x_coordinate|degrees?_?e(ast)?",
-    "y": r"y|r?lat|(grid_)?latitude|north(ing)?|projection_y_coordinate|degrees?_?n(orth)?",
+    "x": f"x|east(ing)?|projection_x_coordinate|{LONGITUDE}",
+    "y": f"y|north(ing)?|projection_y_coordinate|{LATITUDE}",
     "time": r"t|time",
 }
 _UNITS = {"metres": r"m|met(er|re)s?", "kilometres": r"km|kilomet(er|re)s?", "feet": r"ft|feet", "degrees": r"degree.*"}

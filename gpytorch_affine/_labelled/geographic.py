@@ -10,10 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._support.decode import decoded
-from .frame import Dimension, Frame
-
-_LATITUDE = r"r?lat|(grid_)?latitude|degrees?_?n(orth)?"
-_LONGITUDE = r"r?lon|long|lng|(grid_)?longitude|degrees?_?e(ast)?"
+from .frame import LATITUDE, LONGITUDE, Dimension, Frame
 
 
 def geographic_columns(names: Sequence[Hashable]) -> tuple[int, int] | None:
@@ -75,6 +72,6 @@ def _may_be_degrees(dimension: Dimension) -> bool:
 def _one_of_each(words: Sequence[Sequence[Any]]) -> tuple[int, int] | None:
     latitudes, longitudes = (
         [place for place, own in enumerate(words) if any(re.fullmatch(pattern, str(word).lower()) for word in own)]
-        for pattern in (_LATITUDE, _LONGITUDE)
+        for pattern in (LATITUDE, LONGITUDE)
     )
     return (latitudes[0], longitudes[0]) if len(latitudes) == len(longitudes) == 1 else None

@@ -25,6 +25,11 @@ _NOT_STORED = ("_memoize_cache", "_written_out", "_entries", "dense_root", "shap
 BatchChange = Callable[[Any, int], Any]
 
 
+def cache_of(operator: Any) -> dict[Any, Any]:
+    """A dict that lives as long as the operator. It is linear_operator's own cache, and is not pickled with ours."""
+    return vars(operator).setdefault("_memoize_cache", {})
+
+
 def is_everything(index: Index, length: int) -> bool:
     return isinstance(index, slice) and index.indices(length) == (0, length, 1)
 

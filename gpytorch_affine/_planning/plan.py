@@ -24,7 +24,7 @@ from .._routes.kronecker import KroneckerRoute
 from .._routes.native import NativeRoute
 from .._routes.rings import RingsRoute
 from .._routes.summation.route import SummationRoute
-from .._routes.tiles.any_kernel import TilesRoute
+from .._routes.tiles.any_kernel import TilesRoute, tiled_route
 from .._routes.tiles.radial import RadialRoute
 from .._routes.traits import Leaf
 from .._solvers.accuracy import GROSS_EXCESS, finer, first_accuracy, likelihood_excess
@@ -94,7 +94,7 @@ def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covar
     is_free = wanted == "auto" and settings.solver_route.value() != KroneckerSolver.name  # That needs its own route.
     if is_free and (first := left.single_part) and (second := right.single_part):
         if rates_on(first.matrix.device).kernel * first.matrix.shape[-1] * second.matrix.shape[-1] < _PLANNING:
-            return (RadialRoute() if leaf.radial else TilesRoute()).build(Block(leaf, first, second))
+            return tiled_route(leaf).build(Block(leaf, first, second))
         if not grids:
             return _routed(Block(leaf, first, second), wanted)
     takes_ffts = wanted == "auto" and leaf.stationary and not leaf.separable and not leaf.batch_shape

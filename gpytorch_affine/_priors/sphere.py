@@ -13,9 +13,9 @@ from gpytorch.kernels import Kernel
 from torch import nn
 
 from .._support.autograd import outside_inference_mode
-from ..maps._functionals import Boxes, FunctionalPart, Functionals
+from ..maps._functionals import Boxes, FunctionalPart, Functionals, dimension_of
 from ..maps._grid import Grid
-from ..maps._products import ProductBoxes, as_rows, factor_boxes, factor_spheres
+from ..maps._products import ProductBoxes, factor_boxes, factor_spheres
 from ..maps._sphere import Sphere
 from .outputs import OutputSelection
 from .terms import KernelTerm, Step, selects_coordinates
@@ -64,7 +64,7 @@ def _recalled(part: FunctionalPart, sphere: Sphere) -> FunctionalPart:
 
 def _embedded(part: FunctionalPart, sphere: Sphere) -> FunctionalPart:
     support = part.support
-    dimension = len(support.shape) if isinstance(support, Grid) else support.shape[-1]
+    dimension = dimension_of(support)
     if dimension <= max(sphere):
         raise ValueError(f"Got points with {dimension} coordinates; expected at least {max(sphere) + 1}, on a sphere.")
     if part.boxes is not None and part.boxes.is_plain:
@@ -79,7 +79,7 @@ def _embedded(part: FunctionalPart, sphere: Sphere) -> FunctionalPart:
     points = sphere.cartesian(part.points) if grid is None else grid.cartesian
     boxes = None if part.boxes is None else part.boxes.then(_box_step(sphere), may_learn=False)
     if factors := factor_boxes(part):  # Only one of the two is on the sphere, so they stay a product.
-        spheres = factor_spheres(sphere, as_rows(factors[0]).dimension)
+        spheres = factor_spheres(sphere, factors[0].dimension)
         boxes = ProductBoxes.of(*(_embedded(f, own) if own else f for f, own in zip(factors, spheres, strict=True)))
     return replace(part, support=points, spacing=None, boxes=boxes, order=order, cells_of=grid)
 

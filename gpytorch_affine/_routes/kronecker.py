@@ -12,9 +12,8 @@ from .._support.cost import Cost
 from ..maps._functionals import FunctionalPart
 from ..maps._grid import Grid
 from .base import Block, Route
-from .tiles.any_kernel import TilesRoute
+from .tiles.any_kernel import tiled_route
 from .tiles.evaluate import places_on_grids
-from .tiles.radial import RadialRoute
 
 _LONGEST_AXIS = 4096  # Each axis has a dense covariance, and may get an eigendecomposition.
 
@@ -35,7 +34,7 @@ class KroneckerRoute(Route):
         return all(is_selection(outer) for outer, _ in _split(block))
 
     def build(self, block: Block) -> Covariance:
-        leaf, tiles = block.leaf, RadialRoute() if block.leaf.radial else TilesRoute()
+        leaf, tiles = block.leaf, tiled_route(block.leaf)
         (left, left_factors), (right, right_factors) = _split(block)
         lefts = _on_axes(block.left, left_factors)
         rights = lefts if block.right is block.left else _on_axes(block.right, right_factors)

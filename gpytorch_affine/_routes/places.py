@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._covariances.places import Places, point_moments
+from ..maps._functionals import dimension_of
 from ..maps._grid import Grid
 from .summation.probes import lengths_in_octaves
 from .summation.tree import bounds
@@ -17,9 +18,9 @@ Evaluate = Callable[[Tensor, Tensor], Tensor]
 
 
 def places_of(kernel: Evaluate, first: Tensor | Grid, second: Tensor | Grid, entry_seconds: float) -> Places:
-    dimension = len(first.shape) if isinstance(first, Grid) else first.shape[-1]
+    """The places of K(first, second), of which one entry takes ``entry_seconds``."""
     rows, columns = (partial(_moments, support) for support in (first, second))
-    return Places(rows, columns, partial(_unit, kernel, second), dimension, entry_seconds)
+    return Places(rows, columns, partial(_unit, kernel, second), dimension_of(first), entry_seconds)
 
 
 def _points(support: Tensor | Grid) -> Tensor:

@@ -13,7 +13,7 @@ from gpytorch import kernels
 from gpytorch.kernels import Kernel
 
 from .._kernels.anisotropic import AnisotropicKernel, is_stationary, unstretched
-from .._kernels.stock import COMBINERS, MATERNS, SEPARABLE
+from .._kernels.stock import COMBINERS, MATERNS, SEPARABLE, inner_kernels
 from .._support.modules import frozen, twin
 from .._support.training import training_parts
 
@@ -110,7 +110,7 @@ def _is_separable(kernel: Kernel) -> bool:
         return type(kernel) in SEPARABLE
     return all(
         _is_separable(part) or (part.active_dims is not None and len(part.active_dims) == 1 and _is_even(part))
-        for part in getattr(kernel, "kernels", None) or [kernel.base_kernel]
+        for part in inner_kernels(kernel)
     )
 
 

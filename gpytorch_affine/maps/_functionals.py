@@ -120,6 +120,10 @@ class FunctionalPart:
     order: Order = ()
     cells_of: Grid | None = None
 
+    @property
+    def dimension(self) -> int:
+        return dimension_of(self.support)
+
     @cached_property
     @outside_inference_mode
     def points(self) -> Tensor:
@@ -165,7 +169,7 @@ class Functionals:
     @staticmethod
     def at(support: Support) -> Functionals:
         """The values of f at each point of the support: A = I and b = 0."""
-        length = len(support) if isinstance(support, Grid) else support.shape[-2]
+        length = point_count(support)
         if isinstance(support, Grid):
             what = f"A value for each cell of {support}"
             memory.require(3, length, on=support.device, what=what, advice="Coarsen the grid")
@@ -180,8 +184,7 @@ class Functionals:
 
     @property
     def dimension(self) -> int:
-        support = self.parts[0].support
-        return len(support.shape) if isinstance(support, Grid) else support.shape[-1]
+        return self.parts[0].dimension
 
     @property
     def names_outputs(self) -> bool:
@@ -363,6 +366,14 @@ def _cell_selection(places: list[Tensor], grid: Grid) -> LinearOperator:
     cells = ravel(places, grid.shape)
     whole = len(cells) == len(grid) and bool((cells.diff() == 1).all())
     return Identity.of(len(grid), cells.double()) if whole else Sparse.selection(cells, len(grid))
+
+
+def dimension_of(support: Support) -> int:
+    return len(support.shape) if isinstance(support, Grid) else support.shape[-1]
+
+
+def point_count(support: Support) -> int:
+    return len(support) if isinstance(support, Grid) else support.shape[-2]
 
 
 def points_of(support: Support) -> Tensor:

@@ -12,7 +12,7 @@ from .._matrices.sparse import Pattern
 from .._support import memory
 from .._support.arrays import as_numpy, is_missing
 from .._support.decode import decoded
-from ._functionals import Functionals, Support
+from ._functionals import Functionals, Support, point_count
 from ._grid import Grid
 from ._labels import by_cell, by_label, check_same_order, index_of, is_pandas
 from ._map import AffineMap, as_support
@@ -51,7 +51,7 @@ def total(points: Any, groups: Any, weights: Any = None, *, output: int | None =
 
 def _grouped(points: Any, groups: Any, weights: Any, normalise: bool) -> AffineMap:
     support = as_support(points)
-    count = len(support) if isinstance(support, Grid) else support.shape[-2]
+    count = point_count(support)
     memory.require(count, 10, what=f"Grouping {count:,} points", advice="Use fewer")
     if not isinstance(support, Grid):
         check_same_order(points=index_of(points), groups=index_of(groups), weights=index_of(weights))

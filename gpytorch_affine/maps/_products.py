@@ -101,7 +101,7 @@ def product_part(first: FunctionalPart, second: FunctionalPart) -> FunctionalPar
         support = product_grid(first.support, second.support)
     else:
         support = product_points(first.points, second.points)
-    sizes = [as_rows(part).dimension for part in (first, second)]
+    sizes = [part.dimension for part in (first, second)]
     spacing = (*(first.spacing or (0.0,) * sizes[0]), *(second.spacing or (0.0,) * sizes[1]))
     part = FunctionalPart(
         support,
@@ -109,7 +109,7 @@ def product_part(first: FunctionalPart, second: FunctionalPart) -> FunctionalPar
         second.output if first.output is None else first.output,
         spacing if any(spacing) else None,
         None if first.boxes is None and second.boxes is None else ProductBoxes.of(first, second),
-        _joined_orders(as_rows(first), as_rows(second)),
+        _joined_orders(first, second),
     )
     factors = as_rows(replace(first, output=None)), as_rows(replace(second, output=None))
     _known[part] = {sizes[0]: [Factored(Identity.of(part.matrix.shape[-2], part.matrix), factors, True)]}
@@ -120,7 +120,7 @@ def reordered(rows: Functionals, order: tuple[int, ...]) -> Functionals:
     """``rows.on_dimensions(order)`` for a permutation. Products of boxes stay products, if it keeps them apart."""
 
     def of_part(part: FunctionalPart) -> Functionals:
-        split = as_rows(factors[0]).dimension if (factors := factor_boxes(part)) else 0
+        split = factors[0].dimension if (factors := factor_boxes(part)) else 0
         is_swapped = order[0] >= split
         cut = len(order) - split if is_swapped else split
         if not split or len({axis < split for axis in order[:cut]}) > 1:
@@ -174,12 +174,12 @@ def _one_factor(summand: Factored, side: int, dimensions: Tensor) -> Functionals
 def is_cut_at(split: int, part: FunctionalPart) -> bool:
     """Whether the part is an outer product whose first factor has this many coordinates."""
     if factors := factor_boxes(part):
-        return as_rows(factors[0]).dimension == split
+        return factors[0].dimension == split
     return any(each.is_product and not outer_split(each.outer) for each in factored(part, split))
 
 
-def _joined_orders(*factors: Functionals) -> Order:
-    return normalised(times for each in factors for times in each.parts[0].order or (0,) * each.dimension)
+def _joined_orders(*factors: FunctionalPart) -> Order:
+    return normalised(times for each in factors for times in each.order or (0,) * each.dimension)
 
 
 def as_rows(part: FunctionalPart) -> Functionals:
@@ -280,8 +280,9 @@ class Factored(NamedTuple):
 
     def rows(self) -> Functionals:
         """The rows again, if the factors are paired points."""
-        points = torch.cat([each.parts[0].points for each in self.factors], -1)
-        return Functionals.at(points).derived(_joined_orders(*self.factors)).after(self.outer)
+        parts = [each.parts[0] for each in self.factors]
+        points = torch.cat([part.points for part in parts], -1)
+        return Functionals.at(points).derived(_joined_orders(*parts)).after(self.outer)
 
 
 # Searches and routes recognise rows that they have seen by their identity.
@@ -318,7 +319,7 @@ def _factor_parts(part: FunctionalPart, split: int) -> tuple[FunctionalPart, ...
     """f on each of two supports whose product is this part's, or None if there are none."""
     support = part.support
     if factors := factor_boxes(part):
-        if as_rows(factors[0]).dimension != split:
+        if factors[0].dimension != split:
             raise ValueError(
                 "Got products of boxes that divide the coordinates in different ways; expected one way. Nest the calls "
                 "of `maps.outer` alike, or fix the boxes' `nodes`."

@@ -19,6 +19,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from ..._matrices.algebra import take_rows
+from ..._matrices.base import cache_of
 from ..._matrices.sparse import Sparse, explicit
 from ..._support import memory, parallel
 from ..._support.autograd import Function, first_order, outside_inference_mode
@@ -102,7 +103,7 @@ class Lines:
 @outside_inference_mode
 def of(matrix: LinearOperator, lattice: tuple[int, ...], periods: list[int]) -> Lines:
     """A fixed matrix's ``Lines``, kept with it for as long as it lives."""
-    plans = matrix.__dict__.setdefault("_memoize_cache", {})
+    plans = cache_of(matrix)
     if (key := ("lines", lattice)) not in plans:
         plans[key] = Lines(explicit(matrix), lattice, periods)
     return plans[key]

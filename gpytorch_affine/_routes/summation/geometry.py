@@ -9,7 +9,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ..._matrices.base import Kept
+from ..._matrices.base import Kept, cache_of
 from ..._matrices.sparse import Pattern, Sparse
 from ..._support.autograd import outside_inference_mode
 from ..._support.random import spread_over
@@ -94,5 +94,5 @@ def geometry_of(kept: Recent[Geometry], layout: Layout, first: Tensor, second: T
 
 def kept_with(matrix: LinearOperator) -> Recent[Geometry]:
     """The geometries that live as long as this matrix, or as its pattern, which outlasts learned values."""
-    plans = matrix.pattern.plans if isinstance(matrix, Sparse) else vars(matrix).setdefault("_memoize_cache", {})
+    plans = matrix.pattern.plans if isinstance(matrix, Sparse) else cache_of(matrix)
     return plans.setdefault("summation", Recent())

@@ -21,9 +21,7 @@ from ..._matrices.sparse import Identity
 from ..._support.cost import TYPICAL_VECTORS, Cost, rates_on
 from ...maps._grid import Grid
 from ..base import Block, Route
-from ..tiles.any_kernel import TilesRoute
-from ..tiles.kernel_matrix import TiledRoute
-from ..tiles.radial import RadialRoute
+from ..tiles.any_kernel import tiled_route
 from .geometry import Recent, kept_with
 from .interpolated import GivesWay, InterpolatedKernel, InterpolationError, Options, summation_cost
 
@@ -47,8 +45,7 @@ class SummationRoute(Route):
 
     def cost(self, block: Block) -> Cost | None:
         leaf, left, right = block
-        supports = left.support, right.support
-        dimension = len(left.support.shape) if isinstance(left.support, Grid) else left.support.shape[-1]
+        supports, dimension = (left.support, right.support), left.dimension
         is_series = dimension == 1 and right is left and left.matrix.shape[-2] >= _LONG_SERIES
         fewest = _LONG_SERIES if is_series else _FEWEST_POINTS
         if left.matrix.shape[-1] * right.matrix.shape[-1] < fewest**2 and not self._is_forced():
@@ -56,10 +53,10 @@ class SummationRoute(Route):
         if dimension > 3 or leaf.stateful or any(map(_has_gradients, supports)):
             return None
         batch = leaf.batch_shape.numel()
-        return summation_cost(left.matrix, right.matrix, dimension, _options(block), _tiles(block).effort, batch)
+        return summation_cost(left.matrix, right.matrix, dimension, _options(block), tiled_route(leaf).effort, batch)
 
     def build(self, block: Block) -> Covariance:
-        left, kernel, right = _tiles(block).factors(block)
+        left, kernel, right = tiled_route(block.leaf).factors(block)
         exact, always = self._exactly(block), self._is_forced()
         seconds = math.inf if always else exact.own_cost.of_products(1, TYPICAL_VECTORS)
         options = replace(_options(block), seconds=seconds)
@@ -68,10 +65,6 @@ class SummationRoute(Route):
 
 def _has_gradients(support: Grid | Tensor) -> bool:
     return any(each.requires_grad for each in (support.axes if isinstance(support, Grid) else [support]))
-
-
-def _tiles(block: Block) -> TiledRoute:
-    return RadialRoute() if block.leaf.radial else TilesRoute()
 
 
 def _options(block: Block) -> Options:

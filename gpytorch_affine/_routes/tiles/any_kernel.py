@@ -20,11 +20,11 @@ from ..._support.modules import rebatch_, twin
 from ..._support.second_order import twice_differentiable
 from ..base import Block
 from ..places import Evaluate
-from ..traits import smoothness
+from ..traits import Leaf, smoothness
 from . import loop
 from .evaluate import LabelledKernel, evaluate, is_thread_safe
 from .kernel_matrix import KernelEvaluator, TiledRoute
-from .radial import TINY, Radial, in_one_pass, measure_between, squared_distances, weighted_differences
+from .radial import TINY, Radial, RadialRoute, in_one_pass, measure_between, squared_distances, weighted_differences
 
 _PROBED = 13  # Points on each side of a tile whose memory is measured.
 
@@ -37,6 +37,11 @@ class TilesRoute(TiledRoute):
         frozen, tracked = twin(kernel, Tensor.detach), torch.is_grad_enabled() and sample.numel()
         outside = leaves_of(graph_of([evaluate(frozen, sample, sample).grad_fn])) if tracked else []
         return AnyKernel(frozen, outside), [*kernel.parameters(), *outside]
+
+
+def tiled_route(leaf: Leaf) -> TiledRoute:
+    """The faster of the two routes by tiles that applies to this kernel."""
+    return RadialRoute() if leaf.radial else TilesRoute()
 
 
 class AnyKernel(KernelEvaluator):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._covariances.places import Places
 from ..._kernels.anisotropic import AnisotropicKernel
-from ..._kernels.stock import STATIONARY
+from ..._kernels.stock import STATIONARY, inner_kernels
 from ..._support import parallel
 from ..._support.autograd import Promoting
 from ..._support.cost import rates_on
@@ -74,7 +74,7 @@ def is_thread_safe(kernel: Kernel) -> bool:
     """Whether several threads can ``evaluate`` copies of this kernel at once."""
     if type(kernel).forward not in _COMBINERS and not isinstance(kernel, LabelledKernel):
         return not _calls_kernels(kernel)
-    return all(map(is_thread_safe, getattr(kernel, "kernels", None) or [kernel.base_kernel]))
+    return all(map(is_thread_safe, inner_kernels(kernel)))
 
 
 def _calls_kernels(kernel: Kernel) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._covariances.base import Covariance
 from ..._covariances.places import Places, centres_and_widths
+from ..._matrices.base import cache_of
 from ..._support.arrays import as_numpy
 from ..._support.cost import rates_on
 
@@ -66,7 +67,7 @@ class Layout:
 @torch.no_grad()
 def layout_of(covariance: Covariance) -> Layout | None:
     """None unless there are many rows, with no batch, of which all but a few are local."""
-    kept = vars(covariance).setdefault("_memoize_cache", {})
+    kept = cache_of(covariance)
     if "layout" not in kept:
         applies = covariance.shape[-1] >= _FEWEST_ROWS and not covariance.batch_shape
         places = covariance.structure(Places) if applies else None
