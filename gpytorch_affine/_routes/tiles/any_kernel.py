@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel, ProductKernel, ScaleKernel
@@ -15,16 +14,17 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ..._matrices.base import BatchChange
 from ..._support import memory, parallel
-from ..._support.autograd import Promoting, first_order, graph_of, leaves_of, no_inference_mode
+from ..._support.autograd import Promoting, graph_of, leaves_of, no_inference_mode
 from ..._support.modules import rebatch_, twin
 from ..._support.second_order import twice_differentiable
 from ..base import Block
 from ..places import Evaluate
 from ..traits import Leaf, smoothness
 from . import loop
+from .distances import covar_dist
 from .evaluate import LabelledKernel, evaluate, is_thread_safe
 from .kernel_matrix import KernelEvaluator, TiledRoute
-from .radial import TINY, Radial, RadialRoute, in_one_pass, measure_between, squared_distances, weighted_differences
+from .radial import Radial, RadialRoute, in_one_pass
 
 _PROBED = 13  # Points on each side of a tile whose memory is measured.
 
@@ -160,39 +160,3 @@ def _radial_product(product: ProductKernel, points: Tensor, side: loop.TiledMatr
         scale = scale if base is factor else scale * factor.outputscale
     result = in_one_pass(factors, side)
     return None if result is None else scale * result
-
-
-def covar_dist(
-    x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, square_dist: bool = False, **_: Any
-) -> Tensor:
-    """``Kernel.covar_dist``, whose own version loses digits to the expansion and makes the host wait for a GPU."""
-    if last_dim_is_batch:
-        x1, x2 = x1.mT.unsqueeze(-1), x2.mT.unsqueeze(-1)
-    squares = (x1 - x2).square().sum(-1) if diag else _squared_distances(x1, x2)
-    return squares if square_dist else squares.clamp_min(TINY).sqrt()
-
-
-@twice_differentiable(squared_distances)
-def _squared_distances(first: Tensor, second: Tensor) -> Tensor:
-    return _SquaredDistances.apply(first, second)
-
-
-class _SquaredDistances(torch.autograd.Function):
-    """q between all pairs. Equal points pass on no gradient, not even the infinite one of a square root."""
-
-    @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
-        batch_shape = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
-        centre = first[..., :1, :] if first.shape[-2] else 0
-        first, second = ((points - centre).expand(*batch_shape, -1, -1) for points in (first, second))
-        squares = first.new_empty(*first.shape[:-1], second.shape[-2])
-        measure_between(first, second, 1, has_cusp=True)(slice(None), slice(None), [squares], torch.empty_like(squares))
-        if any(ctx.needs_input_grad):
-            ctx.save_for_backward(first, second, squares <= TINY)
-        return squares
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        first, second, equal = ctx.saved_tensors
-        return tuple(each.mul_(-2) for each in weighted_differences(first, second, grad.masked_fill(equal, 0)))
