@@ -269,6 +269,7 @@ class Sandwich(Covariance):
         return self.is_symmetric and self.inner.is_psd
 
     def _composed(self, left: LinearOperator, right: LinearOperator) -> tuple[LinearOperator, LinearOperator]:
+        """``left`` L and ``right`` R: the sides of ``inner`` in a further sandwich. They are one object if equal."""
         if isinstance(left, Identity) and isinstance(right, Identity):
             return self.left, self.right
         first = compose(left, self.left)

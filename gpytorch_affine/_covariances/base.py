@@ -141,6 +141,7 @@ class Covariance(_Inherited):
         return in_blocks(self, symmetric=self.is_psd)
 
     def _whole(self) -> Tensor:
+        """All of C's entries in one piece, with no check of memory."""
         rows, columns = self.shape[-2:]
         left = Identity.of(rows, self)
         return self._sandwich(left, left if rows == columns else Identity.of(columns, self))
@@ -230,6 +231,7 @@ class Covariance(_Inherited):
         return [part for part in self._args if isinstance(part, Covariance)]
 
     def _with_parts(self, change: Callable[[Covariance], Covariance]) -> Covariance:
+        """C with ``change`` applied to each covariance in it, or C itself if none changes."""
         parts = [change(part) if isinstance(part, Covariance) else part for part in self._args]
         return self if all(map(is_, parts, self._args)) else type(self)(*parts, **self._kwargs)
 
@@ -334,7 +336,7 @@ def with_sides(cost: Cost, left: LinearOperator, right: LinearOperator) -> Cost:
 
 
 def in_memory(covariance: Covariance) -> Covariance:
-    """Dense, if that leaves room for the work on it."""
+    """The covariance held as a dense matrix if eight copies of that fit in memory, and otherwise unchanged."""
     has_room = memory.fits(8, *covariance.shape, on=covariance.device)
     return WrappedOperator(covariance.to_dense()) if has_room else covariance
 

@@ -1,4 +1,4 @@
-"""What the Kronecker and Toeplitz covariances share."""
+"""The base of the Kronecker and Toeplitz covariances: L C Rᵀ by products or by looking up entries, and its cost."""
 
 from __future__ import annotations
 
@@ -55,6 +55,7 @@ class OnLattice(Covariance):
         return self._entries(rows, columns)
 
     def _sandwich_large(self, left: LinearOperator, right: LinearOperator) -> Tensor:
+        """L C Rᵀ by products with C, for where looking up its entries would be slower."""
         return super()._sandwich(left, right)
 
     def _sandwich(self, left: LinearOperator, right: LinearOperator) -> Tensor:

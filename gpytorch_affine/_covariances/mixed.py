@@ -29,6 +29,7 @@ def spread(weights: Tensor, count: int) -> Sparse:
 
 
 def kron(first: Tensor, second: Tensor) -> Tensor:
+    """The Kronecker product of two matrices, with batch dimensions broadcast."""
     # Whole rows are multiplied, since broadcasting over a short last axis is several times slower.
     rows = first.repeat_interleave(second.shape[-1], -1).unsqueeze(-2) * second.tile(first.shape[-1]).unsqueeze(-3)
     return rows.flatten(-3, -2)

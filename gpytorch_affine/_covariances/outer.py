@@ -23,7 +23,7 @@ _FEW_ENTRIES = 2**20  # A larger factor is not formed whole just to read some of
 
 
 class OuterCovariance(KroneckerProduct):
-    """C₁ ⊗ C₂, for factors that are formed only once they are needed. The variances of a large query never do."""
+    """C₁ ⊗ C₂, whose factors are formed only once a product needs them. Its diagonal takes only their diagonals."""
 
     def __init__(self, first: Covariance, second: Covariance) -> None:
         super().__init__(first, second)

@@ -87,6 +87,7 @@ def centres_and_widths(moments: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _points_for_each(matrix: LinearOperator) -> float:
+    """About how many distinct points a small block reads for each of its rows."""
     rows, columns = matrix.shape[-2:]
     return min(entry_count(matrix), _OVERLAP * max(rows, columns)) / max(1, rows)
 

@@ -23,20 +23,20 @@ from .base import Covariance
 
 
 class Structure:
-    """By default a form is lost in all three."""
+    """A form of a covariance. By default it is lost in a multiple, a sum and a sandwich, which then give None."""
 
     def scaled(self, factor: Tensor) -> Self | None:
-        """That of c C."""
+        """The form of c C, for c = ``factor``."""
         return None
 
     @classmethod
     def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
-        """That of a sum, from those of its terms."""
+        """The form of a sum, from the forms of its terms."""
         return None
 
     @classmethod
     def of_sandwich(cls, left: LinearOperator, inner: Covariance, right: LinearOperator) -> Self | None:
-        """That of L C Rᵀ."""
+        """The form of L C Rᵀ, for C = ``inner``."""
         return None
 
 

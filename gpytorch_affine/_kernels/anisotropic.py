@@ -105,7 +105,7 @@ class AnisotropicKernel(Kernel):
         return rotation @ (identity + raw.triu(1).sinh()) * (logs - logs.mean(-1, keepdim=True)).exp()
 
     def mapped(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
-        """What the base is evaluated on. A stationary one is measured from a nearby origin, which keeps the digits."""
+        """M x₁ and M x₂. For a stationary base they are measured from the first point, which keeps their digits."""
         matrix = self.stretch(x1.shape[-1]).to(x1.dtype).mT
         origin = x1.detach()[..., :1, :] if x1.shape[-2] and is_stationary(self.base_kernel) else 0
         first = (x1 - origin) @ matrix

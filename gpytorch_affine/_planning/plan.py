@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -79,7 +78,7 @@ _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
 _LEAST_WORTH_NEIGHBOURS = 0.05
 # Variances usually follow a mean. With many local rows they cost CG little, and a factorisation twice its time again.
 _MANY_ROWS, _WITH_VARIANCES = 4096, 3.0
-_EASING = 1.1
+_EASING = 1.1  # Each step of a search starts this much coarser than the last one ended.
 _MOST_FINER = 5  # Grids that lie apart are merged into an even one with at most so many times the cells.
 ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
 
@@ -158,7 +157,7 @@ def _costs(block: Block, wanted: str) -> dict[Route, Cost]:
 
 
 def _pieces(rows: Functionals) -> list[FunctionalPart]:
-    """The terms, with any filter among stacked maps on its own, so that its structure is seen."""
+    """The rows' parts, with a sum that holds a filter split into its terms, so that routes see the filter."""
     pieces = []
     for term in rows.parts:
         parts = term.matrix.terms if isinstance(term.matrix, MatrixSum) else ()
@@ -204,7 +203,7 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
     if solver is ConjugateGradientSolver and CholeskySolver in fitting:
         # A likelihood is patient, since an estimate that gave way at some hyperparameters would jump there.
         patience = math.inf if job.kind == "likelihood" else 2 * fitting[CholeskySolver].seconds / offer.seconds
-        offer = offer._replace(build=partial(FallbackSolver, system, patience))
+        offer = offer._replace(build=lambda _: FallbackSolver(system, patience))
     return Plan(solver, offer)
 
 
@@ -279,7 +278,7 @@ class Solvers:
         return self._solver(job)
 
     def at_accuracy(self, accuracy: float | None) -> Solvers:
-        """Those of this system with its approximations held to at least this accuracy."""
+        """A copy of these solvers, with the system's approximated kernels at this accuracy. None changes nothing."""
         solvers = copy.copy(self)
         if accuracy is not None:
             solvers._approximate(accuracy)
@@ -291,6 +290,7 @@ class Solvers:
         self.accuracy, self.system = accuracy, system
 
     def _solver(self, job: Job) -> Solver:
+        """A direct solver that is built already, or else the planner's choice for the job, built if it is new."""
         if (direct := next((each for each in self._built.values() if not each.is_iterative), None)) is not None:
             return direct
         with torch.set_grad_enabled(self._with_gradients):
@@ -306,7 +306,7 @@ class Solvers:
         return self._built[solver]
 
     def without_gaps(self, columns: Tensor) -> tuple[Solvers, Index]:
-        """Those of the rows in which these (..., R, k) values are not NaN, and which rows those are."""
+        """The solvers of the rows in which these (..., R, k) values are not NaN, and the index of those rows."""
         missing = columns.isnan()
         if not missing.any():
             return self, EVERYTHING

@@ -33,6 +33,7 @@ def _moments(support: Tensor | Grid) -> Tensor:
 
 @torch.no_grad()
 def _unit(kernel: Evaluate, support: Tensor | Grid) -> Tensor:
+    """For each axis, a length over which the kernel changes about as much as along the others."""
     low, high = bounds(points := _points(support))
     octaves = lengths_in_octaves(kernel, lambda some: kernel(some, some).diagonal(), points, points)
     return torch.where(high > low, high - low, 1.0) * 2**octaves

@@ -57,7 +57,7 @@ class System(NamedTuple):
         return Sum.of(self.signal, Diagonal(self.noise))
 
     def cost(self) -> Cost:
-        """That of forming the signal, and of products with it."""
+        """The cost of forming the signal, and of products with it."""
         return self.signal.own_cost
 
     @property

@@ -208,9 +208,8 @@ class ConjugateGradientSolver(Solver):
         while restarts < _MOST_RESTARTS:
             is_exact, before = matrix is self._fixed, sizes
             aims = limits if is_exact else limits.maximum(self._quick_error * sizes)
-            solution += _iterate(partial(_times, matrix), self._preconditioner.solve, residuals, aims, self.most_steps)[
-                0
-            ]
+            product = partial(_times, matrix)
+            solution += _iterate(product, self._preconditioner.solve, residuals, aims, self.most_steps)[0]
             residuals = rhs - _times(self._fixed, solution)  # The recurrence drifts from the true residual.
             sizes, restarts = residuals.norm(dim=-1), restarts + is_exact
             if self._rounded:
@@ -231,11 +230,8 @@ class ConjugateGradientSolver(Solver):
 
         For B = G S Gᵀ, log det S is the preconditioner's plus Σ zᵀ log(B) z, by Lanczos quadrature.
         """
-        count, tolerance, preconditioner = (
-            _probes_needed(self.sampling_tolerance),
-            _PROBE_TOLERANCE,
-            self._preconditioner,
-        )
+        preconditioner = self._preconditioner
+        count, tolerance = _probes_needed(self.sampling_tolerance), _PROBE_TOLERANCE
         if recall.is_remembering() and self._cost.of_products(1, count) > _LONG_LIKELIHOOD:
             # With n probes, the variance of fitted hyperparameters grows by only about 1 / n.
             count, tolerance = math.ceil(count / _SEARCH_ECONOMY), _SEARCH_PROBE_TOLERANCE
@@ -320,6 +316,7 @@ def _coloured_signs(order: Tensor, count: int) -> Tensor:
 
 
 def _by_vector(history: list[Tensor]) -> np.ndarray:
+    """The history of ``_iterate`` as (vectors, step length or energy, steps)."""
     return as_numpy(torch.stack(history, -1).movedim(0, 1))
 
 

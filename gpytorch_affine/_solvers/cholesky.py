@@ -37,6 +37,7 @@ def factorisation_seconds(rows: int, job: Job, rates: Rates) -> float:
 
 
 def cholesky_solver(system: System) -> CholeskySolver:
+    """The solver from S's Cholesky factor, or from a pivoted one if S is singular or nearly so."""
     covariance = system.covariance()
     dense = covariance.to_dense()
     variances = covariance.rounding_scale(dense)

@@ -24,7 +24,7 @@ class FallbackSolver(Solver):
     They fail too if they take ``patience`` times the steps that were expected.
     """
 
-    def __init__(self, system: System, patience: float, _: object) -> None:
+    def __init__(self, system: System, patience: float) -> None:
         super().__init__(system)
         iterative = ConjugateGradientSolver(system)
         iterative.most_steps = round(min(iterative.most_steps, patience * iterative.expected_steps))

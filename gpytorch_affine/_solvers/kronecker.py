@@ -33,6 +33,7 @@ def solves_for(job: Job) -> int:
 
 
 def _whole_form(system: System) -> KroneckerForm | None:
+    """The signal's Kronecker form, if the rows are all of its lattice, in order."""
     form = None if system.batch_shape else system.signal.structure(KroneckerForm)
     return form if form is not None and isinstance(form.left, Identity) and form.right is form.left else None
 
@@ -73,10 +74,8 @@ class KroneckerSolver(Solver):
         self._factors, self._noise = factors, noise
         scales = [each.rsqrt().unsqueeze(-1) for each in _profiles(noise.detach(), factors)]
         vectors, signal = eigenbasis([scale * each * scale.mT for scale, each in zip(scales, factors, strict=True)])
-        self._vectors, self._row_scales = (
-            list(map(torch.mul, scales, vectors)),
-            outer_product([s[:, 0] for s in scales]),
-        )
+        self._vectors = list(map(torch.mul, scales, vectors))
+        self._row_scales = outer_product([scale[:, 0] for scale in scales])
         self._values = (signal + noise.detach()[0]).reshape(-1, 1)
         self._kept = self._values > 4 * torch.finfo(signal.dtype).eps * self._values.max()
         self._inverse = torch.where(self._kept, 1 / self._values, 0.0)

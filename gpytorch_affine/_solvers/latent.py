@@ -139,7 +139,7 @@ def _gram(factor: LinearOperator, noise: Tensor) -> Tensor:
 
 
 def _compression(factor: LinearOperator, noise: Tensor, gram: Tensor) -> tuple[LinearOperator, Tensor]:
-    """P and T."""
+    """P, which takes the rows to their sufficient statistics with P D Pᵀ = I, and T = P U."""
     variances = gram.diagonal(dim1=-2, dim2=-1)
     root = cholesky_or_none(gram + torch.diag_embed(variances == 0), variances, _GRAM_PIVOT)
     if root is None:

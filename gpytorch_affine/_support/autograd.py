@@ -1,4 +1,4 @@
-"""Small helpers around autograd."""
+"""Autograd: walks over its graph, the base of hand-written gradients, and contexts for caches and users' code."""
 
 import contextlib
 import contextvars
@@ -45,7 +45,7 @@ def cut_from_graph(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 class Function(torch.autograd.Function):
-    """One whose ``backward`` has the settings of its ``forward``. On a GPU it runs in a thread without them."""
+    """A function whose ``backward`` runs with the settings of its ``forward``, which a GPU's backward thread lacks."""
 
     def __init_subclass__(cls) -> None:
         forward, backward = cls.forward, cls.backward

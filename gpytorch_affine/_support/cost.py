@@ -85,6 +85,7 @@ def _duration(seconds: float) -> str:
 
 @contextmanager
 def repeated(times: int) -> Iterator[None]:
+    """Within this, ``require_time`` counts each piece of work so many times, as for the steps of a fit."""
     with assigned(_repeats, times):
         yield
 

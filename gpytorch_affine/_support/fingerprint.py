@@ -53,6 +53,7 @@ def _comparable(value: Any) -> Iterator[Any]:
 
 
 def is_same(value: Any, before: Any) -> bool:
+    """Whether two values are equal, and of one type. Tensors must share dtype and device too, and NaN equals NaN."""
     if not (isinstance(value, Tensor) and isinstance(before, Tensor)):
         return value is before or (type(value) is type(before) and bool(value == before))
     if (value.dtype, value.device, value.shape) != (before.dtype, before.device, before.shape):

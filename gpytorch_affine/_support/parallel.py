@@ -108,7 +108,7 @@ current_team = _team.get
 
 
 def alone() -> Any:
-    """For work that differs from rank to rank."""
+    """A context in which this rank shares no work, for work that differs from rank to rank."""
     return assigned(_team, ALONE)
 
 

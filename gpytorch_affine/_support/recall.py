@@ -15,6 +15,7 @@ _kept: ContextVar[dict[str, dict[Any, Any]] | None] = ContextVar("kept", default
 
 @contextmanager
 def remembering(on: bool = True) -> Iterator[None]:
+    """Within this, ``kept`` gives the same dicts at each call, starting empty. With ``on=False`` it keeps nothing."""
     with assigned(_kept, defaultdict(dict) if on else None):
         yield
 

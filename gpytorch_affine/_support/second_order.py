@@ -32,7 +32,7 @@ def with_plain_formula(value: Tensor, plain: Callable[..., Tensor], *arguments: 
 
 
 def twice_differentiable(plain: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """The same as a decorator. Within another plain formula, the fast function is not called at all."""
+    """``with_plain_formula`` as a decorator. Within another plain formula, the fast function is not called at all."""
 
     def decorate(fast: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(fast)

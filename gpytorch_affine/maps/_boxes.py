@@ -70,7 +70,7 @@ def boxes(
 
 
 def _layout_of(lower: Any, upper: Any, time_unit: Any) -> Layout:
-    """That of corners that hold times, text or intervals. Each of the two must have its times where the other does."""
+    """The layout of corners that hold times, text or intervals. Raises unless both have as many columns of times."""
     unit = as_time_unit(time_unit)
     first, second = (
         [Clock(True, unit) if is_text(each) else Clock.of(each, unit) for each in columns_of(corners)]

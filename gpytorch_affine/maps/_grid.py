@@ -125,10 +125,8 @@ class Grid:
         if self.frame is None and self.sphere is None:
             raise ValueError("The grid has no named dimensions; build it with `Grid.from_xarray(data)`.")
         frame = self.frame or _xarray.unnamed_frame(self.given)
-        names, keys = (
-            list(self.names),
-            list(getattr(coordinates, "variables", None) or getattr(coordinates, "keys", list)()),
-        )
+        names = list(self.names)
+        keys = list(getattr(coordinates, "variables", None) or getattr(coordinates, "keys", list)())
         if self.sphere and (found := geographic_columns(keys)):
             for axis, column in zip(self.sphere, found, strict=True):
                 names[axis] = keys[column]

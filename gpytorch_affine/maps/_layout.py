@@ -96,7 +96,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of_geometries(crs: Any, on_sphere: bool, footprint: Footprint) -> Layout:
-        """That of Shapely's coordinates, (x, y)."""
+        """The layout of Shapely's coordinates, (x, y)."""
         names, sphere = (("lon", "lat"), Sphere(1, 0)) if on_sphere else (("x", "y"), None)
         text = None if crs is None else str(crs)
         return Layout(names, ("x", "y"), sphere=sphere, is_settled=True, crs=text, footprint=footprint)
@@ -120,10 +120,8 @@ class Layout(NamedTuple):
         if (footprint := self.footprint or other.footprint) and self.crs and other.crs and self.crs != other.crs:
             slack = 1e-4 * max(high - low for low, high in footprint)
             check_same_system(self.crs, other.crs, tuple(product(*footprint)), slack, "some rows", "others")
-        named, settled = (
-            self if self.names or (self.keys and not other.names) else other,
-            [each for each in (self, other) if each.is_settled],
-        )
+        named = self if self.names or (self.keys and not other.names) else other
+        settled = [each for each in (self, other) if each.is_settled]
         sphere = settled[0].sphere if settled else self.sphere or other.sphere
         self.check_sphere(sphere)
         other.check_sphere(sphere)
@@ -241,7 +239,7 @@ def _from_geometries(points: Any, name: str) -> tuple[Any, Layout]:
 
 
 def _sphere_of(table: Any, names: tuple[Hashable, ...]) -> Sphere | None:
-    """That of a table with columns of latitudes and longitudes."""
+    """Which of a table's columns are latitude and longitude, by their names. None if a latitude is past a pole."""
     if (found := geographic_columns(names)) is None:
         return None
     latitudes = as_tensor(table.iloc[:, found[0]] if hasattr(table, "iloc") else table[:, found[0]], "The latitude")

@@ -207,9 +207,7 @@ class AffineMap(nn.Module):
         values = by_cell(without_unit(values, "values"), part.support, "values")
         values = as_tensor(values, "values").to(rows.offset.device)
         shape = part.support.shape if isinstance(part.support, Grid) else part.matrix.shape[-1:]
-        if (
-            outer_split(part.matrix) and len(shape) == 1
-        ):  # Values may have an axis or more for each of the two supports.
+        if outer_split(part.matrix) and len(shape) == 1:  # Each of the two supports may have axes of its own.
             endings = (values.shape[-axes:] for axes in range(1, values.dim() + 1))
             lattice = innermost_lattice(part.matrix)
             shape = next((e for e in endings if e.numel() == shape.numel() and _refines(e, lattice)), shape)

@@ -32,7 +32,7 @@ class Shapes:
 
     @cached_property
     def cells(self) -> Overlay:
-        """Their connected parts."""
+        """The overlay whose cells are these polygons' connected parts, uncut."""
         return Overlay.of([self], cut=False)
 
     def hold(self, points: np.ndarray) -> np.ndarray:
@@ -43,7 +43,7 @@ class Shapes:
         return np.isin(np.arange(len(points)), found)
 
     def mesh(self, counts: np.ndarray | int, device: torch.device) -> RegionMesh:
-        """That of these polygons alone, uncut, with so many nodes in each."""
+        """The mesh of these polygons alone, uncut, with so many nodes in each."""
         return RegionMesh(self.cells, np.broadcast_to(counts, len(self.polygons)), range(len(self.polygons)), device)
 
 
@@ -211,7 +211,7 @@ class RegionMesh:
         return Sparse(shares, pattern=Pattern(rows, cells, (len(self.polygons), len(overlay.pieces.areas))))
 
     def shares_about(self, nodes: Tensor, cells: Tensor, faces: Sequence[Tensor]) -> Tensor:
-        """As ``Mesh.shares_about``."""
+        """For each node, the share of its cell's area that lies between the same x and y ``faces`` as it does."""
         own, shares = self.overlay.on_lattice(faces)
         x, y = (torch.bucketize(nodes[:, i].cpu().contiguous(), own[i][1:-1], right=True) for i in (0, 1))
         keys = shares.pattern.rows * shares.shape[1] + shares.pattern.columns

@@ -78,6 +78,7 @@ def product_layout(first: Layout, second: Layout, sizes: tuple[int, int]) -> Lay
 
 
 def joined_spheres(first: Sphere | None, second: Sphere | None, split: int) -> Sphere | None:
+    """The ``Sphere`` of points with ``split`` coordinates of the first kind and then those of the second."""
     if first and second:
         raise ValueError("Both maps are on the sphere; expected at most one. Give the other's grid `sphere=False`.")
     return first or (second and Sphere(*(axis + split for axis in second)))

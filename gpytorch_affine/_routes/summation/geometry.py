@@ -75,7 +75,7 @@ class Geometry:
     @Kept
     @outside_inference_mode
     def for_products(self) -> Interactions:
-        """Those of one row that reads every target with one that reads every source."""
+        """The interactions for K v: between one row that reads every target and one that reads every source."""
         tree = self.tree
         return Interactions(tree, self._whole(tree.targets), self._whole(tree.sources), tree.is_symmetric)
 

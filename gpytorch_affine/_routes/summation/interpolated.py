@@ -176,6 +176,7 @@ class InterpolatedKernel(Covariance):
         return self._sum(self._summation(interactions), Summation.sandwich, first.values, second.values)
 
     def _summation(self, interactions: Interactions) -> Summation:
+        """The plan of a pass over these interactions. It raises ``GivesWay`` if there is none, or it is too slow."""
         orders, team = self._orders, parallel.current_team()
         if orders is None or not memory.fits(8, interactions.links, on=self.device):
             raise GivesWay
@@ -226,7 +227,7 @@ class InterpolatedKernel(Covariance):
         return geometry_of(options.kept, layout, first, second)
 
     def _is_found_stationary(self) -> bool:
-        """A subclass or a user's kernel often is, and then shares its blocks of K."""
+        """Whether trial evaluations show the kernel to be stationary, as a user's often is. Boxes then share blocks."""
         sides, tensors = dict.fromkeys([self.exact.first, self.exact.second]), cut_from_graph(self.exact.tensors)
         with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
             return self._takes_batches and probes.is_stationary(self.exact.formula.block, tensors, torch.cat([*sides]))
@@ -239,7 +240,7 @@ class InterpolatedKernel(Covariance):
     @Kept
     @torch.no_grad()
     def _takes_batches(self) -> bool:
-        """A user's kernel may not expect a batch of points, and then raise anything, or return other values."""
+        """Whether the kernel gives the right values for a batch of points. A user's may raise, or give others."""
         if self.exact.formula.takes_batches:
             return True
         first, second = self._sample(18).view(3, 12, -1).split([5, 7], 1)
@@ -255,6 +256,7 @@ class InterpolatedKernel(Covariance):
     @Kept
     @torch.no_grad()
     def _orders(self) -> Orders | None:
+        """The orders that reach the accuracy, or None if the kernel is too rough for them or their blocks too large."""
         tree = self._geometry.tree
         frame, sample = tree.frame, self._sample(_PROBED_BOXES)
         origin, variance = self._origin, float(self._variances(sample).max())

@@ -169,14 +169,10 @@ class Interactions:
                     )
                 chosen.append((pairs, some))
                 sizes.append((pairs.source_nodes, blocks, int(counts.sum())))
-        entries = heights * ((links + 1) // 2).clamp_max(
-            self.right.rows
-        )  # A row tends to touch several of the sources.
-        load = (
-            torch.stack([links / _LINKS[boxes.frame.dimension - 1], entries / _ENTRIES, values / _VALUES])
-            .amax(0)
-            .double()
-        )
+        # A row tends to touch several of the sources.
+        entries = heights * ((links + 1) // 2).clamp_max(self.right.rows)
+        loads = [links / _LINKS[boxes.frame.dimension - 1], entries / _ENTRIES, values / _VALUES]
+        load = torch.stack(loads).amax(0).double()
         panel = ((load.cumsum(0) - load) / memory.tile_size(load.device) ** 2).long()
         return _Work(chosen, sizes, float(entries.sum()), panel)
 

@@ -100,6 +100,7 @@ class FastSummation(Alternatives):
         return Sandwich(self.fast.left, self._kernel.changed(**options), self.fast.right)
 
     def _pays(self, seconds: Callable[[Cost], float]) -> bool:
+        """Whether fast summation is forced, or with its checks takes fewer of these seconds than the exact route."""
         return self._always or _WITH_CHECKS * seconds(self.fast.own_cost) < seconds(self.exact.own_cost)
 
     def _multiplies(self) -> bool:

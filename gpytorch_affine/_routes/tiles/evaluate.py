@@ -23,7 +23,7 @@ _COMBINERS = (ScaleKernel.forward, ProductKernel.forward, AdditiveKernel.forward
 
 
 class LabelledKernel(Kernel):
-    """One of ours around a ``base_kernel``, on points with a label as their last column. It can be called directly."""
+    """A kernel around a ``base_kernel``, on points that end in a label. Its ``forward`` can be called directly."""
 
 
 def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = False) -> Tensor:
@@ -55,7 +55,7 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
 
 
 def places_on_grids(block: Block) -> Places:
-    """Those of a block's K alone, whose entries are looked up in a table."""
+    """The ``Places`` of a block's K, without A and B, for a route that looks its entries up in a table."""
     leaf, left, right = block
     kernel = partial(evaluate, leaf.kernel, selected=True)
     return places_of(kernel, left.support, right.support, rates_on(left.matrix.device).lookup)

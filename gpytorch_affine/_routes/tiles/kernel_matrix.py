@@ -300,6 +300,7 @@ def _most_columns(matrix: LinearOperator) -> int:
 
 
 def _cost(left: loop.TiledMatrix, right: loop.TiledMatrix) -> int:
+    """The relative work of A K Bᵀ if ``left`` reduces every tile of K, and ``right`` only the results."""
     return left.work * right.columns + 4 * left.rows * right.work
 
 

@@ -99,6 +99,7 @@ class TiledMatrix:
 
 @outside_inference_mode
 def _plan(pattern: Pattern, size: int) -> tuple[Tensor, list[Block]]:
+    """The used columns, sorted by the first row that reads each, and their blocks of ``size`` without values."""
     by_column, entry_order = pattern.transposed
     used, counts = by_column.rows.unique_consecutive(return_counts=True)
     if not len(used):
@@ -126,6 +127,7 @@ def _plan(pattern: Pattern, size: int) -> tuple[Tensor, list[Block]]:
 
 
 def _filled(block: Block, values: Tensor) -> Block:
+    """A planned block with its share of the matrix's values, stored dense or sparse, whichever multiplies faster."""
     assert block.pattern is not None
     matrix = Sparse(values[..., block.entries], pattern=block.pattern)
     if len(block.pattern.rows) >= _DENSE_BLOCK * matrix.shape[-2:].numel():

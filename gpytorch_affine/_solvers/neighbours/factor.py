@@ -75,7 +75,7 @@ def _sizes(layout: Layout, economy: int) -> tuple[int, int]:
 
 
 def groups_of(layout: Layout, widening: int = 1, economy: int = 2) -> list[Groups]:
-    """In batches, from coarse to fine. Wide rows come first, and are no row's neighbours."""
+    """The groups and their neighbours, in batches from coarse to fine. Wide rows go first, as no row's neighbours."""
     size, neighbours = _sizes(layout, economy)
     members, nearest = ordered_groups(layout.centres(), size, widening * neighbours)
     positions, wide = np.concatenate([nearest, members], 1), layout.wide.unsqueeze(0)

@@ -54,7 +54,7 @@ class Layout:
         return self._places.unit()
 
     def centres(self) -> np.ndarray:
-        """Those of the local rows, in units in which the kernel is about isotropic."""
+        """The centres of the local rows, in units in which the kernel is about isotropic."""
         return as_numpy(self._centres[self.local] / self.unit)
 
     def centres_of(self, others: Places) -> tuple[Tensor, np.ndarray]:
@@ -66,7 +66,7 @@ class Layout:
 
 @torch.no_grad()
 def layout_of(covariance: Covariance) -> Layout | None:
-    """None unless there are many rows, with no batch, of which all but a few are local."""
+    """The covariance's cached ``Layout``. None unless it has many rows and no batch, and all but a few are local."""
     kept = cache_of(covariance)
     if "layout" not in kept:
         applies = covariance.shape[-1] >= _FEWEST_ROWS and not covariance.batch_shape

@@ -34,7 +34,7 @@ class GivenLocal(NamedTuple):
 
     @staticmethod
     def of(system: System, layout: Layout) -> GivenLocal | None:
-        """None unless a few wide rows have a learned noise of their own."""
+        """The regression of the wide rows on the local ones. None unless they are few, and learn their own noise."""
         local, wide = layout.local, layout.wide
         if not 0 < len(wide) <= _MOST_ROWS or not _has_own_parameter(system.noise, wide, local):
             return None
