@@ -31,7 +31,7 @@ from .._kernels.anisotropic import AnisotropicKernel
 from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
 from .._planning.plan import route_covariance
-from .._routes.fft.sums import with_merged_tables
+from .._routes.merging import with_merged_terms
 from .._routes.native import set_trace_term
 from .._routes.traits import Leaf, lacks_weights
 from .._support.autograd import Promoting
@@ -284,7 +284,7 @@ def covariance_terms(terms: Sequence[KernelTerm], left: Functionals, right: Func
 
 
 def total_covariance(parts: Iterable[CovarianceTerm]) -> Covariance:
-    return with_merged_tables(Sum.of(*(part.covariance() for part in parts)))
+    return with_merged_terms(Sum.of(*(part.covariance() for part in parts)))
 
 
 def prior_covariance(kernel: Kernel, left: Functionals, right: Functionals, *, selected: bool = False) -> Covariance:

@@ -1,20 +1,20 @@
-"""A C₁ Bᵀ + A C₂ Bᵀ = A (C₁ + C₂) Bᵀ: stationary terms on one lattice share one table, and so one set of FFTs."""
+"""A C₁ Bᵀ + A C₂ Bᵀ = A (C₁ + C₂) Bᵀ: terms that share one table of lags, or one pass over a costly map."""
 
 from __future__ import annotations
 
 from linear_operator import LinearOperator
 
-from ..._covariances.algebra import Sandwich, Sum, terms_of
-from ..._covariances.alternatives import Alternatives
-from ..._covariances.base import Covariance
-from ..._matrices.base import product_seconds
-from ..._matrices.sparse import Identity
-from .toeplitz import Toeplitz
+from .._covariances.algebra import Sandwich, Sum, terms_of
+from .._covariances.alternatives import Alternatives
+from .._covariances.base import Covariance
+from .._matrices.base import product_seconds
+from .._matrices.sparse import Identity
+from .fft.toeplitz import Toeplitz
 
 _NEGLIGIBLE = 1e-4  # Seconds.
 
 
-def with_merged_tables(total: Covariance) -> Covariance:
+def with_merged_terms(total: Covariance) -> Covariance:
     """The same sum, with one term for those that differ only in their tables of lags, or share a costly map."""
     terms: list[Covariance] = []
     for term in terms_of(total):
@@ -38,7 +38,7 @@ def _merged(first: Covariance, second: Covariance) -> Covariance | None:
     if type(first) is Alternatives and type(second) is Alternatives:
         for_products = _merged(first.for_products, second.for_products)
         if for_products is not None:
-            return Alternatives(with_merged_tables(Sum.of(first.for_dense, second.for_dense)), for_products)
+            return Alternatives(with_merged_terms(Sum.of(first.for_dense, second.for_dense)), for_products)
     return None
 
 
