@@ -194,10 +194,34 @@ def test_bad_input_is_named(matrix, targets, options, message):
         ga.PositiveAffineGP(ga.AffineMap([0, 1], matrix), targets, **options)
 
 
+def hidden_cycle(seed, count=30):
+    """A field that follows a cycle with a coefficient of 0.7, and its model from totals over whole cycles."""
+    random, places = np.random.default_rng(seed), np.arange(240.0)
+    cycle = np.tile(np.linspace(-1.7, 1.7, 8), 30) + 0.15 * random.normal(size=30).repeat(8)
+    rest = np.linalg.cholesky(0.3 * np.exp(-abs(places[:, None] - places) / 3)) @ random.normal(size=240)
+    field, observed = np.exp(0.7 * cycle + rest), ga.maps.total(places, places // 8)[np.arange(count) % 30]
+    kernel = frozen(matern(0.5, 3.0, 0.3))
+    return field, ga.PositiveAffineGP(observed, observed.apply(field), noise=0, trend=cycle, kernel=kernel)
+
+
+def test_a_covariate_that_rows_nearly_average_away_is_not_exaggerated():
+    errors, covered = [], []
+    for field, model in map(hidden_cycle, range(8)):
+        found, (lower, upper) = model.trend_coefficients(), model.rate(np.arange(240.0)).interval()
+        errors.append(float((found.mean[1] - 0.7) / found.stddev[1]))
+        covered.append((lower.numpy() < field) & (field < upper.numpy()))
+    assert np.mean(np.square(errors)) < 2 and np.mean(covered) > 0.9
+
+
+def test_a_repeated_exact_total_leaves_the_coefficients_as_they_were():
+    once, twice = (hidden_cycle(0, count)[1].trend_coefficients() for count in (30, 31))
+    assert ((twice.mean - once.mean).abs() < 0.02 * once.stddev).all()
+
+
 def test_a_trend_that_diverges_is_named():
     places, peaks = np.arange(12.0), np.array([0, 0, 1, 0, 0, 1.01, 0, 1, 0, 0, 0, 0])
     observed, kernel = ga.maps.total(places, places // 3), frozen(matern(1.5, 3.0, 0.01))
-    with pytest.raises(ValueError, match="grew without bound"):
+    with pytest.warns(ga.ConvergenceWarning, match="did not settle. Use fewer covariates"):
         ga.fit(ga.PositiveAffineGP(observed, [1, 1e6, 1, 1], noise=0, trend=peaks, kernel=kernel))
 
 

@@ -30,6 +30,7 @@ def test_a_table_of_cells_is_read_as_its_grid(monkeypatch):
     support, found = answers()
     assert isinstance(support, ga.Grid)
     assert_close(found, expected, 1e-4)
+    assert expected.max() < 100 * totals.max()  # Six totals say next to nothing of the covariate's coefficient.
 
 
 def test_a_search_on_samples_finds_the_same_peak(monkeypatch):

@@ -28,6 +28,10 @@ from .unregistered import UnregisteredError, check_registered, last_steps
 from .variational import VariationalFit
 
 _USUAL_EVALUATIONS = 50
+_UNSETTLED = (
+    "Its linearisation did not settle. Use fewer covariates or more rows, take the logarithm of a covariate with sharp "
+    "peaks, or allow the kernel more variance."
+)
 _MORE_STEPS = "Raise `max_steps`, or, if the rows are noise-free and the kernel very smooth, allow some noise."
 
 
@@ -134,7 +138,8 @@ def _fitted(
             return FitResult(*fit_exact(model, max_steps, uncertainty, bar)), _MORE_STEPS
     if isinstance(model, LogLinkModel) and getattr(model, "variational_strategy", None) is None:
         with repeated(min(max_steps + 10, _USUAL_EVALUATIONS)):
-            return FitResult(*LinearisedFit(model, bar).run(max_steps, uncertainty)), _MORE_STEPS
+            result = FitResult(*(linearised := LinearisedFit(model, bar)).run(max_steps, uncertainty))
+        return result, _MORE_STEPS if linearised.is_settled else _UNSETTLED
     method = (CountFit if isinstance(model, PoissonAffineGP) else VariationalFit)(model, bar)
     result = FitResult(*method.run(max_steps, batch_size, uncertainty))
     return result, too_few_advice(model) if method.has_too_few else _MORE_STEPS

@@ -59,7 +59,7 @@ class LinearisedFit:
     """The search of an exact model, on rows that are held linear between one descent and the next."""
 
     def __init__(self, model: LogLinkModel, bar: Progress) -> None:
-        self._model, self._is_settled = model, True
+        self._model, self.is_settled = model, True
         with torch.no_grad():
             self._data = model._data()
             self._about = model._first_linearisation(self._data)
@@ -104,7 +104,7 @@ class LinearisedFit:
             is_done = True
             self._linearise()
         with torch.no_grad():
-            return is_done and self._is_settled, float(self._log_likelihood()), self._objective.evaluations
+            return is_done and self.is_settled, float(self._log_likelihood()), self._objective.evaluations
 
     def _learn(self, max_steps: int, uncertainty: bool) -> bool:
         model, objective, starts = self._model, self._objective, cache(self._starts)
@@ -173,7 +173,7 @@ class LinearisedFit:
             self._about = model._first_linearisation(self._data)
         self._data = model._with_gradients(self._data)
         prior = model._frozen_prior(self._rows)
-        known, self._is_settled = converged(prior, self._data, self._about, small_move=small_move)
+        known, self.is_settled = converged(prior, self._data, self._about, small_move=small_move)
         self._about, self._rows, self._linear_samples = known.about, known.rows, {}
 
     def _conditioned(self) -> ModelPosterior:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -25,7 +26,7 @@ from .covariance import JointDraws, PosteriorCovariance, selected_draws
 from .extended import ExtendedSolver, extended
 from .nearby import inverse_diagonal
 
-_HELD_ENTRIES = 2**20
+_HELD_ENTRIES, _SLIGHT = 2**20, 1e-6
 _NEGLIGIBLE_NOISE = 1e-10  # As a share of each row's variance.
 
 
@@ -39,10 +40,12 @@ class Observations:
         trend: H, of shape (..., R, p), if there is a trend.
         job: "likelihood" gives only ``log_density``, and spares the solve that all else needs.
         earlier: The observations of the first rows alone, whose factorisation is then kept.
+        width: The variance that widens the trend if S is singular, as a share of S's trace.
     """
 
     solver: Solver
     _widening: Tensor | None = None
+    _prior: tuple[Tensor, Tensor] | None = None
 
     def __init__(
         self,
@@ -52,6 +55,7 @@ class Observations:
         trend: Tensor | None = None,
         job: Literal["likelihood", "mean"] = "mean",
         earlier: Observations | None = None,
+        width: float = 1.0,
     ) -> None:
         solvers, self.present = solvers.without_gaps(targets.unsqueeze(-1))
         targets, mean = targets[..., self.present], mean[..., self.present]
@@ -62,7 +66,7 @@ class Observations:
         self._problem = solvers, targets, mean, basis, torch.is_grad_enabled()
         self._by_accuracy: dict[float, Observations] = {}
         if basis is not None and isinstance(self.solver, PivotedSolver) and self.solver.rank.min() < targets.shape[-1]:
-            self._widen(basis)
+            self._widen(basis, width)
         self._residuals = (targets.double() - mean.double()).unsqueeze(-1)
         if basis is not None:
             self._trend = _GeneralisedLeastSquares(self.solver, basis, self._residuals)
@@ -73,10 +77,12 @@ class Observations:
         if job == "mean":
             self._weights: Tensor = self._solved(None if earlier is None or basis is not None else earlier._weights)
 
-    def _widen(self, basis: Tensor) -> None:
+    def _widen(self, basis: Tensor, width: float) -> None:
         """Add a Gaussian term in H to the flat one. It changes no result, and frees rows that differ only by H β."""
         variances = self.solver.operator.diagonal().detach().sum(-1)
-        self._widening = _orthonormalising(basis) * torch.where(variances > 0, variances, 1.0).sqrt()[..., None, None]
+        self._widening = (
+            _orthonormalising(basis) * (width * variances.where(variances > 0, 1.0)).sqrt()[..., None, None]
+        )
         root = DenseLinearOperator(basis @ self._widening)
         self._solvers = Solvers(System.of(self.solver.operator, low_rank(root, root))).at_accuracy(
             self._solvers.accuracy
@@ -89,13 +95,34 @@ class Observations:
             return self.solver.updated(earlier_weights, self._residuals)
         return polished(self.solver, self._residuals, self.solver.solve_for_means(self._residuals))
 
+    def weights_of(self, columns: Tensor) -> Tensor:
+        """P v = S⁻¹ (v − H β̂), for each column v as the targets, with its own β̂."""
+        return self.solver.solve(columns) - self._trend.solved @ (self._trend.solved.mT @ columns)
+
+    def with_prior(self, slope: Tensor, precision: Tensor) -> Observations:
+        """The same, for predictions only, with the prior exp(cᵀβ − βᵀΛβ / 2): a slope c, (p, 1), and a precision Λ."""
+        # The prior misses the Gaussian term that widens a trend, so that term has to be slight.
+        result = copy.copy(self) if self._widening is None else Observations(*self._problem[:4], width=_SLIGHT)
+        trend, root = copy.copy(result._trend), result._trend.root
+        factor = torch.linalg.cholesky(root.mT @ precision @ root + torch.diag_embed(torch.ones_like(root[0])))
+        trend.root, trend.solved = (
+            torch.linalg.solve_triangular(factor.mT, each, upper=True, left=False) for each in (root, trend.solved)
+        )
+        whitened = trend.root.mT @ (slope - precision @ trend.coefficients)
+        trend.coefficients = trend.coefficients + trend.root @ whitened
+        result._residuals = result._residuals - self._basis @ (trend.root @ whitened)
+        result._weights = result._weights - trend.solved @ whitened
+        result._trend, result._prior, result._by_accuracy = trend, (slope, precision), {}
+        return result
+
     @outside_inference_mode
     def _at_accuracy(self, accuracy: float) -> Observations:
         """The present rows, solved again with a finer approximation of the kernel."""
         if accuracy not in self._by_accuracy:
             solvers, targets, mean, basis, with_gradients = self._problem
             with torch.set_grad_enabled(with_gradients):
-                self._by_accuracy[accuracy] = Observations(solvers.at_accuracy(accuracy), targets, mean, basis)
+                finer = Observations(solvers.at_accuracy(accuracy), targets, mean, basis)
+                self._by_accuracy[accuracy] = finer if self._prior is None else finer.with_prior(*self._prior)
         return self._by_accuracy[accuracy]
 
     def log_density(self) -> Tensor:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,10 +18,10 @@ from torch import Tensor
 from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
 from .._inference.posterior import Posterior
-from .._matrices.base import times_vector
+from .._matrices.base import multiply, times_vector
 from .._matrices.sparse import Sparse
-from .._priors.terms import Prior
-from .._support import memory
+from .._priors.terms import Prior, query_covariances
+from .._support import memory, random
 from ..maps._functionals import Boxes, Functionals, stacked
 from .exposures import Exposures
 from .posterior import ModelPosterior
@@ -31,6 +31,8 @@ _MOST_ROUNDS = 60
 SMALL_MOVE = 0.02  # In posterior standard deviations, as a root mean square. The largest may be ten times that.
 _LONGEST_STEP = 3.0  # In any logarithm.
 _LEAST_RATE = 0.02
+_PROBES = 31
+_TREND_WITHIN = 2.0  # The variance that each covariate is expected to give f within a row.
 
 
 class Data(NamedTuple):
@@ -98,6 +100,39 @@ class Linearised(Posterior):
         self.effects, self.errors = about.noise(data)
         noise = Diagonal(self.effects + self.errors)
         super().__init__(prior.terms, rows, noise, about.targets(data), prior.mean_of(rows), prior.basis_of(rows))
+        if prior.trend not in (None, "constant"):
+            with torch.no_grad():
+                basis = cast(Tensor, prior.basis_of(data.exposures.points)).nan_to_num()
+                slope, precision = self._determinant_slope(basis), self._covariance_within(basis) / _TREND_WITHIN
+            self.observations = self._by_level[0] = self.observations.with_prior(slope, precision)
+
+    def _covariance_within(self, basis: Tensor) -> Tensor:
+        """W, the mean covariance of the trend's basis within a row, so that βᵀWβ is the trend's variance there.
+
+        β needs a prior on that. Under any steep trend a total is its row's highest point, so the data hardly object.
+        """
+        zeros = torch.zeros_like(basis[:, 0]).masked_fill(self.data.is_zero, -torch.inf)
+        shares, present = self.data.exposures.shares(zeros, with_offset=False)[0], self.targets.isfinite()
+        weights = times_vector(shares.mT, present.double()).unsqueeze(-1)
+        centred = basis - (weights * basis).sum(0) / weights.sum()
+        means = (shares @ centred)[present]
+        return (centred.mT @ (weights * centred) - means.mT @ means) / len(means)
+
+    def _determinant_slope(self, basis: Tensor) -> Tensor:
+        """The gradient of −½ log det S in the trend's coefficients β, (p, 1).
+
+        β moves the shares, and so the rows' covariance S = π K πᵀ + noise. Gauss-Newton sees how a larger S excuses the
+        residuals but not what it costs, and would favour any β that puts each row's weight on a few points.
+        The gradient is −tr(P D K πᵀ), with D = ∂π/∂β = π ⊙ (z − π z) for the trend's basis z at the points. P is S⁻¹
+        with the trend projected out, as it is from the residuals, so that the two cancel on average.
+        """
+        points, present, shares = self.data.exposures.points, self.observations.present, self.about.shares(self.data)[0]
+        probes = _probes(self.observations.solver.operator.shape[-1], self.targets)
+        left, right = probes.new_zeros(2, len(self.targets), probes.shape[-1])
+        left[present], right[present] = probes, self.observations.weights_of(probes)
+        gains = multiply(query_covariances(self.cross_terms(points))[1], right)
+        slopes = shares.mT @ (left * (shares @ gains)) - (shares.mT @ left) * gains
+        return basis.mT @ slopes.sum(-1, keepdim=True)
 
     @cached_property
     @torch.no_grad()
@@ -246,6 +281,14 @@ def converged(
         last = move
         about = Linearisation(*(torch.cat(about) + rate * _shortened(move, sizes)).split(sizes))
     return posterior, False
+
+
+def _probes(count: int, like: Tensor) -> Tensor:
+    """Fixed columns U with E[U Uᵀ] = I, for a trace. That is exact for few rows."""
+    with random.private_stream(like.device, seed=1):
+        signs = random.normal((count, 1), like).sign()
+    places, width = torch.arange(count, device=like.device), min(count, _PROBES)
+    return signs * (places.unsqueeze(-1) % width == places[:width])
 
 
 def _shortened(move: Tensor, sizes: list[int]) -> Tensor:
