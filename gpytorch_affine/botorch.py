@@ -58,7 +58,7 @@ class BoTorchAffineGP(ExactAffineGP, GPyTorchModel, FantasizeMixin):
     [[1.0], [3.0]]
     """
 
-    _learns_form = False  # An acquisition function needs a smooth posterior, and boxes then need few nodes.
+    _is_optimised = True
 
     _subset: list[int] | None = None  # The outputs that `subset_output` has kept.
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._models.base import AffineModel
 from .._models.ensemble import map_parameters, set_values, values_in
 from .._models.field_kernel import FieldKernel
 from .._models.posterior import ModelPosterior
@@ -92,8 +93,8 @@ class Evidence(NamedTuple):
 
 
 def learns_form(model: Any) -> bool:
-    """Whether the model has the default kernel, learns its variance, and is of a kind that lets its form change."""
-    kernel = model.covar_module if getattr(model, "_learns_form", False) else None
+    """Whether this is a ready model that has the default kernel, and learns its variance."""
+    kernel = model.covar_module if isinstance(model, AffineModel) else None
     return isinstance(kernel, FieldKernel) and kernel.raw_outputscale.requires_grad
 
 
@@ -169,8 +170,7 @@ class Hyperposterior:
             return [self._climb(0.0, max_steps, -math.inf)]
         found: dict[Form, Mode] = {}
         self.objective = self.levels[0]
-        forms = _FORMS_FOR_BANDS if math.isfinite(self._bands) else _FORMS
-        for form in _FORMS_FOR_POINTS if self._fine is None else forms:
+        for form in self._forms:
             best = max((mode.height for mode in found.values()), default=-math.inf)
             if self._start(form, found, best):
                 found[form] = self._climb(math.log(form.probability), max_steps, best - self._margin)
@@ -182,6 +182,13 @@ class Hyperposterior:
             found = self._finished(found, sample, level, max_steps)
         ranked = sorted(found.values(), key=lambda mode: -mode.mass)
         return ranked[:1] + [mode for mode in ranked[1:] if mode.mass > ranked[0].mass - NEGLIGIBLE]
+
+    @property
+    def _forms(self) -> Sequence[Form]:
+        if self._fine is None:
+            return _FORMS_FOR_POINTS[:1] if self.model._is_optimised else _FORMS_FOR_POINTS
+        forms = _FORMS_FOR_BANDS if math.isfinite(self._bands) else _FORMS
+        return [form for form in forms if form.order > 1 or not self.model._is_optimised]
 
     @property
     def _evidence(self) -> float:

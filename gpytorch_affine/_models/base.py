@@ -73,7 +73,7 @@ class AffineModel(StoresSphere):
     trend: TrendLike | None = None
     prediction_strategy: Any = None
     _columns: list[Any] | None = None  # The outputs' names, if the targets were a DataFrame.
-    _learns_form = True  # Whether `fit` may change the default kernel's order, and add a fine-scale term.
+    _is_optimised = False  # Whether acquisition functions climb the posterior, which must then have slopes.
     _is_stack = False  # Whether the targets were given with a first axis of images or series.
     _keeps_graph = False  # A fantasy's predictions have gradients to its new rows.
     # Until `train` or `eval` is called, a model is in training mode only by default. Once loaded, it then predicts.
@@ -126,9 +126,14 @@ class AffineModel(StoresSphere):
         """The posteriors under the sets of hyperparameters that ``fit`` left open, from each member and its number."""
         weights, members = zip(*self._members(), strict=True)
         posteriors = [condition(member, number) for number, member in enumerate(members)]
-        kernels = (member.covar_module for member in members)
-        orders = [each.matern.nu if isinstance(each, FieldKernel) else math.inf for each in kernels]
+        orders = [member._smoothness() for member in members]
         return AveragedPosterior(weights, posteriors, self.ensemble.averaged_likelihoods(self), orders)
+
+    def _smoothness(self) -> float:
+        """The default kernel has the derivatives below this order, and none with detail in boxes. Others give ∞."""
+        if not isinstance(kernel := self.covar_module, FieldKernel):
+            return math.inf
+        return 0.5 if kernel.has_fine_scale and self._rows(self.observed).has_boxes else kernel.matern.nu
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the observed map, the targets or both. With ``strict``, the number of rows must not change."""

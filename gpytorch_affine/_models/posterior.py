@@ -87,7 +87,7 @@ class ModelPosterior(NamedTuple, Generic[Known]):
 class AveragedPosterior(NamedTuple):
     """The posteriors under several sets of hyperparameters, their weights, and ``averaged_likelihoods``.
 
-    ``orders`` holds each member's ν if the kernel is the default one, and otherwise ∞.
+    ``orders`` holds the order below which each member has derivatives, as far as the model knows.
     """
 
     weights: tuple[float, ...]

@@ -14,6 +14,7 @@ from botorch.models import KroneckerMultiTaskGP, MultiTaskGP, SingleTaskGP, Sing
 from botorch.models.transforms import Log, Normalize, Standardize
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import gpytorch_affine as ga
@@ -160,6 +161,20 @@ def test_optimising_an_acquisition_finds_the_hill(name, build):
     best, value = optimize_acqf(function, BOUNDS, q, 2, 32, options, retry_on_optimization_warning=False)
     assert value.isfinite()
     assert (best - 0.62).abs().min() < 0.15
+
+
+def test_the_default_kernel_allows_for_detail_within_a_window():
+    line, lower = torch.linspace(0, 1, 120)[:, None], torch.arange(12.0)[:, None] / 12
+    truth, query = hill(line) + 0.6 * torch.randn(120), torch.rand(3, 1, 1).requires_grad_()
+    model = fitted(BoTorchAffineGP(ga.maps.boxes(lower, lower + 1 / 12), truth.view(12, 10).mean(-1), noise=0))
+    posterior = model(line)
+    assert ((posterior.mean - truth).abs() < 1.96 * posterior.stddev).double().mean() > 0.85
+    assert (draw_matheron_paths(model, torch.Size([200]))(line).std(0) / posterior.stddev).mean() == pytest.approx(
+        1, 0.2
+    )
+    improvement = acquisition.LogExpectedImprovement(model, 1.0)
+    (slopes,) = torch.autograd.grad(improvement(query).sum(), query)
+    assert_close(slopes.flatten(), (improvement(query + 1e-7) - improvement(query - 1e-7)) / 2e-7, 1e-4)
 
 
 def test_fitting_by_botorchs_own_optimiser_and_storing():
