@@ -101,9 +101,10 @@ class VariationalFit:
         may_grow, go_back, outcome = model.variational_strategy.is_automatic and not is_exact, self._saved(), None
         # The fine-scale term needs an inducing point at every point, and would break the linearisation of counts.
         is_small = is_exact or len(self._rows) * model._points_in_each_row() <= _MOST_FINE_POINTS
-        allows_fine_scale = is_small and model._is_linear and not model._rows(model.observed).has_boxes
-        options = learns_form(model) and (is_exact or may_grow), allows_fine_scale
+        is_plain = model._is_linear and not model._rows(model.observed).has_boxes
+        options = learns_form(model) and (is_exact or may_grow), is_small and is_plain
         evidence = Evidence(self._block_objective(), self._starts, self._blocks.conditioned, *options)
+        evidence = evidence._replace(affords_roughness=is_plain and not self._blocks.is_partial)
         converged, stored = settle(model, evidence, max_steps, uncertainty), model.ensemble.take()
         if converged is not None:
             bound = self._optimal_bound()
