@@ -296,6 +296,12 @@ def test_geometry_is_built_once_follows_the_points_and_dies_with_them(monkeypatc
     assert not any(each() for each in built)
 
 
+def test_routes_show_that_it_gave_way():
+    points = torch.rand(300, 2)
+    assert check_zones(points, matern()).routes().covariance == ("summation",)
+    assert check_zones(points, ROUGH["short period"]()).routes().covariance == ("tiles",)
+
+
 def test_the_planner_takes_it_only_where_it_pays(monkeypatch):
     def routes(count, dimension, **options):
         observed = ga.maps.average(torch.rand(count, dimension, **options), torch.arange(count) % 100)

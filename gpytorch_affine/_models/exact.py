@@ -213,6 +213,8 @@ class ExactAffineGP(AffineModel, ExactGP):
     def routes(self, query: Any = None) -> Routes:
         """The routes and solver of the likelihood, or of the posterior mean at ``query``. Nothing is solved.
 
+        So only after a prediction do the likelihood's routes show whether fast summation gave way to an exact one.
+
         >>> ExactAffineGP([0.0, 1.0], [3.0, 5.0]).routes()
         Routes(covariance=('radial',), solver='cholesky')
         """
@@ -220,10 +222,18 @@ class ExactAffineGP(AffineModel, ExactGP):
         solvers = Solvers(System.of(self._prior().covariance_of(rows), noise))
         system = solvers.without_gaps(self._flat_targets().unsqueeze(-1))[0].system
         solver, offer = plan(system, Job("likelihood" if query is None else "mean"), settings.solver_route.value())
-        shown = system.signal.when_formed() if offer.dense else system.signal
+        signal = system.signal.approximated(0.0) if self._was_solved_exactly(bool(offer.dense)) else system.signal
+        shown = signal.when_formed() if offer.dense else signal
         if query is not None:
             shown = total_covariance(covariance_terms(self._terms(), self._rows(query), rows))
         return Routes(tuple(sorted(shown.routes())), solver.name)
+
+    def _was_solved_exactly(self, formed: bool) -> bool:
+        """Whether the model holds a current posterior whose S, ``formed`` or in products, was not approximated."""
+        if self.prediction_strategy is None or not self.prediction_strategy.is_of(self):
+            return False
+        solver = self.prediction_strategy.posterior.members[0].conditioned.observations.solver
+        return solver.is_iterative != formed and solver.operator.error(formed) is None
 
     def get_fantasy_model(self, inputs: Any, targets: Any, noise: Any = None) -> Self:
         """A new model, in eval mode, with these rows added. It reuses this one's factorisation, and leaves it as it is.
