@@ -221,20 +221,22 @@ class Stopped(BaseException):
     pass
 
 
-def stop(*_):
-    raise Stopped
-
-
-def seconds(call, problem, allowed):
-    """The CPU time of a call on a new model, or infinity if it was stopped. With 0 allowed, it never is."""
+def seconds(call, problem, allowed=math.inf):
+    """The CPU time of a call on a new model, or infinity if it was stopped."""
     model, start = problem.model(), time.process_time()
+
+    def check(*_):
+        if time.process_time() - start > allowed:
+            raise Stopped
+
+    signal.signal(signal.SIGALRM, check)
     try:
-        signal.setitimer(signal.ITIMER_PROF, allowed)
+        signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)  # A timer of CPU time would coarsen its clock.
         call(model, problem)
     except Stopped:
         return math.inf
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
     return time.process_time() - start
 
 
@@ -251,13 +253,12 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of points and rows")
     options = parser.parse_args()
-    signal.signal(signal.SIGPROF, stop)
     print("| Problem | Change | " + " | ".join(CALLS) + " |\n|" + " --- |" * (2 + len(CALLS)))
     for name, build in problems(options.scale).items():
         if chosen := [each for each in CHANGES if all(word in f"{name}: {each}" for word in options.words)]:
             problem = build()
             # A first call also imports modules, and makes plans that the maps keep.
-            usual = {call: min(seconds(call, problem, 0) for _ in range(2)) for call in CALLS.values()}
+            usual = {call: min(seconds(call, problem) for _ in range(2)) for call in CALLS.values()}
             print(f"| {name} | | " + " | ".join(f"{each:.2g} s" for each in usual.values()) + " |", flush=True)
             for change in chosen:
                 if (changed := CHANGES[change](problem)) is not None:
