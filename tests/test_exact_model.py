@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gpytorch_affine as ga
+from gpytorch_affine._inference.covariance import PosteriorCovariance
 
 from .oracle import (
     assert_close,
@@ -197,3 +198,14 @@ def test_work_past_the_memory_limit_is_refused():
 def test_bad_input_is_explained(options, error, message):
     with pytest.raises(error, match=message):
         ga.ExactAffineGP(**{"observed": [0, 1, 2], "targets": [1, 2, 3], **options}).eval()([0.5])
+
+
+def test_adding_the_noise_does_not_compute_the_variances_again(monkeypatch):
+    calls, compute = [], PosteriorCovariance.sandwich_diagonal
+    monkeypatch.setattr(PosteriorCovariance, "sandwich_diagonal", lambda *each: calls.append(1) or compute(*each))
+    model = ga.ExactAffineGP([0.0, 1.0, 3.0], [1.0, 2.0, 0.0]).eval()
+    field = model([0.5, 2.0])
+    field.lazy_covariance_matrix.diagonal().zero_()  # That is the caller's own copy.
+    assert (field.variance > 0).all()
+    assert_close(model.likelihood(field).variance, field.variance + model.likelihood.noise)
+    assert len(calls) == 1

@@ -9,6 +9,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .. import settings
 from .._covariances.algebra import transformed
 from .._covariances.base import Covariance, in_memory
 from .._covariances.places import Places
@@ -55,6 +56,7 @@ class PosteriorCovariance(Covariance):
         if solvers is None or solvers.system.noise.device != marginal.device:
             solvers, draws = solvers_of(marginal), None
         self._solvers, self._draws = solvers, draws
+        self._kept_variances: dict[tuple[object, ...], Tensor] = {}
         self.is_fast = draws is not None and prior.is_fast
         super().__init__(prior, marginal, left, *([] if self.is_psd else [right]), solvers=solvers, draws=draws)
 
@@ -153,8 +155,14 @@ class PosteriorCovariance(Covariance):
         return products.square().sum(-1) + rest
 
     def _diagonal(self) -> Tensor:
-        everything = Identity.of(self.shape[-1], self)
-        return self.sandwich_diagonal(everything, everything)
+        """The variances. They are kept, since a likelihood that adds its noise asks for them again."""
+        everything, key = Identity.of(self.shape[-1], self), (torch.is_grad_enabled(), *settings.snapshot())
+        if key not in self._kept_variances:
+            variances = self.sandwich_diagonal(everything, everything)
+            if variances.requires_grad:  # A backward pass would free their graph.
+                return variances
+            self._kept_variances[key] = variances
+        return self._kept_variances[key].clone()
 
     def _select(self, rows: Index, columns: Index) -> Covariance:
         prior, left = self.prior._getitem(rows, columns), self.left._getitem(rows, slice(None))
