@@ -238,6 +238,8 @@ def check_large(world):
     targets = truth.mean[:size] + torch.linalg.cholesky(truth.covariance[:size, :size]) @ torch.randn(size)
     targets[torch.rand(size) < pick.choice([0, 0, 0.1])] = torch.nan
     seen = (~targets.isnan()).nonzero()[:, 0]
+    if not truth.identifies_trend(seen):
+        return
     density, *expected = truth.given(targets, seen, slice(size, None))
 
     with large_routes(method):
@@ -247,7 +249,7 @@ def check_large(world):
             posterior.mean,
             posterior.variance,
             *expected,
-            1e-8 * variances[size:].clamp_min(1e-4 * variances[size:].mean()),
+            1e-8 * variances[size:].clamp_min(max(1e-4 * variances[size:].mean(), 1e-8)),
         )
         if method == "summation":
             assert max(means.max(), variances.max()) < 1e-3, (means.max(), variances.max())

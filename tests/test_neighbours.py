@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy.spatial import KDTree
 
 import gpytorch_affine as ga
+from gpytorch_affine._covariances.base import WrappedOperator
 from gpytorch_affine._fit import samples, subset
 from gpytorch_affine._planning import plan
 from gpytorch_affine._priors import box_means, draws
@@ -19,6 +20,7 @@ from gpytorch_affine._solvers.neighbours import factor, layout
 from gpytorch_affine._solvers.neighbours.groups import ordered_groups
 from gpytorch_affine._solvers.neighbours.likelihood import by_neighbours
 from gpytorch_affine._solvers.sampling import draws_needed
+from gpytorch_affine._solvers.stand_in import StandIn
 
 from .oracle import assert_close, assert_same_gradients, constant, gram, log_density, log_likelihood, matern
 
@@ -340,3 +342,22 @@ def test_many_boxes_are_refined_as_when_they_are_factorised(width):
         found = model(query)
         assert ((found.mean - exact.mean) / exact.stddev).abs().max() < 1e-3
         assert rms(found.stddev / exact.stddev - 1) < 0.02
+
+
+def test_coarser_sums_stand_in_for_stations_on_a_sphere(monkeypatch):
+    points, query = (torch.nn.functional.normalize(torch.randn(count, 3)) for count in (2000, 30))
+    model = ga.ExactAffineGP(points, (3 * points).sin().sum(-1), kernel=matern(0.5, 1.0), noise=0.01).eval()
+    exact, found, choose = model(query), [], cg.stand_in_for
+    monkeypatch.setattr(cg, "stand_in_for", lambda *arguments: found.append(choose(*arguments)) or found[-1])
+    with ga.settings.solver_route("cg"), ga.settings.covariance_route("summation"):
+        assert ((model(query).mean - exact.mean) / exact.stddev).abs().max() < 2e-3
+    assert found[-1].error > 0 and found[-1].matrix.routes() == {"summation"}
+
+
+def test_a_stand_in_that_is_indefinite_gives_way(monkeypatch):
+    model, _, _ = problem("line")
+    exact = model.eval()(model.observed).mean
+    wrong = WrappedOperator(torch.randn(700).diag())
+    monkeypatch.setattr(cg, "stand_in_for", lambda *_: StandIn(wrong, 1e-3))
+    with ga.settings.solver_route("cg"):
+        assert (model(model.observed).mean - exact).abs().max() < 1e-5

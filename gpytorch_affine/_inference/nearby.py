@@ -144,7 +144,7 @@ class _LocalKriging:
 
     @Kept
     def _for_draws(self) -> tuple[Covariance, Covariance]:
-        return self._solver.gridded(self._cross)
+        return self._solver.stand_ins(self._cross)
 
     def groups(self, queries: np.ndarray, width: int) -> list[np.ndarray]:
         return self._neighbourhoods.groups(queries, width // 4)

@@ -181,8 +181,8 @@ class Solver:
         """Draws from N(0, S⁻¹), one in each column, to within the sampling tolerance."""
         return self.solve_for_variances(self.operator.draw(count))
 
-    def gridded(self, cross: Covariance) -> tuple[Covariance, Covariance]:
-        """S and a cross-covariance, ``gridded`` if that keeps products to within the sampling tolerance."""
+    def stand_ins(self, cross: Covariance) -> tuple[Covariance, Covariance]:
+        """S and a cross-covariance, or quicker ones whose products are within the sampling tolerance."""
         return self.operator, cross
 
     def draw_seconds(self) -> float:

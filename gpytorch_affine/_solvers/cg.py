@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from .. import settings
 from .._covariances.algebra import with_thin_blocks_formed
 from .._covariances.base import Covariance
-from .._matrices.base import fold_batch, generic_vector
+from .._matrices.base import fold_batch
 from .._matrices.matrix_free import has_rounded_products
 from .._support import memory, parallel, random, recall
 from .._support.arrays import as_numpy
@@ -26,6 +27,7 @@ from .neighbours.factor import block_seconds
 from .neighbours.layout import layout_of
 from .preconditioners import Apply, PreconditionerPlan, plan_preconditioner
 from .sampling import draws_needed, sampled_inverse_diagonal
+from .stand_in import stand_in_for
 
 _BLOCK = 256  # The most vectors that are solved for at once.
 _CHECK_EVERY = 4  # Steps, on a device that the host would wait for.
@@ -39,7 +41,8 @@ _LONG_LIKELIHOOD, _SEARCH_ECONOMY, _SEARCH_PROBE_TOLERANCE = 10.0, 4, 1e-3
 _USUAL_WIDTH, _USUAL_DRAWS = 192, 24  # For variances from nearby rows.
 # A mean that takes more seconds may also stop at a residual of so many noise deviations, times `cg_tolerance`.
 _LONG_SOLVE, _IN_NOISE_DEVIATIONS = 2.0, 5e4
-_GRIDDED_GAIN = 0.2  # A round of refinement with a gridded S that leaves more of the residual is the last such.
+# A round of refinement with a stand-in for S is the last such if it leaves more of the residual, or takes more steps.
+_QUICK_GAIN, _MOST_QUICK_STEPS = 0.2, 300
 _DRAW_SHARE = 0.25  # Of the steps of a solve, those that a draw takes.
 
 
@@ -97,21 +100,11 @@ class ConjugateGradientSolver(Solver):
         self._cost, self.expected_steps, self.most_steps = _cost_of_solves(fixed, plan), plan.steps, _MOST_STEPS
         with torch.no_grad():
             self._preconditioner = plan.build()
-            self._quick, self._quick_error = self._gridded_if_close()
-        self._quick_cost = _cost_of_solves(System.of(self._quick), plan)
+            self._quick = stand_in_for(self._fixed, fixed, self._preconditioner, self.sampling_tolerance)
+        self._quick_cost = _cost_of_solves(System.of(self._quick.matrix), plan)
 
-    def _gridded_if_close(self) -> tuple[Covariance, float]:
-        """S ``gridded`` and its error |G (S − S̃) Gᵀ z| / |z| on white noise, or S itself unless that is small."""
-        preconditioner, exact = self._preconditioner, self._fixed
-        if not preconditioner.is_close or (gridded := exact.gridded()) is exact:
-            return exact, 0.0
-        white = generic_vector(exact.shape[-1], exact).unsqueeze(0)
-        probe = preconditioner.whiten_transposed(white)
-        error = float(preconditioner.whiten(_times(exact, probe) - _times(gridded, probe)).norm() / white.norm())
-        return (gridded, error) if error <= self.sampling_tolerance else (exact, 0.0)
-
-    def gridded(self, cross: Covariance) -> tuple[Covariance, Covariance]:
-        return self._quick, cross if self._quick is self._fixed else cross.gridded()
+    def stand_ins(self, cross: Covariance) -> tuple[Covariance, Covariance]:
+        return self._quick.matrix, self._quick.like(cross)
 
     def _in_blocks(self, work: Callable[[slice], Tensor], count: int) -> Tensor:
         """Run a few vectors at a time to the end, so that they stay in cache."""
@@ -185,7 +178,7 @@ class ConjugateGradientSolver(Solver):
                 basis.append(residuals.float() / residuals.norm(dim=-1, keepdim=True).clamp_min(1e-30).float())
                 return residuals.clone()
 
-            _, history = self._solve_whitened(self._quick, white[some], self.sampling_tolerance, kept)
+            _, history = self._solve_whitened(self._quick.matrix, white[some], self.sampling_tolerance, kept)
             weights = white.new_tensor(
                 np.stack([_lanczos(each, lambda values: values**-0.5) for each in _by_vector(history)])
             )
@@ -204,19 +197,20 @@ class ConjugateGradientSolver(Solver):
         """Iterative refinement: CG on the quick S for as long as that helps, with residuals from S itself."""
         limits = (self._tolerance * rhs.norm(dim=-1)).clamp_min(slack)
         solution, residuals = torch.zeros_like(rhs), rhs
-        matrix, restarts, sizes = self._quick, 0, rhs.norm(dim=-1)
+        matrix, restarts, sizes = self._quick.matrix, 0, rhs.norm(dim=-1)
         while restarts < _MOST_RESTARTS:
             is_exact, before = matrix is self._fixed, sizes
-            aims = limits if is_exact else limits.maximum(self._quick_error * sizes)
-            product = partial(_times, matrix)
-            solution += _iterate(product, self._preconditioner.solve, residuals, aims, self.most_steps)[0]
+            aims = limits if is_exact else limits.maximum(self._quick.error * sizes)
+            steps = self.most_steps if is_exact else min(self.most_steps, _MOST_QUICK_STEPS)
+            with suppress(*() if is_exact else (NotConvergedError,)):  # A stand-in may be indefinite.
+                solution += _iterate(partial(_times, matrix), self._preconditioner.solve, residuals, aims, steps)[0]
             residuals = rhs - _times(self._fixed, solution)  # The recurrence drifts from the true residual.
             sizes, restarts = residuals.norm(dim=-1), restarts + is_exact
             if self._rounded:
                 limits = limits.maximum(self._harmless_residual(solution))
             if (sizes <= 2 * limits).all():
                 return solution
-            if not (sizes <= (_GRIDDED_GAIN * before).maximum(2 * limits)).all():
+            if not (sizes <= (_QUICK_GAIN * before).maximum(2 * limits)).all():
                 matrix = self._fixed
         raise _not_converged(residuals, rhs)
 

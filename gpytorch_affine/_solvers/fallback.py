@@ -64,8 +64,8 @@ class FallbackSolver(Solver):
     def _solve(self, rhs: Tensor) -> Tensor:
         return self._attempt(lambda solver: solver._solve(rhs))
 
-    def gridded(self, cross: Covariance) -> tuple[Covariance, Covariance]:
-        return self._solvers[-1].gridded(cross)
+    def stand_ins(self, cross: Covariance) -> tuple[Covariance, Covariance]:
+        return self._solvers[-1].stand_ins(cross)
 
     def solve_for_means(self, residuals: Tensor) -> Tensor:
         if self._tracks_operator or residuals.requires_grad:  # A backward pass may have to give way too.

@@ -30,6 +30,7 @@ _UNJUDGED = 1e-8
 _FEWEST_POINTS = 12_000  # Fewer do not repay the checks.
 _LONG_SERIES = 5000  # Rows on a line. Sums there are cheap at any accuracy, and spare a factorisation.
 _WITH_CHECKS = 1.5  # The time of a sum and of judging its error, over that of the sum.
+_CHECKS_IN_SPACE = 3.0  # The same for products in three dimensions, where a node more on each axis doubles the time.
 
 
 class SummationRoute(Route):
@@ -59,7 +60,7 @@ class SummationRoute(Route):
         left, kernel, right = tiled_route(block.leaf).factors(block)
         exact, always = self._exactly(block), self._is_forced()
         seconds = math.inf if always else exact.own_cost.of_products(1, TYPICAL_VECTORS)
-        options = replace(_options(block), seconds=seconds)
+        options = replace(_options(block), seconds=seconds / (_CHECKS_IN_SPACE if kernel.first.shape[-1] == 3 else 1))
         return FastSummation(Sandwich(left, InterpolatedKernel(kernel, options=options), right), exact, always=always)
 
 
