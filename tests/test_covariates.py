@@ -202,3 +202,17 @@ def test_coefficients_as_a_table():
 def test_bad_covariates_are_refused(points, trend, message):
     with pytest.raises(ValueError, match=message):
         model_of(ga.maps.average(points, ZONES), trend)
+
+
+def test_a_trend_with_more_categories_than_a_sample_has_rows_is_fitted(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, farms = np.arange(240.0), rng.permutation(240) % 30
+    targets = np.sin(x / 9) + 100 * rng.normal(size=30)[farms] + 0.1 * rng.normal(size=240)
+    trend, results = pd.DataFrame({"farm": pd.Categorical(farms)}), []
+    for name in ("_FEWEST_ROWS", "_MOST_ROWS"):
+        monkeypatch.setattr(f"gpytorch_affine._fit.samples.{name}", 24)
+    for seconds in (0, np.inf):  # On samples, and then on all rows.
+        monkeypatch.setattr("gpytorch_affine._fit.samples._LEAST_SECONDS", seconds)
+        results.append(ga.fit(ga.ExactAffineGP(x, targets, kernel=matern(), trend=trend), uncertainty=False))
+    assert results[0].converged
+    assert results[0].log_likelihood == pytest.approx(results[1].log_likelihood, abs=0.3)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
+import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -24,7 +25,9 @@ from .._planning.plan import ADVICE, Solvers, plan
 from .._priors.remembered import is_learned
 from .._solvers.base import Job, System
 from .._solvers.neighbours.likelihood import by_neighbours
+from .._support.arrays import as_numpy
 from .._support.cost import repeated, require_time
+from .._support.parallel import scipy_on_one_thread
 from .._support.recall import remembering
 from ..maps._functionals import Functionals
 from .problem import Problem
@@ -35,6 +38,7 @@ _LOOSER = 20  # The summation tolerance, over its setting. The peak is not sough
 _LEAST_SECONDS = 0.06  # A likelihood that is planned to take less is searched whole.
 # The first sample has the most rows that read no more than this many points, within the limits.
 _FIRST_POINTS, _FEWEST_ROWS, _MOST_ROWS = 4000, 160, 400
+_VALUES_FOR_A_COEFFICIENT = 2  # Each coefficient of a trend uses up one value, and the kernel is judged by the rest.
 _LEAST_GROWTH, _MOST_GROWTH = 2.5, 18
 _FROM_FEWEST = 3  # The least growth from the smallest sample, which rules out few forms.
 # A sample that reads less of a grid, and fewer cells for each row, takes those cells as points.
@@ -57,6 +61,8 @@ def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
         sum(entry_count(part.matrix) for part in rows.parts), sum(part.matrix.shape[-1] for part in rows.parts)
     )
     first = min(max(_FIRST_POINTS * count / max(1, points), _FEWEST_ROWS), _MOST_ROWS)
+    if (basis := model._prior().basis_of(rows)) is not None:
+        first = max(first, _VALUES_FOR_A_COEFFICIENT * basis.shape[-1])
     if targets.dim() > 1 or count < max(_LEAST_GROWTH * first, _FROM_FEWEST * _FEWEST_ROWS):
         return []
     with by_neighbours(False):  # Without samples, each member of the average is judged by a real solve on all rows.
@@ -125,12 +131,15 @@ class Sample:
         return noise_of(self._model.likelihood, self._shape)._select(self._places, self._places)
 
     def _basis(self) -> Tensor | None:
-        """The trend's directions that these rows can tell apart."""
+        """Independent columns of the trend's basis that span it on these rows, which may lack some categories."""
         if (basis := self._model._prior().basis_of(self.rows())) is None:
             return None
         present = basis.detach()[self.targets.isfinite()]
-        triangle = torch.linalg.qr(present / present.norm(dim=0).clamp_min(1e-300), mode="r").R
-        return basis[:, triangle.diagonal().abs() > 1e-9]
+        normalised = as_numpy(present / present.norm(dim=0).clamp_min(1e-300))
+        with scipy_on_one_thread():
+            triangle, columns = scipy.linalg.qr(normalised, mode="r", pivoting=True, check_finite=False)
+        rank = (abs(triangle.diagonal()) > 1e-9).sum()
+        return basis[:, sorted(columns[:rank].tolist())]
 
     def log_likelihood(self) -> Tensor:
         prior, rows = self._model._prior(), self.rows()
