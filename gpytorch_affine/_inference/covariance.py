@@ -23,7 +23,7 @@ from .._solvers.sampling import draws_needed, mean_square
 from .._support import memory, random
 from .accuracy import LEAST_VARIANCE
 from .extended import solvers_of
-from .nearby import explained_nearby
+from .nearby import explained_nearby, fill_missing_
 from .probing import probed_variances
 from .variances import explained_variances
 
@@ -110,15 +110,16 @@ class PosteriorCovariance(Covariance):
         close = with_separable_noise(self._solvers.system, solver.sampling_tolerance)
         if close is not None and (explained := close.explained_on_grid(first)) is not None:
             return above_rounding(prior - explained, prior)
+
+        def solved(rows: Index) -> Tensor:
+            cross = first._getitem(rows, EVERYTHING)
+            return prior[rows] - solver.cross_inv_quad_diagonal(cross, cross)
+
+        def sampled(rows: Index) -> Tensor:
+            return self._sampled_variances(take_rows(left, rows), prior[rows], draws, solver)
+
         variances = prior - explained_nearby(solver, self._solvers.system, first, prior, first.structure(Places))
-        rest = variances.isnan().nonzero().squeeze(-1)
-        rows: Index = EVERYTHING if len(rest) == count else rest
-        if len(rest) > draws_needed(solver.sampling_tolerance) // 2:
-            variances[rows] = self._sampled_variances(take_rows(left, rows), prior[rows], draws, solver)
-        elif len(rest):
-            first = first._getitem(rows, EVERYTHING)
-            variances[rows] = prior[rows] - solver.cross_inv_quad_diagonal(first, first)
-        return above_rounding(variances, prior)
+        return above_rounding(fill_missing_(variances, solver, solved, sampled), prior)
 
     def _sampled_variances(self, matrix: LinearOperator, prior: Tensor, joint: JointDraws, solver: Solver) -> Tensor:
         """Variances of ``matrix @ x``, by probing or else from draws.

@@ -8,7 +8,7 @@ is what is drawn, that difference is xᵀ v − x_Nᵀ S_NN⁻¹ (S v)_N. It is 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -21,7 +21,7 @@ from torch import Tensor
 from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
 from .._covariances.places import Places
-from .._matrices.base import EVERYTHING, Kept, multiply
+from .._matrices.base import EVERYTHING, Index, Kept, multiply
 from .._solvers.base import Solver, System
 from .._solvers.kronecker import with_separable_noise
 from .._solvers.neighbours.factor import Groups, batches_of, block_seconds, cholesky_of
@@ -108,12 +108,24 @@ def inverse_diagonal(solver: Solver, system: System) -> Tensor:
     if (close := with_separable_noise(system, solver.sampling_tolerance)) is not None:
         return close.inverse_diagonal()
     identity = Diagonal(torch.ones_like(system.noise))
-    result = explained_nearby(solver, system, identity, None, system.signal.structure(Places))
-    rest = result.isnan().nonzero().squeeze(-1)
-    if len(rest) > draws_needed(solver.sampling_tolerance) // 2:
-        return result.where(~result.isnan(), solver.inverse_diagonal())
-    units = identity._select(rest, EVERYTHING)
-    return result.index_copy(0, rest, solver.cross_inv_quad_diagonal(units, units)) if len(rest) else result
+
+    def solved(rows: Index) -> Tensor:
+        units = identity._getitem(rows, EVERYTHING)
+        return solver.cross_inv_quad_diagonal(units, units)
+
+    found = explained_nearby(solver, system, identity, None, system.signal.structure(Places))
+    return fill_missing_(found, solver, solved, lambda rows: solver.inverse_diagonal()[rows])
+
+
+def fill_missing_(
+    values: Tensor, solver: Solver, solved: Callable[[Index], Tensor], sampled: Callable[[Index], Tensor]
+) -> Tensor:
+    """Replace the NaNs that ``explained_nearby`` left: by a solve for each if they are few, and otherwise by draws."""
+    missing = values.isnan().nonzero().squeeze(-1)
+    if len(missing):
+        rows: Index = EVERYTHING if len(missing) == len(values) else missing
+        values[rows] = sampled(rows) if len(missing) > draws_needed(solver.sampling_tolerance) // 2 else solved(rows)
+    return values
 
 
 def _seconds_without(solver: Solver, count: int) -> float:
