@@ -29,7 +29,7 @@ from .finishing import finish
 from .modes import Evidence, begin_with_plain_form, learns_form
 from .objective import Objective
 from .problem import Problem
-from .samples import Sample, covariance_of_few, likelihood_seconds, on_samples, patch_of, samples_of
+from .samples import Sample, covariance_of_few, likelihood_seconds, on_samples, patch_of, samples_of, system_of
 from .search import FEW_ROWS, search
 from .starts import Starts
 from .uncertainty import settle
@@ -121,7 +121,7 @@ def _settled(
 def _evaluate_for_the_report(objective: Objective, problem: Problem, is_large: bool) -> None:
     """Take the likelihood where the search ended: the real one, unless that is slow."""
     with by_neighbours(False):
-        is_quick = not is_large or likelihood_seconds(problem) < _MOST_REPORTING_SECONDS
+        is_quick = not is_large or likelihood_seconds(system_of(problem)) < _MOST_REPORTING_SECONDS
     with searching(False), repeated(1), by_neighbours(False) if is_quick else nullcontext():
         objective.anew()
 

@@ -125,8 +125,6 @@ class Hyperposterior:
         self.of_map = free.intersection(map_parameters(model).values())
         if self.of_map and samples:  # Their error shrinks with all of the rows, so a few cannot show its effect.
             self.conditioned, self.given = partial(model._conditioned, detached=True), None
-        if self._chooses_form:  # A float32 model gets back its old buffer unless that has been replaced.
-            model.covar_module.raw_fine_variance = model.covar_module.raw_fine_variance.clone()
         self._has_boxes = model._rows(model.observed).has_boxes
         # The forms are those of the highest derivative that is observed. Fine detail would swamp it.
         self._order = derivative_order(model._rows(model.observed)) if self._chooses_form else 0

@@ -65,10 +65,11 @@ def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
         first = max(first, _VALUES_FOR_A_COEFFICIENT * basis.shape[-1])
     if targets.dim() > 1 or count < max(_LEAST_GROWTH * first, _FROM_FEWEST * _FEWEST_ROWS):
         return []
+    system = system_of(problem)
     with by_neighbours(False):  # Without samples, each member of the average is judged by a real solve on all rows.
-        if likelihood_seconds(problem) < _LEAST_SECONDS:
+        if likelihood_seconds(system) < _LEAST_SECONDS:
             return []
-    seconds = likelihood_seconds(problem)
+    seconds = likelihood_seconds(system)
     with on_samples():
         require_time(seconds, f"Evaluating the likelihood of {count:,} values", ADVICE)
     steps = math.ceil(math.log(count / first, _MOST_GROWTH))
@@ -96,10 +97,16 @@ def patch_of(model: ExactAffineGP, starts: Starts, count: int) -> Sample:
 
 @torch.no_grad()
 @remembering(False)  # A covariance that is kept would cost nothing.
-def likelihood_seconds(problem: Problem) -> float:
-    """The planned time of the likelihood, or 0 for a batch or a forced solver, which are always searched whole."""
+def system_of(problem: Problem) -> System:
+    """The rows' prior covariance and noise, to plan with."""
     assert problem.noise is not None
-    system = System.of(to_float64(problem.prior().lazy_covariance_matrix), Diagonal(problem.noise().double()))
+    return System.of(to_float64(problem.prior().lazy_covariance_matrix), Diagonal(problem.noise().double()))
+
+
+@torch.no_grad()
+@remembering(False)
+def likelihood_seconds(system: System) -> float:
+    """The planned time of the likelihood, or 0 for a batch or a forced solver, which are always searched whole."""
     if system.batch_shape or settings.solver_route.value() != "auto":
         return 0.0
     return plan(system, Job("likelihood"), "auto").offer.seconds

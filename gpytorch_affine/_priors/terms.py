@@ -121,11 +121,11 @@ def selects_coordinates(step: Step) -> bool:
     return any(getattr(change, "func", None) is on_active_dims for change in getattr(step, "args", ()))
 
 
-def frozen_terms(kernel: Kernel, rows: Functionals, *, selected: bool = False) -> list[KernelTerm]:
+def frozen_terms(kernel: Kernel, rows: Functionals) -> list[KernelTerm]:
     """The terms of a detached copy of the kernel in eval mode, for a posterior given ``rows``."""
     if any(map(nn.parameter.is_lazy, kernel.parameters())) or any(map(lacks_weights, kernel.modules())):
-        pull_back(flatten_kernel(kernel, selected=selected), rows)  # Their first use initialises them.
-    return flatten_kernel(frozen(kernel), selected=selected)
+        pull_back(flatten_kernel(kernel), rows)  # Their first use initialises them.
+    return flatten_kernel(frozen(kernel))
 
 
 @singledispatch
