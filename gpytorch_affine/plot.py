@@ -1,7 +1,7 @@
 """Plots on Matplotlib axes. Matplotlib is imported only when one is drawn."""
 
 from collections.abc import Hashable, Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import special
 
 from ._labelled.dates import Clock
 from ._labelled.frame import Dimension
-from ._support.arrays import as_finite, as_numpy, as_tensor
+from ._support.arrays import as_finite, as_numpy, as_tensor, tail_probability
 from ._support.modules import predicting
 from .maps._grid import Grid, nearest_index, rasters
 from .maps._labels import by_cell
@@ -51,7 +51,7 @@ def curve(
     >>> curve(model, np.linspace(0, 3)).get_legend_handles_labels()[1]
     ['posterior mean', '95% band', 'observed']
     """
-    half_width = -special.ndtri(_tail(level))
+    half_width = -special.ndtri(tail_probability(level))
     rows = model.observed.rows()
     if rows.dimension != 1:
         raise ValueError(f"The model's points have {rows.dimension} coordinates; expected 1. For 2, use `plot.field`.")
@@ -165,7 +165,7 @@ def calibration(model: Any, *, ax: Any = None, level: float = 0.95) -> Any:
     >>> calibration(ExactAffineGP([0, 1, 2], [1.0, 2.0, 2.5], noise=1.0)).get_title()
     '95% intervals hold 100% of 3 values'
     """
-    tail = _tail(level)
+    tail = tail_probability(level)
     if not hasattr(model, "leave_one_out"):
         raise TypeError(f"Got a {type(model).__name__}; expected a model with `leave_one_out`, an ExactAffineGP.")
     residuals = as_numpy(model.leave_one_out().standardised)
@@ -190,13 +190,6 @@ def _new_axes(**options: Any) -> Any:
     from matplotlib import pyplot
 
     return pyplot.subplots(layout="compressed", **options)[1]
-
-
-def _tail(level: Any) -> float:
-    """The probability in each tail outside a central interval of this level."""
-    if not isinstance(level, Real) or not 0 < float(level) < 1:
-        raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
-    return (1 - float(level)) / 2
 
 
 def _on_a_line(points: Any, observed: AffineMap) -> tuple[Grid | torch.Tensor, Dimension | None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._gpytorch.variational import divergence
-from .._inference.variational import jittered_factor, whiten
+from .._inference.variational import jittered_factor
 from .._models.defaults import extent
 from .._models.induced import InducedModel
 from .._models.inducing import JITTER, Inducing
@@ -17,6 +17,7 @@ from .._models.likelihood import noise_of
 from .._models.posterior import ModelPosterior
 from .._priors.terms import Prior
 from .._support import parallel
+from .._support.cholesky import whiten
 from ..maps._functionals import Functionals
 from .inputs import row_centres
 from .natural import TOLERANCE, WhitenedGaussian, natural_ascent

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._inference.variational import whiten
 from .._models.counts import PoissonAffineGP
+from .._support.cholesky import whiten
 from .descent import descend
 from .objective import Objective
 from .parameters import State, restore, state_of

@@ -12,7 +12,7 @@ from gpytorch.constraints import GreaterThan
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from .._support.autograd import graph_of, leaves_of
+from .._support.autograd import leaves_behind
 from ..maps._sphere import RADIUS, Sphere
 from .starts import Starts
 
@@ -64,7 +64,7 @@ class Hyperpriors:
         if is_round and (lengths := getattr(model.covar_module.base_kernel, "raw_lengthscale", None)) in priors:
             priors[lengths] = partial(_round_length, usual=priors[lengths], sphere=model._sphere)
         values = [closure(module) for _, module, _, closure, _ in model.named_priors()]
-        priors |= dict.fromkeys(leaves_of(graph_of(value.view_as(value).grad_fn for value in values)), torch.positive)
+        priors |= dict.fromkeys(leaves_behind(values), torch.positive)
         constraints = starts.parameters.constraints
         self._terms = [
             (parameter, constraint, prior)

@@ -98,7 +98,7 @@ def _restore_dtypes(model: Any, dtypes: dict[nn.Parameter, torch.dtype], float64
         overflows = values.layout == torch.strided and (rounded.isinf() & values.isfinite()).any()
         parameter.data = values if overflows else rounded
     if before is not None:
-        residuals = (model.train_targets.flatten(-len(model._shape_of(model.observed))) - before).square().nanmean()
+        residuals = (model._flat_targets() - before).square().nanmean()
         if (_prior_mean(model) - before).abs().max() > _ROUNDED_MEAN * residuals.sqrt():
             for parameter in coefficients:
                 parameter.data = wide[parameter]

@@ -19,7 +19,7 @@ from .._models.ensemble import (
     values_in,
 )
 from .._support import memory, parallel, random
-from .._support.autograd import graph_of, leaves_of
+from .._support.autograd import leaves_behind
 from .._support.modules import twin
 from .modes import Evidence, Hyperposterior, Mode, learns_form
 from .objective import IMPOSSIBLE
@@ -66,7 +66,7 @@ def _free_parameters(model: Any, starts: Starts) -> set[Tensor]:
         detached = twin(model, Tensor.detach)
         prior = detached.forward(detached.observed)
     tensors = [prior.mean, *to_float64(prior.lazy_covariance_matrix).representation()]
-    free -= set(leaves_of(graph_of(each.view_as(each).grad_fn for each in tensors if each.layout == torch.strided)))
+    free -= set(leaves_behind(tensors))
     scales = {each for each in free if starts.parameters.constraints[each] is not None}
     for chosen in (free, free - set(map_parameters(model).values()), scales):
         if sum(map(torch.numel, chosen)) <= MOST_HYPERPARAMETERS:

@@ -6,13 +6,12 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._covariances.base import to_float64
 from .._models.base import AffineModel
 from .._support import parallel
-from .._support.autograd import graph_of, leaves_of
+from .._support.autograd import graph_of, leaves_behind, leaves_of, nodes_of
 from .._support.modules import is_stock
 
 _ADVICE = (
@@ -46,14 +45,14 @@ def last_steps(model: Any) -> list[Any]:
     """The autograd nodes of one evaluation of the prior, and of any noise that was given as a tensor."""
     prior = model.forward(model.observed) if isinstance(model, AffineModel) else model(*model.train_inputs)
     tensors = [prior.mean, *to_float64(prior.lazy_covariance_matrix).representation(), *model.likelihood.buffers()]
-    return [each.view_as(each).grad_fn for each in tensors if each.requires_grad and each.layout == torch.strided]
+    return nodes_of(tensors)
 
 
 def _data_of(model: Any) -> Iterator[Tensor]:
     """Coordinates may ask for gradients without being meant to move."""
     held = [*getattr(model, "train_inputs", ()), *(vars(part).get("points") for part in model.modules())]
-    nodes = [each.view_as(each).grad_fn for each in held if isinstance(each, Tensor) and each.requires_grad]
-    return (leaf for leaf in leaves_of(graph_of(nodes)) if not isinstance(leaf, nn.Parameter))
+    leaves = leaves_behind(each for each in held if isinstance(each, Tensor))
+    return (leaf for leaf in leaves if not isinstance(leaf, nn.Parameter))
 
 
 def _names(model: nn.Module) -> Iterator[tuple[Tensor, str]]:

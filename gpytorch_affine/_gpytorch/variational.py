@@ -15,9 +15,10 @@ from torch import Tensor
 
 from .._covariances.base import Covariance, WrappedOperator, to_float64
 from .._inference.refinement import Moments, with_true_integrals
-from .._inference.variational import Whitened, jittered_factor, whiten
+from .._inference.variational import Whitened, jittered_factor
 from .._priors.block import Block
 from .._priors.terms import covariance_terms, query_covariances
+from .._support.cholesky import whiten
 from ..maps._functionals import Functionals
 from .distributions import gaussian, without_floor
 from .lazy import LazyKernel

@@ -14,7 +14,7 @@ from .._covariances.base import Covariance, WrappedOperator, in_memory
 from .._matrices.base import EVERYTHING, BatchChange, Index, broadcast_batches, multiply, times_vector
 from .._matrices.sparse import Identity
 from .._support import memory
-from .._support.cholesky import solve_triangular
+from .._support.cholesky import whiten
 from .covariance import FEW_VALUES, JointDraws, above_rounding, selected_draws
 
 # A cross-covariance up to this size is evaluated once, for both the mean and the variances.
@@ -46,10 +46,6 @@ def jittered_factor(covariance: Tensor, share: float) -> tuple[Tensor, Tensor]:
     identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
     factor = psd_safe_cholesky(covariance / deviations / deviations.mT + share * identity)
     return deviations * factor, share * deviations.squeeze(-1).square()
-
-
-def whiten(factor: Tensor, rhs: Tensor) -> Tensor:
-    return solve_triangular(factor, rhs, upper=False)
 
 
 class VariationalCovariance(Covariance):

@@ -39,6 +39,7 @@ from .._support.fingerprint import Fingerprint
 from .._support.modules import frozen
 from ..maps._functionals import Functionals
 from ..maps._grid import Grid
+from ..maps._groups import group_numbers
 from ..maps._labels import is_labelled
 from ..maps._layout import Layout
 from ..maps._map import AffineMap, as_map, as_maps, as_support, row_labels_of
@@ -257,6 +258,13 @@ class AffineModel(StoresSphere):
 
     def _flat_targets(self) -> Tensor:
         return self.train_targets.flatten(-len(self._shape_of(self.observed)))
+
+    def _flat_groups(self, labels: Any) -> Tensor | None:
+        """A group's number for each flat target, from a label for each observed row. None stays None."""
+        if labels is None:
+            return None
+        numbers = group_numbers(labels, self.observed).to(self.train_targets.device)
+        return numbers.repeat_interleave(self._shape_of(self.observed)[1:].numel())
 
     def _terms(self) -> list[KernelTerm]:
         """Those of the kernel, for functionals in the coordinates of the observed points."""

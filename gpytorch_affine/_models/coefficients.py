@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._gpytorch.distributions import Gaussian, MultiOutputGaussian
-from .._support.arrays import as_numpy
+from .._support.arrays import as_numpy, tail_probability
 
 
 class _Named:
@@ -22,9 +22,7 @@ class _Named:
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of each coefficient's central interval."""
-        if not 0 < level < 1:
-            raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
-        reach = NormalDist().inv_cdf((1 + level) / 2) * self.stddev
+        reach = -NormalDist().inv_cdf(tail_probability(level)) * self.stddev
         return self.mean - reach, self.mean + reach
 
     def to_pandas(self, level: float = 0.95) -> Any:

@@ -27,7 +27,6 @@ from .._support.arrays import as_targets
 from .._support.autograd import outside_inference_mode
 from .._support.modules import frozen, holds_user_code
 from ..maps._functionals import Functionals
-from ..maps._groups import group_numbers
 from ..maps._map import AffineMap, as_map
 from .base import AffineModel, checked_data, checked_outputs
 from .data import as_data_sets, output_columns
@@ -186,10 +185,7 @@ class ExactAffineGP(AffineModel, ExactGP):
         >>> model.leave_one_out(groups=["a", "a", "b"]).mean.round(decimals=6).tolist()
         [5.0, 5.0, 3.0]
         """
-        posterior, shape = self._posterior(), self._shape_of(self.observed)
-        if groups is not None:
-            groups = group_numbers(groups, self.observed).to(self.train_targets.device)
-            groups = groups.repeat_interleave(shape[1:].numel())
+        posterior, groups = self._posterior(), self._flat_groups(groups)
 
         def left_out(member: ModelPosterior) -> MeanAndCovariance:
             residuals, variances = member.conditioned.leave_one_out(groups)

@@ -11,13 +11,13 @@ from torch import Tensor
 from .._covariances.algebra import Diagonal
 from .._inference.posterior import Conditioned, MeanAndCovariance
 from .._inference.refinement import Level
-from .._inference.variational import Whitened, jittered_factor, whiten
+from .._inference.variational import Whitened, jittered_factor
 from .._matrices.algebra import compacted
 from .._matrices.sparse import Sparse
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, Prior, count_latents, query_covariances, total_covariance
 from .._support import memory
-from .._support.cholesky import pivoted_cholesky
+from .._support.cholesky import pivoted_cholesky, whiten
 from ..maps._functionals import Functionals, points_of
 from ..maps._layout import Layout
 from ..maps._map import as_support

@@ -31,7 +31,6 @@ from .._priors.trend import check_identified
 from .._solvers.base import System
 from .._support.arrays import refuse_entries
 from ..maps._functionals import Functionals, stacked
-from ..maps._groups import group_numbers
 from ..maps._map import AffineMap, row_labels_of
 from .base import AffineModel
 from .ensemble import values_in
@@ -127,10 +126,7 @@ class LogLinkModel(AffineModel):
         Args:
             groups: A label for each observed row. Rows with the same label are left out together, with all outputs.
         """
-        posterior, targets = self._posterior(), self.train_targets
-        if groups is not None:
-            groups = group_numbers(groups, self.observed).to(targets.device)
-            groups = groups.repeat_interleave(targets.shape[1:].numel())
+        posterior, targets, groups = self._posterior(), self.train_targets, self._flat_groups(groups)
         members = torch.stack([self._left_out(member.conditioned, groups) for member in posterior.members], -1)
         weights = members.new_tensor(posterior.weights)
         means = members[0::2] @ weights

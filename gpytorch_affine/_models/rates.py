@@ -15,7 +15,7 @@ from torch.special import ndtr, ndtri
 from .._covariances.base import Covariance
 from .._matrices.base import times_vector
 from .._matrices.sparse import Sparse, is_selection
-from .._support.arrays import as_tensor
+from .._support.arrays import as_tensor, tail_probability
 from ..maps._functionals import Functionals
 from ..maps._labels import RowLabels, by_label_of
 from .exposures import Exposures
@@ -106,9 +106,8 @@ class Rate(LogNormal):
         >>> [round(end.item(), 2) for end in Rate(0.0, 1.0).interval(0.9)]
         [0.19, 5.18]
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
-        lower, upper = self.icdf((1 - level) / 2), self.icdf((1 + level) / 2)
+        tail = tail_probability(level)
+        lower, upper = self.icdf(tail), self.icdf(1 - tail)
         return lower * (lower >= _NEGLIGIBLE * upper), upper
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:

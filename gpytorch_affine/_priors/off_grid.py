@@ -19,7 +19,7 @@ from .._matrices.base import generic_vector, multiply
 from .._matrices.lattice import along_axes, ravel
 from .._matrices.sparse import Sparse, is_selection
 from .._support import memory
-from .._support.cholesky import singular_root, solve_triangular
+from .._support.cholesky import singular_root, whiten
 from .._support.random import normal
 from ..maps._functionals import FunctionalPart, Functionals
 from ..maps._grid import Grid
@@ -54,7 +54,7 @@ class SeparableDraws:
             )
             scale = variance if index else 1.0  # Each factor has k(0) from the other axes.
             self._roots.append(_cholesky(_kernel_matrix(between, nodes) / scale))
-            self._loadings.append(_whiten(self._roots[-1], _kernel_matrix(between, nodes, points) / scale))
+            self._loadings.append(whiten(self._roots[-1], _kernel_matrix(between, nodes, points) / scale))
 
         def covariance_of_means(some: slice) -> Tensor:
             return multiply(off.matrix, reduce(torch.mul, (each.mT @ each[:, some] for each in self._loadings))).mT
@@ -115,7 +115,7 @@ class Windows:
 
         def kriging_variance(widths: Sequence[int]) -> Tensor:
             root, cross = self._window(widths, probes)
-            return 1 - _whiten(root, cross).square().sum(0) / self._variance
+            return 1 - whiten(root, cross).square().sum(0) / self._variance
 
         while (cells := math.prod(self._widths)) <= _MOST_CELLS and memory.fits(12, cells, cells, on=self._device):
             left, gains = kriging_variance(self._widths), []
@@ -235,10 +235,6 @@ def _rounding(size: int) -> float:
 def _cholesky(covariance: Tensor) -> Tensor:
     """The Cholesky factor after adding the diagonal's rounding error, since a smooth kernel's matrix is singular."""
     return torch.linalg.cholesky(covariance + torch.diag(_rounding(len(covariance)) * covariance.diagonal() + 1e-300))
-
-
-def _whiten(root: Tensor, rhs: Tensor) -> Tensor:
-    return solve_triangular(root, rhs, upper=False)
 
 
 def _wider(width: int) -> int:

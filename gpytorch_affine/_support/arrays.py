@@ -83,6 +83,13 @@ def whole_numbers(values: Any, name: str, axes: int) -> tuple[int, ...]:
     return tuple(int(number) for number in numbers.expand(axes))
 
 
+def tail_probability(level: Any) -> float:
+    """The probability in each tail outside a central interval of this level."""
+    if not hasattr(level, "__float__") or not 0 < float(level) < 1:
+        raise ValueError(f"level is {level!r}; expected a probability between 0 and 1, such as 0.95.")
+    return (1 - float(level)) / 2
+
+
 def as_numpy(values: Any) -> np.ndarray:
     """A NumPy view of a tensor, or of anything that NumPy reads."""
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asanyarray(values)

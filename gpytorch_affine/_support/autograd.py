@@ -39,6 +39,16 @@ def leaves_of(graph: Iterable[Any]) -> list[Tensor]:
     return [node.variable for node in graph if hasattr(node, "variable")]
 
 
+def nodes_of(tensors: Iterable[Tensor]) -> list[Any]:
+    """The last autograd node of each dense tensor that has gradients. A leaf has none, so each is viewed first."""
+    return [each.view_as(each).grad_fn for each in tensors if each.requires_grad and each.layout == torch.strided]
+
+
+def leaves_behind(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The leaves that these tensors are, or were computed from."""
+    return leaves_of(graph_of(nodes_of(tensors)))
+
+
 def cut_from_graph(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Leaves with these values. Those that are leaves stay themselves, since a kernel may reach them by a closure."""
     return [each if each.is_leaf else each.detach().requires_grad_() for each in tensors]

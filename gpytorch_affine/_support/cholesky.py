@@ -117,6 +117,11 @@ def solve_triangular(factor: Tensor, rhs: Tensor, *, upper: bool) -> Tensor:
     return torch.linalg.solve_triangular(factor, rhs, upper=upper)
 
 
+def whiten(factor: Tensor, rhs: Tensor) -> Tensor:
+    """L⁻¹ rhs, for a lower triangular L."""
+    return solve_triangular(factor, rhs, upper=False)
+
+
 def whiten_wide(factor: Tensor, rhs: Tensor) -> Tensor:
     """L⁻¹ rhs for far more columns than rows, by matrix products with the inverses of small diagonal blocks."""
     result = memory.empty(rhs.shape, rhs)
