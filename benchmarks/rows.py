@@ -127,7 +127,7 @@ def celerite(_, targets, query, middles):
 
 JOBS = {
     "100,000 stations": (partial(stations, 100_000), gpboost),
-    "100,000 elevations": (elevations, gpboost),
+    "100,000 elevations": (elevations, None),
     "1,000,000 stations": (partial(stations, 10**6), None),
     "1,000,000 points in 50,000 zones": (partial(zones, 10**6), None),
     "100,000 exposures": (partial(exposures, 100_000), celerite),

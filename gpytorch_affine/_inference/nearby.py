@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._covariances.algebra import Diagonal
 from .._covariances.base import Covariance
@@ -35,6 +36,7 @@ from .accuracy import LEAST_VARIANCE
 
 _WIDTHS = (96, 192, 384, 768, 1536)  # Rows in a neighbourhood. A quarter of them lie among its queries.
 _FEWEST_DRAWS, _PILOT_GROUPS, _DRAWS_IN_A_SOLVE = 6, 12, 4
+_DRAW_MARKUP = 2.0  # Draws are held in memory, and gain less from threads than wider neighbourhoods do.
 _LEAST_SECONDS = 1.0  # Variances are solved for, or sampled, if that takes less.
 # In tolerances: the rms error that is aimed at, that for an error which all queries share, and the most for one query.
 _TARGET, _SHARED_TARGET, _MOST_ERROR = 0.5, 0.15, 2.0
@@ -163,7 +165,7 @@ class _LocalKriging:
 
     def prepare(self, queries: np.ndarray, widths: list[int]) -> int | None:
         """Try a few groups, take the draws that the cheapest width needs, and return it. None if solves cost less."""
-        tolerance, each_draw = self._solver.sampling_tolerance, self._solver.draw_seconds()
+        tolerance, each_draw = self._solver.sampling_tolerance, _DRAW_MARKUP * self._solver.draw_seconds()
         best: tuple[float, int | None, int] = _seconds_without(self._solver, len(queries)), None, 0
         # With more draws, errors that all queries share are better removed as `PosteriorCovariance` does.
         most = min(draws_needed(tolerance) // 4, memory.small_share(sum(self._cross.shape) // 16, on=self._data.device))
@@ -192,14 +194,13 @@ class _LocalKriging:
 
     def _draw(self, count: int) -> None:
         """Hold at least this many draws of the data, with the full predictions from them."""
-        data, predictions = [self._data], [self._predictions]
-        at_once = memory.small_share(sum(self._cross.shape) // 2, on=self._cross.device)
-        for some in memory.spans(count - self.draws, at_once):
-            if some.stop > some.start:
-                weights = self._solver.inverse_draws(some.stop - some.start)
-                for found, covariance in zip((data, predictions), self._for_draws, strict=True):
-                    found.append(multiply(covariance, weights))
-        self._data, self._predictions = torch.cat(data, 1), torch.cat(predictions, 1)
+        if (held := self.draws) >= count:
+            return
+        self._data, self._predictions = (pad(each, (0, count - held)) for each in (self._data, self._predictions))
+        for some in memory.spans(count - held, memory.small_share(sum(self._cross.shape), on=self._cross.device)):
+            weights = self._solver.inverse_draws(some.stop - some.start)
+            for found, covariance in zip((self._data, self._predictions), self._for_draws, strict=True):
+                found[:, held:][:, some] = multiply(covariance, weights)
 
     def estimate(self, groups: list[np.ndarray], width: int) -> Estimate:
         batches, parts = [groups[some] for some in batches_of(len(groups), width, self._layout)], []

@@ -31,7 +31,6 @@ Sampler = Callable[[int], Tensor]
 
 # Up to this many rows, or points, on several supports, their covariance is factorised.
 _FEW_ROWS = 4096
-# More rows that no grid serves are drawn by neighbours.
 _FEW_PAIRED = 1024  # Each scattered point beside an outer product lengthens both of its factors.
 # A dense root is preferred to a lattice this many times the size of the grid.
 _FAR_LARGER = 16
