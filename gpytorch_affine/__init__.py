@@ -25,7 +25,7 @@ from .maps._map import AffineMap, stack
 from .maps._quadrature import QuadratureError
 from .maps._results import to_pandas
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "AffineCovariance",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ def fit(
     if not isinstance(model, ExactGP | AffineModel) or model.train_targets is None:
         raise TypeError(f"fit got a {type(model).__name__}; expected a model of this package, or an ExactGP with data.")
     for name, value in (("max_steps", max_steps), ("batch_size", 1 if batch_size is None else batch_size)):
-        if not isinstance(value, int) or value < 1:
+        if not isinstance(value, Integral) or value < 1:
             raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1.")
     if not isinstance(uncertainty, bool):
         raise TypeError(f"uncertainty is {uncertainty!r}; expected True or False.")

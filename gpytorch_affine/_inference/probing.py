@@ -37,23 +37,17 @@ def probed_variances(
     """
     centres = as_numpy(centres_and_widths(places.rows())[0] / places.unit())
     colours = torch.as_tensor(in_tree_order(centres), device=pilot.device) % _COLOURS
-    total, squares, allowed = (
-        torch.zeros_like(pilot),
-        torch.zeros_like(pilot),
-        draws_needed(tolerance) / _DRAWS_IN_A_ROUND,
-    )
+    total, squares = torch.zeros_like(pilot), torch.zeros_like(pilot)
     with Progress("Computing variances") as bar:
         for rounds in itertools.count(1):
             shares = _probed(times, colours, pilot) / pilot
             total, squares = total + shares, squares + shares.square()
             if rounds > 1:
-                # A deviation's relative error is half that of its variance.
-                needed = (
-                    float((squares - total.square() / rounds).mean()) / (rounds - 1) / (2 * _TARGET * tolerance) ** 2
-                )
+                spread = float((squares - total.square() / rounds).mean()) / (rounds - 1)
+                needed = spread / (2 * _TARGET * tolerance) ** 2  # A deviation has half its variance's relative error.
                 if needed <= rounds:
                     return pilot * (total / rounds).clamp_min(0)
-                if not needed - rounds < allowed:
+                if not (needed - rounds) * _DRAWS_IN_A_ROUND < draws_needed(tolerance):
                     break
                 bar.update(rounds / needed)
     return None
