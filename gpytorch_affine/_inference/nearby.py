@@ -34,7 +34,9 @@ from .._support.arrays import as_numpy
 from .._support.cost import require_time, shown
 from .accuracy import LEAST_VARIANCE
 
-_WIDTHS = (96, 192, 384, 768, 1536)  # Rows in a neighbourhood. A quarter of them lie among its queries.
+_WIDTHS = (96, 192, 384, 768, 1536)  # Rows in a neighbourhood.
+# Those for each one that lies among its queries: at first, and for queries that lay too near the edge of theirs.
+_USUAL_MARGIN, _WIDE_MARGIN = 4, 32
 _FEWEST_DRAWS, _PILOT_GROUPS, _DRAWS_IN_A_SOLVE = 6, 12, 4
 _DRAW_MARKUP = 2.0  # Draws are held in memory, and gain less from threads than wider neighbourhoods do.
 _LEAST_SECONDS = 1.0  # Variances are solved for, or sampled, if that takes less.
@@ -51,6 +53,13 @@ def uncorrected() -> Iterator[list[int]]:
     taken: list[int] = []
     with parallel.assigned(_bounds_taken, taken):
         yield taken
+
+
+class Window(NamedTuple):
+    """The rows in a neighbourhood, and how many of them lie among its queries."""
+
+    width: int
+    core: int
 
 
 class Estimate(NamedTuple):
@@ -87,19 +96,21 @@ def explained_nearby(
     kriging = _LocalKriging(solver, system, layout, cross, prior, local, centres, places.entry_seconds)
     pending, tolerance = np.arange(len(local)), solver.sampling_tolerance
     widths = [each for each in _WIDTHS if 2 * each <= len(layout.local) or each == _WIDTHS[0]]
+    windows, centred = ([Window(each, each // margin) for each in widths] for margin in (_USUAL_MARGIN, _WIDE_MARGIN))
     if (taken := _bounds_taken.get()) is not None:
         taken.append(len(local))
-        estimate = kriging.estimate(kriging.groups(pending, widths[0]), widths[0])
+        estimate = kriging.estimate(kriging.groups(pending, windows[0]), widths[0])
         return result.index_copy(0, local[estimate.queries], estimate.explained)
     with random.private_stream(result.device, seed=3):
-        while len(pending) and widths and (width := kriging.prepare(pending, widths)):
-            queries, explained, spread, _ = kriging.estimate(kriging.groups(pending, width), width)
+        while len(pending) and windows and (window := kriging.prepare(pending, windows)):
+            queries, explained, spread, _ = kriging.estimate(kriging.groups(pending, window), window.width)
             errors, order = (spread / math.sqrt(kriging.draws)).nan_to_num(math.inf).sort()
             is_good = (errors <= _MOST_ERROR * tolerance) & (
                 errors.square().cumsum(0) <= len(errors) * tolerance**2 / 2
             )
             result[local[queries[order[is_good]]]] = explained[order[is_good]]
-            pending, widths = as_numpy(queries[order[~is_good]]), [each for each in widths if each > width]
+            windows = sorted(each for each in windows + centred if each.width > window.width or each.core < window.core)
+            pending, centred = as_numpy(queries[order[~is_good]]), []
     return result
 
 
@@ -160,20 +171,20 @@ class _LocalKriging:
     def _for_draws(self) -> tuple[Covariance, Covariance]:
         return self._solver.stand_ins(self._cross)
 
-    def groups(self, queries: np.ndarray, width: int) -> list[np.ndarray]:
-        return self._neighbourhoods.groups(queries, width // 4)
+    def groups(self, queries: np.ndarray, window: Window) -> list[np.ndarray]:
+        return self._neighbourhoods.groups(queries, window.core)
 
-    def prepare(self, queries: np.ndarray, widths: list[int]) -> int | None:
-        """Try a few groups, take the draws that the cheapest width needs, and return it. None if solves cost less."""
+    def prepare(self, queries: np.ndarray, windows: list[Window]) -> Window | None:
+        """Try a few groups, take the draws that the cheapest window needs, and return it. None if solves cost less."""
+        self._draw(_FEWEST_DRAWS)
         tolerance, each_draw = self._solver.sampling_tolerance, _DRAW_MARKUP * self._solver.draw_seconds()
-        best: tuple[float, int | None, int] = _seconds_without(self._solver, len(queries)), None, 0
+        best: tuple[float, Window | None, int] = _seconds_without(self._solver, len(queries)), None, 0
         # With more draws, errors that all queries share are better removed as `PosteriorCovariance` does.
         most = min(draws_needed(tolerance) // 4, memory.small_share(sum(self._cross.shape) // 16, on=self._data.device))
-        for width in widths:
-            groups = self.groups(queries, width)
-            if (seconds := self._seconds(groups, width)) >= best[0] and self.draws:
-                break
-            self._draw(_FEWEST_DRAWS)
+        for window in windows:
+            groups, width = self.groups(queries, window), window.width
+            if (seconds := self._seconds(groups, width)) >= best[0]:
+                continue
             pilot = self.estimate(groups[len(groups) // 24 :: math.ceil(len(groups) / _PILOT_GROUPS)], width)
             # The worst are left for the next round.
             spread = pilot.spread.nan_to_num(math.inf).sort().values[: math.ceil(0.95 * len(pilot.spread))]
@@ -181,7 +192,7 @@ class _LocalKriging:
             shared = float(pilot.shares.sum(0).var() / pilot.shares.sum(0).mean().square().clamp_min(1e-300) / 2)
             needed = float(spread.square().mean()) * max(_TARGET**-2, shared / _SHARED_TARGET**2) / tolerance**2
             if needed <= most:
-                option = seconds + max(0.0, needed - self.draws) * each_draw, width, math.ceil(needed)
+                option = seconds + max(0.0, needed - self.draws) * each_draw, window, math.ceil(needed)
                 best = min(best, option, key=lambda each: each[0])
         require_time(best[0], f"Computing {len(queries):,} variances", "Ask for fewer, or only for the mean")
         self._draw(best[2])
@@ -197,7 +208,7 @@ class _LocalKriging:
         if (held := self.draws) >= count:
             return
         self._data, self._predictions = (pad(each, (0, count - held)) for each in (self._data, self._predictions))
-        for some in memory.spans(count - held, memory.small_share(sum(self._cross.shape), on=self._cross.device)):
+        for some in memory.spans(count - held, memory.small_share(2 * sum(self._cross.shape), on=self._data.device)):
             weights = self._solver.inverse_draws(some.stop - some.start)
             for found, covariance in zip((self._data, self._predictions), self._for_draws, strict=True):
                 found[:, held:][:, some] = multiply(covariance, weights)

@@ -102,6 +102,7 @@ class ConjugateGradientSolver(Solver):
             self._preconditioner = plan.build()
             self._quick = stand_in_for(self._fixed, fixed, self._preconditioner, self.sampling_tolerance)
         self._quick_cost = _cost_of_solves(System.of(self._quick.matrix), plan)
+        self._steps_of_draws: list[int] = []
 
     def stand_ins(self, cross: Covariance) -> tuple[Covariance, Covariance]:
         return self._quick.matrix, self._quick.like(cross)
@@ -179,6 +180,7 @@ class ConjugateGradientSolver(Solver):
                 return residuals.clone()
 
             _, history = self._solve_whitened(self._quick.matrix, white[some], self.sampling_tolerance, kept)
+            self._steps_of_draws.append(len(history))
             weights = white.new_tensor(
                 np.stack([_lanczos(each, lambda values: values**-0.5) for each in _by_vector(history)])
             )
@@ -188,7 +190,9 @@ class ConjugateGradientSolver(Solver):
         return self._in_blocks(work, count).mT
 
     def draw_seconds(self) -> float:
-        return self._quick_cost.of_products(_DRAW_SHARE / TYPICAL_VECTORS, TYPICAL_VECTORS)
+        """By the steps that draws have taken so far, which grow with the noise and the density of the rows."""
+        share = max(self._steps_of_draws, default=0) / self.expected_steps or _DRAW_SHARE
+        return self._quick_cost.of_products(share / TYPICAL_VECTORS, TYPICAL_VECTORS)
 
     def inverse_diagonal(self) -> Tensor:
         return sampled_inverse_diagonal(self)

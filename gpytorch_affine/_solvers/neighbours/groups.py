@@ -110,8 +110,12 @@ class Neighbourhoods:
         members = np.stack([np.resize(each, len(groups[-1])) for each in groups])
         places, dimension = self._queries[members], self._queries.shape[1]
         axes = np.eye(dimension)
-        heights = places @ np.concatenate([axes, axes[:-1] + axes[1:], axes[:-1] - axes[1:]]).T
-        ends = np.concatenate([heights.argmin(1), heights.argmax(1)], -1)[..., None]
+        directions = np.concatenate([axes, axes[:-1] + axes[1:], axes[:-1] - axes[1:]])
+        low, high = places.min(1, keepdims=True), places.max(1, keepdims=True)
+        in_box = (2 * places - low - high) / np.where(high > low, high - low, 1)
+        # The members nearest to the middles of the box's faces and edges.
+        heights, squares = 2 * in_box @ directions.T, np.square(in_box).sum(-1, keepdims=True)
+        ends = np.concatenate([(squares + heights).argmin(1), (squares - heights).argmin(1)], -1)[..., None]
         anchors = np.concatenate([places.mean(1, keepdims=True), np.take_along_axis(places, ends, 1)], 1)
         each = min(self._tree.n, count if len(groups[-1]) < _FEW_MEMBERS or dimension == 1 else count // 2)
         return members, _first_distinct(_query(self._tree, anchors, each), min(count, self._tree.n))
