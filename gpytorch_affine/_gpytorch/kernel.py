@@ -12,6 +12,7 @@ from gpytorch.kernels import AdditiveKernel, Kernel, LCMKernel, MultitaskKernel,
 from torch import Tensor
 
 from .._matrices.base import BatchChange, batch_change, broadcast_batches
+from .._priors.amplitudes import Factor, Product, as_factor, taken_apart
 from .._priors.mixing import Mixing, as_base, each_base
 from .._priors.sphere import StoresSphere, check_active_dims, on_sphere
 from .._priors.terms import (
@@ -24,7 +25,7 @@ from .._priors.terms import (
     mixture,
     prior_covariance,
 )
-from .._priors.transform import Transform
+from .._priors.transform import Pointwise, Transform
 from .._routes.tiles.derivatives import by_autograd, kernel_derivative
 from .._support.derivatives import Order
 from .._support.modules import hyperparameter, rebatch_
@@ -143,9 +144,17 @@ def _(kernel: AffineKernel) -> list[KernelTerm]:
     return _transformed_terms(kernel) if kernel.is_flattened else as_leaf(kernel)
 
 
+@taken_apart.register(AffineKernel)
+def _(kernel: AffineKernel, dimensions: Tensor | None) -> Product | None:
+    if not kernel.is_flattened or type(kernel.transform) is not Pointwise:
+        return None
+    base = as_factor(kernel.base_kernel, dimensions)
+    return base._replace(amplitudes=(Factor(kernel.transform, dimensions), *base.amplitudes))
+
+
 @kernel_derivative.register(AffineKernel)
 def _(kernel: AffineKernel, x: Tensor, y: Tensor, alpha: Order, beta: Order) -> Tensor:
-    """For a factor of a product, which is not flattened."""
+    """For one inside a leaf, such as in a sum that is a factor of a product."""
     if not kernel.is_flattened:
         return by_autograd(kernel, x, y, alpha, beta)
     left, right = Functionals.at(x).derived(alpha), Functionals.at(y).derived(beta)

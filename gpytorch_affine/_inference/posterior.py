@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from .._matrices.gaps import multiply_with_gaps
 from .._planning.plan import Solvers
 from .._priors.draws import JointDraws
 from .._priors.terms import CovarianceTerm, KernelTerm, check_comparable, pull_back, query_covariances, total_covariance
-from .._routes.tiles.evaluate import evaluate
+from .._routes.tiles.evaluate import evaluate, takes_batches
 from .._solvers.base import System
 from .._support.arrays import as_numpy
 from .._support.autograd import outside_inference_mode
@@ -30,7 +31,7 @@ from .refinement import Level, Moments, with_true_integrals
 T = TypeVar("T")
 MeanAndCovariance = tuple[Tensor, Covariance]
 
-_SIGNATURE_POINTS = 64
+_SPREAD_POINTS, _CHUNK, _FEW_POINTS = 16, 128, 4096
 
 
 class Conditioned:
@@ -105,10 +106,13 @@ def _probed(kernel: Kernel, points: Tensor) -> Tensor:
     """
     count, first = points.shape[-2], as_numpy(points.reshape(-1, *points.shape[-2:])[0])
     nearest = torch.as_tensor(KDTree(first).query(first, [min(2, count)])[1][:, 0], device=points.device)
-    few = points[..., :: count // _SIGNATURE_POINTS + 1, :]
-    chunks = zip(*(each.split(2 * _SIGNATURE_POINTS, -2) for each in (points, points[..., nearest, :])), strict=True)
-    sums = [evaluate(kernel, own, torch.cat([own, others, few], -2), selected=True).sum(-1) for own, others in chunks]
-    return torch.cat(sums, -1)
+    few, others = points[..., :: count // _SPREAD_POINTS + 1, :], points[..., nearest, :]
+    values = partial(evaluate, kernel, selected=True)
+    if count > _FEW_POINTS and takes_batches(kernel, points):  # Each point then meets only its own two partners.
+        batches = zip(points.split(_FEW_POINTS), torch.stack([points, others], 1).split(_FEW_POINTS), strict=True)
+        return torch.cat([values(own, few).sum(1) + values(own[:, None], near).sum((1, 2)) for own, near in batches])
+    chunks = zip(points.split(_CHUNK, -2), others.split(_CHUNK, -2), strict=True)
+    return torch.cat([values(own, torch.cat([own, near, few], -2)).sum(-1) for own, near in chunks], -1)
 
 
 def _projected(part: FunctionalPart) -> Tensor:

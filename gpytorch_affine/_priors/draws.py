@@ -74,7 +74,7 @@ def _term_sampler(part: CovarianceTerm, least_share: Callable[[], float]) -> Sam
         if sum(len(f.factors[0]) for each in pieces for f, _ in each if not f.is_product) <= _FEW_PAIRED:
             sampler, scale = _product_sampler(factors, pieces, least_share), term.scale
             return sampler if scale is None else lambda count: scale.sqrt() * sampler(count)
-    return _sampler(term.between, _on_one_lattice(term, _joint_rows(part)), least_share)
+    return _sampler(term, _on_one_lattice(term, _joint_rows(part)), least_share)
 
 
 def _product_sampler(factors: Factors, sides: list[list[Piece]], least_share: Callable[[], float]) -> Sampler:
@@ -85,7 +85,7 @@ def _product_sampler(factors: Factors, sides: list[list[Piece]], least_share: Ca
     rows = [list(map(stacked, zip(*(piece.rows[axis] for piece in pieces), strict=True))) for axis in (0, 1)]
     root = factors.covariance(1 - larger, rows[1 - larger], rows[1 - larger]).dense_root[0]
     samplers = [
-        _sampler(term.between, _on_nodes(term, own), least_share)
+        _sampler(term, _on_nodes(term, own), least_share)
         for term, own in zip(factors.terms[larger], rows[larger], strict=True)
     ]
 
@@ -115,14 +115,15 @@ def _on_nodes(term: KernelTerm, rows: Functionals) -> Functionals:
         return Nodes(rows, term.variances).rows()
 
 
-def _sampler(between: Between, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
+def _sampler(term: KernelTerm, rows: Functionals, least_share: Callable[[], float]) -> Sampler:
     """Draws of some rows: through f on their largest grid if its covariance has structure, or from a dense root."""
+    between = term.between
     if rows.has_derivatives:
         return between(rows, rows).draw
     rows = rows.snapped_to(grids_of(rows.parts))
-    if len(rows.parts) > 1 and sum(term.matrix.shape[-1] for term in rows.parts) <= _FEW_ROWS:
+    if len(rows.parts) > 1 and sum(part.matrix.shape[-1] for part in rows.parts) <= _FEW_ROWS:
         rows = Functionals((joined(rows.parts),), rows.offset)
-    *others, main = sorted(rows.parts, key=lambda term: (isinstance(term.support, Grid), term.matrix.shape[-1]))
+    *others, main = sorted(rows.parts, key=lambda part: (isinstance(part.support, Grid), part.matrix.shape[-1]))
     grid = main.support
     if not isinstance(grid, Grid) or (others and len(rows) <= _FEW_ROWS):
         return _scattered(between, rows, least_share)
@@ -134,7 +135,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
             memory.in_batches, lambda count: multiply(main.matrix, field.draw(count)), width=len(grid), on=grid.device
         )
     if field.routes() == {"kronecker"} and (union := _union(rows)) is not None:
-        return _sampler(between, union, least_share)
+        return _sampler(term, union, least_share)
 
     off = joined(others)
     involved = times_vector(off.matrix, generic_vector(len(off.points), off.points) + 2).nonzero().squeeze(-1)
@@ -145,7 +146,7 @@ def _sampler(between: Between, rows: Functionals, least_share: Callable[[], floa
     joint: SeparableDraws | LatticeDraws | None = None
     if field.routes() == {"kronecker"}:
         joint = SeparableDraws(between, grid, off)
-    elif field.routes() == {"fft"}:
+    elif field.routes() == {"fft"} and term.leaf.stationary:  # A trial of a user's kernel says nothing off the grid.
         joint = _lattice_draws(
             between, grid, off, least_share(), dense_fits=memory.fits(4, len(rows), len(rows), on=grid.device)
         )

@@ -21,6 +21,7 @@ from .._matrices.algebra import outer_split
 from ..maps._functionals import FunctionalPart, Functionals
 from ..maps._products import Factored, factor_boxes, factored, is_cut_at
 from ..maps._quadrature import QuadratureError
+from .amplitudes import with_amplitudes_outside
 from .integrals import Nodes, Variances
 from .outputs import OutputSelection
 from .remembered import remembered_nodes
@@ -122,6 +123,8 @@ class SeparableTerm(KernelTerm):
 @kernel_terms.register(RBFKernel)
 def _(kernel: Kernel) -> list[KernelTerm]:
     terms = kernel_terms.dispatch(Kernel)(kernel)
+    if not terms[0].leaf.stateful and (term := with_amplitudes_outside(kernel)):
+        return [term]
     is_stock = type(kernel) in (ConstantKernel, ProductKernel, RBFKernel)
     return [SeparableTerm(term.leaf) for term in terms] if is_stock else terms
 

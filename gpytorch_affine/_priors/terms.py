@@ -113,12 +113,16 @@ def flatten_kernel(kernel: Kernel, *, selected: bool = False) -> list[KernelTerm
 def _on_active_dims(kernel: Kernel, terms: list[KernelTerm]) -> list[KernelTerm]:
     if kernel.active_dims is None:
         return terms
-    return behind(partial(on_active_dims, dimensions=kernel.active_dims.clone()), terms)
+    return behind(OnCoordinates(on_active_dims, dimensions=kernel.active_dims.clone()), terms)
+
+
+class OnCoordinates(partial):
+    """A change of rows that reads the coordinates which kernels see, as ``active_dims`` does."""
 
 
 def selects_coordinates(step: Step) -> bool:
-    """Whether this is the step through a kernel's ``active_dims``."""
-    return any(getattr(change, "func", None) is on_active_dims for change in getattr(step, "args", ()))
+    """Whether this step's change is ``OnCoordinates``."""
+    return any(isinstance(change, OnCoordinates) for change in getattr(step, "args", ()))
 
 
 def frozen_terms(kernel: Kernel, rows: Functionals) -> list[KernelTerm]:

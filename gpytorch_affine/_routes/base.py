@@ -37,7 +37,7 @@ class Route(ABC):
 
     @abstractmethod
     def cost(self, block: Block) -> Cost | None:
-        """The cost of what ``build`` would return, from shapes and structure alone. None if it does not apply."""
+        """The cost of what ``build`` would return, whatever the hyperparameters. None if it does not apply."""
 
     @abstractmethod
     def build(self, block: Block) -> Covariance:

@@ -14,6 +14,7 @@ from ..._kernels.stock import STATIONARY, inner_kernels
 from ..._support import parallel
 from ..._support.autograd import Promoting
 from ..._support.cost import rates_on
+from ..._support.random import spread_over
 from ..base import Block
 from ..places import places_of
 from ..traits import smoothness
@@ -52,6 +53,20 @@ def evaluate(kernel: Kernel, first: Tensor, second: Tensor, selected: bool = Fal
         return torch.exp(-alpha * kernel.covar_dist(first / scale, second / scale, square_dist=True).log1p())
     with Promoting():
         return to_dense(run_forward(kernel, first, second))
+
+
+@torch.no_grad()
+def takes_batches(kernel: Kernel, points: Tensor) -> bool:
+    """Whether an unbatched kernel is right on batches of these points. A user's may raise, or give other values."""
+    if kernel.batch_shape or points.dim() > 2:
+        return False
+    first, second = points[spread_over(len(points), 15, points.device)].view(5, 3, -1).split([1, 2], 1)
+    expected = torch.stack([evaluate(kernel, *pair, selected=True) for pair in zip(first, second, strict=True)])
+    try:
+        together = evaluate(kernel, first, second, selected=True)
+    except Exception:
+        return False
+    return together.shape == expected.shape and torch.allclose(together, expected, 1e-9, 0)
 
 
 def places_on_grids(block: Block) -> Places:
