@@ -161,7 +161,7 @@ def without_overheads():
     """Plans as if calls cost nothing, so that small problems take the routes and solvers of large ones."""
     with (
         mock.patch.object(cost, "_CPU", cost._CPU._replace(call=0.0)),
-        mock.patch("gpytorch_affine._planning.plan._PLANNING", 0),
+        mock.patch("gpytorch_affine._planning.routes._PLANNING", 0),
         mock.patch("gpytorch_affine._planning.plan._NEGLIGIBLE", 0),
     ):
         yield

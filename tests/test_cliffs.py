@@ -6,14 +6,19 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from gpytorch import kernels
 
 import gpytorch_affine as ga
 from gpytorch_affine._inference import covariance, nearby
+from gpytorch_affine._inference import posterior as posterior_module
 from gpytorch_affine._inference.observations import Observations
+from gpytorch_affine._matrices.lattice import outer_product
 from gpytorch_affine._priors import draws, separable
 from gpytorch_affine._routes.fft.toeplitz import Toeplitz
+from gpytorch_affine._routes.kronecker import RowwiseRoute
 from gpytorch_affine._routes.tiles.kernel_matrix import KernelMatrix
 from gpytorch_affine._solvers import cg
+from gpytorch_affine._support.cost import Cost
 from gpytorch_affine.maps._products import on_active_dims
 
 from .oracle import (
@@ -166,3 +171,168 @@ def test_a_table_of_stations_by_days_is_taken_as_their_product():
         expected = posterior.mean, posterior.covariance_matrix
     assert_close(log_likelihood(model), value)
     assert_posterior(model.eval()(query), *expected)
+
+
+def amplitude(**options):
+    scale = torch.nn.Sequential(torch.nn.Linear(len(options.get("active_dims", "xy")), 1), torch.nn.Tanh())
+    return ga.AffineKernel(kernels.ScaleKernel(matern(lengthscale=0.4)), ga.Pointwise(scale, shift=3.0), **options)
+
+
+PRODUCTS = {
+    "plain": lambda: amplitude() * rbf(),
+    "two": lambda: kernels.ScaleKernel(amplitude()) * amplitude(),
+    "on one axis": lambda: kernels.ScaleKernel(amplitude(active_dims=[1])) * matern(active_dims=[0]),
+    "nested": lambda: (
+        ga.AffineKernel(amplitude(active_dims=[0]) * rbf(), ga.Pointwise(2.0), active_dims=[1, 0]) * rbf()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_an_amplitude_inside_a_product_keeps_the_grid(name):
+    observed, kernel = ga.maps.pool(even_grid(8, 6), 2), PRODUCTS[name]()
+    with ga.settings.covariance_route("fft"):
+        model = check_model(observed, observed.matrix.to_dense(), kernel)
+        assert model.routes().covariance == ("fft",)
+
+
+class Own(kernels.Kernel):
+    """An exponential kernel, sheared, and then changed in the way that ``kind`` says."""
+
+    has_lengthscale = True
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.warp = kind, torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, x1, x2, diag=False, **_):
+        if self.kind == "no batches" and x1.dim() > 2:
+            raise ValueError
+        x, y = (x1, x2) if diag else (x1.unsqueeze(-2), x2.unsqueeze(-3))
+        x, y = (each + self.warp * (each.square() if self.kind == "warp of zero" else 1) for each in (x, y))
+        lags = x - y + (self.kind == "oblique") * (x - y).flip(-1) / 2
+        values = (-(lags / self.lengthscale[0]).square().sum(-1).add(1e-4).sqrt()).exp()
+        is_there = ((x - self.place).abs() + (y - self.place).abs()).sum(-1) < 1e-9
+        return values + (self.kind == "one nugget") * is_there
+
+
+@pytest.mark.parametrize("kind", ["even", "oblique", "warp of zero", "one nugget", "no batches"])
+def test_an_own_kernel_takes_ffts_if_it_is_stationary(kind, monkeypatch):
+    monkeypatch.setattr("gpytorch_affine._routes.fft.route._WORTH_A_TRIAL", 0)
+    grid, kernel = even_grid(20, 18), Own(kind)
+    observed, kernel.place = ga.maps.pool(grid, 2), grid.points[101]
+    model = check_model(observed, observed.matrix.to_dense(), kernel, ga.AffineMap(grid.points[::7]))
+    assert (model.routes().covariance == ("fft",)) == (kind not in ("one nugget", "no batches"))
+
+
+def test_a_change_at_one_of_many_points_is_noticed():
+    points, kernel = torch.rand(5000, 2), Own("one nugget")
+    kernel.place = points[77]
+    before = posterior_module._probed(kernel, points)
+    kernel.place = points[78]
+    assert (posterior_module._probed(kernel, points) != before).nonzero().flatten().tolist() == [77, 78]
+
+
+def uneven(length):
+    return torch.rand(length).add(0.5).cumsum(0) / length
+
+
+MESHES = {
+    "thickening": lambda: ga.Grid(np.arange(8) / 8, -np.arange(6) / 5, uneven(4)),
+    "uneven first": lambda: ga.Grid(uneven(6), np.arange(10) / 9),
+    "two uneven": lambda: ga.Grid(uneven(4), np.arange(8) / 8, uneven(6)),
+}
+
+
+@pytest.mark.parametrize("name", MESHES)
+@pytest.mark.parametrize("kind", ["cells", "pool", "blur", "zones", "gaps"])
+def test_grids_with_uneven_axes_take_ffts_along_the_others(name, kind):
+    grid = MESHES[name]()
+    observed = {
+        "cells": ga.AffineMap(grid),
+        "pool": ga.maps.pool(grid, 2),
+        "blur": ga.maps.convolve(grid, outer_product([torch.tensor([0.2, 0.7, 0.1])] * len(grid.shape))),
+        "zones": ga.maps.average(grid, torch.randint(9, grid.shape)),
+        "gaps": ga.maps.pool(grid, 2)[1::2],
+    }[kind]
+    query = ga.AffineMap(ga.Grid(*(axis if ga.Grid(axis).steps is not None else uneven(3) for axis in grid.axes)))
+    kernel = matern(lengthscale=[0.3, 0.5, 0.2][: len(grid.shape)], ard_num_dims=len(grid.shape))
+    with ga.settings.covariance_route("layers"):
+        model = check_model(observed, observed.matrix.to_dense(), kernel, query)
+        with ga.settings.solver_route("cg"):
+            assert_close(copy.deepcopy(model).train().eval()(query).mean, model(query).mean, 1e-6)
+
+
+def test_pooling_on_a_region_of_the_sphere_merges_into_the_table():
+    grid = ga.Grid(60 - np.arange(48) * 0.3, 100.1 + np.arange(54) * 0.7, sphere=True)
+    model = model_of(ga.maps.pool(grid, 3), matern(lengthscale=200.0))
+    tiles = copy.deepcopy(model)
+    assert model.routes().covariance == ("layers",)
+    with ga.settings.covariance_route("radial"):
+        value, posterior = log_likelihood(tiles), tiles.eval()(grid)
+        mean, variance = posterior.mean, posterior.variance
+    actual = log_likelihood(model)
+    assert_close(actual, value)
+    assert_close(
+        *(
+            torch.autograd.grad(a, m.covar_module.base_kernel.raw_lengthscale)[0]
+            for a, m in ((actual, model), (value, tiles))
+        )
+    )
+    assert_close(model.eval()(grid).mean, mean)
+    assert_close(model(grid).variance, variance)
+
+
+@pytest.mark.parametrize("build", [kernels.RBFKernel, kernels.MaternKernel])
+def test_a_batch_of_kernels_keeps_the_grid(build):
+    grid, batch = even_grid(*[64 if build is kernels.RBFKernel else 96] * 2), torch.Size([2])
+    observed, lengths, scales = ga.maps.pool(grid, 2), torch.tensor([0.02, 0.05]), torch.tensor([1.0, 3.0])
+
+    def model_at(index, shape=()):
+        kernel = kernels.ScaleKernel(build(batch_shape=shape), batch_shape=shape)
+        kernel.base_kernel.lengthscale, kernel.outputscale = (
+            lengths[index].view(*shape, 1, 1),
+            scales[index].view(shape),
+        )
+        return ga.ExactAffineGP(observed, targets[index], kernel=kernel, mean=constant(0), noise=0.1)
+
+    targets = torch.randn(2, len(observed))
+    model, alone = model_at(slice(None), batch), model_at(1, torch.Size())
+    assert model.routes(grid) == (alone.routes(grid).covariance, "batch")
+    if build is kernels.RBFKernel:
+        values = log_likelihood(model)[1].sum(), log_likelihood(alone).sum()
+        raws = (each.covar_module.base_kernel.raw_lengthscale for each in (model, alone))
+        assert_close(*values)
+        assert_close(*(torch.autograd.grad(value, raw)[0].sum() for value, raw in zip(values, raws, strict=True)))
+        assert_close(model.eval()(grid).variance[1], alone.eval()(grid).variance)
+        assert_close(model.leave_one_out().variance[1], alone.leave_one_out().variance)
+    assert_close(model.eval()(grid).mean[1], alone.eval()(grid).mean, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(20, 18), (8, 6, 6)])
+def test_a_separable_kernel_between_a_grid_and_points_takes_each_axis_alone(shape):
+    grid, stations = even_grid(*shape), torch.rand(30, len(shape))
+    observed, query = (
+        ga.stack([ga.maps.pool(grid, 2), ga.AffineMap(stations)]),
+        ga.AffineMap(torch.rand(30, len(shape))),
+    )
+    kernel = rbf() * kernels.PeriodicKernel(ard_num_dims=len(shape))
+    with (
+        mock.patch.object(RowwiseRoute, "cost", return_value=Cost(0, 0, 0)) as asked,
+        mock.patch("gpytorch_affine._planning.routes._PLANNING", 0),
+    ):
+        check_model(observed, observed.matrix.to_dense(), kernel, query)
+    assert asked.called
+
+
+@pytest.mark.parametrize("change", ["noise", "constant"])
+def test_an_outer_product_is_preconditioned_once_it_has_no_kronecker_solver(change):
+    zones = ga.maps.total(even_grid(16, 16).points, torch.arange(256) // 4)
+    observed = ga.maps.outer(ga.maps.pool(even_grid(24), 2), zones)
+    kernel = matern(active_dims=[0]) * matern(active_dims=[1, 2])
+    noise = 1e-3 * (1 + torch.rand(len(observed)))
+    model = model_of(observed, kernel + kernels.ConstantKernel() if change == "constant" else kernel, noise)
+    exact, query = copy.deepcopy(model), torch.rand(3, 3)
+    with ga.settings.solver_route("cg"), mock.patch.object(cg, "_MOST_STEPS", 50):
+        mean = model.eval()(query).mean
+    assert_close(mean, exact.eval()(query).mean, 1e-6)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import gpytorch_affine as ga
-from gpytorch_affine._planning.plan import ROUTES, SOLVERS
+from gpytorch_affine._planning.plan import SOLVERS
+from gpytorch_affine._planning.routes import ROUTES
 
 from .oracle import indicator, matern
 from .test_manual import ROOT

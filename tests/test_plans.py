@@ -9,7 +9,7 @@ from gpytorch import kernels
 
 import gpytorch_affine as ga
 from gpytorch_affine._covariances.base import WrappedOperator
-from gpytorch_affine._planning import plan
+from gpytorch_affine._planning import plan, routes
 from gpytorch_affine._routes.base import Route
 from gpytorch_affine._solvers.base import Offer, Solver
 from gpytorch_affine._support.cost import Cost
@@ -119,7 +119,7 @@ class LUSolver(Solver):
 
 def test_a_listed_route_and_solver_are_chosen_and_can_be_forced():
     matrix = torch.randn(400, 400) / 20
-    plan.ROUTES.append(WholeRoute())
+    routes.ROUTES.append(WholeRoute())
     plan.SOLVERS.append(LUSolver)
     try:
         model = check_model(ga.AffineMap(torch.rand(400, 2), matrix), matrix, matern())
@@ -127,7 +127,7 @@ def test_a_listed_route_and_solver_are_chosen_and_can_be_forced():
         with ga.settings.covariance_route("whole"), ga.settings.solver_route("lu"):
             assert model_of(torch.rand(3, 2)).routes() == (("whole",), "lu")
     finally:
-        plan.ROUTES.pop()
+        routes.ROUTES.pop()
         plan.SOLVERS.pop()
     with pytest.raises(ValueError, match="pass one of"), ga.settings.covariance_route("whole"):
         pass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
@@ -28,6 +28,10 @@ def kronecker_cost(
     rates, cells = rates_on(left.device), max(left.shape[-1], right.shape[-1])
     product = cells * sum(2 * rates.flop * min(shape) + 3 * rates.entry for shape in shapes)
     return lattice_cost(left, right, product, 1.0, lookups)
+
+
+def cosine_variances(factors: Sequence[Tensor]) -> Tensor:
+    return outer_product([cosine_transform(cosine_transform(factor).mT).diagonal() for factor in factors])
 
 
 class KroneckerProduct(OnLattice):
@@ -84,10 +88,7 @@ class KroneckerCovariance(KroneckerProduct):
         if issubclass(kind, KroneckerForm):
             return kind(left, self.factors, left if self.is_psd else Identity.of(self.shape[1], self))
         shape = tuple(map(len, self.factors))
-        return LatticeForm(left, shape, self._cosine_variances) if kind is LatticeForm else None
-
-    def _cosine_variances(self) -> Tensor:
-        return outer_product([cosine_transform(cosine_transform(factor).mT).diagonal() for factor in self.factors])
+        return LatticeForm(left, shape, partial(cosine_variances, self.factors)) if kind is LatticeForm else None
 
     @cached_property
     def _roots(self) -> list[Tensor]:

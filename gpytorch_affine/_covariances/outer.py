@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from .._matrices.algebra import take_rows
 from .._matrices.base import BatchChange, Index, Kept, broadcast_batches, is_everything
 from .._matrices.lattice import along_axes
 from .._matrices.sparse import Identity
@@ -16,8 +18,9 @@ from .._support.autograd import outside_inference_mode
 from .._support.cost import Cost, rates_on
 from .algebra import picked
 from .base import Covariance, WrappedOperator, with_sides
-from .kronecker import KroneckerProduct
-from .structure import KroneckerForm
+from .kronecker import KroneckerProduct, cosine_variances
+from .places import Places
+from .structure import KroneckerForm, LatticeForm
 
 _FEW_ENTRIES = 2**20  # A larger factor is not formed whole just to read some of its entries.
 
@@ -25,9 +28,9 @@ _FEW_ENTRIES = 2**20  # A larger factor is not formed whole just to read some of
 class OuterCovariance(KroneckerProduct):
     """C₁ ⊗ C₂, whose factors are formed only once a product needs them. Its diagonal takes only their diagonals."""
 
-    def __init__(self, first: Covariance, second: Covariance) -> None:
-        super().__init__(first, second)
-        self.factors = first, second
+    def __init__(self, first: Covariance, second: Covariance, *, places: Places | None = None) -> None:
+        super().__init__(first, second, places=places)
+        self.factors, self._places = (first, second), places
         self.is_psd, self.is_fast = first.is_psd and second.is_psd, first.is_fast and second.is_fast
 
     @Kept
@@ -46,7 +49,8 @@ class OuterCovariance(KroneckerProduct):
     def _transpose_nonbatch(self) -> OuterCovariance:
         if self.is_psd:
             return self
-        return OuterCovariance(*(WrappedOperator(f.mT) if isinstance(f, Tensor) else f.mT for f in self._formed))
+        factors = (WrappedOperator(each.mT) if isinstance(each, Tensor) else each.mT for each in self._formed)
+        return OuterCovariance(*factors, places=self._places and self._places.transposed())
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         return along_axes(self._formed, rhs)
@@ -56,10 +60,19 @@ class OuterCovariance(KroneckerProduct):
         first, second = map(_block, self._formed if are_small else self.factors, *self._by_factor(rows, columns))
         return first * second
 
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        factors = (WrappedOperator(each) if isinstance(each, Tensor) else each for each in self._formed)
+        blocks = zip(factors, *self._by_factor(rows, columns), strict=True)
+        return torch.mul(*(factor.submatrices(i, j) for factor, i, j in blocks))
+
     def structure(self, kind: Any) -> Any:
-        if not issubclass(kind, KroneckerForm) or not all(isinstance(each, Tensor) for each in self._formed):
+        if kind is Places:
+            return self._places
+        if not issubclass(kind, KroneckerForm | LatticeForm) or not all(map(torch.is_tensor, self._formed)):
             return None
         left = Identity.of(self.shape[0], self)
+        if kind is LatticeForm:
+            return kind(left, tuple(map(len, self._formed)), partial(cosine_variances, self._formed), is_spatial=False)
         return kind(left, self._formed, left if self.is_psd else Identity.of(self.shape[1], self))
 
     def draw(self, count: int) -> Tensor:
@@ -82,9 +95,20 @@ class RowwiseKronecker(Covariance):
     The factors are (..., Q, R₁) and (..., Q, R₂). With ``transposed`` it is the transpose of that matrix.
     """
 
-    def __init__(self, first: Tensor, second: Tensor, *, transposed: bool = False) -> None:
-        super().__init__(first, second, transposed=transposed)
-        self.first, self.second, self.transposed = first, second, transposed
+    def __init__(
+        self, first: Tensor, second: Tensor, *, transposed: bool = False, places: Places | None = None
+    ) -> None:
+        super().__init__(first, second, transposed=transposed, places=places)
+        self.first, self.second, self.transposed, self._places = first, second, transposed, places
+
+    def structure(self, kind: Any) -> Any:
+        return self._places if kind is Places and not self.batch_shape else None
+
+    def submatrices(self, rows: Tensor, columns: Tensor) -> Tensor:
+        if self.transposed:
+            return self.mT.submatrices(columns, rows).mT
+        points, cells = rows.unsqueeze(-1), columns.unsqueeze(-2)
+        return self.first[points, cells // self.second.shape[-1]] * self.second[points, cells % self.second.shape[-1]]
 
     def routes(self) -> set[str]:
         return {"kronecker"}
@@ -99,7 +123,8 @@ class RowwiseKronecker(Covariance):
         return torch.Size((*batch_shape, *(shape[::-1] if self.transposed else shape)))
 
     def _transpose_nonbatch(self) -> RowwiseKronecker:
-        return RowwiseKronecker(self.first, self.second, transposed=not self.transposed)
+        places = self._places and self._places.transposed()
+        return RowwiseKronecker(self.first, self.second, transposed=not self.transposed, places=places)
 
     def _rebatch(self, change: BatchChange) -> RowwiseKronecker:
         return RowwiseKronecker(change(self.first, 2), change(self.second, 2), transposed=self.transposed)
@@ -107,7 +132,9 @@ class RowwiseKronecker(Covariance):
     def _select(self, rows: Index, columns: Index) -> Covariance:
         if self.transposed:
             return self.mT._select(columns, rows).mT
-        some = RowwiseKronecker(self.first[..., rows, :], self.second[..., rows, :])
+        points, cells = (Identity.of(length, self) for length in self.shape[-2:])
+        places = self._places and self._places.through(take_rows(points, rows), cells)
+        some = RowwiseKronecker(self.first[..., rows, :], self.second[..., rows, :], places=places)
         return some if is_everything(columns, self.shape[-1]) else picked(some, slice(None), columns)
 
     def _matmul(self, rhs: Tensor) -> Tensor:

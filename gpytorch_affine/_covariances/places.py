@@ -76,6 +76,13 @@ def point_moments(points: Tensor) -> Tensor:
     return torch.cat([torch.ones_like(points[:, :1]), points, points.square()], -1).detach()
 
 
+def outer_moments(first: Tensor, second: Tensor) -> Tensor:
+    """The moments of each of some rows crossed with each of some others, on further coordinates."""
+    one, two = first.unsqueeze(1), second.unsqueeze(0)
+    left, right = (one[..., 1:] * two[..., :1]).chunk(2, -1), (one[..., :1] * two[..., 1:]).chunk(2, -1)
+    return torch.cat([one[..., :1] * two[..., :1], left[0], right[0], left[1], right[1]], -1).flatten(0, 1)
+
+
 def centres_and_widths(moments: Tensor) -> tuple[Tensor, Tensor]:
     """The means of the rows' points, and √12 times their standard deviations, each (N, D).
 

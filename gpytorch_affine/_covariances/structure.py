@@ -76,19 +76,21 @@ class LatticeForm(Structure):
     Attributes:
         cosine_variances: Gives the variance of each cosine coefficient under L, in the lattice's shape.
         is_even: Whether L is the same when any one axis is reversed. If not, the cosine basis is far from its own.
+        is_spatial: Whether the axes run through space. If not, only a Kronecker product's own basis suits L.
     """
 
     outer: LinearOperator
     shape: tuple[int, ...]
     cosine_variances: Callable[[], Tensor]
     is_even: bool = True
+    is_spatial: bool = True
 
     def scaled(self, factor: Tensor) -> Self | None:
         return replace(self, cosine_variances=lambda: factor * self.cosine_variances())
 
     @classmethod
     def of_sum(cls, forms: Iterable[Self | None]) -> Self | None:
-        found = sorted(filter(None, forms), key=lambda form: -form.outer.shape[-1])
+        found = sorted((form for form in forms if form and form.is_spatial), key=lambda form: -form.outer.shape[-1])
         if not found:
             return None
         alike = [form for form in found if form.shape == found[0].shape]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -146,6 +147,7 @@ class Filter(Matrix):
 
 # Past this, FFTs along an axis are cheaper than its banded matrix.
 _MOST_BANDED_ENTRIES = 2**22
+_SAME_TAPS = 1e-11  # Weights by area carry the rounding of the longitudes.
 
 
 def outer_product(vectors: Sequence[Tensor]) -> Tensor:
@@ -191,6 +193,23 @@ def split_filter(matrix: LinearOperator, lattice: Shape) -> tuple[LinearOperator
             outer, second = split_filter(matrix.outer, first.outputs)
             return outer, first if second is None else second.after(first)
     return matrix, None
+
+
+def as_filter(matrix: LinearOperator) -> Filter | None:
+    """The filter along one axis that a fixed ``Sparse`` is, if each of its rows is the last one moved along."""
+    if not isinstance(matrix, Sparse) or matrix.requires_grad or matrix.batch_shape or matrix.shape[0] < 2:
+        return None
+    first = matrix.between(0, 1)
+    stride = int(matrix.pattern.columns[len(first.values) :][:1].sum())
+    if not stride or not len(first.values) or len(matrix.values) != len(first.values) * matrix.shape[0]:
+        return None
+    taps = first.to_dense()[0, : int(first.pattern.columns.max()) + 1].flip(0)
+    window = Filter(taps, lattice=(matrix.shape[1],), stride=(stride,))
+    if window.shape != matrix.shape or len((written := explicit(window)).values) != len(matrix.values):
+        return None
+    pairs = (written.pattern.rows, matrix.pattern.rows), (written.pattern.columns, matrix.pattern.columns)
+    is_same = all(starmap(torch.equal, pairs)) and torch.allclose(written.values, matrix.values, _SAME_TAPS, 0)
+    return window if is_same else None
 
 
 def split_axes(matrix: LinearOperator, lattice: Shape) -> tuple[LinearOperator, list[LinearOperator]]:

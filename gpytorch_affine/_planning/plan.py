@@ -1,33 +1,19 @@
-"""The planner: the cheapest route for each term of a kernel, and the cheapest solver for a job."""
+"""The cheapest solver for a job, and the solvers that a system keeps."""
 
 from __future__ import annotations
 
 import copy
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import settings
-from .._covariances.algebra import Sum
-from .._covariances.alternatives import Alternatives
-from .._covariances.base import Covariance
-from .._matrices.algebra import MatrixSum
 from .._matrices.base import EVERYTHING, Index
-from .._matrices.lattice import split_filter
-from .._routes.base import Block, Route
-from .._routes.fft.route import FFTRoute
-from .._routes.kronecker import KroneckerRoute
-from .._routes.native import NativeRoute
-from .._routes.rings import RingsRoute
-from .._routes.summation.route import SummationRoute
-from .._routes.tiles.any_kernel import TilesRoute, tiled_route
-from .._routes.tiles.radial import RadialRoute
-from .._routes.traits import Leaf
 from .._solvers.accuracy import GROSS_EXCESS, finer, first_accuracy, likelihood_excess
 from .._solvers.base import Job, Offer, Solver, System
+from .._solvers.batch import BatchSolver, system_at
 from .._solvers.bordered import BorderedSolver
 from .._solvers.cg import ConjugateGradientSolver, NotConvergedError
 from .._solvers.cholesky import CholeskySolver, factorisation_seconds
@@ -40,20 +26,7 @@ from .._solvers.outputs import OutputSolver
 from .._support import memory, recall
 from .._support.autograd import outside_inference_mode
 from .._support.cholesky import IndefiniteError
-from .._support.cost import TYPICAL_VECTORS, Cost, rates_on, require_time, shown
-from ..maps._functionals import FunctionalPart, Functionals, grids_of, joined
-from ..maps._grid import Grid, common_lattice
-
-ROUTES: list[Route] = [
-    NativeRoute(),
-    KroneckerRoute(),
-    FFTRoute(),
-    RingsRoute(),
-    RadialRoute(),
-    TilesRoute(),
-    SummationRoute(exactly=lambda block: _cheapest(block, _costs(block, "auto"))),
-]
-settings.covariance_route.choose_among(ROUTES)
+from .._support.cost import require_time, shown
 
 SOLVERS: list[type[Solver]] = [
     CholeskySolver,
@@ -66,10 +39,6 @@ SOLVERS: list[type[Solver]] = [
 ]
 settings.solver_route.choose_among(SOLVERS)
 
-_PLANNING = 3e-4  # About the seconds that it takes to plan, and to set up a route on a grid.
-_WORTH_A_SECOND_ROUTE = 1.5  # Estimates are no closer than this factor.
-# An approximation is set up, and its error judged, anew for each query. That takes at most so many seconds.
-_QUERY_HANDICAP, _MOST_SETUP = 5.0, 5.0
 _NEGLIGIBLE = 5e-4  # Seconds in which no other solver is even set up.
 # An iterative solver's steps are only a guess, and it leaves nothing behind for the next job.
 _ITERATIVE_HANDICAP = 1.5
@@ -78,98 +47,9 @@ _ESTIMATE_HANDICAP, _LEAST_WORTH_ESTIMATING = 2.0, 1.0
 _LEAST_WORTH_NEIGHBOURS = 0.05
 # Variances usually follow a mean. With many local rows they cost CG little, and a factorisation twice its time again.
 _MANY_ROWS, _WITH_VARIANCES = 4096, 3.0
+_FEWEST_ALONE = 512  # A batch of smaller systems is factorised faster than it is taken apart.
 _EASING = 1.1  # Each step of a search starts this much coarser than the last one ended.
-_MOST_FINER = 5  # Grids that lie apart are merged into an even one with at most so many times the cells.
 ADVICE = "Put the points on an even Grid with a stationary kernel, use a low-rank kernel or a variational model"
-
-
-def route_covariance(leaf: Leaf, left: Functionals, right: Functionals) -> Covariance:
-    """A K Bᵀ, by the cheapest route for each pair of supports. ``active_dims`` has been applied already."""
-    wanted = settings.covariance_route.value()
-    if leaf.stateful or (leaf.structured and wanted in ("auto", "native")):  # Its structure spans all the supports.
-        whole = joined(left.parts)
-        return _routed(Block(leaf, whole, whole if right is left else joined(right.parts)), "native")
-    grids = grids_of([*left.parts, *right.parts])
-    is_free = wanted == "auto" and settings.solver_route.value() != KroneckerSolver.name  # That needs its own route.
-    if is_free and (first := left.single_part) and (second := right.single_part):
-        if rates_on(first.matrix.device).kernel * first.matrix.shape[-1] * second.matrix.shape[-1] < _PLANNING:
-            return tiled_route(leaf).build(Block(leaf, first, second))
-        if not grids:
-            return _routed(Block(leaf, first, second), wanted)
-    takes_ffts = wanted == "auto" and leaf.stationary and not leaf.separable and not leaf.batch_shape
-    if takes_ffts and (lattice := common_lattice(grids, _MOST_FINER)):
-        grids.append(lattice)
-    firsts = _pieces(left.snapped_to(grids))
-    seconds = firsts if right is left else _pieces(right.snapped_to(grids))
-    return Sum.of(*(_routed(Block(leaf, first, second), wanted) for first in firsts for second in seconds))
-
-
-def _routed(block: Block, wanted: str) -> Covariance:
-    """The block by exact routes, unless an approximate one multiplies faster or forms it much faster."""
-    costs = _costs(block, wanted)
-    if all(route.is_exact for route in costs) or any(route.is_factorised(block) for route in costs):
-        return _cheapest(block, costs)
-    if not (for_products := min(costs, key=lambda route: costs[route].of_products(1, TYPICAL_VECTORS))).is_exact:
-        return for_products.build(block)
-    handicap = _WORTH_A_SECOND_ROUTE if block.right is block.left else _QUERY_HANDICAP
-
-    def dense_price(route: Route) -> float:
-        seconds = costs[route].dense
-        return seconds if route.is_exact else min(handicap * seconds, _WORTH_A_SECOND_ROUTE * seconds + _MOST_SETUP)
-
-    for_dense = min(costs, key=dense_price)
-    rows = min(block.left.matrix.shape[-2], block.right.matrix.shape[-2])
-    if for_dense.is_exact or not memory.fits(4, rows, rows, on=block.left.matrix.device):
-        return _cheapest(block, costs)
-    approximate = for_dense.build(block)
-    return Alternatives(approximate, approximate.approximated(0.0))
-
-
-def _cheapest(block: Block, costs: dict[Route, Cost]) -> Covariance:
-    """The block by the exact route that multiplies fastest, and by a second if that forms it much faster."""
-    costs = {route: cost for route, cost in costs.items() if route.is_exact}
-    for_dense = min(costs, key=lambda route: costs[route].dense)
-    for_products = min(costs, key=lambda route: costs[route].of_products(1, TYPICAL_VECTORS))
-    if "grids" in for_products.requires:
-        for_products = next((route for route in costs if route.is_factorised(block)), for_products)
-    if costs[for_products].dense <= _WORTH_A_SECOND_ROUTE * costs[for_dense].dense + _PLANNING:
-        return for_products.build(block)
-    return Alternatives(for_dense.build(block), for_products.build(block))
-
-
-def _costs(block: Block, wanted: str) -> dict[Route, Cost]:
-    """The cost of each route that is wanted and applies. Off grids, one that needs grids leaves the choice open."""
-    leaf, on_grids = block.leaf, all(isinstance(part.support, Grid) for part in (block.left, block.right))
-    facts = {"grids": on_grids, "unbatched": not leaf.batch_shape}
-    routes = [route for route in ROUTES if route.name == wanted and (on_grids or "grids" not in route.requires)]
-    costs = {
-        route: cost
-        for route in routes or ROUTES
-        if all(facts[need] if need in facts else getattr(leaf, need) for need in route.requires)
-        and (cost := route.cost(block)) is not None
-    }
-    if not costs:
-        raise ValueError(
-            f"The {wanted!r} route does not apply to a {type(leaf.kernel).__name__} on these points. "
-            "Use settings.covariance_route('auto'), or 'tiles', which applies to every kernel."
-        )
-    return costs
-
-
-def _pieces(rows: Functionals) -> list[FunctionalPart]:
-    """The rows' parts, with a sum that holds a filter split into its terms, so that routes see the filter."""
-    pieces = []
-    for term in rows.parts:
-        parts = term.matrix.terms if isinstance(term.matrix, MatrixSum) else ()
-        if any(_is_filtered(replace(term, matrix=part)) for part in parts):
-            pieces += [replace(term, matrix=part) for part in parts]
-        else:
-            pieces.append(term)
-    return pieces
-
-
-def _is_filtered(term: FunctionalPart) -> bool:
-    return isinstance(term.support, Grid) and split_filter(term.matrix, tuple(term.support.shape))[1] is not None
 
 
 class Plan(NamedTuple):
@@ -187,6 +67,8 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
     if wanted == "auto" and _is_trivial(system):
         solvers = [CholeskySolver]
     plans = [Plan(solver, offer) for solver in solvers if (offer := solver.offer(system, job)) is not None]
+    if wanted == "auto" and len(solvers) > 1 and (each := _one_by_one(system, job)):
+        plans.append(each)
     if not plans:
         raise ValueError(f"The {wanted!r} solver needs {solvers[-1].needs}. Use settings.solver_route('auto').")
     fitting = {solver: offer for solver, offer in plans if memory.fits(*offer.dense, on=system.noise.device)}
@@ -205,6 +87,20 @@ def plan(system: System, job: Job, wanted: str, spent: float = 0.0) -> Plan:
         patience = math.inf if job.kind == "likelihood" else 2 * fitting[CholeskySolver].seconds / offer.seconds
         offer = offer._replace(build=lambda _: FallbackSolver(system, patience))
     return Plan(solver, offer)
+
+
+def _one_by_one(system: System, job: Job) -> Plan | None:
+    """The plan that solves each element of a batch alone, if that lets a solver use their structure."""
+    if not system.batch_shape or not system.batch_shape.numel() or system.rows < _FEWEST_ALONE:
+        return None
+    if system.signal.error(formed=True) is not None or system.cost().is_evaluated_whole:
+        return None
+    # Only the likelihood is estimated in a batch, so variances and draws take a solve for each value.
+    job = job if job.kind == "likelihood" else Job("mean", job.size)
+    solver, first = plan(system_at(system, (0,) * len(system.batch_shape)), job, "auto")
+    if solver is CholeskySolver:
+        return None
+    return Plan(BatchSolver, BatchSolver.for_each(system, first, lambda part: plan(part, job, "auto").offer))
 
 
 def _price(offer: Offer, spent: float) -> float:

@@ -19,7 +19,7 @@ from .._covariances.algebra import Sum, transformed
 from .._covariances.base import Covariance
 from .._covariances.sparse import SparseCovariance
 from .._matrices.sparse import Sparse
-from .._planning.plan import route_covariance
+from .._planning.routes import route_covariance
 from .._routes.traits import Leaf
 from .._support import memory
 from .._support.arrays import as_numpy

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._covariances.algebra import Sum
 from .._covariances.base import Covariance
 from .._kernels.anisotropic import is_stationary
-from .._planning.plan import route_covariance
+from .._planning.routes import route_covariance
 from .._routes.tiles.derivatives import by_autograd, derivative_block, is_in_closed_form
 from .._routes.tiles.evaluate import LabelledKernel
 from .._routes.traits import Leaf

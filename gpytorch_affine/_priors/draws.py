@@ -130,6 +130,8 @@ def _sampler(term: KernelTerm, rows: Functionals, least_share: Callable[[], floa
     memory.require(20, len(grid), on=grid.device, what=f"Drawing {grid}", advice="Coarsen it")
     cells = Functionals.at(grid)
     field = between(cells, cells)
+    if not others and not field.is_fast:
+        return _scattered(between, rows, least_share)
     if not others:
         return partial(
             memory.in_batches, lambda count: multiply(main.matrix, field.draw(count)), width=len(grid), on=grid.device

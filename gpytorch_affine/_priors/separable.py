@@ -18,6 +18,9 @@ from .._covariances.base import Covariance
 from .._covariances.outer import OuterCovariance, RowwiseKronecker
 from .._kernels.factors import factor_kernels
 from .._matrices.algebra import outer_split
+from .._routes.places import places_of_products
+from .._routes.tiles.evaluate import evaluate
+from .._support.cost import rates_on
 from ..maps._functionals import FunctionalPart, Functionals
 from ..maps._products import Factored, factor_boxes, factored, is_cut_at
 from ..maps._quadrature import QuadratureError
@@ -109,7 +112,9 @@ class SeparableTerm(KernelTerm):
             return self._block(factors, right, left).mT
         first, second = (factors.covariance(side, left.rows[side], right.rows[side]) for side in (0, 1))
         if ours.is_product:
-            return transformed(ours.outer, OuterCovariance(first, second), theirs.outer)
+            kernel, lookups = partial(evaluate, self.leaf.kernel, selected=True), 2 * rates_on(first.device).lookup
+            places = places_of_products(kernel, ours.factors, theirs.factors, lookups)
+            return transformed(ours.outer, OuterCovariance(first, second, places=places), theirs.outer)
         return transformed(ours.outer, RowwiseKronecker(first.to_dense(), second.to_dense()), theirs.outer)
 
     def nodes(self, rows: Functionals, beside: Nodes | None = None) -> Nodes:

@@ -30,7 +30,7 @@ from .._covariances.mixed import Mixed
 from .._kernels.anisotropic import AnisotropicKernel
 from .._matrices.gaps import evaluated_with_gaps
 from .._matrices.sparse import Identity
-from .._planning.plan import route_covariance
+from .._planning.routes import route_covariance
 from .._routes.merging import with_merged_terms
 from .._routes.native import set_trace_term
 from .._routes.traits import Leaf, lacks_weights

@@ -10,8 +10,8 @@ from .._support.cost import Cost
 from ..maps._functionals import FunctionalPart
 from .traits import Leaf
 
-# The first four are traits of the `Leaf`. "grids" says that both supports are grids, and "unbatched" is of the kernel.
-Requirement = Literal["stationary", "separable", "radial", "structured", "grids", "unbatched"]
+# The first four are traits of the `Leaf`. The next two say how many supports are grids. The last are of the kernel.
+Requirement = Literal["stationary", "separable", "radial", "structured", "grids", "one grid", "batched", "unbatched"]
 
 
 class Block(NamedTuple):
@@ -23,17 +23,19 @@ class Block(NamedTuple):
 
 
 class Route(ABC):
-    """A way to compute a ``Block``. It is considered once it is listed in ``_planning/plan.py``.
+    """A way to compute a ``Block``. It is considered once it is listed in ``_planning/routes.py``.
 
     Attributes:
         name: What ``settings.covariance_route`` calls it.
         requires: What must hold of a block before the route is asked for its cost.
         is_exact: If not, what it builds must hold an exact route to give way to, and estimate its ``error``.
+        is_lazy: If not, ``build`` itself takes much of its cost, so no other route holds it in reserve.
     """
 
     name: ClassVar[str]
     requires: ClassVar[frozenset[Requirement]] = frozenset()
     is_exact: ClassVar[bool] = True
+    is_lazy: ClassVar[bool] = True
 
     @abstractmethod
     def cost(self, block: Block) -> Cost | None:

@@ -91,6 +91,8 @@ class BorderedSolver(Solver):
         corrections = count * (solve + max(cells, system.rows) * (2 * rates.flop * count + 4 * rates.entry))
         seconds = corrections * (WITH_GRADIENT if job.kind == "likelihood" else 1) + 150 * rates.call
         seconds += solves_for(job) * (solve + 4 * rates.flop * cells * count)
+        if job.kind == "variances":  # Each correction is carried to every query.
+            seconds += count * (solve + job.size * (2 * rates.flop * min(map(len, border.factors)) + 3 * rates.entry))
         return Offer(seconds + eigenbasis_seconds(border.factors, rates), lambda _: BorderedSolver(system, border))
 
     def __init__(self, system: System, border: Border) -> None:
