@@ -284,14 +284,6 @@ def test_a_variational_model_with_every_point_is_averaged_as_the_exact_one_is():
     assert_close(12 * objective(model(model.observed), model.train_targets), model.elbo())
 
 
-def test_a_variational_model_without_a_fine_scale_term_takes_a_few_wide_rows_to_be_rough():
-    days = torch.arange(1080.0)
-    truth, months = (days / 150).sin() + 0.04 * (days / 3).sin(), ga.maps.average(days, days // 90)
-    model = ga.VariationalAffineGP(months, months.apply(truth), noise=1e-3)
-    assert ga.fit(model).converged and model.covar_module.matern.nu == 0.5
-    assert coverage(model(days), truth) > 0.95
-
-
 def test_rates_are_averaged_in_their_logarithms():
     torch.manual_seed(3)
     rates = (4 + torch.randn(84).cumsum(0) / 6).exp()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._gpytorch.variational import divergence
-from .._inference.variational import jittered_factor
+from .._inference.variational import Whitened, jittered_factor
 from .._models.defaults import extent
 from .._models.induced import InducedModel
 from .._models.inducing import JITTER, Inducing
@@ -21,6 +23,7 @@ from .._support.cholesky import whiten
 from ..maps._functionals import Functionals
 from .inputs import row_centres
 from .natural import TOLERANCE, WhitenedGaussian, natural_ascent
+from .samples import rows_at
 
 # Up to the first many values are one block. Both limits are halved if the likelihood is not Gaussian.
 _ALL_VALUES, _BLOCK_VALUES, _FEWEST_ROWS = 768, 256, 16
@@ -44,7 +47,8 @@ class BlockLikelihood:
     def __init__(self, model: InducedModel, order: Tensor, parameters: int) -> None:
         self._model = model
         self._blocks = [block.sort().values for block in _blocks_of(model, order, parameters)]
-        self._beliefs: dict[int, WhitenedGaussian] = {}
+        self._rows = [_linear_rows(model, block) for block in self._blocks]
+        self._beliefs: dict[int, tuple[Whitened, Tensor]] = {}  # The last q of each block, and its prior mean.
         self.rows, self.count = torch.cat(self._blocks).unique(), sum(map(len, self._blocks))
         self.is_partial = len(self._blocks[0]) < len(order)
 
@@ -58,11 +62,11 @@ class BlockLikelihood:
         """The posterior of f given the first block."""
         prior, rows, level, covariance = self._prior_of(0)
         self._optimal_bound(0, level, covariance)
-        return ModelPosterior(prior, Inducing(prior, rows, self._beliefs[0], latent=False))
+        return ModelPosterior(prior, Inducing(prior, rows, self._beliefs[0][0][1:], latent=False))
 
     def _prior_of(self, index: int) -> tuple[Prior, Functionals, Tensor, Tensor]:
         """The prior, a block's rows, and their mean and covariance."""
-        prior, rows = self._model._prior(), self._model._linear_rows(None, self._blocks[index])
+        prior, rows = self._model._prior(), self._rows[index]()
         return prior, rows, prior.mean_of(rows), prior.covariance_of(rows).to_dense()
 
     def _term(self, index: int) -> Tensor:
@@ -76,9 +80,17 @@ class BlockLikelihood:
     def _optimal_bound(self, index: int, level: Tensor, covariance: Tensor) -> Tensor:
         positions = self._blocks[index]
         bound = _RowBound(self._model, positions, level, jittered_factor(covariance, JITTER)[0])
-        start = self._beliefs.get(index) or WhitenedGaussian.standard(level.detach())
-        self._beliefs[index], _ = natural_ascent(bound, start, TOLERANCE * len(positions))
-        return bound.value(*self._beliefs[index])
+        factor, level, start = bound.factor.detach(), level.detach(), WhitenedGaussian.standard(level.detach())
+        if index in self._beliefs:  # What the data say of the rows changes far less than their whitened values do.
+            last, last_level = self._beliefs[index]
+            start = WhitenedGaussian(*last.under(factor, level - last_level)[1:])
+        best, _ = natural_ascent(bound, start, TOLERANCE * len(positions))
+        self._beliefs[index] = Whitened(factor, *best), level
+        return bound.value(*best)
+
+
+def _linear_rows(model: InducedModel, positions: Tensor) -> Callable[[], Functionals]:
+    return rows_at(model, positions) if model._is_linear else partial(model._linear_rows, None, positions)
 
 
 class _RowBound(NamedTuple):

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from .._matrices.sparse import Sparse, explicit
 from .._models.defaults import extent
+from .._models.field_kernel import FieldKernel
 from .._models.separable_kernel import SeparableFieldKernel
 from .._priors.sphere import in_space
 from .._support.random import spread_over
 from ..maps._functionals import Functionals, joined
 from ..maps._products import factor_spheres, factored
 from ..maps._sphere import Sphere
+from .collocation import derivative_order
 from .starts import Starts
 
 _SAMPLED_ROWS = 64
@@ -103,6 +105,15 @@ class FactorScales(NamedTuple):
             size, axes = (spacing, side.dimension) if found is None else found[:2]
             factors.append(FineScale(size, axes, variance / (_USUAL_PATCHES if found is None else 1)))
         return FactorScales(factors)
+
+
+@torch.no_grad()
+def hides_detail(model: Any, present: Tensor) -> bool:
+    """Whether the model has the default kernel, and these rows are wide enough for its fine-scale term."""
+    rows = model._rows(model.observed)
+    if not isinstance(model.covar_module, FieldKernel) or derivative_order(rows):
+        return False
+    return FineScale.of_rows(rows, present, model._sphere, rows.offset.new_ones(())) is not None
 
 
 @torch.no_grad()

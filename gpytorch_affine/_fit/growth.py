@@ -133,6 +133,24 @@ class Growth:
         )
         return True
 
+    @torch.no_grad()
+    def take_rows(self, are_needed: bool = False) -> bool:
+        """Make the rows the inducing values, if that is affordable, and say whether it was. q(u) starts as the prior.
+
+        Nothing of the rows is then missed, however rough the field. Where more points ``are_needed``, the rows get the
+        time that those would, once they are no more than twice as many.
+        """
+        model, strategy, count = self._model, self._model.variational_strategy, len(self._rows)
+        if count > (2 * len(strategy.inducing_points) if are_needed else _MOST_VALUES):
+            return False
+        budget = min(_NEEDED_SECONDS if are_needed else _WANTED_SECONDS, settings.time_limit.value())
+        forming = model._prior().covariance_of(model._batch(self._rows)).own_cost.dense
+        if not self._is_affordable(0, count, budget - 2 * forming):  # Once for the factor, and once for the features.
+            return False
+        ones = strategy.inducing_points.new_ones(count)
+        strategy.assign(strategy.inducing_points, 0 * ones, ones.diag(), self._rows)
+        return True
+
     def _is_affordable(self, points: int, values: int, budget: float) -> bool:
         """Whether q(u) could be set for this many points and inducing values, in memory and in ``budget`` seconds."""
         model, rates = self._model, rates_on(self._rows.device)

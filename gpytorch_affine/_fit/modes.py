@@ -79,7 +79,6 @@ class Evidence(NamedTuple):
         given: The rows and targets that ``conditioned`` is given, if they are not all of the model's.
         usual_detail: The most variance that the fine-scale term adds to a row at its prior median.
         spreads_every_peak: Whether peaks nearly as probable as the best also get a spread, or count as points.
-        affords_roughness: Whether the order 1/2 may stand in for a fine-scale term that is wanted but not allowed.
     """
 
     likelihood: Objective
@@ -91,7 +90,6 @@ class Evidence(NamedTuple):
     given: tuple[Functionals, Tensor] | None = None
     usual_detail: float = math.inf
     spreads_every_peak: bool = True
-    affords_roughness: bool = False
 
 
 def learns_form(model: Any) -> bool:
@@ -128,9 +126,8 @@ class Hyperposterior:
         self._has_boxes = model._rows(model.observed).has_boxes
         # The forms are those of the highest derivative that is observed. Fine detail would swamp it.
         self._order = derivative_order(model._rows(model.observed)) if self._chooses_form else 0
-        is_fine = self._chooses_form and (allows_fine_scale or evidence.affords_roughness) and not self._order
-        wanted = FineScale.of(model, starts) if is_fine else None
-        self._fine, self._is_rough = (wanted, False) if allows_fine_scale else (None, wanted is not None)
+        is_fine = self._chooses_form and allows_fine_scale and not self._order
+        self._fine = FineScale.of(model, starts) if is_fine else None
         self._bands = math.inf if self._fine is None else few_bands(model)
         self._priors = Hyperpriors(model, starts, is_round=math.isfinite(self._bands))
         tensors = [*likelihood.parameters, *([] if self._fine is None else [model.covar_module.raw_fine_variance])]
@@ -186,8 +183,6 @@ class Hyperposterior:
 
     @property
     def _forms(self) -> Sequence[Form]:
-        if self._is_rough:
-            return [Form(0.5, 0, 1.0)]
         if self._fine is None:
             return _FORMS_FOR_POINTS[:1] if self.model._is_optimised else _FORMS_FOR_POINTS
         forms = _FORMS_FOR_BANDS if math.isfinite(self._bands) else _FORMS

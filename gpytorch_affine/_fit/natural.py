@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._inference.variational import root_of_inverse
 from .._models.bound import Bound
 from .._support import parallel
 
@@ -40,11 +41,8 @@ class WhitenedGaussian(NamedTuple):
         precision = identity - covariance_gradient - covariance_gradient.mT
         if rate < 1:
             precision = torch.lerp(torch.cholesky_inverse(self.root), precision, rate)
-        # Factorising in reverse order makes the factor's inverse a lower triangular root of the covariance.
-        factor, failed = torch.linalg.cholesky_ex(precision.flip(0, 1))
-        if failed or not factor.isfinite().all():
+        if (root := root_of_inverse(precision)) is None:
             return None
-        root = torch.linalg.solve_triangular(factor.flip(0, 1).mT, identity, upper=False)
         return WhitenedGaussian(self.mean + rate * root @ (root.mT @ (mean_gradient - self.mean)), root)
 
 

@@ -112,6 +112,17 @@ def likelihood_seconds(system: System) -> float:
     return plan(system, Job("likelihood"), "auto").offer.seconds
 
 
+def rows_at(model: Any, positions: Tensor) -> Callable[[], Functionals]:
+    """What gives some of the observed rows: on their grid if that is faster, and only once unless they are learned."""
+
+    def selected() -> Functionals:
+        rows = model._rows(model.observed).select(positions)
+        read, cells = (sum(part.matrix.shape[-1] for part in each.parts) for each in (rows.trimmed(), rows))
+        return rows.trimmed(grids=read < min(_FEW_CELLS * cells, _SHORT_ROWS * len(rows)))
+
+    return selected if is_learned(model._rows(model.observed)) else cache(selected)
+
+
 class Sample:
     """A model's rows that hold these flat places of its targets.
 
@@ -127,12 +138,7 @@ class Sample:
         self._places = (width * self._chosen.unsqueeze(-1) + torch.arange(width, device=places.device)).flatten()
         self.targets = model._flat_targets()[self._places]
         self.count = int(self.targets.isfinite().sum())
-        self.rows = self._rows if is_learned(model._rows(model.observed)) else cache(self._rows)
-
-    def _rows(self) -> Functionals:
-        rows = self._model._rows(self._model.observed).select(self._chosen)
-        read, cells = (sum(part.matrix.shape[-1] for part in each.parts) for each in (rows.trimmed(), rows))
-        return rows.trimmed(grids=read < min(_FEW_CELLS * cells, _SHORT_ROWS * len(rows)))
+        self.rows = rows_at(model, self._chosen)
 
     def _noise(self) -> Covariance:
         return noise_of(self._model.likelihood, self._shape)._select(self._places, self._places)

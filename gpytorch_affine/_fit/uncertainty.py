@@ -11,7 +11,10 @@ from torch import Tensor
 
 from .._covariances.base import to_float64
 from .._models.ensemble import (
+    FINE_LENGTHSCALE,
+    FINE_VARIANCE,
     MOST_HYPERPARAMETERS,
+    by_name,
     hyperparameters,
     in_logarithms,
     map_parameters,
@@ -57,6 +60,31 @@ def settle(model: Any, evidence: Evidence, max_steps: int, uncertainty: bool) ->
             model.covar_module.raw_fine_variance.requires_grad_(False)
     evidence.likelihood.portion = 1.0, 0.0
     return converged
+
+
+def add_detail(model: Any, evidence: Evidence, max_steps: int) -> None:
+    """Give each member of the ensemble a fine-scale term, and change nothing else.
+
+    Its variance is the mean over the peaks of the forms, and its lengthscale is that of the peak that adds most. The
+    model itself has no such term, so its noise and its Matérn have taken up what the term adds to the rows.
+    """
+    fitted = values_in(model)
+    posterior = Hyperposterior(model, evidence, _free_parameters(model, evidence.starts))
+    try:
+        modes = posterior.modes(max_steps)
+    finally:
+        set_values(model, fitted)
+        model.covar_module.raw_fine_variance.requires_grad_(False)
+    alone = fitted, fitted.unsqueeze(0), fitted.new_ones(1), in_logarithms(model, fitted).repeat(3, 1)
+    _, members, *others = model.ensemble.take() or alone
+    peaks, own = (
+        by_name(model, torch.stack([mode.values for mode in modes])),
+        by_name(model, members := members.clone()),
+    )
+    added = peaks[FINE_VARIANCE] + fitted.new_tensor([mode.mass for mode in modes]).log_softmax(0)
+    own[FINE_VARIANCE].copy_(added.logsumexp(0))
+    own[FINE_LENGTHSCALE].copy_(peaks[FINE_LENGTHSCALE][added.argmax()])
+    model.ensemble.store(fitted, members, *others)
 
 
 def _free_parameters(model: Any, starts: Starts) -> set[Tensor]:

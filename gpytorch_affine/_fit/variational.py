@@ -24,15 +24,16 @@ from .._support.progress import Progress
 from .blocks import BlockLikelihood
 from .coordinates import Coordinates, located_group, values_of
 from .descent import descend
+from .fine_scale import hides_detail
 from .growth import Growth, Shortfall
-from .modes import Evidence, learns_form
+from .modes import Evidence, begin_with_plain_form, learns_form
 from .natural import TOLERANCE, WhitenedGaussian, closed_form_optimum, natural_ascent
 from .objective import Objective
 from .parameters import restore, state_of
 from .problem import Problem
 from .search import FEW_ROWS, search
 from .starts import Starts
-from .uncertainty import settle
+from .uncertainty import add_detail, settle
 
 _POINTS_IN_A_BATCH = 6400
 _BATCHES_TAKEN_WHOLE = 16
@@ -41,7 +42,7 @@ _POINTS_TAKEN_WHOLE, _POINTS_FOR_A_ROW = 250_000, 12
 # In nats for each row. The search for inducing points ends when ten iterations gain less than this.
 _SMALL_GAIN = 1e-3
 _CLEAR_GAIN = 2.0  # In nats.
-_MOST_FINE_POINTS, _MOST_AVERAGED_VALUES = 1024, 2048
+_MOST_AVERAGED_VALUES = 2048
 _FEWEST_COUNTS = 8  # Fewer leave the log rate's variance so open that the rate would have no mean.
 _LEARNING_RATE, _NATURAL_RATE = 0.01, 0.05
 
@@ -73,38 +74,67 @@ class VariationalFit:
         importance = model._importance()
         self._rows, keys = importance.nonzero().squeeze(-1), importance / -self._uniform(len(importance)).log()
         self._order = keys.argsort(descending=True)[: len(self._rows)]  # The first few are a weighted sample.
-        self._growth, self.has_too_few = Growth(model, self._order), False
+        self._growth, self.has_too_few, self._may_take_rows = Growth(model, self._order), False, False
 
     def run(self, max_steps: int, batch_size: int | None, uncertainty: bool) -> tuple[bool, float, int]:
         """Whether the fit converged, the bound, and the number of evaluations."""
-        model = self._model
-        is_exact = self._learns_q and reads_only(model._batch(self._rows), self._points)
-        if not self._learns_q or is_exact:
+        model, strategy = self._model, self._model.variational_strategy
+        if not self._learns_q:
             converged, bound = self._maximise_bound(max_steps, batch_size)
-        elif model.variational_strategy.is_automatic:
+            return converged, bound, self._evaluations
+        self._return_to_points()
+        rows = model._batch(self._rows)
+        is_exact = reads_only(rows, self._points) and not rows.has_boxes
+        is_wide = not is_exact and model._is_linear and hides_detail(model, self._rows)
+        self._may_take_rows = is_wide and strategy.is_automatic
+        if is_wide and learns_form(model):
+            model.covar_module.raw_fine_variance.fill_(-math.inf)
+        if self._may_take_rows and self._growth.take_rows():
+            converged, bound = self._search_on_rows(max_steps), self._optimal_bound()
+        elif strategy.is_automatic and not is_exact:
             converged, bound = self._fit_growing(max_steps, batch_size)
         else:
             converged, bound = self._maximise_bound(max_steps, batch_size)
-            self.has_too_few = self._are_too_few(bound, max_steps)
-        if self._learns_q and self._hyperparameters and self._q_converged and not self.has_too_few:
+            self.has_too_few = not is_exact and self._are_too_few(bound, max_steps)
+        if self._hyperparameters and self._q_converged and not self.has_too_few:
+            is_exact = is_exact or strategy.rows is not None
             converged, bound = self._settle(is_exact, max_steps, uncertainty) or (converged, bound)
+            if is_wide and not is_exact and uncertainty and learns_form(model):
+                add_detail(model, self._evidence(chooses_form=True, allows_fine_scale=True), max_steps)
+                strategy.omit_fine_scale(True)
         return converged and self._q_converged and not self.has_too_few, bound, self._evaluations
 
-    def _settle(self, is_exact: bool, max_steps: int, uncertainty: bool) -> tuple[bool, float] | None:
-        """``settle``, if the rows are one block. Return (converged, bound) if that moved the parameters.
+    def _return_to_points(self) -> None:
+        """Undo what an earlier fit made of the inducing values, since the data may have changed."""
+        strategy = self._model.variational_strategy
+        strategy.omit_fine_scale(False)
+        if strategy.rows is not None:
+            strategy.assign(self._points, *self._model._belief_at_points())
 
-        ``is_exact`` says that every point is an inducing point.
+    def _search_on_rows(self, max_steps: int) -> bool:
+        """``_fit_blocks``, but only roughly if the kernel's forms are to start from there."""
+        if not learns_form(self._model):
+            return self._fit_blocks(max_steps)
+        objective = self._block_objective()
+        begin_with_plain_form(self._model, objective)
+        return self._search_blocks(max_steps, objective)
+
+    def _evidence(self, chooses_form: bool, allows_fine_scale: bool) -> Evidence:
+        return Evidence(
+            self._block_objective(), self._starts, self._blocks.conditioned, chooses_form, allows_fine_scale
+        )
+
+    def _settle(self, is_exact: bool, max_steps: int, uncertainty: bool) -> tuple[bool, float] | None:
+        """``settle``, on the blocks. Return (converged, bound) if that moved the parameters.
+
+        ``is_exact`` says that the inducing values determine the rows: they are the rows, or f at every point.
         """
         model = self._model
         if not model._is_linear and len(self._rows) < _FEWEST_COUNTS:
             return None
         may_grow, go_back, outcome = model.variational_strategy.is_automatic and not is_exact, self._saved(), None
-        # The fine-scale term needs an inducing point at every point, and would break the linearisation of counts.
-        is_small = is_exact or len(self._rows) * model._points_in_each_row() <= _MOST_FINE_POINTS
-        is_plain = model._is_linear and not model._rows(model.observed).has_boxes
-        options = learns_form(model) and (is_exact or may_grow), is_small and is_plain
-        evidence = Evidence(self._block_objective(), self._starts, self._blocks.conditioned, *options)
-        evidence = evidence._replace(affords_roughness=is_plain and not self._blocks.is_partial)
+        # Fewer points would miss the fine-scale term, and it would break the linearisation of counts.
+        evidence = self._evidence(learns_form(model) and (is_exact or may_grow), is_exact and model._is_linear)
         converged, stored = settle(model, evidence, max_steps, uncertainty), model.ensemble.take()
         if converged is not None:
             bound = self._optimal_bound()
@@ -151,6 +181,9 @@ class VariationalFit:
     def _grown(self, bound: float, thrifty: bool = False) -> tuple[float, Shortfall]:
         """Add points until they are ample or too costly. q(u) is optimal before, with this bound, and after."""
         while self._growth.add_points(shortfall := self._growth.shortfall(), thrifty):
+            if self._may_take_rows and not (thrifty or shortfall.is_enough) and self._growth.take_rows(are_needed=True):
+                self.has_too_few = False
+                return self._optimal_bound(), self._growth.shortfall()
             bound = self._optimal_bound()
         self.has_too_few = shortfall.is_too_few
         return bound, shortfall
@@ -175,7 +208,7 @@ class VariationalFit:
     def _saved(self) -> Callable[[], None]:
         """A function that brings back the present hyperparameters, inducing points and q(u)."""
         values, state = values_in(self._model), state_of(self._hyperparameters)
-        inducing = state_of([self._points, *self._q])
+        inducing = *state_of([self._points, *self._q]), self._model.variational_strategy.rows
         verdicts = self._q_converged, self.has_too_few
 
         def bring_back() -> None:
@@ -206,8 +239,8 @@ class VariationalFit:
 
         return Objective(loss, self._hyperparameters, self._blocks.count, self._bar)
 
-    def _search_blocks(self, max_steps: int) -> bool:
-        objective = self._block_objective()
+    def _search_blocks(self, max_steps: int, objective: Objective | None = None) -> bool:
+        objective = objective or self._block_objective()
         with objective.keeping_the_best():
             return search(
                 objective, self._hyperparameters, lambda: self._starts, max_steps, objective.count <= FEW_ROWS
@@ -229,15 +262,19 @@ class VariationalFit:
         sample = self._order[: _BATCHES_TAKEN_WHOLE * batch_size // 2].sort().values
         converged, _ = self._fit_rows(sample, max_steps)
         objective = self._with_optimal_q(rows)
-        if self._hyperparameters or self._points.requires_grad:
+        if self._hyperparameters or self._moves_points:
             with objective.keeping_the_best():
                 points, before = self._points.detach().clone(), objective.lowest
                 self._fit_minibatches(rows, batch_size, max_steps)
-                if objective.without_gradients() > before and self._points.requires_grad:
+                if objective.without_gradients() > before and self._moves_points:
                     self._points.data.copy_(points)  # Minibatches jostle points that very precise rows have placed.
                     objective.without_gradients()
             objective = objective if self._model._is_linear else self._with_optimal_q(rows)
         return converged, -objective.lowest * len(rows)
+
+    @property
+    def _moves_points(self) -> bool:
+        return self._points.requires_grad and self._model.variational_strategy.rows is None
 
     def _uniform(self, count: int) -> Tensor:
         return torch.rand(count, generator=self._generator, dtype=torch.float64, device="cpu").to(self._points.device)
@@ -279,7 +316,7 @@ class VariationalFit:
         cheap = len(positions) <= FEW_ROWS and self._model._has_closed_form
         with objective.keeping_the_best():
             converged = search(objective, self._hyperparameters, lambda: self._starts, max_steps, cheap)
-        if self._points.requires_grad:
+        if self._moves_points:
             with objective.keeping_the_best():
                 coordinates = self._coordinates(extent(self._model._rows(self._model.observed)))
                 small_gain = max(_SMALL_GAIN, 0.1 / len(positions))
@@ -290,7 +327,7 @@ class VariationalFit:
         """Adam for the parameters and natural gradients for q(u), at rates that fall to zero along a cosine."""
         model = self._model
         spacing = extent(model._rows(model.observed)) / len(self._points) ** (1 / self._points.shape[-1])
-        coordinates = self._coordinates(spacing if self._points.requires_grad else None)
+        coordinates = self._coordinates(spacing if self._moves_points else None)
         point, lower, upper = map(torch.from_numpy, (coordinates.start, coordinates.lower, coordinates.upper))
         adam = torch.optim.Adam([point], _LEARNING_RATE, maximize=True)
         q = WhitenedGaussian(*state_of(model._belief()))

@@ -28,6 +28,21 @@ class Whitened(NamedTuple):
     mean: Tensor
     root: Tensor
 
+    def under(self, factor: Tensor, shift: Tensor | None = None) -> Whitened:
+        """q(u) p′(u) / p(u): what the same evidence gives under a prior p′ with this factor, and a mean moved so far.
+
+        With T = L⁻¹ L′, s = L⁻¹ shift and Λ = S⁻¹ − I, the precision is I + Tᵀ Λ T, and the mean solves for
+        Tᵀ (S⁻¹ m − Λ s). If that is no distribution, the whitened values keep theirs.
+        """
+        change, identity = whiten(self.factor, factor), torch.diag(torch.ones_like(self.mean))
+        precision = torch.cholesky_inverse(self.root)
+        evidence, pull = precision - identity, precision @ self.mean
+        if shift is not None:
+            pull = pull - evidence @ whiten(self.factor, shift.unsqueeze(-1)).squeeze(-1)
+        if (root := root_of_inverse(identity + change.mT @ evidence @ change)) is None:
+            return self._replace(factor=factor)
+        return Whitened(factor, root @ (root.mT @ (change.mT @ pull)), root)
+
     def posterior(
         self, mean: Tensor, prior: Covariance, cross: Covariance, draws: JointDraws | None = None
     ) -> tuple[Tensor, Covariance]:
@@ -37,6 +52,15 @@ class Whitened(NamedTuple):
         return mean + times_vector(cross, weights), VariationalCovariance(
             prior, cross, self.factor, self.root, draws=draws
         )
+
+
+def root_of_inverse(precision: Tensor) -> Tensor | None:
+    """The lower triangular root of a matrix's inverse, or None if it is not positive definite."""
+    # Factorising in reverse order makes the factor's inverse a lower triangular root.
+    factor, failed = torch.linalg.cholesky_ex(precision.flip(0, 1))
+    if failed or not factor.isfinite().all():
+        return None
+    return torch.linalg.solve_triangular(factor.flip(0, 1).mT, torch.diag(torch.ones_like(factor[0])), upper=False)
 
 
 def jittered_factor(covariance: Tensor, share: float) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat, takewhile, zip_longest
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from .field_kernel import FieldKernel
 M = TypeVar("M", bound=nn.Module)
 
 _STORED = "fitted", "members", "weights", "ranges", "beliefs"
+FINE_VARIANCE, FINE_LENGTHSCALE = "covar_module.raw_fine_variance", "covar_module.fine_kernel.raw_lengthscale"
 MOST_HYPERPARAMETERS = 24  # The most numbers that are averaged over.
 
 
@@ -38,8 +40,7 @@ def hyperparameters(model: Any) -> dict[str, Tensor]:
     found = map_parameters(model)
     found |= {name: each for name, each in model.named_parameters() if each not in apart and not each.is_sparse}
     if isinstance(model.covar_module, FieldKernel):
-        found["covar_module.raw_fine_variance"] = model.covar_module.raw_fine_variance
-        found["covar_module.fine_kernel.raw_lengthscale"] = model.covar_module.fine_kernel.raw_lengthscale
+        found |= {name: attrgetter(name)(model) for name in (FINE_VARIANCE, FINE_LENGTHSCALE)}
     return found
 
 

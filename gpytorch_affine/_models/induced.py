@@ -32,10 +32,26 @@ _SAMPLED_ROWS = 32
 
 
 class _Strategy(AffineVariationalStrategy):
-    is_automatic = False  # Whether the number of inducing points is left to `fit`, or to a `state_dict`.
+    """Holds q(u), and says what u is. A state holds the two buffers for that only where ``fit`` has set them."""
 
-    def assign(self, points: Tensor, mean: Tensor, root: Tensor) -> None:
-        """Take any number of inducing points, and their q(u). The parameters stay the objects that optimisers hold."""
+    is_automatic = False  # Whether the inducing values are left to `fit`, or to a `state_dict`.
+
+    @property
+    def rows(self) -> Tensor | None:
+        """The positions of the observed rows that are the inducing values, if the inducing points are not."""
+        return self._buffers.get("inducing_rows")
+
+    @property
+    def omits_fine_scale(self) -> bool:
+        """Whether the inducing values are those of the default kernel's Matérn alone."""
+        return self._buffers.get("is_matern_only") is not None
+
+    def omit_fine_scale(self, omits: bool) -> None:
+        self._buffers["is_matern_only"] = torch.tensor(True, device=self.inducing_points.device) if omits else None
+
+    def assign(self, points: Tensor, mean: Tensor, root: Tensor, rows: Tensor | None = None) -> None:
+        """Take any number of inducing points or rows, and q(u). The parameters stay the objects of optimisers."""
+        self._buffers["inducing_rows"] = None if rows is None else rows.to(self.inducing_points.device, copy=True)
         distribution = distribution_module(self)
         parameters = self.inducing_points, distribution.variational_mean, distribution.chol_variational_covar
         for parameter, values in zip(parameters, (points, mean, root), strict=True):
@@ -46,11 +62,12 @@ class _Strategy(AffineVariationalStrategy):
         clear_cache_hook(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        own = distribution_module(self).variational_mean
-        points, (count, dimension) = state_dict.get(f"{prefix}inducing_points"), self.inducing_points.shape
-        if self.is_automatic and points is not None and points.shape[1:] == (dimension,) and len(points) != count:
-            ones = own.new_ones(len(own) // count * len(points))
-            self.assign(points, 0 * ones, ones.diag())
+        points, rows = (state_dict.get(prefix + name) for name in ("inducing_points", "inducing_rows"))
+        mean, own = state_dict.get(f"{prefix}_variational_distribution.variational_mean"), self.inducing_points
+        if points is not None and mean is not None and points.shape[1:] == own.shape[1:]:
+            self.omit_fine_scale(f"{prefix}is_matern_only" in state_dict)
+            if self.is_automatic and (len(points) != len(own) or rows is not None or self.rows is not None):
+                self.assign(points, mean, mean.diag(), rows)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Strategy:
@@ -104,6 +121,20 @@ class InducedModel(AffineModel, ApproximateGP):
         self.variational_strategy = _Strategy(self, points, distribution, learn_inducing_locations)
         self.variational_strategy.is_automatic = inducing is None
         self.variational_strategy.to(targets.device).variational_params_initialized.fill_(1)  # It starts as the prior.
+
+    def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
+        strategy = self.variational_strategy
+        if inputs is None or strategy is None or strategy.rows is None:
+            return super().set_train_data(inputs, targets, strict)
+        belief = self._belief_at_points()  # The rows that q(u) is of are about to go.
+        super().set_train_data(inputs, targets, strict)
+        strategy.assign(strategy.inducing_points, *belief)
+
+    @torch.no_grad()
+    def _belief_at_points(self) -> tuple[Tensor, Tensor]:
+        """The q(u) of the inducing points that the present one implies."""
+        prior, known = self._conditioned(detached=True)
+        return known.belief_for(Inducing(prior, Functionals.at(self.variational_strategy.inducing_points)))
 
     def __call__(self, query: Any, prior: bool = False) -> MultivariateNormal:
         rows = self._rows(query).trimmed()
@@ -208,9 +239,12 @@ class InducedModel(AffineModel, ApproximateGP):
                 f"The kernel holds a {type(parts[0]).__name__} in training mode, which would treat the inducing points "
                 "and the rows differently. Use an ExactAffineGP or your own ApproximateGP, or keep it in eval mode."
             )
-        rows = Functionals.at(self.variational_strategy.inducing_points.clone())
+        strategy = self.variational_strategy
+        rows = Functionals.at(strategy.inducing_points.clone()) if strategy.rows is None else self._batch(strategy.rows)
         prior = self._frozen_prior(rows) if detached else self._prior()
-        return ModelPosterior(prior, Inducing(prior, rows, self._belief(detached)))
+        return ModelPosterior(
+            prior, Inducing(prior, rows, self._belief(detached), held=1 if strategy.omits_fine_scale else None)
+        )
 
     @property
     def _predicts_with_gradients(self) -> bool:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import torch
+from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from .._covariances.algebra import Diagonal
+from .._inference.covariance import JointDraws as Draws
 from .._inference.posterior import Conditioned, MeanAndCovariance
 from .._inference.refinement import Level
 from .._inference.variational import Whitened, jittered_factor
 from .._matrices.algebra import compacted
 from .._matrices.sparse import Sparse
 from .._priors.draws import JointDraws
-from .._priors.terms import CovarianceTerm, Prior, count_latents, query_covariances, total_covariance
+from .._priors.terms import CovarianceTerm, Prior, count_latents, total_covariance
 from .._support import memory
+from .._support.autograd import outside_inference_mode
 from .._support.cholesky import pivoted_cholesky, whiten
 from ..maps._functionals import Functionals, points_of
 from ..maps._layout import Layout
@@ -32,38 +36,77 @@ _LLOYD_STEPS = 5
 
 
 class Inducing(Conditioned):
-    """A prior's kernel, given a Gaussian distribution of its inducing values u = f(Z).
+    """A prior's kernel, given a Gaussian distribution of its inducing values u: f at some points, or any other rows.
 
-    u holds each output at each point, or, if ``latent``, each latent of a mixture with no more of those. With
-    ``factor`` L Lᵀ = Cov(u), ``belief`` is the mean and root of the whitened values L⁻¹ (u − E u).
+    u holds each output of each row, or, if ``latent``, each latent of a mixture with no more of those. With
+    ``factor`` L Lᵀ = Cov(u), ``belief`` is the mean and root of the whitened values L⁻¹ (u − E u). If u is of the first
+    ``held`` terms of the kernel alone, the others keep their prior.
     """
 
-    def __init__(self, prior: Prior, rows: Functionals, belief: tuple[Tensor, ...] = (), latent: bool = True) -> None:
+    def __init__(
+        self,
+        prior: Prior,
+        rows: Functionals,
+        belief: tuple[Tensor, ...] = (),
+        latent: bool = True,
+        held: int | None = None,
+    ) -> None:
         super().__init__(prior.terms, rows)
-        latents, self._belief = count_latents(prior.terms), belief
+        latents, self._belief, self._held = count_latents(prior.terms), belief, held or len(prior.terms)
         fewer = latent and 0 < latents <= (prior.outputs or 0)
         self._units = torch.eye(latents, dtype=torch.float64, device=rows.offset.device) if fewer else None
-        covariance = total_covariance(part._replace(left=part.right) for part in map(self._on_inducing, self._parts))
+        self.factor, self._jitter = self._factorised(self._parts)
+        self._refined: dict[int, Whitened] = {}
+
+    def _factorised(self, parts: list[CovarianceTerm]) -> tuple[Tensor, Tensor]:
+        covariance = total_covariance(part._replace(left=part.right) for part in self._on_inducing(parts))
         what = f"A model with {covariance.shape[-1]:,} inducing values"
         memory.require(
             MATRICES_HELD, *covariance.shape, on=covariance.device, what=what, advice="Use fewer inducing points"
         )
-        self.factor, self._jitter = jittered_factor(covariance.to_dense(), JITTER)
+        return jittered_factor(covariance.to_dense(), JITTER)
 
-    def _on_inducing(self, part: CovarianceTerm) -> CovarianceTerm:
+    def _on_inducing(self, parts: list[CovarianceTerm]) -> list[CovarianceTerm]:
+        """The terms of a covariance with u, from those of one with its rows."""
         if self._units is None:
-            return part
-        return part._replace(right=part.right._replace(weights=self._units[:, part.term.latents]))
+            return parts[: self._held]
+        return [part._replace(right=part.right._replace(weights=self._units[:, part.term.latents])) for part in parts]
 
     def features(self, query: Functionals) -> Tensor:
         """Φ, the covariance of the query with the whitened inducing values."""
-        cross = total_covariance(map(self._on_inducing, self.cross_terms(query)))
+        cross = total_covariance(self._on_inducing(self.cross_terms(query)))
         return whiten(self.factor, cross.to_dense().mT).mT
 
+    def belief_for(self, other: Inducing) -> tuple[Tensor, Tensor]:
+        """The posterior of other inducing values under the same prior, as their ``belief``."""
+        (mean, root), features = self._belief, self.features(other.rows)
+        shared = whiten(other.factor, features)
+        covariance = (shared @ root) @ (shared @ root).mT - shared @ shared.mT
+        return shared @ mean, psd_safe_cholesky(covariance + torch.diag(torch.ones_like(covariance[0])))
+
+    @outside_inference_mode
+    def _at_level(self, level: Level) -> Whitened:
+        """q(u) with any boxes or regions of its rows on other nodes."""
+        first = Whitened(self.factor, *self._belief)
+        with torch.set_grad_enabled(self.factor.requires_grad or first.mean.requires_grad):
+            if not isinstance(level, int):
+                return first.under(self._factorised(level)[0])
+            if level and level not in self._refined:
+                self._refined[level] = first.under(self._factorised([each.on_nodes(level) for each in self._parts])[0])
+        return self._refined.get(level, first)
+
     def given(self, parts: list[CovarianceTerm], level: Level, mean: Tensor, basis: Tensor | None) -> MeanAndCovariance:
-        parts = list(map(self._on_inducing, parts))
-        draws = JointDraws(parts, Diagonal(self._jitter))
-        return Whitened(self.factor, *self._belief).posterior(mean, *query_covariances(parts), draws)
+        whitened, held = self._at_level(level), self._on_inducing(parts)
+        prior = total_covariance(part._replace(right=part.left) for part in parts)
+        draws: Draws = JointDraws(held, Diagonal(self._jitter))
+        if others := parts[len(held) :]:
+            draws = partial(_with_independent, draws, JointDraws(others, Diagonal(self._jitter)))
+        return whitened.posterior(mean, prior, total_covariance(held), draws)
+
+
+def _with_independent(draws: Draws, others: Draws, count: int) -> tuple[Tensor, Tensor]:
+    query, inducing = draws(count)
+    return query + others(count)[0], inducing
 
 
 def inducing_points(inducing: Any, rows: Functionals, layout: Layout) -> Tensor:

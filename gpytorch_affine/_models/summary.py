@@ -10,7 +10,7 @@ from gpytorch.constraints import GreaterThan
 from torch import Tensor
 
 from .._kernels.anisotropic import AnisotropicKernel
-from .ensemble import by_name
+from .ensemble import FINE_VARIANCE, by_name
 from .field_kernel import FieldKernel
 
 _SHOWN_VALUES = 6
@@ -114,7 +114,8 @@ def _left_open(model: Any, learned: list[Learned]) -> Iterator[str]:
     """What the data could not tell, and what would settle it."""
     open_kinds = {each.kind for each in learned if each.is_open}
     are_wide = sum(part.matrix.shape[-1] for part in model._rows(model.observed).parts) > 2 * len(model.observed)
-    has_detail = any(each.kind == "raw_fine_variance" for each in learned)
+    members = by_name(model, model.ensemble.aligned(model, model.ensemble.members))
+    has_detail = FINE_VARIANCE in members and bool(members[FINE_VARIANCE].isfinite().any())
     has_noise = any(each.kind in ("raw_noise", "raw_task_noises") for each in learned)
     if open_kinds & {"raw_noise", "raw_task_noises"} or (has_noise and are_wide):
         what = "measurement noise from fine detail in the field" if are_wide else "how small the noise is"
