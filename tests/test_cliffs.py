@@ -300,7 +300,7 @@ def test_a_batch_of_kernels_keeps_the_grid(build):
     model, alone = model_at(slice(None), batch), model_at(1, torch.Size())
     assert model.routes(grid) == (alone.routes(grid).covariance, "batch")
     if build is kernels.RBFKernel:
-        values = log_likelihood(model)[1].sum(), log_likelihood(alone).sum()
+        values = log_likelihood(model)[1] / 2, log_likelihood(alone)  # The helper counts both sets of targets.
         raws = (each.covar_module.base_kernel.raw_lengthscale for each in (model, alone))
         assert_close(*values)
         assert_close(*(torch.autograd.grad(value, raw)[0].sum() for value, raw in zip(values, raws, strict=True)))

@@ -103,7 +103,7 @@ def test_each_kernel_takes_a_valid_route(name):
     assert model.routes().solver == solver
 
 
-@pytest.mark.parametrize(("kernel", "route"), [(matern, "radial"), (rbf, "kronecker")])
+@pytest.mark.parametrize(("kernel", "route"), [(matern, "layers"), (rbf, "kronecker")])
 def test_uneven_axes(kernel, route):
     grid = ga.Grid(torch.linspace(0, 1, 36) ** 2, torch.linspace(0, 1, 32))
     observed = ga.maps.pool(grid, 2)
