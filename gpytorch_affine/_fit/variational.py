@@ -208,13 +208,13 @@ class VariationalFit:
     def _saved(self) -> Callable[[], None]:
         """A function that brings back the present hyperparameters, inducing points and q(u)."""
         values, state = values_in(self._model), state_of(self._hyperparameters)
-        inducing = *state_of([self._points, *self._q]), self._model.variational_strategy.rows
+        (points, mean, root), rows = state_of([self._points, *self._q]), self._model.variational_strategy.rows
         verdicts = self._q_converged, self.has_too_few
 
         def bring_back() -> None:
             set_values(self._model, values)
             restore(self._hyperparameters, state)
-            self._model.variational_strategy.assign(*inducing)
+            self._model.variational_strategy.assign(points, mean, root, rows)
             self._q_converged, self.has_too_few = verdicts
 
         return bring_back
