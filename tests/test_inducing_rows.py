@@ -3,6 +3,7 @@
 import functools
 
 import gpytorch
+import pytest
 import torch
 
 import gpytorch_affine as ga
@@ -10,6 +11,7 @@ from gpytorch_affine._inference.variational import Whitened
 
 from .oracle import assert_close, assert_posterior, gram, indicator
 from .test_inducing import coverage
+from .test_lifecycle import STORED
 
 DAYS = torch.arange(360.0).double()
 MONTHS = ga.maps.average(DAYS, DAYS // 20)
@@ -56,6 +58,21 @@ def test_new_rows_return_the_posterior_to_the_inducing_points():
     assert_same(model(points), before, 1e-3)
     model.load_state_dict(ga.VariationalAffineGP(MONTHS, MONTHS.apply(TRUTH), noise=1.0).state_dict())
     assert model.elbo().isfinite()
+
+
+@pytest.mark.parametrize("groups", [DAYS // 40, (DAYS + 7) % 360 // 20])
+def test_the_state_of_other_rows_is_refused(groups):
+    other = ga.maps.average(DAYS, groups)
+    model = ga.VariationalAffineGP(other, other.apply(TRUTH), noise=1e-4)
+    before = model.elbo()
+    with pytest.raises(ValueError, match="18 other rows"):
+        model.load_state_dict(fitted_state())
+    assert model.elbo() == before
+
+
+def test_a_stored_state_of_rows_loads():
+    stored = torch.load(STORED / "inducing_rows.pt", weights_only=True)
+    assert_posterior(monthly(stored["state"])(DAYS[::40]), stored["mean"], stored["covariance"], 1e-7)
 
 
 def test_a_binomial_likelihood_allows_for_detail():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, Self
 
 import gpytorch
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from .._gpytorch.private import distribution_module
 from .._gpytorch.variational import AffineVariationalStrategy
+from .._matrices.base import multiply
 from .._matrices.sparse import Sparse, explicit
 from .._support.modules import frozen
 from .._support.training import training_parts
@@ -29,10 +31,11 @@ from .inducing import Inducing, inducing_points
 from .posterior import ModelPosterior
 
 _SAMPLED_ROWS = 32
+_SAME_ROWS = 1e-6  # A state may have been rounded to float32.
 
 
 class _Strategy(AffineVariationalStrategy):
-    """Holds q(u), and says what u is. A state holds the two buffers for that only where ``fit`` has set them."""
+    """Holds q(u), and says what u is. A state holds the buffers for that only where ``fit`` has set them."""
 
     is_automatic = False  # Whether the inducing values are left to `fit`, or to a `state_dict`.
 
@@ -52,6 +55,7 @@ class _Strategy(AffineVariationalStrategy):
     def assign(self, points: Tensor, mean: Tensor, root: Tensor, rows: Tensor | None = None) -> None:
         """Take any number of inducing points or rows, and q(u). The parameters stay the objects of optimisers."""
         self._buffers["inducing_rows"] = None if rows is None else rows.to(self.inducing_points.device, copy=True)
+        self._buffers["row_moments"] = None if rows is None else self.model._row_moments()
         distribution = distribution_module(self)
         parameters = self.inducing_points, distribution.variational_mean, distribution.chol_variational_covar
         for parameter, values in zip(parameters, (points, mean, root), strict=True):
@@ -129,6 +133,24 @@ class InducedModel(AffineModel, ApproximateGP):
         belief = self._belief_at_points()  # The rows that q(u) is of are about to go.
         super().set_train_data(inputs, targets, strict)
         strategy.assign(strategy.inducing_points, *belief)
+
+    @torch.no_grad()
+    def _row_moments(self) -> Tensor:
+        """A X, for the observed points X, by which a state knows its rows."""
+        return reduce(torch.add, (multiply(part.matrix, part.points) for part in self._rows(self.observed).parts))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (stored := state.get(f"{prefix}variational_strategy.row_moments")) is not None:
+            own = self._row_moments()
+            is_learned = bool(list(self.observed.parameters()))  # Such a map has yet to get its parameters.
+            tolerance = torch.inf if is_learned else _SAME_ROWS * own.norm()
+            if stored.shape != own.shape or (stored.to(own) - own).norm() > tolerance:
+                raise ValueError(
+                    f"Got the state of a model of {len(stored):,} other rows, which are its inducing values; expected "
+                    f"that of these {len(own):,}. Build the model on the map that was fitted, load the state, and then "
+                    "call `set_train_data(..., strict=False)`."
+                )
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     @torch.no_grad()
     def _belief_at_points(self) -> tuple[Tensor, Tensor]:
