@@ -27,7 +27,9 @@ from torch import nn
 import gpytorch_affine as ga
 from benchmarks import harness
 from benchmarks.scattered import dense_groups, our_groups
+from gpytorch_affine._routes.kronecker import RowwiseRoute
 from gpytorch_affine._solvers.neighbours.likelihood import by_neighbours
+from gpytorch_affine._support.cost import Cost
 
 from . import simulated_device
 from .oracle import StockGP, assert_close, assert_posterior, constant, log_likelihood, matern
@@ -98,7 +100,7 @@ class Place(NamedTuple):
 
 def step(model):
     value = log_likelihood(model)
-    gradients = torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+    gradients = torch.autograd.grad(value.sum(), list(model.parameters()), materialize_grads=True)
     return [value, torch.cat([gradient.to_dense().flatten() for gradient in gradients])]
 
 
@@ -224,6 +226,10 @@ def scattered(at):
     return at.zones(at.rand(20, 2))
 
 
+def thickening(at):
+    return ga.Grid(at.given(torch.arange(8) / 8), at.given([0.0, 0.1, 0.3, 0.7]))
+
+
 def tall(at):
     return ga.AffineMap(at.rand(4, 2), at.rand(9, 4))
 
@@ -243,6 +249,7 @@ KERNELS = {
     "linear": ("native", "latent", kernels.LinearKernel, scattered),
     "SGPR": ("native", "cholesky", sgpr, scattered),
     "fft": ("fft", "cholesky", matern, lambda at: at.zones(at.grid(30, 20))),
+    "layers": ("layers", "cholesky", matern, lambda at: ga.maps.pool(thickening(at), 2)),
     "kronecker": ("kronecker", "kronecker", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(), 2)),
     "bordered": ("kronecker", "kronecker", kernels.RBFKernel, lambda at: ga.maps.pool(at.grid(8, 6), 2)[1:]),
     "latent": ("radial", "latent", matern, tall),
@@ -294,6 +301,22 @@ def variances_by_clusters(at):
     model = at.model(at.zones(at.rand(40, 1).sort(0).values, 20), kernel=matern(1.5, 1.0), noise=0.5).eval()
     with ga.settings.covariance_route("summation"), ga.settings.summation_tolerance(1e-6):
         return moments(model(at.rand(100, 1)))
+
+
+@scenario
+def a_batch_on_a_grid(at):
+    kernel = kernels.RBFKernel(batch_shape=torch.Size([2]))
+    model = at.model(ga.maps.pool(grid := at.grid(64, 64), 2), at.rand(2, 1024), kernel=short(kernel), noise=0.5)
+    assert model.routes() == (("kronecker",), "batch")
+    return [*step(model), *moments(model.eval()(grid))]
+
+
+@scenario
+@mock.patch.object(RowwiseRoute, "cost", lambda *_: Cost(0, 0, 0))
+@mock.patch("gpytorch_affine._planning.routes._PLANNING", 0)
+def stations_beside_a_grid(at):
+    observed = ga.stack([ga.maps.pool(at.grid(20, 18), 2), at.rand(30, 2)])
+    return results(at, at.model(observed, kernel=kernels.RBFKernel(), noise=0.5))
 
 
 @scenario
@@ -473,7 +496,7 @@ def vectors(at):
 # To save time, the float32 run also serves to build maps and models on the device, and takes one form of each solver.
 FLOAT64_ONLY = ["bordered", "cg, neighbours", "cg, kronecker", "cg, low rank", "radial product"]
 FLOAT64_ONLY += ["summation, any kernel", "neighbours", "variances by clusters"]
-FLOAT64_ONLY += ["fit of an equation", "an ensemble", "fit of counts"]
+FLOAT64_ONLY += ["fit of an equation", "an ensemble", "fit of counts", "a batch on a grid", "inducing rows"]
 
 
 def bound_and_posterior(at, model):
@@ -501,6 +524,20 @@ def added_inducing_points(at):
     model.variational_strategy.is_automatic = True
     ga.fit(at.moved(model))
     return moments(model(at.grid()))
+
+
+@scenario
+def inducing_rows(at):
+    def build():
+        return at.moved(ga.VariationalAffineGP(zones, targets, noise=0.01))
+
+    zones, targets = at.zones(at.grid(20, 14)), at.rand(5)
+    model, loaded = build(), build()
+    model.covar_module.requires_grad_(False)
+    ga.fit(model)
+    assert model.variational_strategy.rows is not None
+    loaded.load_state_dict(model.state_dict())
+    return moments(loaded.eval()(at.grid()))
 
 
 @scenario
@@ -693,6 +730,11 @@ def on_rings(at, side):
     return at.model(ga.maps.pool(grid, 2)), grid
 
 
+def in_layers(at, side):
+    grid = ga.Grid(np.arange(side), np.arange(side) ** 1.5)
+    return at.model(ga.maps.pool(grid, 2), kernel=matern()), grid
+
+
 def on_grid(build, kernel=matern):
     return lambda at, side: (at.model(build(grid := at.grid(side, side)), kernel=kernel(), noise=0.5), grid)
 
@@ -710,6 +752,7 @@ def halves(grid):
 GROWING = {
     "sphere": ("rings", on_rings),
     "regions": ("radial", strips),
+    "layers": ("layers", in_layers),
     "outer": ("auto", on_grid(halves, kernels.RBFKernel)),
     "derivatives": ("tiles", on_grid(lambda grid: ga.maps.derivative(grid, (1, 0)))),
     "radon": ("fft", on_grid(lambda grid: ga.maps.radon(grid, np.arange(grid.shape[0]) * 15))),
