@@ -304,11 +304,17 @@ def variances_by_clusters(at):
 
 
 @scenario
+@mock.patch("gpytorch_affine._planning.plan._FEWEST_ALONE", 0)
+@mock.patch("gpytorch_affine._planning.plan._is_trivial", lambda system: False)
+@mock.patch("gpytorch_affine._solvers.cholesky.CholeskySolver.offer", lambda *_: None)
+@mock.patch.object(Cost, "is_evaluated_whole", False)
 def a_batch_on_a_grid(at):
+    """The planner would factorise so small a batch whole."""
     kernel = kernels.RBFKernel(batch_shape=torch.Size([2]))
-    model = at.model(ga.maps.pool(grid := at.grid(64, 64), 2), at.rand(2, 1024), kernel=short(kernel), noise=0.5)
-    assert model.routes() == (("kronecker",), "batch")
-    return [*step(model), *moments(model.eval()(grid))]
+    model = at.model(ga.maps.pool(grid := at.grid(), 2), at.rand(2, 6), kernel=short(kernel), noise=0.5)
+    with ga.settings.covariance_route("kronecker"):
+        assert model.routes() == (("kronecker",), "batch")
+        return [*step(model), *moments(model.eval()(grid))]
 
 
 @scenario
@@ -496,7 +502,7 @@ def vectors(at):
 # To save time, the float32 run also serves to build maps and models on the device, and takes one form of each solver.
 FLOAT64_ONLY = ["bordered", "cg, neighbours", "cg, kronecker", "cg, low rank", "radial product"]
 FLOAT64_ONLY += ["summation, any kernel", "neighbours", "variances by clusters"]
-FLOAT64_ONLY += ["fit of an equation", "an ensemble", "fit of counts", "a batch on a grid", "inducing rows"]
+FLOAT64_ONLY += ["fit of an equation", "an ensemble", "fit of counts", "inducing rows"]
 
 
 def bound_and_posterior(at, model):
