@@ -12,7 +12,7 @@ from .._models.bound import Bound
 from .._support import parallel
 
 TOLERANCE = 1e-8  # In nats for each row.
-_MOST_STEPS = 60
+_MOST_STEPS = 200  # A heavy-tailed likelihood, which is not log-concave, can take over 60.
 _LEAST_RATE = 1e-12
 
 
