@@ -31,6 +31,7 @@ from .starts import Starts
 NEGLIGIBLE = 5.0  # A peak this many nats below the best is dropped.
 _SAMPLING_ERROR = 0.5  # In nats, for the square root of the values in a sample.
 _CLUSTER_ERROR, _CHEAP_VALUES = 0.1, 20_000  # In nats for each value, and at single points.
+_MOST_FINISHED_APART = 2000  # Values. With more, the forms of one order share their last steps.
 _ROUGH, _PRECISION = 0.5, 0.05
 _FIRST_FINE_SHARE = 1e-3  # Of the data's variance.
 _MORE_FINE_DETAIL = math.log(30)
@@ -212,7 +213,8 @@ class Hyperposterior:
         self.objective, best = level, -math.inf
         for form in ranked:
             mode, alike = found[form], next((other for other in finished if other.order == form.order), None)
-            if alike is not None and mode.mass > found[alike].mass - NEGLIGIBLE and level is self.levels[-1]:
+            is_costly = level is self.levels[-1] and level.count > _MOST_FINISHED_APART
+            if alike is not None and mode.mass > found[alike].mass - NEGLIGIBLE and is_costly:
                 # The rows barely show how fine the detail is, so the two peaks move together.
                 values = mode.values + (finished[alike].values - found[alike].values).nan_to_num()
                 height = mode.height + finished[alike].height - found[alike].height

@@ -60,7 +60,7 @@ def samples_of(problem: Problem, starts: Callable[[], Starts]) -> list[Sample]:
     points = min(
         sum(entry_count(part.matrix) for part in rows.parts), sum(part.matrix.shape[-1] for part in rows.parts)
     )
-    first = min(max(_FIRST_POINTS * count / max(1, points), _FEWEST_ROWS), _MOST_ROWS)
+    first = max(min(_FIRST_POINTS * count / max(1, points), _MOST_ROWS, count // _LEAST_GROWTH), _FEWEST_ROWS)
     if (basis := model._prior().basis_of(rows)) is not None:
         first = max(first, _VALUES_FOR_A_COEFFICIENT * basis.shape[-1])
     if targets.dim() > 1 or count < max(_LEAST_GROWTH * first, _FROM_FEWEST * _FEWEST_ROWS):
