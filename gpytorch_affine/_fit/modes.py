@@ -31,7 +31,7 @@ from .starts import Starts
 NEGLIGIBLE = 5.0  # A peak this many nats below the best is dropped.
 _SAMPLING_ERROR = 0.5  # In nats, for the square root of the values in a sample.
 _CLUSTER_ERROR, _CHEAP_VALUES = 0.1, 20_000  # In nats for each value, and at single points.
-_MOST_FINISHED_APART = 2000  # Values. With more, the forms of one order share their last steps.
+_MOST_FINISHED_APART = 1000  # Values. With more, the forms of one order share their last steps.
 _ROUGH, _PRECISION = 0.5, 0.05
 _FIRST_FINE_SHARE = 1e-3  # Of the data's variance.
 _MORE_FINE_DETAIL = math.log(30)
