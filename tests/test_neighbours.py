@@ -289,6 +289,18 @@ def test_a_fit_on_samples_ends_where_one_on_all_rows_does(own, monkeypatch):
     assert rms((first.mean - second.mean) / second.stddev) < 0.1 and rms(first.stddev / second.stddev - 1) < 0.05
 
 
+def test_all_rows_choose_between_peaks_that_a_sample_leaves_close(monkeypatch):
+    times = torch.arange(600.0)
+    targets = times.sin() + 2 * (times / 150).sin() + 0.6 * torch.randn(600, generator=torch.Generator().manual_seed(1))
+
+    def best(seconds):
+        monkeypatch.setattr(samples, "_LEAST_SECONDS", seconds)
+        model = ga.ExactAffineGP(times, targets, kernel=kernels.ScaleKernel(kernels.MaternKernel()))
+        return ga.fit(model, uncertainty=False).log_likelihood
+
+    assert abs(best(0.0) - best(np.inf)) < 0.5  # The sample prefers the short lengthscale, which is 32 nats worse.
+
+
 def dense_stations(spread, kernel, noise):
     """Stations, of which half lie in a square of this side, with a model of them and a query."""
     points = torch.cat([torch.rand(1000, 2), spread * torch.rand(1000, 2)])

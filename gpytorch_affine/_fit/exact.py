@@ -88,7 +88,7 @@ def _searched(problem: Problem, starts: Callable[[], Starts], levels: list[Objec
     if has_forms:
         begin_with_plain_form(problem.model, first)
     with first.keeping_the_best():
-        converged = search(first, first.parameters, starts, steps, cheap=rows <= FEW_ROWS)
+        converged = search(first, first.parameters, starts, steps, cheap=rows <= FEW_ROWS, larger=levels[1:])
     if has_forms:
         return converged
     if len(levels) == 1 and any(part.has_boxes for part in problem.parts):

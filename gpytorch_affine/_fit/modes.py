@@ -26,11 +26,12 @@ from .fine_scale import FactorScales, FineScale, few_bands
 from .finishing import expected_curvature, finish
 from .hyperpriors import Hyperpriors, half_cauchy
 from .objective import Objective
+from .search import CLUSTER_ERROR
 from .starts import Starts
 
 NEGLIGIBLE = 5.0  # A peak this many nats below the best is dropped.
 _SAMPLING_ERROR = 0.5  # In nats, for the square root of the values in a sample.
-_CLUSTER_ERROR, _CHEAP_VALUES = 0.1, 20_000  # In nats for each value, and at single points.
+_CHEAP_VALUES = 20_000  # At single points.
 _MOST_FINISHED_APART = 1000  # Values. With more, the forms of one order share their last steps.
 _ROUGH, _PRECISION = 0.5, 0.05
 _FIRST_FINE_SHARE = 1e-3  # Of the data's variance.
@@ -207,7 +208,7 @@ class Hyperposterior:
         ranked = sorted(found, key=lambda form: -found[form].mass)
         # A sample's few clusters may all be smoother or rougher than the rest. Where it is cheap, more forms go on.
         is_cheap = self._fine is None and level.count <= _CHEAP_VALUES
-        margin = max(self._margin, is_cheap * _CLUSTER_ERROR * self._evidence)
+        margin = max(self._margin, is_cheap * CLUSTER_ERROR * self._evidence)
         ranked = [form for form in ranked if found[form].mass >= found[ranked[0]].mass - margin]
         finished: dict[Form, Mode] = {}
         self.objective, best = level, -math.inf

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from .starts import Starts
 # Few rows are cheap to fit, and their likelihood often has several peaks close together.
 FEW_ROWS = 150
 _MOST_RUNS = 5
+CLUSTER_ERROR = 0.1  # In nats for each value: how far a sample's few clusters may mislead.
 # A start is skipped if it is this many nats below the best start, beyond what the first run gained. The first margin
 # is for a peak, which has no better start in its basin. The second is for other starts, tried only if rows are few.
 _PEAK_MARGIN, _SLOPE_MARGIN = 12.0, 2.0
@@ -32,12 +33,18 @@ class _Start(NamedTuple):
 
 
 def search(
-    objective: Objective, learned: list[nn.Parameter], make_starts: Callable[[], Starts], max_steps: int, cheap: bool
+    objective: Objective,
+    learned: list[nn.Parameter],
+    make_starts: Callable[[], Starts],
+    max_steps: int,
+    cheap: bool,
+    larger: Sequence[Objective] = (),
 ) -> bool:
     """Optimise ``learned`` from each promising start, and say whether the best run converged.
 
     The starts are the present parameters and the guesses of ``make_starts()``, tried in order of their loss. One near
     where a run has begun or ended is skipped. ``cheap`` says that runs cost little, so that more are worth trying.
+    If the objective is a sample's, the first of the ``larger`` ones chooses among peaks that it leaves close.
     """
     loss = objective.without_gradients()
     if isinstance(objective.failure, ValueError) and not isinstance(objective.failure, ContradictionError):
@@ -67,6 +74,7 @@ def search(
     ranked = sorted((start for start in candidates if math.isfinite(start.loss)), key=lambda start: start.loss)
     outcomes: list[tuple[float, bool]] = []
     visited: list[Tensor] = []
+    peaks: list[_Start] = []
     for place, start in enumerate(ranked):
         if outcomes and start is not users:
             shortfall = (start.loss - ranked[0].loss - (ranked[0].loss - outcomes[0][0])) * objective.count
@@ -78,9 +86,28 @@ def search(
         restore(objective.parameters, start.state)
         span = 1 - 0.5 ** len(outcomes), 0.5 ** (len(outcomes) + 1)
         outcomes.append(descend(objective, Coordinates(starts.groups()), start.loss, max_steps, span))
-        visited += start.position, current_start(0.0).position
+        peaks.append(current_start(outcomes[-1][0]))
+        visited += start.position, peaks[-1].position
+    if larger:
+        _choose(objective, larger[0], peaks)
     best = min(loss for loss, _ in outcomes)
     return any(converged for loss, converged in outcomes if loss <= best + 1e-6)
+
+
+def _choose(sample: Objective, larger: Objective, peaks: list[_Start]) -> None:
+    """Make the sample's best state that of the peak which the larger objective prefers."""
+    rivals: list[_Start] = []
+    for peak in sorted(peaks, key=lambda peak: peak.loss):
+        is_new = not rivals or _distance(peak, [each.position for each in rivals]) > _SAME_BASIN
+        if is_new and peak.loss < sample.lowest + CLUSTER_ERROR:
+            rivals.append(peak)
+
+    def judged(peak: _Start) -> float:
+        restore(sample.parameters, peak.state)
+        return larger.without_gradients()
+
+    if len(rivals) > 1:
+        sample.best = min(rivals, key=judged).state
 
 
 def _distance(start: _Start, positions: list[Tensor]) -> float:
