@@ -44,7 +44,7 @@ def monthly(state=None, kind=ga.VariationalAffineGP, **options):
 def test_a_few_wide_rows_get_the_exact_models_error_bars():
     model, exact = monthly(fitted_state()), monthly(kind=ga.ExactAffineGP)
     ga.fit(exact)
-    assert_same(model(DAYS[::9]), exact(DAYS[::9]), 0.02)
+    assert_same(model(DAYS[::9]), exact(DAYS[::9]), 1e-3)
     assert coverage(model(DAYS), TRUTH) > 0.92
     objective = gpytorch.mlls.VariationalELBO(model.likelihood, model.train(), 18)
     assert_close(18 * objective(model(model.observed[[9, 2]]), model.train_targets[[9, 2]]), model.elbo([9, 2]), 1e-6)

@@ -62,12 +62,8 @@ def settle(model: Any, evidence: Evidence, max_steps: int, uncertainty: bool) ->
     return converged
 
 
-def add_detail(model: Any, evidence: Evidence, max_steps: int) -> None:
-    """Give each member of the ensemble a fine-scale term, and change nothing else.
-
-    Its variance is the mean over the peaks of the forms, and its lengthscale is that of the peak that adds most. The
-    model itself has no such term, so its noise and its Matérn have taken up what the term adds to the rows.
-    """
+def peaks_of_forms(model: Any, evidence: Evidence, max_steps: int) -> tuple[Tensor, Tensor]:
+    """The ``values_in`` at the peaks of the default kernel's forms, and their weights. The model is left as it was."""
     fitted = values_in(model)
     posterior = Hyperposterior(model, evidence, _free_parameters(model, evidence.starts))
     try:
@@ -75,16 +71,24 @@ def add_detail(model: Any, evidence: Evidence, max_steps: int) -> None:
     finally:
         set_values(model, fitted)
         model.covar_module.raw_fine_variance.requires_grad_(False)
+    return torch.stack([mode.values for mode in modes]), fitted.new_tensor([mode.mass for mode in modes]).softmax(0)
+
+
+def add_detail(model: Any, peaks: Tensor, weights: Tensor) -> None:
+    """Give each member of the ensemble a fine-scale term that the inducing points omit, and change nothing else.
+
+    Its variance is the mean over the ``peaks``, and its lengthscale is that of the peak that adds most. The model
+    itself has no such term, so its noise and its Matérn have taken up what the term adds to the rows.
+    """
+    fitted = values_in(model)
     alone = fitted, fitted.unsqueeze(0), fitted.new_ones(1), in_logarithms(model, fitted).repeat(3, 1)
     _, members, *others = model.ensemble.take() or alone
-    peaks, own = (
-        by_name(model, torch.stack([mode.values for mode in modes])),
-        by_name(model, members := members.clone()),
-    )
-    added = peaks[FINE_VARIANCE] + fitted.new_tensor([mode.mass for mode in modes]).log_softmax(0)
+    found, own = by_name(model, peaks), by_name(model, members := members.clone())
+    added = found[FINE_VARIANCE] + weights.log()
     own[FINE_VARIANCE].copy_(added.logsumexp(0))
-    own[FINE_LENGTHSCALE].copy_(peaks[FINE_LENGTHSCALE][added.argmax()])
+    own[FINE_LENGTHSCALE].copy_(found[FINE_LENGTHSCALE][added.argmax()])
     model.ensemble.store(fitted, members, *others)
+    model.variational_strategy.omit_fine_scale(True)
 
 
 def _free_parameters(model: Any, starts: Starts) -> set[Tensor]:

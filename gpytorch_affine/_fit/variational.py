@@ -23,6 +23,7 @@ from .._support import parallel
 from .._support.progress import Progress
 from .blocks import BlockLikelihood
 from .coordinates import Coordinates, located_group, values_of
+from .counterpart import Counterpart, has_heavy_tails
 from .descent import descend
 from .fine_scale import hides_detail
 from .growth import Growth, Shortfall
@@ -33,7 +34,7 @@ from .parameters import restore, state_of
 from .problem import Problem
 from .search import FEW_ROWS, search
 from .starts import Starts
-from .uncertainty import add_detail, settle
+from .uncertainty import add_detail, peaks_of_forms, settle
 
 _POINTS_IN_A_BATCH = 6400
 _BATCHES_TAKEN_WHOLE = 16
@@ -42,7 +43,7 @@ _POINTS_TAKEN_WHOLE, _POINTS_FOR_A_ROW = 250_000, 12
 # In nats for each row. The search for inducing points ends when ten iterations gain less than this.
 _SMALL_GAIN = 1e-3
 _CLEAR_GAIN = 2.0  # In nats.
-_MOST_AVERAGED_VALUES = 2048
+_MOST_AVERAGED_VALUES, _MOST_COUNTERPART_ROWS = 2048, 4096
 _FEWEST_COUNTS = 8  # Fewer leave the log rate's variance so open that the rate would have no mean.
 _LEARNING_RATE, _NATURAL_RATE = 0.01, 0.05
 
@@ -74,7 +75,8 @@ class VariationalFit:
         importance = model._importance()
         self._rows, keys = importance.nonzero().squeeze(-1), importance / -self._uniform(len(importance)).log()
         self._order = keys.argsort(descending=True)[: len(self._rows)]  # The first few are a weighted sample.
-        self._growth, self.has_too_few, self._may_take_rows = Growth(model, self._order), False, False
+        self._growth, self.has_too_few = Growth(model, self._order), False
+        self._may_take_rows = self._has_detail = False
 
     def run(self, max_steps: int, batch_size: int | None, uncertainty: bool) -> tuple[bool, float, int]:
         """Whether the fit converged, the bound, and the number of evaluations."""
@@ -87,22 +89,31 @@ class VariationalFit:
         is_exact = reads_only(rows, self._points) and not rows.has_boxes
         is_wide = not is_exact and model._is_linear and hides_detail(model, self._rows)
         self._may_take_rows = is_wide and strategy.is_automatic
-        if is_wide and learns_form(model):
+        self._has_detail = is_wide and learns_form(model)
+        if self._has_detail:
             model.covar_module.raw_fine_variance.fill_(-math.inf)
-        if self._may_take_rows and self._growth.take_rows():
-            converged, bound = self._search_on_rows(max_steps), self._optimal_bound()
-        elif strategy.is_automatic and not is_exact:
-            converged, bound = self._fit_growing(max_steps, batch_size)
+        has_rows = self._may_take_rows and self._growth.take_rows()
+        if not is_exact and self._has_counterpart(has_rows, is_wide):
+            converged, bound = self._follow_counterpart(max_steps, uncertainty)
         else:
-            converged, bound = self._maximise_bound(max_steps, batch_size)
-            self.has_too_few = not is_exact and self._are_too_few(bound, max_steps)
-        if self._hyperparameters and self._q_converged and not self.has_too_few:
-            is_exact = is_exact or strategy.rows is not None
-            converged, bound = self._settle(is_exact, max_steps, uncertainty) or (converged, bound)
-            if is_wide and not is_exact and uncertainty and learns_form(model):
-                add_detail(model, self._evidence(chooses_form=True, allows_fine_scale=True), max_steps)
-                strategy.omit_fine_scale(True)
+            converged, bound = self._search(has_rows, is_exact, max_steps, batch_size)
+            if self._hyperparameters and self._q_converged and not self.has_too_few:
+                is_exact = is_exact or strategy.rows is not None
+                converged, bound = self._settle(is_exact, max_steps, uncertainty) or (converged, bound)
+                if self._has_detail and not is_exact and uncertainty:
+                    evidence = self._evidence(chooses_form=True, allows_fine_scale=True)
+                    add_detail(model, *peaks_of_forms(model, evidence, max_steps))
         return converged and self._q_converged and not self.has_too_few, bound, self._evaluations
+
+    def _search(self, has_rows: bool, is_exact: bool, max_steps: int, batch_size: int | None) -> tuple[bool, float]:
+        """Find the best hyperparameters, by the blocks or by the bound. Return (converged, bound)."""
+        if has_rows:
+            return self._search_on_rows(max_steps), self._optimal_bound()
+        if self._model.variational_strategy.is_automatic and not is_exact:
+            return self._fit_growing(max_steps, batch_size)
+        converged, bound = self._maximise_bound(max_steps, batch_size)
+        self.has_too_few = not is_exact and self._are_too_few(bound, max_steps)
+        return converged, bound
 
     def _return_to_points(self) -> None:
         """Undo what an earlier fit made of the inducing values, since the data may have changed."""
@@ -110,6 +121,47 @@ class VariationalFit:
         strategy.omit_fine_scale(False)
         if strategy.rows is not None:
             strategy.assign(self._points, *self._model._belief_at_points())
+
+    def _has_counterpart(self, has_rows: bool, is_wide: bool) -> bool:
+        """Whether an exact model would learn the kernel better than the blocks and the bound."""
+        if not self._hyperparameters or not self._model.variational_strategy.is_automatic:
+            return False
+        if has_heavy_tails(self._model):
+            return is_wide or self._blocks.is_partial
+        return has_rows and self._model._has_closed_form
+
+    def _follow_counterpart(self, max_steps: int, uncertainty: bool) -> tuple[bool, float]:
+        """Take the kernel and mean from a ``Counterpart``, and fit the rest to them. Return (converged, bound)."""
+        model, strategy = self._model, self._model.variational_strategy
+        positions = None if len(self._rows) <= _MOST_COUNTERPART_ROWS else self._blocks.rows
+        counterpart = Counterpart(model, positions, self._bar)
+        converged = counterpart.fit(max_steps, uncertainty)
+        self._evaluations += counterpart.evaluations
+        fitted = values_in(model)
+        if strategy.rows is None:
+            if self._has_detail:
+                model.covar_module.raw_fine_variance.fill_(-math.inf)
+            bound = self._grown(self._with_fitted_tails(max_steps))[0]
+        if strategy.rows is not None:  # Perhaps only now, in place of more points.
+            set_values(model, fitted)
+            bound = self._with_fitted_tails(max_steps)
+        if stored := counterpart.ensemble():
+            if self._has_detail and strategy.rows is None:
+                model.ensemble.store()
+                add_detail(model, *stored[1:3])
+            else:
+                model.ensemble.store(*self._with_beliefs(*stored))
+        return converged, bound
+
+    def _with_fitted_tails(self, max_steps: int) -> float:
+        """Fit a heavy-tailed likelihood's own parameters on the blocks, and return the ``_optimal_bound``."""
+        own = [each for each in self._model.likelihood.parameters() if each.requires_grad]
+        if own and has_heavy_tails(self._model):
+            objective = Objective(self._block_loss, own, self._blocks.count, self._bar)
+            groups = [group for group in self._starts.groups() if set(group.parameters) <= set(own)]
+            with objective.keeping_the_best():
+                descend(objective, Coordinates(groups), objective.without_gradients(), max_steps, (0.9, 0.1))
+        return self._optimal_bound()
 
     def _search_on_rows(self, max_steps: int) -> bool:
         """``_fit_blocks``, but only roughly if the kernel's forms are to start from there."""
@@ -232,12 +284,11 @@ class VariationalFit:
 
     def _block_objective(self) -> Objective:
         """The negative ``BlockLikelihood`` for each row: an objective of the hyperparameters that leaves q(u) alone."""
+        return Objective(self._block_loss, self._hyperparameters, self._blocks.count, self._bar)
 
-        def loss() -> Tensor:
-            self._evaluations += 1
-            return self._blocks.loss()
-
-        return Objective(loss, self._hyperparameters, self._blocks.count, self._bar)
+    def _block_loss(self) -> Tensor:
+        self._evaluations += 1
+        return self._blocks.loss()
 
     def _search_blocks(self, max_steps: int, objective: Objective | None = None) -> bool:
         objective = objective or self._block_objective()
