@@ -3,9 +3,11 @@
 import pytest
 import torch
 from gpytorch.likelihoods import LaplaceLikelihood, StudentTLikelihood
+from scipy import integrate, stats
 
 import gpytorch_affine as ga
 from gpytorch_affine._fit import counterpart
+from gpytorch_affine._models.heavy_tails import expected_log_density
 
 from .oracle import assert_close, matern
 from .test_inducing import coverage
@@ -46,6 +48,28 @@ def test_outliers_do_not_hide_a_short_cycle(most_rows, monkeypatch):
     model = ga.VariationalAffineGP(hours, targets, kernel=matern(2.5), likelihood=StudentTLikelihood())
     assert ga.fit(model, uncertainty=False).converged
     assert (model(hours).mean - truth).std() < 0.1
+
+
+@pytest.mark.parametrize("freedom", [2.1, 7.0, 1e4])
+@pytest.mark.parametrize(("error", "deviation"), [(0.3, 1e-4), (0.0, 1.0), (40.0, 2.0), (50.0, 1e3), (3e5, 1e6)])
+def test_the_expected_student_density_is_exact_at_any_scale(freedom, error, deviation):
+    likelihood = StudentTLikelihood().initialize(deg_free=freedom, noise=1.0)
+
+    def integrand(z):
+        return stats.t.logpdf(error + deviation * z, freedom) * stats.norm.pdf(z)
+
+    peak = max(-error / deviation, -11.0)
+    expected = sum(integrate.quad(integrand, *ends, epsabs=0, epsrel=1e-9)[0] for ends in ((-12, peak), (peak, 12)))
+    actual = expected_log_density(likelihood, torch.tensor([error]), torch.tensor([deviation**2]))
+    assert actual.item() == pytest.approx(expected, rel=1e-7)
+
+
+def test_spikes_are_removed_from_precise_data():
+    truth = (HOURS / 30).sin()
+    targets = with_outliers(SHIFTS.apply(truth) + 1e-4 * torch.randn(48), 20)
+    model = ga.VariationalAffineGP(SHIFTS, targets, likelihood=StudentTLikelihood())
+    assert ga.fit(model, uncertainty=False).converged
+    assert (model(HOURS).mean - truth).std() < 0.01
 
 
 def test_inducing_points_get_the_counterparts_detail(monkeypatch):

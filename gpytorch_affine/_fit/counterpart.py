@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import LaplaceLikelihood, StudentTLikelihood
 from torch import Tensor
 
 from .._models.ensemble import by_name, hyperparameters, in_logarithms, values_in
 from .._models.exact import ExactAffineGP
+from .._models.heavy_tails import has_heavy_tails
 from .._support import parallel
 from .._support.progress import Progress
 from .exact import fit_exact
@@ -22,10 +22,6 @@ from .exact import fit_exact
 _LIMITS = 3.0, 6.0, 6.0, 6.0
 _SAME_SCATTER = 0.1  # Other outliers are worth another fit if they change the rms residual by this share.
 _USUAL_SHARE = 0.75  # At least so many of the rows are taken to be sound.
-
-
-def has_heavy_tails(model: Any) -> bool:
-    return type(model.likelihood) in (StudentTLikelihood, LaplaceLikelihood)
 
 
 class Counterpart:
@@ -39,7 +35,7 @@ class Counterpart:
 
     def __init__(self, model: Any, positions: Tensor | None, bar: Progress) -> None:
         self._model, self._bar, self.evaluations = model, bar, 0
-        likelihood = None if has_heavy_tails(model) else model.likelihood
+        likelihood = None if has_heavy_tails(model.likelihood) else model.likelihood
         parts = {"kernel": model.covar_module, "mean": model.mean_module, "likelihood": likelihood}
         self._targets = model.train_targets if positions is None else model.train_targets[positions]
         observed = model.observed if positions is None else model.observed[positions]
@@ -48,7 +44,7 @@ class Counterpart:
     def fit(self, max_steps: int, uncertainty: bool) -> bool:
         """Fit it, again without any gross outliers until those settle, and say whether the last fit converged."""
         exact, targets = self._exact, self._targets
-        for limit in (*_LIMITS * has_heavy_tails(self._model), None):
+        for limit in (*_LIMITS * has_heavy_tails(self._model.likelihood), None):
             converged, _, evaluations = fit_exact(exact, max_steps, uncertainty, self._bar)
             self.evaluations += evaluations
             if limit is None:

@@ -15,6 +15,7 @@ from .._models.bound import Bound
 from .._models.defaults import extent
 from .._models.ensemble import set_values, values_in
 from .._models.expectations import is_gaussian
+from .._models.heavy_tails import has_heavy_tails
 from .._models.induced import InducedModel
 from .._models.inducing import FIRST_POINTS, reads_only
 from .._models.likelihood import noise_of
@@ -23,7 +24,7 @@ from .._support import parallel
 from .._support.progress import Progress
 from .blocks import BlockLikelihood
 from .coordinates import Coordinates, located_group, values_of
-from .counterpart import Counterpart, has_heavy_tails
+from .counterpart import Counterpart
 from .descent import descend
 from .fine_scale import hides_detail
 from .growth import Growth, Shortfall
@@ -126,7 +127,7 @@ class VariationalFit:
         """Whether an exact model would learn the kernel better than the blocks and the bound."""
         if not self._hyperparameters or not self._model.variational_strategy.is_automatic:
             return False
-        if has_heavy_tails(self._model):
+        if has_heavy_tails(self._model.likelihood):
             return is_wide or self._blocks.is_partial
         return has_rows and self._model._has_closed_form
 
@@ -156,9 +157,12 @@ class VariationalFit:
     def _with_fitted_tails(self, max_steps: int) -> float:
         """Fit a heavy-tailed likelihood's own parameters on the blocks, and return the ``_optimal_bound``."""
         own = [each for each in self._model.likelihood.parameters() if each.requires_grad]
-        if own and has_heavy_tails(self._model):
+        if own and has_heavy_tails(self._model.likelihood):
             objective = Objective(self._block_loss, own, self._blocks.count, self._bar)
             groups = [group for group in self._starts.groups() if set(group.parameters) <= set(own)]
+            if len(self._blocks.rows) < len(self._rows):  # They may miss every outlier, so the tails must not thin.
+                freedom = getattr(self._model.likelihood, "raw_deg_free", None)
+                groups = [each._replace(upper=each.start) if each.parameters[0] is freedom else each for each in groups]
             with objective.keeping_the_best():
                 descend(objective, Coordinates(groups), objective.without_gradients(), max_steps, (0.9, 0.1))
         return self._optimal_bound()

@@ -25,6 +25,7 @@ from ..maps._map import AffineMap
 from .data import DataSet
 from .defaults import level_and_variance
 from .field_kernel import log_scale
+from .heavy_tails import expected_log_density, has_heavy_tails
 from .row_data import at_places, in_row_order, row_data
 
 # A likelihood, and the shape of the targets that it covers.
@@ -262,10 +263,8 @@ def log_likelihood_terms(
             noise = _noise_at(part, own, places[chosen] - start)
             noise, spread = (noise + spread, 0 * spread) if marginal else (noise, spread)
             terms = -((errors.square() + spread) / noise + (2 * math.pi * noise).log()) / 2
-        elif type(part) is likelihoods.LaplaceLikelihood and not marginal:  # Quadrature would have a kink at each node.
-            ratio, scale = errors / (2 * spread).sqrt(), part.noise.sqrt()
-            distances = errors * ratio.erf() + (2 * spread / math.pi).sqrt() * (-ratio.square()).exp()
-            terms = -distances / scale - (2 * scale).log()
+        elif has_heavy_tails(part) and not marginal:
+            terms = expected_log_density(part, errors, spread)
         elif len(chosen):
             moments, whole = (mean[chosen], spread), shared[number] if shared else ()
             terms = own_terms(part, own, places[chosen] - start, values[chosen], *moments, marginal, whole)
