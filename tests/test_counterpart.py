@@ -59,7 +59,8 @@ def test_the_expected_student_density_is_exact_at_any_scale(freedom, error, devi
         return stats.t.logpdf(error + deviation * z, freedom) * stats.norm.pdf(z)
 
     peak = max(-error / deviation, -11.0)
-    expected = sum(integrate.quad(integrand, *ends, epsabs=0, epsrel=1e-9)[0] for ends in ((-12, peak), (peak, 12)))
+    breaks = [peak + side * 10.0**-power for side in (-1, 1) for power in range(8)]
+    expected, _ = integrate.quad(integrand, -13, 13, points=breaks, epsabs=0, epsrel=1e-9)
     actual = expected_log_density(likelihood, torch.tensor([error]), torch.tensor([deviation**2]))
     assert actual.item() == pytest.approx(expected, rel=1e-7)
 

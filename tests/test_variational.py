@@ -92,7 +92,8 @@ def test_a_minibatch_matches_dense_algebra(name, kernel, small_tiles):
         *dense_posterior(model, points, indicator(groups)[rows] * weights)
     )
     if name == "student":  # The stock 20 nodes are half a percent off, and the model does not use them.
-        likelihood.quadrature = gpytorch.utils.quadrature.GaussHermiteQuadrature1D(300)
+        nodes = torch.arange(-2000, 2001) / 250
+        likelihood.quadrature.locations, likelihood.quadrature.weights = nodes, (-nodes.square()).exp() / 250
     expected = likelihood.expected_log_prob(targets[rows], latent).mean() - dense_divergence(model) / 9
     stock = gpytorch.mlls.VariationalELBO(model.likelihood, model, num_data=9)
     assert_same_gradients(stock(model(observed[rows]), targets[rows]), expected, model.parameters())
