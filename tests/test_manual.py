@@ -40,6 +40,7 @@ def test_the_readme_example_recovers_its_field():
     assert (errors.abs() < 2 * names["field"].stddev).double().mean() > 0.9
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize("path", pages(with_botorch=False), ids=lambda path: path.name)
 def test_examples_run(path):
     assert "ga" in run(path)
