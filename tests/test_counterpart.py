@@ -37,6 +37,18 @@ def test_outliers_leave_the_error_bars_of_a_rough_field(likelihood, loss):
     assert (model(HOURS).mean - EDGES).std() < loss * (exact(HOURS).mean - EDGES).std()
 
 
+def test_each_data_set_is_screened_by_its_own_likelihood():
+    means, hours, readings = SHIFTS.apply(EDGES), HOURS[3::32], EDGES[3::32] + 0.1 * torch.randn(12)
+    maps, noise = [hours, SHIFTS], [0.01, None]
+    targets, likelihoods = [readings, with_outliers(means, 80)], [None, StudentTLikelihood()]
+    model = ga.VariationalAffineGP(maps, targets, noise=noise, likelihood=likelihoods)
+    exact = ga.ExactAffineGP(maps, [readings, means.index_fill(0, WRONG, torch.nan)], noise=noise)
+    assert ga.fit(model).converged
+    ga.fit(exact)
+    assert_close(model.covar_module.base_kernel.lengthscale, exact.covar_module.base_kernel.lengthscale, 0.02)
+    assert coverage(model(HOURS), EDGES) > 0.92
+
+
 @pytest.mark.parametrize("most_rows", [4096, 100])
 def test_outliers_do_not_hide_a_short_cycle(most_rows, monkeypatch):
     monkeypatch.setattr("gpytorch_affine._fit.blocks._ALL_VALUES", 64)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 from gpytorch.variational import CholeskyVariationalDistribution
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._gpytorch.private import distribution_module
 from .._models.bound import Bound
 from .._models.defaults import extent
 from .._models.ensemble import set_values, values_in
-from .._models.expectations import is_gaussian
+from .._models.expectations import data_sets, is_gaussian
 from .._models.heavy_tails import has_heavy_tails
 from .._models.induced import InducedModel
 from .._models.inducing import FIRST_POINTS, reads_only
-from .._models.likelihood import noise_of
+from .._models.likelihood import is_plain_gaussian, noise_of
 from .._priors.terms import covariance_terms
 from .._support import parallel
 from .._support.progress import Progress
@@ -127,14 +128,21 @@ class VariationalFit:
         """Whether an exact model would learn the kernel better than the blocks and the bound."""
         if not self._hyperparameters or not self._model.variational_strategy.is_automatic:
             return False
-        if has_heavy_tails(self._model.likelihood):
-            return is_wide or self._blocks.is_partial
-        return has_rows and self._model._has_closed_form
+        if self._model._has_closed_form:
+            return has_rows
+        return bool(self._heavy_tailed) and (is_wide or self._blocks.is_partial)
+
+    @property
+    def _heavy_tailed(self) -> list[Any]:
+        """The data sets' heavy-tailed likelihoods, if all the others are Gaussian."""
+        parts = [part for part, _ in data_sets(self._model.likelihood, self._model.train_targets)]
+        others = [part for part in parts if not is_plain_gaussian(part)]
+        return others if all(map(has_heavy_tails, others)) else []
 
     def _follow_counterpart(self, max_steps: int, uncertainty: bool) -> tuple[bool, float]:
         """Take the kernel and mean from a ``Counterpart``, and fit the rest to them. Return (converged, bound)."""
         model, strategy = self._model, self._model.variational_strategy
-        positions = None if len(self._rows) <= _MOST_COUNTERPART_ROWS else self._blocks.rows
+        positions = self._rows if len(self._rows) <= _MOST_COUNTERPART_ROWS else self._blocks.rows
         counterpart = Counterpart(model, positions, self._bar)
         converged = counterpart.fit(max_steps, uncertainty)
         self._evaluations += counterpart.evaluations
@@ -155,14 +163,14 @@ class VariationalFit:
         return converged, bound
 
     def _with_fitted_tails(self, max_steps: int) -> float:
-        """Fit a heavy-tailed likelihood's own parameters on the blocks, and return the ``_optimal_bound``."""
-        own = [each for each in self._model.likelihood.parameters() if each.requires_grad]
-        if own and has_heavy_tails(self._model.likelihood):
+        """Fit the heavy-tailed likelihoods' own parameters on the blocks, and return the ``_optimal_bound``."""
+        parts = nn.ModuleList(self._heavy_tailed)
+        if own := [each for each in parts.parameters() if each.requires_grad]:
             objective = Objective(self._block_loss, own, self._blocks.count, self._bar)
             groups = [group for group in self._starts.groups() if set(group.parameters) <= set(own)]
             if len(self._blocks.rows) < len(self._rows):  # They may miss every outlier, so the tails must not thin.
-                freedom = getattr(self._model.likelihood, "raw_deg_free", None)
-                groups = [each._replace(upper=each.start) if each.parameters[0] is freedom else each for each in groups]
+                capped = {getattr(part, "raw_deg_free", None) for part in parts}
+                groups = [each._replace(upper=each.start) if each.parameters[0] in capped else each for each in groups]
             with objective.keeping_the_best():
                 descend(objective, Coordinates(groups), objective.without_gradients(), max_steps, (0.9, 0.1))
         return self._optimal_bound()
